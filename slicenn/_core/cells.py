@@ -1,0 +1,158 @@
+"""The elements that a region selects in a weight of known shape: a block, or loose points."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+# Positions along one axis, in leaf order. A consecutive ascending run is always a `range`.
+Axis = range | Indices
+
+
+def as_axis(positions: Sequence[int] | NDArray[Any]) -> Axis:
+    """The canonical form of `positions`: a step-1 range if they are consecutive, else an array."""
+    if isinstance(positions, range) and positions.step == 1:
+        return positions
+    array = np.array(positions, dtype=np.int64)
+    if len(array) and (np.diff(array) == 1).all():
+        return range(int(array[0]), int(array[-1]) + 1)
+    return array
+
+
+def as_indices(axis: Axis) -> Indices:
+    if isinstance(axis, range):
+        return np.arange(axis.start, axis.stop, dtype=np.int64)
+    return axis
+
+
+def is_whole(axis: Axis, size: int) -> bool:
+    """Whether `axis` holds every position of an axis of that size, in order."""
+    return isinstance(axis, range) and len(axis) == size
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+class _Comparable:
+    """Cells are equal when they put the same elements in the same places of a leaf."""
+
+    def _identity(self) -> bytes:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Comparable) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    @cached_property
+    def digest(self) -> str:
+        """Eight hex digits for the geometry. Checkpoint keys hold it, so it must never change."""
+        return f"{zlib.crc32(self._identity()):08x}"
+
+
+@dataclass(frozen=True, eq=False)
+class Block(_Comparable):
+    """A product of per-axis positions. Its leaf has one axis for each of the weight's."""
+
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Block:
+        return cls(tuple(range(size) for size in shape))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(axis) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def cut_axes(self, shape: Shape) -> list[int]:
+        """The axes along which this block is less than a weight of `shape`, or is reordered."""
+        return [dim for dim, axis in enumerate(self.axes) if not is_whole(axis, shape[dim])]
+
+    def key(self) -> tuple[slice | Indices, ...]:
+        """An index that reads or writes the leaf, in NumPy, torch or MLX."""
+        if sum(not isinstance(axis, range) for axis in self.axes) > 1:
+            return np.ix_(*map(as_indices, self.axes))
+        return tuple(slice(a.start, a.stop) if isinstance(a, range) else a for a in self.axes)
+
+    def offsets(self, shape: Shape) -> tuple[Indices, ...]:
+        """Arrays whose broadcast sum is each element's place in a flattened weight of `shape`."""
+        steps = zip(self.axes, _strides(shape), strict=True)
+        return np.ix_(*(as_indices(axis) * stride for axis, stride in steps))
+
+    def describe(self, shape: Shape) -> str:
+        spelled = (_describe_axis(axis, size) for axis, size in zip(self.axes, shape, strict=True))
+        return f"[{', '.join(spelled)}]"
+
+    def _identity(self) -> bytes:
+        return b"".join(
+            f"r{axis.start}:{axis.stop};".encode()
+            if isinstance(axis, range)
+            else f"i{len(axis)};".encode() + axis.astype("<i8").tobytes()
+            for axis in self.axes
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Points(_Comparable):
+    """Elements that form no block. Its leaf is 1-D, in row-major order."""
+
+    flat: Indices  # ascending places in a flattened array of shape `frame`
+    frame: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.flat),)
+
+    @property
+    def size(self) -> int:
+        return len(self.flat)
+
+    def key(self) -> tuple[Indices, ...]:
+        """An index that reads or writes the leaf, in NumPy, torch or MLX."""
+        return tuple(np.array(axis) for axis in np.unravel_index(self.flat, self.frame))
+
+    def offsets(self, shape: Shape) -> tuple[Indices, ...]:
+        """Each element's place in a flattened weight of `shape`, as a tuple like a block's."""
+        return (self.reframed(shape).flat,)
+
+    def reframed(self, shape: Shape) -> Points:
+        """The same elements in a weight that has another size but still contains them."""
+        if shape == self.frame:
+            return self
+        return Points(np.ravel_multi_index(self.key(), shape), shape)
+
+    def describe(self, shape: Shape) -> str:
+        return f"mask of {self.size:,}"
+
+    def _identity(self) -> bytes:
+        return f"p{self.frame};".encode() + self.flat.astype("<i8").tobytes()
+
+
+Cells = Block | Points
+
+
+def _describe_axis(axis: Axis, size: int) -> str:
+    if isinstance(axis, range):
+        return ":" if len(axis) == size else f"{axis.start}:{axis.stop}"
+    steps = np.diff(axis)
+    if len(axis) <= 4:
+        return str(axis.tolist())
+    if steps[0] > 0 and (steps == steps[0]).all():
+        return f"{axis[0]}:{axis[-1] + 1}:{steps[0]}"
+    return f"{len(axis):,} of {size:,}"

@@ -1,0 +1,52 @@
+"""The library's one error, and helpers that make its messages useful."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class SliceError(ValueError):
+    """An operation was refused before it changed anything.
+
+    The message names the parameter, the cause and the remedy.
+    """
+
+    __module__ = "slicenn"
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put `subject`, usually a parameter's path, in front of any `SliceError` raised inside."""
+    try:
+        yield
+    except SliceError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into one that names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"{error}. Install the '{extra}' extra: slicenn[{extra}]") from error
+
+
+def suggest(typed: str, known: Iterable[str]) -> str:
+    """A sentence offering the known names nearest to `typed`, or else the first few."""
+    names = [name for name in dict.fromkeys(known) if name]
+    near = [name for name in names if name.endswith(f".{typed}") or typed.endswith(f".{name}")]
+    near = list(dict.fromkeys(near + difflib.get_close_matches(typed, names)))
+    if near:
+        return f"Did you mean {' or '.join(map(repr, near[:3]))}?"
+    return f"Choose from {listing(names)}." if names else "There is nothing to choose from."
+
+
+def listing(names: Iterable[str], most: int = 6) -> str:
+    """The first few names, quoted, with a count of the others."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

@@ -1,0 +1,194 @@
+"""How one weight's elements are divided among its leaves."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slicenn._core.cells import Block, Cells, Points, Shape, as_axis, as_indices
+from slicenn._core.errors import SliceError, about
+from slicenn._core.grid import cover
+from slicenn._core.region import RegionLike, Resolved, resolve
+
+REST = "rest"
+
+
+class Growth(NamedTuple):
+    """A region that was appended to the weight."""
+
+    name: str
+    axis: int
+    added: int
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The leaves of one weight: `rest` first, if there is one, then the regions as they were made.
+
+    Start from `Partition.whole(shape)`; `carved` and `grown` give new partitions.
+
+    When the remainder is no block, `rest` is *holed*: its leaf keeps the whole `base` shape, and
+    the entries under the carved regions are zeros that belong to no element of the weight. One
+    dense product then serves the remainder, and no index is stored for it.
+    """
+
+    base: Shape  # before any growth; `rest` and every carved region lie within it
+    shape: Shape
+    cells: Mapping[str, Cells] = field(hash=False)
+    growth: tuple[Growth, ...] = ()
+    holed: bool = False
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Partition:
+        """An unsplit weight: all of it is `rest`."""
+        shape = tuple(int(size) for size in shape)
+        if not shape:
+            raise SliceError("a scalar has no parts. Freeze or train it whole.")
+        if 0 in shape:
+            raise SliceError(
+                f"its shape is {shape}, so it is a placeholder whose values are elsewhere (as "
+                "under ZeRO-3). Split the model before it is sharded."
+            )
+        return cls(shape, shape, {REST: Block.whole(shape)})
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.cells)
+
+    @cached_property
+    def carved_names(self) -> tuple[str, ...]:
+        """The regions that were cut from the base, which are the holes of a holed `rest`."""
+        skip = {REST, *(growth.name for growth in self.growth)}
+        return tuple(name for name in self.cells if name not in skip)
+
+    @cached_property
+    def axis(self) -> int | None:
+        """The one axis along which the leaves can be concatenated, if there is one."""
+        cut: set[int] = set()
+        for cells in self.cells.values():
+            if self.holed or isinstance(cells, Points):
+                return None
+            cut.update(cells.cut_axes(self.shape))
+        return None if len(cut) > 1 else min(cut, default=0)
+
+    def count(self, name: str) -> int:
+        """How many of the weight's elements a leaf holds. A holed `rest` stores more."""
+        if name == REST and self.holed:
+            return math.prod(self.base) - sum(self.cells[n].size for n in self.carved_names)
+        return self.cells[name].size
+
+    def describe(self, name: str) -> str:
+        if name == REST and self.holed:
+            return "all else"
+        return self.cells[name].describe(self.shape)
+
+    def digest(self, name: str) -> str:
+        """Eight hex digits that differ when a leaf holds other elements. Checkpoint keys use it."""
+        digest = int(self.cells[name].digest, 16)
+        if name == REST and self.holed:
+            digest += sum(int(self.cells[n].digest, 16) for n in self.carved_names)
+        return f"{digest % 2**32:08x}"
+
+    def carved(self, regions: Mapping[str, RegionLike]) -> Partition:
+        """With `regions` cut from `rest`. Returns `self` if all of them are already there."""
+        if not isinstance(regions, Mapping) or not regions:
+            raise SliceError("regions must be a dict of name to region, as in {'new': at[-3:]}.")
+        fresh: dict[str, Cells] = {}
+        for name, region in regions.items():
+            check_name(name)
+            with about(f"region {name!r}"):
+                cells = resolve(region, self.shape)
+            if name not in self.cells:
+                fresh[name] = cells
+            elif cells != resolve(Resolved(self.cells[name]), self.shape):
+                raise self._name_taken(name)
+        if not fresh:
+            return self
+        named = {name: cells for name, cells in self.cells.items() if name != REST} | fresh
+        covered, clash = cover(self.shape, list(named.values()))
+        if clash is not None:
+            raise _overlap(self.shape, named, list(named)[clash])
+        named = {n: c.reframed(self.base) if isinstance(c, Points) else c for n, c in named.items()}
+        if covered.table.all():
+            return Partition(self.base, self.shape, named, self.growth)
+        block = covered.inverted().block()
+        rest = Block.whole(self.base) if block is None else block
+        return Partition(self.base, self.shape, {REST: rest} | named, self.growth, block is None)
+
+    def grown(self, name: str, axis: int, count: int) -> Partition:
+        """With `count` entries appended along `axis` as the region `name`."""
+        check_name(name)
+        if name in self.cells:
+            raise self._name_taken(name)
+        axis = normal_axis(axis, self.shape)
+        if not _is_integer(count) or count < 1:
+            raise SliceError(f"cannot grow by {count!r}. Give a positive integer.")
+        count, size = operator.index(count), self.shape[axis]
+        shape = (*self.shape[:axis], size + count, *self.shape[axis + 1 :])
+        block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
+        growth = (*self.growth, Growth(name, axis, count))
+        return Partition(self.base, shape, {**self.cells, name: block}, growth, self.holed)
+
+    def within_rest(self, cells: Cells) -> Cells:
+        """Where `cells`, which `rest` must still cover, lie in the leaf of `rest`."""
+        rest = self.cells[REST]
+        assert isinstance(rest, Block)
+        axes = cells.axes if isinstance(cells, Block) else cells.key()
+        local = [
+            np.searchsorted(as_indices(outer), as_indices(inner))
+            for outer, inner in zip(rest.axes, axes, strict=True)
+        ]
+        if isinstance(cells, Block):
+            return Block(tuple(map(as_axis, local)))
+        return Points(np.ravel_multi_index(local, rest.shape), rest.shape)
+
+    def whole_units(self, names: Any, axis: int) -> dict[str, Resolved]:
+        """Of `names`, the regions made of whole slices along `axis`, as regions of a bias."""
+        units = {}
+        for name in names:
+            cells = self.cells[name]
+            if isinstance(cells, Block) and cells.size * self.shape[axis] == len(
+                cells.axes[axis]
+            ) * math.prod(self.shape):
+                units[name] = Resolved(Block((cells.axes[axis],)))
+        return units
+
+    def _name_taken(self, name: str) -> SliceError:
+        return SliceError(
+            f"the name {name!r} already belongs to {self.describe(name)} of this weight. Choose "
+            "another name, or merge() first."
+        )
+
+
+def check_name(name: Any) -> None:
+    if name == REST:
+        raise SliceError("the name 'rest' is reserved for what no region covers. Choose another.")
+    if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
+        raise SliceError(
+            f"{name!r} cannot name a region. Use an identifier that does not start with '_'."
+        )
+
+
+def normal_axis(axis: Any, shape: Shape) -> int:
+    """`axis` counted from the front."""
+    if not _is_integer(axis) or not -len(shape) <= axis < len(shape):
+        raise SliceError(f"shape {shape} has no axis {axis!r}. Use 0 to {len(shape) - 1}.")
+    return operator.index(axis) % len(shape)
+
+
+def _is_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool)
+
+
+def _overlap(shape: Shape, named: Mapping[str, Cells], name: str) -> SliceError:
+    other = next(n for n, cells in named.items() if cover(shape, [cells, named[name]])[1])
+    return SliceError(
+        f"regions {other!r} and {name!r} overlap. Give each element to one region; `b & ~a` "
+        "is b without a."
+    )

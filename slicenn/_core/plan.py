@@ -1,0 +1,198 @@
+"""Plans: how a back end joins leaves, multiplies by them and looks rows up in them.
+
+A plan is chosen from the geometry alone. Leaves are numbered as in `Partition.names`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slicenn._core.cells import Axis, Block, Indices, Points, as_axis, as_indices, is_whole
+from slicenn._core.partition import Partition
+
+# Joining by slices beats a gather while there are at most this many more slices than parts.
+_SPARE_RUNS = 32
+# A product of its own pays for a run of about this length; shorter ones are gathered.
+_LONG_RUN = 512
+# Leaves thinner than these are concatenated, once there are more than FEW_LEAVES of them.
+_THIN_FOR_PRODUCT = 32
+_THIN_FOR_LOOKUP = 1024
+FEW_LEAVES = 4
+# Above these shares of the weight, assembling it is cheaper than patching its products.
+_MOST_HOLES = 1 / 2
+_MOST_POINTS = 1 / 8
+
+
+class Run(NamedTuple):
+    """`length` consecutive positions: from `inner` in a leaf, and from `outer` in the weight."""
+
+    inner: int
+    outer: int
+    length: int
+
+
+def runs(axis: Axis, most: int) -> tuple[Run, ...] | None:
+    """The consecutive runs of `axis`, or None if there are more than `most`."""
+    if isinstance(axis, range):
+        return (Run(0, axis.start, len(axis)),)
+    starts = [0, *(np.flatnonzero(np.diff(axis) != 1) + 1).tolist()]
+    if len(starts) > most:
+        return None
+    ends = [*starts[1:], len(axis)]
+    return tuple(Run(a, int(axis[a]), b - a) for a, b in zip(starts, ends, strict=True))
+
+
+def long_runs(axis: Axis) -> tuple[Run, ...] | None:
+    """The runs of `axis` if they are long enough, on average, to be multiplied one by one."""
+    return runs(axis, len(axis) // _LONG_RUN)
+
+
+@dataclass(frozen=True, eq=False)
+class Stitch:
+    """How to join parts that share out one axis.
+
+    Cut part `i` into pieces of `sizes[i]`, and concatenate the pieces `(part, piece)` of `order`.
+    Then, if there is a `gather`, take those positions of the result.
+    """
+
+    sizes: tuple[tuple[int, ...], ...]
+    order: tuple[tuple[int, int], ...]
+    gather: Indices | None
+
+
+def stitch_plan(axes: Sequence[Axis]) -> Stitch:
+    most = len(axes) + _SPARE_RUNS
+    cut = [runs(axis, most) or () for axis in axes]
+    if all(cut) and sum(map(len, cut)) <= most:
+        pieces = sorted((r.outer, i, j) for i, part in enumerate(cut) for j, r in enumerate(part))
+        sizes = tuple(tuple(run.length for run in part) for part in cut)
+        return Stitch(sizes, tuple((i, j) for _, i, j in pieces), None)
+    gather = np.argsort(np.concatenate([as_indices(axis) for axis in axes]), kind="stable")
+    return Stitch(tuple((len(a),) for a in axes), tuple((i, 0) for i in range(len(axes))), gather)
+
+
+def leaf_axes(partition: Partition) -> list[Axis]:
+    """Each leaf's positions along `partition.axis`."""
+    assert partition.axis is not None
+    return [c.axes[partition.axis] for c in partition.cells.values() if isinstance(c, Block)]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One dense product: these `inputs` times a block give a share of these `outputs`.
+
+    The block is the `leaves` concatenated along the partition's axis. None means all positions.
+    """
+
+    leaves: tuple[int, ...]
+    outputs: Axis | None
+    inputs: Axis | None
+
+
+@dataclass(frozen=True, eq=False)
+class Loose:
+    """A leaf of points, as the output and input position of each."""
+
+    leaf: int
+    outputs: Indices
+    inputs: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A weight's product with an input, as a sum over its leaves.
+
+    With a holed `rest`, whatever its leaf stores under a region must be subtracted from that
+    region's term. Those entries start as zeros, but a loop over all parameters may change them.
+    """
+
+    terms: tuple[Term, ...]
+    loose: tuple[Loose, ...]
+
+
+def product_plan(
+    partition: Partition, out_axis: int = 0, trainable: Sequence[bool] | None = None
+) -> Product | None:
+    """Plan a product with a weight whose first two axes are outputs and inputs, in either order.
+
+    None says to assemble the weight. A weight with more axes, such as a convolution's, has a
+    plan only when it is cut along one of the first two.
+    """
+    shape, in_axis = partition.shape, 1 - out_axis
+
+    def term(leaves: tuple[int, ...], axes: Sequence[Axis]) -> Term:
+        cut = [None if is_whole(axes[d], shape[d]) else axes[d] for d in (out_axis, in_axis)]
+        return Term(leaves, *cut)
+
+    if len(shape) >= 2 and partition.axis in (0, 1):
+        terms = (
+            term(leaves, [axis if d == partition.axis else range(shape[d]) for d in (0, 1)])
+            for leaves, axis in _bundles(partition, _THIN_FOR_PRODUCT, trainable)
+        )
+        return Product(tuple(terms), ())
+    if len(shape) != 2 or _better_assembled(partition, trainable):
+        return None
+    cells = list(enumerate(partition.cells.values()))
+    points = [(i, c.key()) for i, c in cells if isinstance(c, Points)]
+    return Product(
+        tuple(term((i,), c.axes) for i, c in cells if isinstance(c, Block)),
+        tuple(Loose(i, key[out_axis], key[in_axis]) for i, key in points),
+    )
+
+
+def _better_assembled(partition: Partition, trainable: Sequence[bool] | None) -> bool:
+    size = math.prod(partition.shape)
+    if sum(c.size for c in partition.cells.values() if isinstance(c, Points)) > _MOST_POINTS * size:
+        return True
+    if not partition.holed:
+        return False
+    holes = sum(partition.count(name) for name in partition.carved_names)
+    # A holed `rest` that trains needs a full gradient anyway, with exact zeros in its holes.
+    return holes > _MOST_HOLES * size or bool(trainable and trainable[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Where each row of a table cut by rows is stored.
+
+    Each of `groups` is some leaves to concatenate, the largest group first. Row `i` of the weight
+    is row `table[i, 1]` of group `table[i, 0]`.
+    """
+
+    groups: tuple[tuple[int, ...], ...]
+    table: Indices
+
+
+def lookup_plan(
+    partition: Partition, trainable: Sequence[bool] | None = None, *, bundle: bool = True
+) -> Lookup:
+    assert partition.axis == 0
+    bundles = _bundles(partition, _THIN_FOR_LOOKUP if bundle else 0, trainable)
+    bundles.sort(key=lambda bundle: -len(bundle[1]))
+    table = np.empty((partition.shape[0], 2), dtype=np.int64)
+    for number, (_, rows) in enumerate(bundles):
+        table[as_indices(rows)] = np.stack([np.full(len(rows), number), np.arange(len(rows))], 1)
+    return Lookup(tuple(leaves for leaves, _ in bundles), table)
+
+
+def _bundles(
+    partition: Partition, thin: int, trainable: Sequence[bool] | None
+) -> list[tuple[tuple[int, ...], Axis]]:
+    """Leaves to treat as one, with their positions. Frozen and trainable ones are kept apart."""
+    axes = leaf_axes(partition)
+    small = [i for i, axis in enumerate(axes) if len(axis) < thin]
+    if len(small) <= FEW_LEAVES:
+        return [((i,), axis) for i, axis in enumerate(axes)]
+    bundles: list[tuple[tuple[int, ...], Axis]]
+    bundles = [((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin]
+    small.sort(key=lambda i: axes[i][0])
+    for flag in (False, True):
+        leaves = tuple(i for i in small if (trainable is None or trainable[i]) == flag)
+        if leaves:
+            bundles.append((leaves, as_axis(np.concatenate([as_indices(axes[i]) for i in leaves]))))
+    return bundles

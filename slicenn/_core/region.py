@@ -1,0 +1,199 @@
+"""Regions: selections that have no shape until a weight is split."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from slicenn._core.cells import Block, Cells, Mask, Points, Shape
+from slicenn._core.errors import SliceError
+from slicenn._core.grid import Grid, cover
+from slicenn._core.index import Index, as_array, parse_index, resolve_index, spell_index
+
+# A Region, or a bare slice, list, range or array that stands for `at[that]`.
+RegionLike = Any
+
+
+class Region:
+    """An immutable selection of a weight's elements.
+
+    >>> from slicenn import at
+    >>> (at[[0, 2]] & at[:, 1:]).mask((3, 3)).astype(int)
+    array([[0, 1, 1],
+           [0, 0, 0],
+           [0, 1, 1]])
+
+    Make one with `at[...]` or `pattern(...)`, and combine them with `|`, `&` and `~`.
+    """
+
+    __array_ufunc__ = None  # makes NumPy hand `array & region` to `__rand__`
+
+    def mask(self, shape: Sequence[int]) -> Mask:
+        """A NumPy boolean array of `shape`, true where this region selects."""
+        return self._grid(tuple(int(size) for size in shape)).mask()
+
+    def __or__(self, other: RegionLike) -> Region:
+        return _Combination.of("|", self, as_region(other))
+
+    def __and__(self, other: RegionLike) -> Region:
+        return _Combination.of("&", self, as_region(other))
+
+    def __ror__(self, other: RegionLike) -> Region:
+        return as_region(other) | self
+
+    def __rand__(self, other: RegionLike) -> Region:
+        return as_region(other) & self
+
+    def __invert__(self) -> Region:
+        return _Complement(self)
+
+    def __bool__(self) -> NoReturn:
+        raise SliceError("a region has no truth value. Write |, & and ~ for 'or', 'and' and 'not'.")
+
+    # A subclass defines one of these two, and inherits the other.
+
+    def _cells(self, shape: Shape) -> Cells:
+        return self._grid(shape).cells()
+
+    def _grid(self, shape: Shape) -> Grid:
+        return cover(shape, [self._cells(shape)])[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Indexed(Region):
+    before: tuple[Index, ...]
+    after: tuple[Index, ...] | None  # what follows `...`, if it is there
+
+    def _cells(self, shape: Shape) -> Cells:
+        after = self.after or ()
+        spare = len(shape) - len(self.before) - len(after)
+        if spare < 0:
+            raise SliceError(f"{self} has more axes than shape {shape}. Drop {-spare}.")
+        indices = (*self.before, *[slice(None)] * spare, *after)
+        return Block(tuple(resolve_index(i, shape[d], f"axis {d}") for d, i in enumerate(indices)))
+
+    def __repr__(self) -> str:
+        parts = [spell_index(index) for index in self.before]
+        if self.after is not None:
+            parts += ["...", *map(spell_index, self.after)]
+        return f"at[{', '.join(parts)}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Masked(Region):
+    selected: Mask
+
+    def _grid(self, shape: Shape) -> Grid:
+        if self.selected.shape != shape:
+            raise SliceError(
+                f"a mask of shape {self.selected.shape} does not fit shape {shape}. Give a mask "
+                "of the full shape, or a 1-D one for a single axis."
+            )
+        return Grid.of_mask(self.selected)
+
+    def __repr__(self) -> str:
+        return f"at[<mask of shape {self.selected.shape}>]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Combination(Region):
+    symbol: str
+    operands: tuple[Region, ...]
+
+    @classmethod
+    def of(cls, symbol: str, *regions: Region) -> Region:
+        """Chains of one operator stay flat, so a union of thousands needs no recursion."""
+        operands: list[Region] = []
+        for region in regions:
+            operands += (
+                region.operands if isinstance(region, cls) and region.symbol == symbol else [region]
+            )
+        return cls(symbol, tuple(operands))
+
+    def _grid(self, shape: Shape) -> Grid:
+        operation = np.logical_or if self.symbol == "|" else np.logical_and
+        grids = (operand._grid(shape) for operand in self.operands)
+        return functools.reduce(lambda a, b: a.combined(b, operation), grids)
+
+    def __repr__(self) -> str:
+        return "(" + f" {self.symbol} ".join(map(repr, self.operands)) + ")"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Complement(Region):
+    operand: Region
+
+    def _grid(self, shape: Shape) -> Grid:
+        return self.operand._grid(shape).inverted()
+
+    def __repr__(self) -> str:
+        return f"~{self.operand}"
+
+
+@dataclass(frozen=True, eq=False)
+class Resolved(Region):
+    """Cells that are already known, such as those read from a file, where a region is expected."""
+
+    cells: Cells
+
+    def _cells(self, shape: Shape) -> Cells:
+        return self.cells.reframed(shape) if isinstance(self.cells, Points) else self.cells
+
+
+class _At:
+    """`at[...]` makes a region from NumPy-style indices. An integer keeps its axis.
+
+    >>> from slicenn import at
+    >>> at[-3:], at[:, ::2], at[[9, 5]]
+    (at[-3:], at[:, ::2], at[[9, 5]])
+    """
+
+    __iter__ = None  # or Python would iterate through __getitem__ for ever
+
+    def __getitem__(self, key: Any) -> Region:
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) == 1 and not isinstance(keys[0], slice) and keys[0] is not ...:
+            array = as_array(keys[0])
+            if array.ndim > 1 and array.dtype.kind == "b":
+                return _Masked(array)
+        dots = [place for place, item in enumerate(keys) if item is ...]
+        if len(dots) > 1:
+            raise SliceError("at[...] holds '...' twice. Write it once, and ':' for single axes.")
+        indices = tuple(parse_index(item) for item in keys if item is not ...)
+        if sum(isinstance(index, np.ndarray) for index in indices) > 1:
+            raise SliceError(
+                "two lists in one at[...] could mean points or a block. For the block, write "
+                "at[rows] & at[:, cols]. For the points, set mask[rows, cols] = True in a "
+                "boolean array and write at[mask]."
+            )
+        return _Indexed(indices[: dots[0]], indices[dots[0] :]) if dots else _Indexed(indices, None)
+
+    def __repr__(self) -> str:
+        return "at"
+
+
+at = _At()
+
+
+def as_region(value: RegionLike) -> Region:
+    if isinstance(value, Region):
+        return value
+    if isinstance(value, tuple) and len(value) > 1 and all(np.isscalar(item) for item in value):
+        raise SliceError(
+            f"the tuple {value} could mean rows or one element. Write {list(value)} for the "
+            f"rows, or at{list(value)} for the element."
+        )
+    return at[value]
+
+
+def resolve(region: RegionLike, shape: Shape) -> Cells:
+    """The elements that `region` selects in a weight of `shape`. There must be some."""
+    region = as_region(region)
+    cells = region._cells(shape)
+    if cells.size == 0:
+        raise SliceError(f"{region} is empty in shape {shape}. Select at least one element.")
+    return cells
