@@ -1,7 +1,25 @@
-"""Freeze, train and tune parts of a weight."""
+"""Freeze, train and tune parts of a weight.
 
-from slicenn._core.errors import SliceError
-from slicenn._core.pattern import pattern
-from slicenn._core.region import Region, at
+Importing this package imports no framework. The names of `slicenn.torch` are offered here too,
+and load torch when first used.
+"""
 
-__all__ = ["Region", "SliceError", "at", "pattern"]
+import importlib as _importlib
+import typing as _typing
+
+from slicenn._core.errors import SliceError as SliceError
+from slicenn._core.pattern import pattern as pattern
+from slicenn._core.region import Region as Region
+from slicenn._core.region import at as at
+
+if _typing.TYPE_CHECKING:
+    from slicenn.torch import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        # `from slicenn import mlx` asks here first, and must not load torch.
+        if name == "__all__" or not (name.startswith("_") or name in ("hf", "mlx", "torch")):
+            backend = _importlib.import_module("slicenn.torch")
+            if name == "__all__" or name in backend.__all__:
+                return getattr(backend, name)
+        raise AttributeError(f"module 'slicenn' has no attribute {name!r}")

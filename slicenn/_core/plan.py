@@ -147,7 +147,8 @@ def product_plan(
 
 def _better_assembled(partition: Partition, trainable: Sequence[bool] | None) -> bool:
     size = math.prod(partition.shape)
-    if sum(c.size for c in partition.cells.values() if isinstance(c, Points)) > _MOST_POINTS * size:
+    points = sum(c.size for c in partition.cells.values() if isinstance(c, Points))
+    if points >= _MOST_POINTS * size:
         return True
     if not partition.holed:
         return False

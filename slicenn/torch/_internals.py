@@ -1,0 +1,108 @@
+"""Every call into torch's private API. `tests/torch/test_internals.py` pins each one.
+
+The one exception is `Owner`, which overrides `nn.Module`'s underscored extension points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def tracing() -> bool:
+    """Whether a compiler or transform is recording, so that only ordinary operations will do."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, without importing the compiler until it is needed."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether `autograd.grad(..., is_grads_batched=True)` is mapping over this gradient."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def storageless(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """An instance of a tensor subclass with the shape, strides and dtype of `like`, and no data."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
+
+
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
+    tensor._is_param = True
+
+
+def version(tensor: Tensor) -> int:
+    """A count that in-place writes to the tensor, or to any view of it, increase."""
+    return tensor._version
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def writes_arguments(operator: Any) -> bool:
+    """Whether a dispatcher operator writes into a tensor that it is given."""
+    return bool(operator._schema.is_mutable or operator.namespace == "c10d")
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live, ordered table of a module's own parameters. Absent ones are None."""
+    return module._parameters
+
+
+def set_own_parameters(module: nn.Module, table: Any) -> None:
+    module.__dict__["_parameters"] = table
+
+
+def holds_parameters(attributes: dict[str, Any], table: object) -> bool:
+    """Whether `attributes` is the `__dict__` of a module whose parameter table is `table`."""
+    return attributes.get("_parameters") is table
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """As `named_children`, but a child registered under two names comes twice."""
+    return module._modules
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """A convolution layer's operation, padding mode included, with another weight and no bias."""
+    return layer._conv_forward(x, weight, None)
+
+
+def convolves_as(layer: Any, stock: Any) -> bool:
+    return type(layer)._conv_forward is stock._conv_forward
+
+
+def refresh_flat_weights(layer: nn.RNNBase) -> None:
+    layer._init_flat_weights()
+
+
+def sampled_products(a: Tensor, b: Tensor, rows: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
+    """`(a[rows] * b[columns]).sum(1)` without the gathers. Row `r` begins at `starts[r]`."""
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(a, b, columns, starts, rows, 0)

@@ -1,0 +1,171 @@
+"""The core's plans, with their indices as tensors on one device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicenn._core import plan as core
+from slicenn._core.cells import Axis, Indices
+from slicenn._core.partition import Partition
+
+Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Positions along an axis: `length` of them from `start`, or else those in `index`."""
+
+    start: int
+    length: int
+    index: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stitch:
+    sizes: tuple[tuple[int, ...], ...]
+    order: tuple[tuple[int, int], ...]
+    gather: Tensor | None
+    in_order: bool  # the parts are simply concatenated as they come
+
+
+@dataclass(frozen=True, eq=False)
+class Assembly:
+    """Either a stitch along `axis`, or the flat offsets of every leaf but a holed `rest`."""
+
+    axis: int | None
+    stitch: Stitch | None
+    offsets: tuple[tuple[Tensor, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """As the core's. A long span that has few gaps is also given as `runs`."""
+
+    leaves: tuple[int, ...]
+    outputs: Span | None
+    inputs: Span | None
+    runs: tuple[core.Run, ...] | None
+    in_hole: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Points sorted by row: row `r` begins at `starts[r]`, and `order` sorts the leaf so."""
+
+    order: Tensor
+    rows: Tensor
+    columns: Tensor
+    starts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Loose:
+    leaf: int
+    by_output: Rows
+    by_input: Rows
+    places: Tensor  # in the flattened base, where a holed `rest` has its holes
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`by_outputs` and `by_inputs` say that the terms share out that axis and nothing else."""
+
+    terms: tuple[Term, ...]
+    loose: tuple[Loose, ...]
+    outputs: int
+    inputs: int
+    by_outputs: bool
+    by_inputs: bool
+    stitch: Stitch | None  # joins the terms' results when `by_outputs`
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    groups: tuple[tuple[int, ...], ...]
+    table: Tensor
+    host_table: Indices
+
+
+def build(kind: str, partition: Partition, device: torch.device, flags: Flags) -> Any:
+    """The plan of one kind. `product0` has its outputs on axis 0, and `product1` on axis 1."""
+    with torch.inference_mode(False):  # cached indices must stay usable under autograd
+        if kind == "assembly":
+            return _assembly(partition, device)
+        if kind in ("product0", "product1"):
+            return _product(partition, int(kind[-1]), device, flags)
+        if partition.axis != 0:
+            return None
+        plan = core.lookup_plan(partition, flags, bundle=kind == "lookup")
+        return Lookup(plan.groups, _tensor(plan.table, device), plan.table)
+
+
+def _tensor(array: Indices, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+
+def _span(axis: Axis | None, device: torch.device) -> Span | None:
+    if axis is None:
+        return None
+    if isinstance(axis, range):
+        return Span(axis.start, len(axis))
+    return Span(0, len(axis), _tensor(axis, device))
+
+
+def _stitch(axes: list[Axis], device: torch.device) -> Stitch:
+    plan = core.stitch_plan(axes)
+    gather = None if plan.gather is None else _tensor(plan.gather, device)
+    return Stitch(
+        plan.sizes, plan.order, gather, plan.order == tuple((i, 0) for i in range(len(axes)))
+    )
+
+
+def _assembly(partition: Partition, device: torch.device) -> Assembly:
+    if partition.axis is not None:
+        return Assembly(partition.axis, _stitch(core.leaf_axes(partition), device), ())
+    placed = list(partition.cells.values())[partition.holed :]
+    offsets = (
+        tuple(_tensor(o, device) for o in cells.offsets(partition.shape)) for cells in placed
+    )
+    return Assembly(None, None, tuple(offsets))
+
+
+def _product(
+    partition: Partition, out_axis: int, device: torch.device, flags: Flags
+) -> Product | None:
+    plan = core.product_plan(partition, out_axis, flags)
+    if plan is None:
+        return None
+    outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
+    holes = set(partition.carved_names if partition.holed else ())
+    terms, axes = [], []
+    for term in plan.terms:
+        axes.append(range(outputs) if term.outputs is None else term.outputs)
+        cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
+        runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
+        spans = _span(term.outputs, device), _span(term.inputs, device)
+        terms.append(Term(term.leaves, *spans, runs, partition.names[term.leaves[0]] in holes))
+    loose = (
+        Loose(
+            points.leaf,
+            _rows(points.outputs, points.inputs, outputs, device),
+            _rows(points.inputs, points.outputs, inputs, device),
+            _tensor(
+                partition.cells[partition.names[points.leaf]].offsets(partition.base)[0], device
+            ),
+        )
+        for points in plan.loose
+    )
+    by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
+    stitch = _stitch(axes, device) if by_outputs else None
+    return Product(tuple(terms), tuple(loose), outputs, inputs, by_outputs, by_inputs, stitch)
+
+
+def _rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> Rows:
+    order = np.argsort(rows, kind="stable")
+    starts = np.searchsorted(rows[order], np.arange(count))
+    return Rows(*(_tensor(array, device) for array in (order, rows[order], columns[order], starts)))

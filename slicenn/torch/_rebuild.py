@@ -1,0 +1,116 @@
+"""Replacing one weight's leaves. Every check has passed by the time anything here runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from slicenn._core.partition import REST, Partition
+from slicenn.torch._assemble import dense, owned
+from slicenn.torch._layout import CHANGED, Layout, checksum
+from slicenn.torch._optimizers import Holders, retire
+from slicenn.torch._owner import install, install_plain
+from slicenn.torch._weights import Weight
+
+
+@torch.no_grad()
+def carve(weight: Weight, after: Partition, dtype: torch.dtype | None, holders: Holders) -> None:
+    """Cut the regions that are new in `after` out of `rest`."""
+    before, source = weight.partition, weight.leaves[0]
+    fresh = [name for name in after.names if name not in before.cells]
+
+    def cut(tensor: Tensor, name: str) -> Tensor:
+        """A leaf's share of a tensor that is laid out as the old `rest`."""
+        if name != REST or not after.holed:
+            return tensor[before.within_rest(after.cells[name]).key()]
+        holed = tensor.new_zeros(after.base)
+        holed[before.cells[REST].key()] = tensor
+        for hole in fresh:
+            holed[after.cells[hole].key()] = 0
+        return holed
+
+    made = {}
+    for name in (name for name in after.names if name == REST or name in fresh):
+        stored = source.dtype if name == REST or dtype is None else dtype
+        made[name] = _successor(owned(cut(source, name), source, stored), [source])
+        if source.grad is not None:
+            grad = source.grad.to_dense()
+            made[name].grad = _in_layout_of(owned(cut(grad, name), grad, stored), source.grad)
+    changed = (
+        weight.layout is not None and not source.is_meta and weight.layout.rest_changed(source)
+    )
+    origin = CHANGED if changed or REST not in made else checksum(made[REST])
+    holders.divide(source, dict(made), cut)
+    _replace(weight, after, made, dict.fromkeys(fresh, dtype), origin)
+    retire(source, weight.path)
+
+
+@torch.no_grad()
+def append(
+    weight: Weight, after: Partition, values: Tensor, dtype: torch.dtype | None, holders: Holders
+) -> None:
+    """Add `values` as the region that `after` has grown by."""
+    name, layout, leaves = after.names[-1], weight.layout, weight.leaves
+    source = leaves[holders.source_for_growth(leaves)]
+    made = {name: _successor(values, [source])}
+    made[name].requires_grad = True
+    if layout is None:
+        # The same memory under a new parameter, so that an optimizer left behind is noticed.
+        made[REST] = _successor(source.detach(), [source])
+        made[REST].grad = source.grad
+        holders.divide(source, {REST: made[REST]}, lambda state, _: state)
+        retire(source, weight.path)
+        source = made[REST]
+    holders.add(source, name, made[name])
+    _replace(
+        weight, after, made, {name: dtype}, checksum(source) if layout is None else layout.origin
+    )
+
+
+@torch.no_grad()
+def join(weight: Weight, holders: Holders) -> None:
+    """Replace the leaves by one ordinary parameter."""
+    layout, partition, leaves, dtype = weight.layout, weight.partition, weight.leaves, weight.dtype
+    assert layout is not None
+    whole = _successor(dense(partition, leaves, dtype), leaves)
+    grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+    if grads:
+        parts = [None if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
+        whole.grad = _in_layout_of(dense(partition, parts, dtype), grads[0])
+    holders.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
+    for module, name, _ in weight.places:
+        install_plain(module, name, whole)
+    layout.retired = True
+    for leaf in leaves:
+        retire(leaf, weight.path)
+
+
+def _successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
+    """A parameter that takes over its sources' `requires_grad` and the marks libraries left."""
+    parameter = nn.Parameter(values, any(source.requires_grad for source in sources))
+    vars(parameter).update(vars(sources[0]))
+    return parameter
+
+
+def _in_layout_of(grad: Tensor, old: Tensor) -> Tensor:
+    return grad.to_sparse(1) if old.is_sparse else grad
+
+
+def _replace(
+    weight: Weight,
+    after: Partition,
+    made: dict[str, nn.Parameter],
+    dtypes: dict[str, torch.dtype | None],
+    origin: int | None,
+) -> None:
+    old = weight.layout
+    stored = {} if old is None else dict(old.stored)
+    stored |= {name: dtype for name, dtype in dtypes.items() if dtype is not None}
+    leaves = dict(zip(weight.partition.names, weight.leaves, strict=True)) | made
+    layout = Layout(weight.path, after, weight.dtype, stored, origin)
+    for module, name, _ in weight.places:
+        install(module, name, layout, [leaves[region] for region in after.names])
+    if old is not None:
+        old.retired = True

@@ -1,0 +1,103 @@
+"""The operations that a weight handle sends to the tuned paths.
+
+Each route takes its operation's arguments, with an `Operand` where the handle stood. It returns
+`NotImplemented` to have the weight assembled instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slicenn.torch import _conv, _lookup, _matmul
+from slicenn.torch._sources import Slab, Source
+
+
+class Operand(NamedTuple):
+    """A weight or one of its slabs, as it is or with its last two axes swapped."""
+
+    source: Source
+    transposed: bool
+    ndim: int
+
+
+def _product(x: Any, weight: Any, bias: Any, out_axis: int) -> Any:
+    if not (isinstance(x, Tensor) and isinstance(weight, Operand) and weight.ndim == 2):
+        return NotImplemented
+    source, out_axis = weight.source, out_axis ^ weight.transposed
+    if isinstance(source, Slab):
+        matrix = source.view()
+        return source.touch_others(F.linear(x, matrix.t() if out_axis else matrix, bias))
+    if bias is not None and bias.shape != (source.layout.shape[out_axis],):
+        return NotImplemented
+    return _matmul.linear(x, source.layout, source.leaves, bias, out_axis)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    return _product(input, weight, bias, 0)
+
+
+def _matmul_right(input: Any, other: Any, **others: Any) -> Any:
+    return NotImplemented if others else _product(input, other, None, 1)
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, *more: Any, **others: Any) -> Any:
+    return NotImplemented if more or others else _product(mat1, mat2, input, 1)
+
+
+def _whole(weight: Any) -> Source | None:
+    plain = isinstance(weight, Operand) and not weight.transposed
+    return weight.source if plain and not isinstance(weight.source, Slab) else None
+
+
+def _embedding(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    source = _whole(weight)
+    if source is None or weight.ndim != 2:
+        return NotImplemented
+    return _lookup.lookup(input, source.layout, source.leaves, _lookup.Options(*args, **kwargs))
+
+
+def _rows(weight: Any, ids: Any) -> Any:
+    if _whole(weight) is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
+        return NotImplemented
+    source = weight.source
+    ids = ids.to(source.leaves[0].device)
+    return _embedding(torch.where(ids < 0, ids + source.layout.shape[0], ids), weight)
+
+
+def _convolution(
+    function: Callable[..., Tensor],
+    out_axis: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    source = _whole(weight)
+    if source is None or (args[3] if len(args) > 3 else kwargs.get("groups", 1)) != 1:
+        return NotImplemented
+
+    def operation(x: Tensor, part: Tensor) -> Tensor:
+        return function(x, part, None, *args, **kwargs)
+
+    return _conv.convolve(operation, input, source.layout, source.leaves, bias, out_axis)
+
+
+ROUTES: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.addmm: _addmm,
+    Tensor.__getitem__: _rows,
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul_right),
+    **{f: functools.partial(_convolution, f, 0) for f in (F.conv1d, F.conv2d, F.conv3d)},
+    **{
+        f: functools.partial(_convolution, f, 1)
+        for f in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+    },
+}

@@ -1,0 +1,51 @@
+"""Comparing a split module with its stock twin."""
+
+import copy
+
+import torch
+from torch.testing import assert_close
+
+import slicenn.torch as snn
+
+
+def twins(stock, path, regions, **options):
+    """A split copy of `stock`."""
+    model = copy.deepcopy(stock)
+    snn.split(model, path, regions, **options)
+    return model
+
+
+def grad_of(parameter):
+    grad = parameter.grad
+    return torch.zeros(parameter.shape, dtype=parameter.dtype) if grad is None else grad.to_dense()
+
+
+def backward(module, *inputs):
+    """The output and the inputs' gradients, under a fixed random cotangent."""
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    y = module(*inputs)
+    y = y[0] if isinstance(y, tuple) else y
+    cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    if y.requires_grad:
+        y.backward(cotangent.to(y.dtype))
+    return y.detach(), [x.grad for x in inputs]
+
+
+def assert_same_function(model, stock, *inputs, run=None, **tolerances):
+    """Outputs, input gradients and every weight's gradient agree. `run` stands in for `model`."""
+    model.zero_grad()
+    stock.zero_grad()
+    assert_close(
+        backward(model if run is None else run, *inputs), backward(stock, *inputs), **tolerances
+    )
+    for name, parameter in stock.named_parameters():
+        assert_close(grad_of(model.get_parameter(name)).clone(), grad_of(parameter), **tolerances)
+
+
+def state(model):
+    """Everything that a refused call must leave alone."""
+    return (
+        [type(module) for module in model.modules()],
+        [(name, id(p), p.requires_grad, p.tolist()) for name, p in model.named_parameters()],
+        repr(model),
+    )
