@@ -1,0 +1,91 @@
+"""The carving and growing that give a weight some regions whose places are already fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from slicenn._core.cells import Axis, Block, Cells, Points, Shape
+from slicenn._core.errors import SliceError
+from slicenn._core.partition import Growth, Partition
+from slicenn._core.region import Resolved
+
+
+class Step(NamedTuple):
+    """One change to a weight, after which its partition is `after`.
+
+    With no `axis`, cut the regions `names` out of `rest`, as `split` does. With one, the weight
+    gets longer along it, as in `grow`: the only region of `names` gets a new leaf of shape
+    `after.cells[name].shape`, and every other leaf stays as it is. That region may exist already,
+    cut by the step before; the new leaf then replaces its shorter one.
+    """
+
+    after: Partition
+    names: tuple[str, ...]
+    axis: int | None = None
+
+
+def steps_to(partition: Partition, regions: Mapping[str, Cells]) -> list[Step]:
+    """The steps that add `regions`, in order. One that is already there needs none.
+
+    A region may lie within the weight, follow its end, or straddle the end, as do tokens that use
+    up a padded vocabulary's spare rows.
+    """
+    steps: list[Step] = []
+    inside: dict[str, Cells] = {}
+    for name, cells in regions.items():
+        if name in partition.cells or fits(cells, partition.shape):
+            inside[name] = cells
+            continue
+        steps += _carving(partition, inside)
+        steps += _growing(steps[-1].after if steps else partition, name, cells)
+        partition, inside = steps[-1].after, {}
+    return steps + _carving(partition, inside)
+
+
+def fits(cells: Cells, shape: Shape) -> bool:
+    """Whether a weight of `shape` has all these elements."""
+    return all(end <= size for end, size in zip(_ends(cells), shape, strict=True))
+
+
+def slab(shape: Shape, axis: int, positions: Axis) -> Block:
+    """Whole slices of a weight of `shape`, at `positions` along `axis`."""
+    return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
+
+
+def _ends(cells: Cells) -> Shape:
+    axes = cells.key() if isinstance(cells, Points) else cells.axes
+    return tuple(a.stop if isinstance(a, range) else int(a.max()) + 1 for a in axes)
+
+
+def _carving(partition: Partition, regions: Mapping[str, Cells]) -> list[Step]:
+    if not regions:
+        return []
+    after = partition.carved({name: Resolved(cells) for name, cells in regions.items()})
+    fresh = tuple(name for name in regions if name not in partition.cells)
+    return [Step(after, fresh)] if fresh else []
+
+
+def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
+    shape = partition.shape
+    axis = next(d for d, end in enumerate(_ends(cells)) if end > shape[d])
+    run = cells.axes[axis] if isinstance(cells, Block) else None
+    if not isinstance(run, range) or run.start > shape[axis] or cells != slab(shape, axis, run):
+        raise SliceError(
+            f"region {name!r} does not continue from the end of shape {shape}. First load or add "
+            "whatever came before it."
+        )
+    if run.start == shape[axis]:
+        return [Step(partition.grown(name, axis, len(run)), (name,), axis)]
+    (cut,) = _carving(partition, {name: slab(shape, axis, range(run.start, shape[axis]))})
+    if cut.after.holed:
+        raise SliceError(
+            f"region {name!r} takes the last entries and more, which needs a weight that is cut "
+            "along that axis only. Add it before the other regions."
+        )
+    # The entries that were taken over now count as grown, so the base ends where they begin.
+    base = (*shape[:axis], run.start, *shape[axis + 1 :])
+    kept = {n: c.reframed(base) if isinstance(c, Points) else c for n, c in cut.after.cells.items()}
+    longer = (*shape[:axis], run.stop, *shape[axis + 1 :])
+    after = Partition(base, longer, kept | {name: cells}, (Growth(name, axis, len(run)),))
+    return [cut, Step(after, (name,), axis)]

@@ -1,0 +1,159 @@
+"""The weights of a transformers model that token ids index, and the sizes that follow them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from slicenn._core.errors import SliceError
+from slicenn._core.loading import Held, Load
+from slicenn._core.tokens import length
+from slicenn.torch._files import settled
+from slicenn.torch._held import held
+from slicenn.torch._roles import ancestor, role
+from slicenn.torch._weights import Weight, modules
+
+
+class Vocabulary:
+    """A model's tables: input embeddings, output head and that head's bias, each tied set once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.survey = settled(model)
+        self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
+        if not self._models:
+            raise SliceError(
+                f"expected a transformers model, not a {type(model).__name__}. For other models, "
+                "use grow() or split() on the embedding and the head."
+            )
+        self._at = {(p.module, p.name): w for w in self.survey.weights for p in w.places}
+        self._tables: dict[str, Held[Weight]] = {}
+        self._adapted: list[str] = []
+        embedding = _input_embedding(self._models[0])
+        if embedding is None:
+            raise SliceError(
+                f"a {type(self._models[0]).__name__} has no one table of token embeddings. Pass "
+                "its text model."
+            )
+        self.size = self._add_layer(embedding, "embedding")
+        self._add_head(self._models[0].get_output_embeddings())
+        for other in self._other_embeddings():
+            self._add_layer(other, None)
+
+    @property
+    def tables(self) -> list[Held[Weight]]:
+        """The input embedding comes first."""
+        return list(self._tables.values())
+
+    def describe(self, weight: Weight) -> Held[Weight]:
+        return self._tables.get(weight.path) or held(weight)
+
+    def check_length(self, loads: Sequence[Load]) -> None:
+        if self._adapted and self._length(loads) != self.size:
+            raise SliceError(
+                f"{self._adapted[0]}: it has a PEFT adapter, which cannot grow with it. Add the "
+                "tokens before calling get_peft_model()."
+            )
+
+    def follow(self, loads: Sequence[Load]) -> None:
+        """Once the tables have grown, bring along what else records the vocabulary's size."""
+        old, new = self.size, self._length(loads)
+        if new == old:
+            return
+        for model in self._models:
+            for name, buffer in list(model.named_buffers(recurse=False)):
+                if "bias" in name and buffer.shape[-1:] == (old,):  # BART's `final_logits_bias`
+                    setattr(model, name, F.pad(buffer, (0, new - old)))
+        configs = [c for model in self._models for c in _configs(model.config)]
+        for holder in (*configs, *self._models[0].modules()):
+            for name, value in list(vars(holder).items()):
+                if "vocab_size" in name and type(value) is int and value == old:
+                    setattr(holder, name, new)
+
+    def _length(self, loads: Sequence[Load]) -> int:
+        return max(length(load) for load in loads if load.held.token_axis is not None)
+
+    def _add_layer(self, layer: Any, part: str | None) -> int:
+        """Returns how many tokens the layer has rows for."""
+        plain = _without_adapter(layer)
+        kind, weight = role(plain), self._at.get((plain, "weight"))
+        if kind is None or weight is None:
+            path = next((p for p, module in modules(self.survey.model) if module is layer), "")
+            raise SliceError(
+                f"{path}: a {type(layer).__name__} is not a plain embedding or linear layer. Keep "
+                "it out of quantization, and of PEFT's modules_to_save and trainable tokens."
+            )
+        if plain is not layer:
+            self._adapted.append(weight.path)
+        return self._add(weight, kind.out_axis, part)
+
+    def _add(self, weight: Weight, axis: int, part: str | None) -> int:
+        table = self.describe(weight)
+        roles = table.roles if part is None else (*table.roles, part)
+        self._tables[weight.path] = dataclasses.replace(table, roles=roles, token_axis=axis)
+        return table.shape[axis]
+
+    def _add_head(self, head: Any) -> None:
+        if head is None:
+            return
+        size = self._add_layer(head, "head")
+        plain = _without_adapter(head)
+        if size != self.size:
+            raise SliceError(
+                f"{self._at[plain, 'weight'].path}: it has {size} outputs, and the embedding "
+                f"{self.size} rows, so they may not share a vocabulary. Use grow() or split() on "
+                "each."
+            )
+        if (plain, "bias") in self._at:
+            self._add(self._at[plain, "bias"], 0, "bias")
+        # A masked-language-model head is a module that may keep more beside its last layer.
+        for parent in self._models[0].modules():
+            if head in parent.children() and not isinstance(parent, PreTrainedModel):
+                self._add_beside(parent, plain)
+
+    def _add_beside(self, parent: nn.Module, head: nn.Module) -> None:
+        bias = self._at.get((parent, "bias"))
+        if bias is not None and held(bias).shape == (self.size,):
+            self._add(bias, 0, None if (head, "bias") in self._at else "bias")
+        for child in parent.children():
+            weight = self._at.get((child, "weight"))
+            shape = () if weight is None or child is head else held(weight).shape
+            if weight is not None and len(shape) == 2 and shape[0] != shape[1] == self.size:
+                self._add(weight, 1, None)  # MobileBERT keeps the other half of its head so
+
+    def _other_embeddings(self) -> Iterator[nn.Module]:
+        """An encoder's or decoder's own table, and Gemma's table for each layer."""
+        for model in self._models:
+            layers = [_input_embedding(model)]
+            if getattr(model.config, "hidden_size_per_layer_input", 0):
+                getter = getattr(model, "get_per_layer_input_embeddings", None)
+                layers.append(None if getter is None else getter())
+            for layer in layers:
+                if getattr(_without_adapter(layer), "num_embeddings", None) == self.size:
+                    yield layer
+
+
+def _input_embedding(model: Any) -> Any:
+    try:
+        layer = model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+    return layer if hasattr(layer, "weight") and not isinstance(layer, nn.Conv2d) else None
+
+
+def _without_adapter(layer: Any) -> Any:
+    is_lora = ancestor(type(layer), "peft", "BaseTunerLayer") is not None
+    if not is_lora or ancestor(type(layer), "peft", "TrainableTokensLayer"):
+        return layer
+    return layer.get_base_layer()
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, PreTrainedConfig):
+            yield from _configs(value)
