@@ -3,6 +3,16 @@
 from slicenn._core.errors import needs_extra as _needs_extra
 
 with _needs_extra("hf"):
+    from slicenn.hf._callback import RegionsCallback
+    from slicenn.hf._peft import export_peft, import_peft
     from slicenn.hf._tokens import add_tokens, load_tokens, save_tokens, split_tokens
 
-__all__ = ["add_tokens", "load_tokens", "save_tokens", "split_tokens"]
+__all__ = [
+    "RegionsCallback",
+    "add_tokens",
+    "export_peft",
+    "import_peft",
+    "load_tokens",
+    "save_tokens",
+    "split_tokens",
+]

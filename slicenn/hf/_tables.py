@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, suggest
 from slicenn._core.loading import Held, Load
 from slicenn._core.tokens import length
 from slicenn.torch._files import settled
@@ -30,17 +30,19 @@ class Vocabulary:
                 f"expected a transformers model, not a {type(model).__name__}. For other models, "
                 "use grow() or split() on the embedding and the head."
             )
+        self.base: Any = self._models[0]
         self._at = {(p.module, p.name): w for w in self.survey.weights for p in w.places}
         self._tables: dict[str, Held[Weight]] = {}
+        self._layers: dict[Weight, nn.Module] = {}
         self._adapted: list[str] = []
-        embedding = _input_embedding(self._models[0])
+        embedding = _input_embedding(self.base)
         if embedding is None:
             raise SliceError(
-                f"a {type(self._models[0]).__name__} has no one table of token embeddings. Pass "
+                f"a {type(self.base).__name__} has no one table of token embeddings. Pass "
                 "its text model."
             )
         self.size = self._add_layer(embedding, "embedding")
-        self._add_head(self._models[0].get_output_embeddings())
+        self._add_head(self.base.get_output_embeddings())
         for other in self._other_embeddings():
             self._add_layer(other, None)
 
@@ -51,6 +53,21 @@ class Vocabulary:
 
     def describe(self, weight: Weight) -> Held[Weight]:
         return self._tables.get(weight.path) or held(weight)
+
+    def layer_path(self, table: Held[Weight]) -> str:
+        """The path, within the transformers model, of the layer by which the table was found."""
+        return next(p for p, module in modules(self.base) if module is self._layers[table.value])
+
+    def table_at(self, path: str) -> Held[Weight]:
+        """The table of the layer at that path within the transformers model."""
+        layers = dict(modules(self.base))
+        weight = self._at.get((layers[path], "weight")) if path in layers else None
+        if weight is None or weight not in self._layers:
+            raise SliceError(
+                "it is no embedding or head of this model. Use the model that was trained. "
+                f"{suggest(path, map(self.layer_path, map(self.describe, self._layers)))}"
+            )
+        return self.describe(weight)
 
     def check_length(self, loads: Sequence[Load]) -> None:
         if self._adapted and self._length(loads) != self.size:
@@ -69,7 +86,7 @@ class Vocabulary:
                 if "bias" in name and buffer.shape[-1:] == (old,):  # BART's `final_logits_bias`
                     setattr(model, name, F.pad(buffer, (0, new - old)))
         configs = [c for model in self._models for c in _configs(model.config)]
-        for holder in (*configs, *self._models[0].modules()):
+        for holder in (*configs, *self.base.modules()):
             for name, value in list(vars(holder).items()):
                 if "vocab_size" in name and type(value) is int and value == old:
                     setattr(holder, name, new)
@@ -87,6 +104,7 @@ class Vocabulary:
                 f"{path}: a {type(layer).__name__} is not a plain embedding or linear layer. Keep "
                 "it out of quantization, and of PEFT's modules_to_save and trainable tokens."
             )
+        self._layers.setdefault(weight, plain)
         if plain is not layer:
             self._adapted.append(weight.path)
         return self._add(weight, kind.out_axis, part)
@@ -111,7 +129,7 @@ class Vocabulary:
         if (plain, "bias") in self._at:
             self._add(self._at[plain, "bias"], 0, "bias")
         # A masked-language-model head is a module that may keep more beside its last layer.
-        for parent in self._models[0].modules():
+        for parent in self.base.modules():
             if head in parent.children() and not isinstance(parent, PreTrainedModel):
                 self._add_beside(parent, plain)
 

@@ -17,6 +17,7 @@ from slicenn._core.loading import STATISTICS, Held, Load, plan_load, plan_statis
 from slicenn._core.manifest import File, Manifest, Record, Token
 from slicenn._core.partition import REST
 from slicenn._core.selector import Entry, join, select
+from slicenn.torch._adapters import KEPT
 from slicenn.torch._distributed import gathered, is_sharded
 from slicenn.torch._held import check_has_values, check_loads, held, named_leaves, run_loads
 from slicenn.torch._targets import Survey
@@ -143,10 +144,10 @@ def save(
         arrays = {key: torch.from_numpy(array) for key, array in indices.items()}
         safetensors.torch.save_file(_separate(tensors) | arrays, path, metadata)
 
-    _on_first_rank(model, lambda: manifest.write(file, contents, write))
+    on_first_rank(model, lambda: manifest.write(file, contents, write))
     for weight in flags:
         if weight.layout is not None:
-            weight.layout.notes["in_a_file"] = True
+            weight.layout.notes[KEPT] = True
 
 
 def load(
@@ -187,7 +188,7 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
+def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
     """For a distributed model, the other ranks wait for the first one, and share its failure."""
     wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
     if not wrappers and not any(map(is_sharded, model.parameters())):

@@ -1,0 +1,192 @@
+"""To and from PEFT's trainable-tokens adapters, which hold absolute rows by token id."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from slicenn._core import tokens as core
+from slicenn._core.cells import Block, as_axis, as_indices
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.loading import Fill, Held, Load
+from slicenn._core.manifest import File, as_path, replace_file
+from slicenn._core.partition import REST
+from slicenn._core.steps import slab
+from slicenn.hf._tables import Vocabulary
+from slicenn.torch import _files
+from slicenn.torch._distributed import gathered
+from slicenn.torch._held import check_loads, named_leaves, run_loads
+from slicenn.torch._weights import Weight
+
+_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX, _SUFFIX = "base_model.model.", ".trainable_tokens_delta"
+
+
+def export_peft(model: nn.Module, folder: File) -> None:
+    """Write the model's token rows as an adapter that `PeftModel.from_pretrained` loads.
+
+    An adapter records neither the tokens' strings nor the table's size. Whoever loads it needs
+    the tokenizer too, and must call `resize_token_embeddings` first if the table has grown.
+
+    Args:
+        model: Nothing but whole rows of its embedding and head may train, or have been trained.
+        folder: Made if it is missing.
+    """
+    target, vocabulary = as_path(folder), Vocabulary(model)
+    tables = [t for t in vocabulary.tables if len(t.shape) == 2 and t.token_axis == 0]
+    regions = {table.value: _row_regions(table) for table in tables}
+    for entry in _files.chosen_leaves(model, ()):
+        weight, parameter = entry.value
+        trained = parameter.requires_grad or entry.region == REST
+        if trained and entry.region not in regions.get(weight, ()):
+            raise SliceError(
+                f"{entry.address}: it trains, or has changed, and a trainable-tokens adapter holds "
+                "only rows of the embedding and the head. Freeze it before training, or use "
+                "save_tokens()."
+            )
+    tables = [table for table in tables if regions[table.value]]
+    ids = list(dict.fromkeys(i for t in tables for rows in regions[t.value].values() for i in rows))
+    if not ids:
+        raise SliceError("the model has no token rows. Call add_tokens() or split_tokens() first.")
+    tensors = {
+        _PREFIX + vocabulary.layer_path(table) + _SUFFIX: _rows(table, ids) for table in tables
+    }
+    config = {
+        "peft_type": "TRAINABLE_TOKENS",
+        "base_model_name_or_path": vocabulary.base.name_or_path or None,
+        "target_modules": [vocabulary.layer_path(table) for table in tables],
+        "token_indices": ids,
+        "inference_mode": True,
+    }
+
+    def write() -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        replace_file(target / _TENSORS, lambda path: safetensors.torch.save_file(tensors, path))
+        text = json.dumps(config, indent=2)
+        replace_file(target / _CONFIG, lambda path: Path(path).write_text(text, encoding="utf-8"))
+
+    _files.on_first_rank(model, write)
+
+
+def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:
+    """Set the model's token rows from a PEFT adapter, as trainable regions. Nothing is frozen.
+
+    Args:
+        model: Changed in place. If the adapter has rows for added tokens, call `add_tokens` first.
+        folder: A trainable-tokens adapter. Of a LoRA adapter with `trainable_token_indices`, only
+            the token rows are taken, with a warning.
+        name: The region for those rows that are in none yet.
+
+    Returns:
+        The adapter's token ids.
+    """
+    source, vocabulary = as_path(folder), Vocabulary(model)
+    with about(str(folder)):
+        indices, tensors = _read(source)
+    found: dict[Held[Weight], tuple[str, list[int]]] = {}
+    for key in (key for key in tensors if key.endswith(_SUFFIX)):
+        path = key.removeprefix(_PREFIX).removesuffix(_SUFFIX).removesuffix(".token_adapter")
+        with about(path):
+            table = vocabulary.table_at(path)
+            ids = _checked_ids(table, _indices_for(path, indices, table), tensors[key])
+            first, others = found.setdefault(table, (key, ids))
+            if others != ids or not torch.equal(tensors[first], tensors[key]):
+                raise SliceError("the adapter has other rows for a layer tied to it. Untie them.")
+    if not found:
+        raise SliceError(f"{folder}: {_TENSORS} has no token rows. Save the adapter again.")
+    loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
+    check_loads(vocabulary.survey, loads)
+    skipped = [key for key in tensors if not key.endswith(_SUFFIX)]
+    if skipped:
+        warnings.warn(
+            f"{folder}: only token rows are imported, not {listing(skipped, 2)}. Load those with "
+            "PEFT.",
+            stacklevel=2,
+        )
+    run_loads(model, loads, tensors)
+    return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
+
+
+def _row_regions(table: Held[Weight]) -> dict[str, list[int]]:
+    """The ids of each named region that is whole rows."""
+    return {
+        name: as_indices(cells.axes[0]).tolist()
+        for name, cells in table.partition.cells.items()
+        if name != REST and isinstance(cells, Block) and cells.cut_axes(table.shape) in ([], [0])
+    }
+
+
+def _rows(table: Held[Weight], ids: list[int]) -> Tensor:
+    """Those rows, with all the bits of a region that is stored wider than its table."""
+    leaves, rows = named_leaves(table.value), {}
+    for name, held in _row_regions(table).items():
+        rows |= dict(zip(held, gathered(leaves[name].detach()).cpu(), strict=True))
+    others = [i for i in ids if i not in rows]  # the tables have regions of different rows
+    if others:
+        module, attribute, _ = table.value.places[0]
+        rows |= dict(zip(others, getattr(module, attribute).detach()[others].cpu(), strict=True))
+    return torch.stack([rows[i] for i in ids])
+
+
+def _read(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+    if not (folder / _CONFIG).is_file() or not (folder / _TENSORS).is_file():
+        raise SliceError(f"it needs {_CONFIG} and {_TENSORS}. Name an adapter's folder.")
+    try:
+        config = json.loads((folder / _CONFIG).read_text(encoding="utf-8-sig"))
+        tensors = safetensors.torch.load_file(folder / _TENSORS)
+    except (ValueError, SafetensorError) as error:
+        raise SliceError(f"the adapter is damaged ({error}). Copy or save it again.") from error
+    fields = ("token_indices", "trainable_token_indices") if isinstance(config, dict) else ()
+    indices = next((config[field] for field in fields if config.get(field)), None)
+    if indices is None:
+        raise SliceError("the adapter has no trainable tokens. Load it with PEFT.")
+    return indices, tensors
+
+
+def _indices_for(path: str, indices: Any, table: Held[Weight]) -> Any:
+    """LoRA's config may list the ids layer by layer, under the ends of their paths."""
+    if not isinstance(indices, Mapping):
+        return indices
+    paths = [path, *(place.module_path for place in table.value.places)]
+    found = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
+    return next(found, None)
+
+
+def _checked_ids(table: Held[Weight], ids: Any, rows: Tensor) -> list[int]:
+    if not isinstance(ids, list) or not ids or not all(type(i) is int for i in ids):
+        raise SliceError("the adapter's config lists no ids for it. Save the adapter again.")
+    if rows.shape != (len(ids), *table.shape[1:]) or not rows.is_floating_point():
+        raise SliceError(
+            f"the adapter has {len(ids)} ids and rows of shape {tuple(rows.shape)}, which do not "
+            f"fit shape {table.shape}. Import into the model that it was trained on."
+        )
+    if max(ids) >= table.shape[0]:
+        raise SliceError(
+            f"it has {table.shape[0]} rows, and the adapter has one for id {max(ids)}. Add the "
+            "tokens first, with add_tokens()."
+        )
+    return core.existing_ids(ids, table.shape[0])
+
+
+def _plan(table: Held[Weight], name: str, key: str, ids: list[int]) -> Load:
+    regions = _row_regions(table)
+    covered = {i for rows in regions.values() for i in rows}
+    loose = [i for i in ids if i not in covered]
+    load = core.plan_rows(table, name, loose, fresh=False) if loose else Load(table, [], [], {})
+    numbers, fills = {i: number for number, i in enumerate(ids)}, []
+    for region, rows in (regions | ({name: loose} if loose else {})).items():
+        pairs = [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]
+        if pairs:
+            pick, into = (
+                slab(table.shape, 0, as_axis(side)).key() for side in zip(*pairs, strict=True)
+            )
+            fills.append(Fill(region, key, True, (0, 1), pick, into))
+    return load._replace(fills=fills)
