@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_BANDS = 128  # along one axis; beyond this, a band stands for several positions
-_THINNEST = 0.04  # the least share of an axis that one of a few bands takes
+_THIN, _WIDENED = 0.01, 0.04  # as shares of an axis: too thin to see, and what is drawn instead
 _RARE = 0.1  # a scattered region may take this share of the tiles, however small it is
 _TICK_GAP = (0.038, 0.08)  # the least distance between labels, down and across
 _MOST_LEGEND = 14
@@ -51,8 +51,8 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
     shape = partition.shape
     height, width = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
     spots = {name: _spots(cells, shape) for name, cells in partition.cells.items()}
-    down = _bands([spot.rows for spot in spots.values()], height)
-    across = _bands([spot.columns for spot in spots.values()], width)
+    down = _bands([_cuts(spot.rows, spot.paired) for spot in spots.values()], height)
+    across = _bands([_cuts(spot.columns, spot.paired) for spot in spots.values()], width)
     tiles = _tiles(partition, spots, down, across)
     flags = np.array([bool(trainable[name]) for name in partition.names])
     colors = _colors(partition, flags, colormaps["tab20"](np.arange(20))[:, :3])
@@ -77,9 +77,9 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
         for name, color, flag in zip(partition.names, colors, flags, strict=True)
     ]
     if len(keys) > _MOST_LEGEND:
-        hidden = flags[_MOST_LEGEND - 1 :]
-        label = f"and {len(hidden)} more, {hidden.sum()} of them trainable"
-        keys[_MOST_LEGEND - 1 :] = [patches.Patch(visible=False, label=label)]
+        shown, hidden = np.split(np.argsort(~flags, kind="stable"), [_MOST_LEGEND - 1])
+        label = f"and {len(hidden)} more, {flags[hidden].sum()} of them trainable"
+        keys = [*(keys[i] for i in sorted(shown)), patches.Patch(visible=False, label=label)]
     axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     return figure
 
@@ -94,16 +94,19 @@ def _spots(cells: Cells, shape: Shape) -> _Spots:
     return _Spots(as_indices(cells.axes[0]), sum(others, first).ravel(), paired=False)
 
 
-def _bands(positions: list[Indices], size: int) -> _Bands:
-    """Cut an axis wherever a leaf begins or ends, and widen the bands too thin to see."""
-    cuts = [np.array([0, size])]
-    for held in map(np.unique, positions):
-        cuts.append(np.setxor1d(held, held + 1))
-    edges, note = np.unique(np.concatenate(cuts)), ""
+def _cuts(positions: Indices, paired: bool) -> Indices:
+    """Where a leaf may change along an axis: at the ends of a block's runs, or at any point."""
+    held = np.unique(positions)
+    return np.union1d(held, held + 1) if paired else np.setxor1d(held, held + 1)
+
+
+def _bands(cuts: list[Indices], size: int) -> _Bands:
+    """Divide an axis at `cuts`, and widen the bands that would be too thin to see."""
+    edges, note = np.unique(np.concatenate([[0, size], *cuts])), ""
     if len(edges) - 1 > _MOST_BANDS:
         edges, note = np.linspace(0, size, _MOST_BANDS + 1).round().astype(np.int64), "sampled"
     shares = np.diff(edges) / size
-    drawn = np.maximum(shares, min(_THINNEST, 0.5 / len(shares)))
+    drawn = np.maximum(shares, min(_WIDENED, 0.5 / len(shares)) if shares.min() < _THIN else 0)
     places = np.concatenate([[0], np.cumsum(drawn)]) / drawn.sum()
     return _Bands(edges, places, note or ("thin parts widened" if (drawn > shares).any() else ""))
 
@@ -122,7 +125,10 @@ def _tiles(partition: Partition, spots: Mapping[str, _Spots], down: _Bands, acro
         if spots[name].paired:
             counts = np.bincount(rows * areas.shape[1] + columns, minlength=areas.size)
         else:
-            counts = np.outer(*map(np.bincount, (rows, columns), (None, None), areas.shape))
+            counts = np.outer(
+                np.bincount(rows, minlength=areas.shape[0]),
+                np.bincount(columns, minlength=areas.shape[1]),
+            )
         share = counts.reshape(areas.shape) / areas
         odds = np.maximum(share, _RARE * areas.size / np.count_nonzero(share))
         tiles[(share > 0) & ((tiles < 0) | (chance.random(areas.shape) < odds))] = number
@@ -157,5 +163,7 @@ def _label(axis: Any, bands: _Bands, gap: float, name: str) -> None:
 
 
 def _key(partition: Partition, name: str, trainable: bool) -> str:
-    what = "all" if partition.names == (REST,) else f"{name} {partition.describe(name)}"
-    return f"{what}: {'trainable' if trainable else 'frozen'}"
+    state = "trainable" if trainable else "frozen"
+    if partition.names == (REST,):
+        return f"whole weight ({state})"
+    return f"{name} ({state}): {partition.describe(name)}"

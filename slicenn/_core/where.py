@@ -12,7 +12,7 @@ import numpy as np
 from slicenn._core.cells import Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.index import as_array
-from slicenn._core.region import Region, as_region
+from slicenn._core.region import Region, _Indexed, as_region
 
 _REMEDY = "Give a region such as at[:, :2], or a boolean array such as `mask != 0`."
 
@@ -35,6 +35,34 @@ def where_mask(where: Any, shape: Shape) -> Mask:
         if mask.shape[dim] != 1:  # an axis that the region does not cut is left to broadcast
             mask = mask.take(classes, axis=dim)
     return mask
+
+
+def plain_key(where: Any, shape: Sequence[int]) -> tuple[int | slice, ...] | None:
+    """An index for each axis, if `where` is just integers and forward slices, all in range.
+
+    This uses no NumPy, so a compiler can trace it, even with sizes that vary. For anything else,
+    errors included, ask `where_mask`.
+    """
+    if isinstance(where, slice):
+        where = as_region(where)
+    if not isinstance(where, _Indexed):
+        return None
+    after = () if where.after is None else where.after
+    spare = len(shape) - len(where.before) - len(after)
+    if spare < 0:
+        return None
+    key: tuple[Any, ...] = (*where.before, *[slice(None)] * spare, *after)
+    for index, size in zip(key, shape, strict=True):
+        if not _is_plain(index, size):
+            return None
+    return key
+
+
+def _is_plain(index: Any, size: int) -> bool:
+    if not isinstance(index, slice):
+        return isinstance(index, int) and -size <= index < size
+    bounds = [bound for bound in (index.start, index.stop) if bound is not None]
+    return (index.step is None or index.step > 0) and all(-size <= b <= size for b in bounds)
 
 
 def _booleans_or_indices(where: Any, shape: Shape) -> Any:
