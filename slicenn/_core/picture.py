@@ -21,7 +21,7 @@ _THIN, _WIDENED = 0.01, 0.04  # as shares of an axis: too thin to see, and what 
 _RARE = 0.1  # a scattered region may take this share of the tiles, however small it is
 _TICK_GAP = (0.038, 0.08)  # the least distance between labels, down and across
 _MOST_LEGEND = 14
-_HATCH = {"hatch": "///", "edgecolor": "0.6", "linewidth": 0}
+_HATCH: dict[str, Any] = {"hatch": "///", "edgecolor": "0.6", "linewidth": 0}
 
 
 class _Spots(NamedTuple):

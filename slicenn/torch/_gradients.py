@@ -64,7 +64,9 @@ def scale_gradient(x: Tensor, factor: float | Tensor, where: RegionLike | None =
         scale = torch.ones((), dtype=dtype, device=x.device) * float(factor)
     if where is not None:
         scale = torch.where(_mask(where, x.shape, x.device), scale, 1)
-    return (_Scale if torch.compiler.is_compiling() else _ScaleBothWays).apply(x, scale)
+    if not torch.compiler.is_compiling():
+        return _ScaleBothWays.apply(x, scale)
+    return _scale_untraced(x, scale) if _graph_internals.transforming() else _Scale.apply(x, scale)
 
 
 class Valve:
@@ -178,6 +180,11 @@ class _ScaleBothWays(_Scale):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: Any) -> Tensor:
         return _scaled(tangent, *ctx.saved_tensors)
+
+
+@_internals.never_compiled  # the compiler's version of a custom function cannot be vmapped
+def _scale_untraced(x: Tensor, scale: Tensor) -> Tensor:
+    return _ScaleBothWays.apply(x, scale)
 
 
 class _Gate(torch.autograd.Function):

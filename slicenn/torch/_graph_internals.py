@@ -1,4 +1,4 @@
-"""Private torch API for reading autograd graphs. `tests/torch/test_graph.py` pins each use."""
+"""Private torch API for reading autograd graphs. Pinned by `test_graph` and `test_gradients`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ def inside_function_forward() -> bool:
     Unlike `no_grad`, that turns forward-mode gradients off too.
     """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def transforming() -> bool:
+    """Whether `vmap` or another `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def saved_tensors_intact(node: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import slicenn.torch as snn
 from slicenn import SliceError, at, pattern
 
-# torch warns itself when it first loads its forward-mode rules, and when it traces a Function.
+# torch warns itself as it loads its forward-mode rules, traces a Function, and resumes a graph.
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated:DeprecationWarning"),
     pytest.mark.filterwarnings("ignore:.*Function'> should not be instantiated:DeprecationWarning"),
@@ -165,6 +165,12 @@ def test_a_mask_for_each_example_and_forward_mode(verb, factor):
     expected = torch.where(x > 0, float(factor), 1)
     assert_close(vmap(grad(lambda row: verb(row, row > 0).sum()))(x), expected)
     assert_close(jvp(lambda x: verb(x, x > 0), (x,), (torch.ones(5, 3),))[1], expected)
+
+
+@pytest.mark.parametrize(("verb", "factor"), [(snn.stop_gradient, 0), (scaled, -2)])
+def test_vmap_inside_a_compiled_function(verb, factor):
+    run = compiled(vmap(grad(lambda row: verb(row, at[1:]).sum())))
+    assert run(torch.ones(2, 2)).tolist() == [[1, factor]] * 2
 
 
 def test_factors_of_every_kind():
