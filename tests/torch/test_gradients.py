@@ -125,9 +125,9 @@ def test_sum_of_cubes_with_the_last_stopped(wrap):
         wrap(cubes)(torch.tensor([1, 2, 3]))
 
 
-def test_slices_and_boolean_tensors_compile_whole_at_any_size():
+def test_plain_regions_and_boolean_tensors_compile_whole_at_any_size():
     def loss(x, factor):
-        x = snn.stop_gradient(snn.stop_gradient(x, at[-1:]), x == 0)
+        x = snn.stop_gradient(snn.stop_gradient(x, at[-1]), x == 0)
         return snn.scale_gradient(x, factor, at[:2]).sum()
 
     run = compiled(loss, fullgraph=True)
