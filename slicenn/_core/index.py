@@ -32,6 +32,8 @@ def as_array(value: Any) -> NDArray[Any]:
 
 def parse_index(value: Any) -> Index:
     """Check one index and copy it, so that later changes to the original have no effect."""
+    if type(value) is int:  # spared NumPy, so that a compiler can trace `at[2]`
+        return value
     if isinstance(value, slice):
         return _parse_slice(value)
     array = as_array(value)

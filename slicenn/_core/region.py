@@ -156,7 +156,7 @@ class _At:
 
     def __getitem__(self, key: Any) -> Region:
         keys = key if isinstance(key, tuple) else (key,)
-        if len(keys) == 1 and not isinstance(keys[0], slice) and keys[0] is not ...:
+        if len(keys) == 1 and not isinstance(keys[0], (slice, int)) and keys[0] is not ...:
             array = as_array(keys[0])
             if array.ndim > 1 and array.dtype.kind == "b":
                 return _Masked(array)

@@ -1,0 +1,171 @@
+"""DDP and FSDP2 on two ranks match one process, and what cannot work raises."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import slicenn.torch as snn
+from slicenn import SliceError, at
+from tests.distributed.models import BATCH, WRAPPERS, base, fsdp, mesh, sliced, train, values
+
+each_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS)
+
+
+def matches_one_process(wrapper, dtype, tied):
+    start, trained = (
+        values(sliced(dtype, tied)),
+        values(train(WRAPPERS[wrapper](sliced(dtype, tied)))),
+    )
+    assert_close(trained, values(train(sliced(dtype, tied), alone=True)))
+    moved = [address for address in start if not torch.equal(start[address], trained[address])]
+    assert moved == list(snn.leaves(sliced(dtype, tied), "new", "block"))
+
+
+@each_wrapper
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tied", [True, False])
+def test_matches_one_process(on_two_ranks, wrapper, dtype, tied):
+    on_two_ranks(matches_one_process, wrapper, dtype, tied)
+
+
+def mixed_precision():
+    model = sliced()
+    snn.split(model, "hidden.bias", {"all": at[:]}, dtype=torch.float32)
+    fully_shard(model, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    got, expected = (
+        values(m)["embed.weight:new"] for m in (train(model), train(sliced(), alone=True))
+    )
+    assert_close(got, expected, atol=0.02, rtol=0.02)
+    assert model(BATCH).dtype == torch.bfloat16
+
+
+def test_fsdp_mixed_precision(on_two_ranks):
+    on_two_ranks(mixed_precision)
+
+
+def exchanges_only_what_trains():
+    model, sizes = DistributedDataParallel(sliced()), []
+
+    def count(_, bucket):
+        sizes.append(bucket.buffer().numel())
+        return allreduce_hook(None, bucket)
+
+    model.register_comm_hook(None, count)
+    train(model, steps=1)
+    assert sum(sizes) == 4 + 1 + 4  # the row, its bias entry and the block
+
+
+def test_ddp_exchanges_only_what_trains(on_two_ranks):
+    on_two_ranks(exchanges_only_what_trains)
+
+
+def staged(model, **options):
+    train(model, **options)
+    model(BATCH)  # an evaluation leaves FSDP2's root holding gathered copies
+    snn.freeze(model, "new")
+    train(model, **options)
+    snn.unfreeze(model, "new")
+    return train(model, **options)
+
+
+def freezing_in_mid_run(wrapper):
+    if wrapper == "ddp":
+        model = DistributedDataParallel(sliced(), find_unused_parameters=True)
+    else:
+        model = fsdp(sliced())
+    assert_close(values(staged(model)), values(staged(sliced(), alone=True)))
+
+
+@each_wrapper
+def test_freezing_in_mid_run(on_two_ranks, wrapper):
+    on_two_ranks(freezing_in_mid_run, wrapper)
+
+
+def unfreezing_under_fsdp():
+    results = []
+    for model, alone in ((fsdp(sliced()), False), (sliced(), True)):
+        snn.unfreeze(train(model, alone=alone), "rest")
+        results.append(values(train(model, alone=alone)))
+    assert_close(*results)
+
+
+def test_unfreezing_under_fsdp(on_two_ranks):
+    on_two_ranks(unfreezing_under_fsdp)
+
+
+def changing_flags_under_ddp():
+    model = sliced()
+    wrapped = DistributedDataParallel(model)
+    for change, message in [
+        (lambda: snn.unfreeze(wrapped, "rest"), "ranks would drift apart"),
+        (lambda: snn.train_only(model, "*"), "ranks would drift apart"),
+        (lambda: model.embed.weight.requires_grad_(), "ranks would drift apart"),
+        (lambda: snn.freeze(model, "new"), "find_unused_parameters=True"),
+    ]:
+        with pytest.raises(SliceError, match=message):
+            change()
+    snn.train_only(wrapped, "new", "block")  # no change
+    assert_close(values(train(wrapped)), values(train(sliced(), alone=True)))
+    wrapped = None
+    snn.unfreeze(model, "rest")
+    train(DistributedDataParallel(model))
+    rest = snn.leaf(model, "embed:rest").detach()
+    both = [torch.empty_like(rest) for _ in range(2)]
+    dist.all_gather(both, rest)
+    assert torch.equal(*both)
+    assert not torch.equal(rest, base().embed.weight)
+
+
+def test_changing_flags_under_ddp_raises(on_two_ranks):
+    on_two_ranks(changing_flags_under_ddp)
+
+
+def surgery_after_wrapping(wrapper):
+    model = sliced()
+    wrapped = WRAPPERS[wrapper](model)
+    with torch.no_grad():
+        wrapped(BATCH)
+    for target in (wrapped, model):
+        for change in (
+            lambda m: snn.split(m, "hidden.bias", {"a": at[0]}),
+            lambda m: snn.grow(m, "embed", 1, name="more"),
+            snn.merge,
+        ):
+            with pytest.raises(SliceError, match=r"before (wrapping|fully_shard)"):
+                change(target)
+    assert_close(values(wrapped), values(sliced()))
+
+
+@each_wrapper
+def test_surgery_after_wrapping_raises(on_two_ranks, wrapper):
+    on_two_ranks(surgery_after_wrapping, wrapper)
+
+
+def reading_a_sharded_weight():
+    model = fsdp(sliced())
+    if dist.get_rank() == 0:  # a gather here would hang
+        assert model.embed.weight.shape == (11, 4)
+        with pytest.raises(SliceError, match="sharded"):
+            model.embed.weight.norm()
+
+
+def test_reading_a_sharded_weight_raises(on_two_ranks):
+    on_two_ranks(reading_a_sharded_weight)
+
+
+def tensor_parallelism():
+    model = sliced()
+    for path in ("hidden", "embed"):
+        for style in (ColwiseParallel(), RowwiseParallel()):
+            with pytest.raises(SliceError, match="tensor parallelism"):
+                parallelize_module(model, mesh(), {path: style})
+    assert_close(model(BATCH), sliced()(BATCH))
+
+
+def test_tensor_parallelism_raises(on_two_ranks):
+    on_two_ranks(tensor_parallelism)
