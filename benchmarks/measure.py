@@ -1,0 +1,64 @@
+"""Interleaved timing, and peak tensor memory."""
+
+import gc
+import itertools
+import random
+import statistics
+import time
+
+import torch
+
+
+def seconds(step, device, repeats=1):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def interleave(steps, device, rounds):
+    """Each method's times. Every round runs every method once, in a fresh order.
+
+    A short step is repeated for about 20 ms, after one untimed call that warms the caches.
+    """
+    repeats = {}
+    for name, step in steps.items():
+        seconds(step, device, 2)
+        repeats[name] = max(1, round(0.02 / seconds(step, device)))
+    times, shuffler = {name: [] for name in steps}, random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(steps), len(steps)):
+            if repeats[name] > 1:
+                seconds(steps[name], device)
+            times[name].append(seconds(steps[name], device, repeats[name]))
+    return times
+
+
+def ratio(times, floor):
+    """The median, over rounds, of a time over the floor's in the same round."""
+    return statistics.median(a / b for a, b in zip(times, floor, strict=True))
+
+
+def peak_bytes(build, device):
+    """The most tensor memory in use during a step: weights, optimizer state and activations.
+
+    `build` must allocate all that its step uses.
+    """
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        step = build()
+        step()
+        gc.collect()
+        with torch.profiler.record_function("measured step"):
+            step()
+    events = profile.profiler.kineto_results.events()
+    start = next(event.start_ns() for event in events if event.name() == "measured step")
+    changes = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in events
+        if event.name() == "[memory]" and event.device_type().name.lower() == device.type
+    )
+    totals = itertools.accumulate(size for _, size in changes)
+    return max(total for (when, _), total in zip(changes, totals, strict=True) if when >= start)
