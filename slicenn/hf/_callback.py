@@ -16,9 +16,10 @@ from slicenn._core.loading import plan_load
 from slicenn._core.selector import Entry
 from slicenn.hf._tokens import save_chosen
 from slicenn.torch import _files
-from slicenn.torch._adapters import KEPT
+from slicenn.torch._adapters import note_callback
 from slicenn.torch._distributed import is_sharded
 from slicenn.torch._held import held
+from slicenn.torch._targets import Survey
 from slicenn.torch._weights import Leaf, modules, weights
 
 FILE = "regions.safetensors"
@@ -39,13 +40,10 @@ class RegionsCallback(TrainerCallback):
         self.tokenizer = tokenizer
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _mark_kept(kwargs["model"])
+        for weight in weights(kwargs["model"]):
+            note_callback(weight.layout, True)
         if state.global_step > 0:
             _restore(kwargs["model"], _resumed_checkpoint())
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_save:  # another callback may have split more since training began
-            _mark_kept(kwargs["model"])
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model = kwargs["model"]
@@ -59,14 +57,10 @@ class RegionsCallback(TrainerCallback):
             dist.barrier()  # any rank may read it next, as the best model
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for weight in weights(kwargs["model"]):
+            note_callback(weight.layout, False)
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             _restore(kwargs["model"], Path(state.best_model_checkpoint))
-
-
-def _mark_kept(model: nn.Module) -> None:
-    for weight in weights(model):
-        if weight.layout is not None:
-            weight.layout.notes[KEPT] = True
 
 
 def _outside_adapters(model: nn.Module) -> list[Entry[Leaf]]:
@@ -105,7 +99,7 @@ def _restore(model: nn.Module, checkpoint: Path) -> None:
             f"{checkpoint}: it has no {FILE}, so the regions cannot be restored. Use a checkpoint "
             "that was written with RegionsCallback, or leave the callback out."
         )
-    found, survey = manifest.read(file), _files.settled(model)
+    found, survey = manifest.read(file), Survey(model)
     loads = plan_load(found, [held(weight) for weight in survey.weights])
     for load in loads:
         if load.steps:

@@ -42,27 +42,33 @@ def export_peft(model: nn.Module, folder: File) -> None:
     """
     target, vocabulary = as_path(folder), Vocabulary(model)
     tables = [t for t in vocabulary.tables if len(t.shape) == 2 and t.token_axis == 0]
-    regions = {table.value: _row_regions(table) for table in tables}
+    regions = {table.paths[0]: _row_regions(table) for table in tables}
     for entry in _files.chosen_leaves(model, ()):
         weight, parameter = entry.value
         trained = parameter.requires_grad or entry.region == REST
-        if trained and entry.region not in regions.get(weight, ()):
+        if trained and entry.region not in regions.get(weight.path, ()):
             raise SliceError(
                 f"{entry.address}: it trains, or has changed, and a trainable-tokens adapter holds "
                 "only rows of the embedding and the head. Freeze it before training, or use "
                 "save_tokens()."
             )
-    tables = [table for table in tables if regions[table.value]]
-    ids = list(dict.fromkeys(i for t in tables for rows in regions[t.value].values() for i in rows))
+    tables = [table for table in tables if regions[table.paths[0]]]
+    ids = list(
+        dict.fromkeys(i for t in tables for rows in regions[t.paths[0]].values() for i in rows)
+    )
     if not ids:
         raise SliceError("the model has no token rows. Call add_tokens() or split_tokens() first.")
+    # PEFT is told of one owner of a tied table, and expects the rows under each.
+    targets = [vocabulary.layer_path(table) for table in tables]
     tensors = {
-        _PREFIX + vocabulary.layer_path(table) + _SUFFIX: _rows(table, ids) for table in tables
+        _PREFIX + path + _SUFFIX: _rows(table, ids)
+        for table in tables
+        for path in vocabulary.owner_paths(table)
     }
     config = {
         "peft_type": "TRAINABLE_TOKENS",
         "base_model_name_or_path": vocabulary.base.name_or_path or None,
-        "target_modules": [vocabulary.layer_path(table) for table in tables],
+        "target_modules": targets if len(targets) > 1 else targets[0],
         "token_indices": ids,
         "inference_mode": True,
     }
@@ -92,14 +98,23 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     with about(str(folder)):
         indices, tensors = _read(source)
     found: dict[Held[Weight], tuple[str, list[int]]] = {}
-    for key in (key for key in tensors if key.endswith(_SUFFIX)):
-        path = key.removeprefix(_PREFIX).removesuffix(_SUFFIX).removesuffix(".token_adapter")
+    layers = {
+        key.removeprefix(_PREFIX).removesuffix(_SUFFIX).removesuffix(".token_adapter"): key
+        for key in tensors
+        if key.endswith(_SUFFIX)
+    }
+    tables = {path: vocabulary.table_at(path) for path in layers}
+    for (path, table), key in zip(tables.items(), layers.values(), strict=True):
         with about(path):
-            table = vocabulary.table_at(path)
             ids = _checked_ids(table, _indices_for(path, indices, table), tensors[key])
             first, others = found.setdefault(table, (key, ids))
-            if others != ids or not torch.equal(tensors[first], tensors[key]):
-                raise SliceError("the adapter has other rows for a layer tied to it. Untie them.")
+            # PEFT passes the input embedding's rows on to tied layers, but no other layer's.
+            alike = others == ids and torch.equal(tensors[first], tensors[key])
+            if not alike or vocabulary.layer_path(table) not in layers:
+                raise SliceError(
+                    "the adapter gives it other rows than a layer that is tied to it. Load the "
+                    "model with tie_word_embeddings=False."
+                )
     if not found:
         raise SliceError(f"{folder}: {_TENSORS} has no token rows. Save the adapter again.")
     loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]

@@ -13,9 +13,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.loading import Held, Load
 from slicenn._core.tokens import length
-from slicenn.torch._files import settled
 from slicenn.torch._held import held
 from slicenn.torch._roles import ancestor, role
+from slicenn.torch._targets import Survey
 from slicenn.torch._weights import Weight, modules
 
 
@@ -23,7 +23,7 @@ class Vocabulary:
     """A model's tables: input embeddings, output head and that head's bias, each tied set once."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.survey = settled(model)
+        self.survey = Survey(model)
         self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
         if not self._models:
             raise SliceError(
@@ -58,13 +58,18 @@ class Vocabulary:
         """The path, within the transformers model, of the layer by which the table was found."""
         return next(p for p, module in modules(self.base) if module is self._layers[table.value])
 
+    def owner_paths(self, table: Held[Weight]) -> list[str]:
+        """As `layer_path`, for every layer that is tied to the table."""
+        owners = {place.module for place in table.value.places}
+        return [path for path, module in modules(self.base) if module in owners]
+
     def table_at(self, path: str) -> Held[Weight]:
         """The table of the layer at that path within the transformers model."""
         layers = dict(modules(self.base))
         weight = self._at.get((layers[path], "weight")) if path in layers else None
         if weight is None or weight not in self._layers:
             raise SliceError(
-                "it is no embedding or head of this model. Use the model that was trained. "
+                f"{path}: it is no embedding or head of this model. Use the one that was trained. "
                 f"{suggest(path, map(self.layer_path, map(self.describe, self._layers)))}"
             )
         return self.describe(weight)

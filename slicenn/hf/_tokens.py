@@ -110,7 +110,7 @@ def save_tokens(model: nn.Module, tokenizer: Any, file: File, *selectors: str) -
     By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
     first, or pass the region's name.
     """
-    save_chosen(model, tokenizer, file, _files.chosen_leaves(model, selectors), not selectors)
+    save_chosen(model, tokenizer, file, _files.leaves_to_save(model, selectors), not selectors)
 
 
 def save_chosen(

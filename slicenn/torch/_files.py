@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from slicenn._core.loading import STATISTICS, Held, Load, plan_load, plan_statis
 from slicenn._core.manifest import File, Manifest, Record, Token
 from slicenn._core.partition import REST
 from slicenn._core.selector import Entry, join, select
-from slicenn.torch._adapters import KEPT
+from slicenn.torch._adapters import note_in_file
 from slicenn.torch._distributed import gathered, is_sharded
 from slicenn.torch._held import check_has_values, check_loads, held, named_leaves, run_loads
 from slicenn.torch._targets import Survey
@@ -47,7 +46,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
             leaf, any `rest` that has changed since its split, and normalisation layers' running
             statistics.
     """
-    save(model, file, chosen_leaves(model, selectors), everything=not selectors)
+    save(model, file, leaves_to_save(model, selectors), everything=not selectors)
 
 
 def load_regions(
@@ -80,26 +79,27 @@ def load_regions(
         check_base: Whether to refuse a model whose `rest` is not the one that was left out.
     """
     found = manifest.read(file)
-    survey = settled(model)
+    survey = Survey(model)
     loads = plan_load(found, [held(weight) for weight in survey.weights], paths, check_base)
     load(survey, file, found, loads, paths)
 
 
-def settled(model: nn.Module) -> Survey:
-    """A survey of the model's lasting parameters, not of the copies that FSDP2 has gathered."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for _, module in modules(model):
-        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
-            module.reshard()
-    return Survey(model)
-
-
 def chosen_leaves(model: nn.Module, selectors: Sequence[str]) -> list[Entry[Leaf]]:
     """The leaves that a save with these selectors holds."""
-    settled(model)
     if selectors:
         return select(entries(model), selectors)
     return [entry for entry in entries(model) if _is_saved_by_default(entry)]
+
+
+def leaves_to_save(model: nn.Module, selectors: Sequence[str]) -> list[Entry[Leaf]]:
+    """As `chosen_leaves`, where an empty file is more likely a slip than meant."""
+    chosen = chosen_leaves(model, selectors)
+    if not chosen and (selectors or not _statistics(model, None)):
+        raise SliceError(
+            "there is nothing to save: no region, and nothing that trains. Split the model first, "
+            "or pass selectors."
+        )
+    return chosen
 
 
 def _is_saved_by_default(entry: Entry[Leaf]) -> bool:
@@ -127,11 +127,6 @@ def save(
         flags.setdefault(weight, {})[entry.region or REST] = parameter.requires_grad
     owners = {place.module for weight in flags for place in weight.places}
     statistics = _statistics(model, None if everything else owners)
-    if not flags and not statistics:
-        raise SliceError(
-            "there is nothing to save: no region, and nothing that trains. Split the model first, "
-            "or pass selectors."
-        )
     records = {weight: record_of(describe(weight), saved) for weight, saved in flags.items()}
     tensors = dict(statistics)
     for weight, record in records.items():
@@ -145,9 +140,8 @@ def save(
         safetensors.torch.save_file(_separate(tensors) | arrays, path, metadata)
 
     on_first_rank(model, lambda: manifest.write(file, contents, write))
-    for weight in flags:
-        if weight.layout is not None:
-            weight.layout.notes[KEPT] = True
+    for weight, saved in flags.items():
+        _note(weight, saved)
 
 
 def load(
@@ -165,6 +159,13 @@ def load(
     run_loads(survey.model, loads, tensors)
     for path, key in keys.items():
         buffers[path].copy_(tensors[key])
+    for done in loads:
+        _note(done.held.value, [fill.name for fill in done.fills])
+
+
+def _note(weight: Weight, names: Iterable[str]) -> None:
+    leaves = named_leaves(weight)
+    note_in_file(weight.layout, {name: leaves[name] for name in names})
 
 
 def _statistics(
