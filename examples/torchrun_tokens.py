@@ -30,7 +30,7 @@ args = parser.parse_args()
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.eos_token
 model = AutoModelForCausalLM.from_pretrained(args.model)
-slicenn.hf.add_tokens(model, tokenizer, ["<weather>"])
+ids = slicenn.hf.add_tokens(model, tokenizer, ["<weather>"])
 snn.train_only(model, "new")
 
 places = ["Oslo", "Lima", "Cairo", "Perth", "Quito", "Delhi", "Rome", "Tokyo"]
@@ -51,8 +51,7 @@ Trainer(model, settings, collator, [tokenizer(text) for text in texts]).train()
 # Every rank calls this, and one writes.
 args.output.mkdir(exist_ok=True)
 slicenn.hf.save_tokens(model, tokenizer, args.output / "tokens.safetensors")
-print(
-    f"rank {settings.process_index} of {settings.world_size}: rows sum to {snn.leaves(model, 'new').popitem()[1].sum():.6f}"
-)
+row = model.get_input_embeddings().weight[ids[0]]
+print(f"rank {settings.process_index} of {settings.world_size}: the row's norm is {row.norm():.6f}")
 if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()

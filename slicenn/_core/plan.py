@@ -82,6 +82,18 @@ def leaf_axes(partition: Partition) -> list[Axis]:
     return [c.axes[partition.axis] for c in partition.cells.values() if isinstance(c, Block)]
 
 
+def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
+    """If the leaves are runs along one axis, few of them thin: their order, and their sizes."""
+    if partition.axis is None:
+        return None
+    axes = leaf_axes(partition)
+    thin = sum(len(axis) < _THIN_FOR_PRODUCT for axis in axes)
+    if thin > FEW_LEAVES or not all(isinstance(axis, range) for axis in axes):
+        return None
+    order = sorted(range(len(axes)), key=lambda number: axes[number][0])
+    return order, [len(axes[number]) for number in order]
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """One dense product: these `inputs` times a block give a share of these `outputs`.
