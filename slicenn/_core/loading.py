@@ -107,7 +107,8 @@ def plan_load(
 ) -> list[Load]:
     """Check the file against the model, and say what to do to each weight that it names."""
     _check_paths(manifest, paths)
-    pairs = [(r, held) for r in manifest.weights for held in by_path(r, model, paths)]
+    index = path_index(model)
+    pairs = [(r, held) for r in manifest.weights for held in by_path(r, index, paths)]
     check_distinct(pairs)
     return [plan_weight(manifest, record, held, check_base) for record, held in pairs]
 
@@ -129,12 +130,16 @@ def plan_statistics(
     return found
 
 
-def by_path(record: Record, model: Sequence[Held[Any]], paths: Paths = None) -> list[Held[Any]]:
+def path_index(model: Sequence[Held[Any]]) -> dict[str, Held[Any]]:
+    return {path: held for held in model for path in held.paths}
+
+
+def by_path(record: Record, index: Mapping[str, Held[Any]], paths: Paths = None) -> list[Held[Any]]:
     """The weights at the record's paths: several, if the model does not tie its owners."""
     wanted = [_mapped(path, paths) for path in record.paths]
-    found = [held for held in model if any(path in held.paths for path in wanted)]
+    found = list(dict.fromkeys(index[path] for path in wanted if path in index))
     if not found:
-        raise _absent(wanted[0], [path for held in model for path in held.paths])
+        raise _absent(wanted[0], index)
     return found
 
 

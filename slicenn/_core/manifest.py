@@ -310,6 +310,7 @@ class _Decoder:
             _require(name == REST or name in record.regions, f"it has no region {name!r}")
             _require(type(trainable) is bool, f"the flag of {name!r} is no bool")
             dtype, shape = self.claim(record.key(name))
+            _require(is_float(dtype) == is_float(record.dtype), f"{name!r} is {dtype}")
             _require(is_float(dtype) or not (trainable or record.regions), f"{name!r} is {dtype}")
             if name != REST or not record.regions:
                 claimed = record.base if name == REST else record.regions[name].shape

@@ -30,6 +30,7 @@ from slicenn._core.loading import (
     check_distinct,
     in_place,
     order_for,
+    path_index,
     plan_placed,
     plan_weight,
 )
@@ -172,7 +173,8 @@ def plan_tokens(
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
     known = max([*vocabulary.values(), *additions.ids]) + 1
 
-    pairs = [(record, held) for record in manifest.weights for held in _find(record, model)]
+    index = path_index(model)
+    pairs = [(record, held) for record in manifest.weights for held in _find(record, index)]
     check_distinct(pairs)
     loads = []
     for record, held in pairs:
@@ -260,11 +262,13 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
     return {found.pop(): name}
 
 
-def _find(record: Record, model: Sequence[Held[Any]]) -> list[Held[Any]]:
+def _find(record: Record, index: Mapping[str, Held[Any]]) -> list[Held[Any]]:
     """A model with no head, such as an encoder, has no use for a head's rows."""
     if record.roles:
-        return [held for held in model if set(held.roles) & set(record.roles)]
-    return by_path(record, model)
+        return [
+            held for held in dict.fromkeys(index.values()) if set(held.roles) & set(record.roles)
+        ]
+    return by_path(record, index)
 
 
 def _place(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.loading import Held, Load
+from slicenn._core.selector import join
 from slicenn._core.tokens import length
 from slicenn.torch._held import held
 from slicenn.torch._roles import ancestor, role
@@ -75,10 +78,20 @@ class Vocabulary:
         return self.describe(weight)
 
     def check_length(self, loads: Sequence[Load]) -> None:
-        if self._adapted and self._length(loads) != self.size:
+        """Refuse to grow the tables if something else would have to grow, and cannot."""
+        new = self._length(loads)
+        if new == self.size:
+            return
+        if self._adapted:
             raise SliceError(
                 f"{self._adapted[0]}: it has a PEFT adapter, which cannot grow with it. Add the "
                 "tokens before calling get_peft_model()."
+            )
+        left = self._left_behind(new)
+        if left:
+            raise SliceError(
+                f"{left[0]}: it has an entry for each token, but is no embedding, head or bias, so "
+                "it cannot follow. Enlarge the model yourself, then use split_tokens()."
             )
 
     def follow(self, loads: Sequence[Load]) -> None:
@@ -86,15 +99,41 @@ class Vocabulary:
         old, new = self.size, self._length(loads)
         if new == old:
             return
-        for model in self._models:
-            for name, buffer in list(model.named_buffers(recurse=False)):
-                if "bias" in name and buffer.shape[-1:] == (old,):  # BART's `final_logits_bias`
-                    setattr(model, name, F.pad(buffer, (0, new - old)))
+        for model, name in self._bias_buffers():
+            setattr(model, name, F.pad(getattr(model, name), (0, new - old)))
         configs = [c for model in self._models for c in _configs(model.config)]
-        for holder in (*configs, *self.base.modules()):
-            for name, value in list(vars(holder).items()):
-                if "vocab_size" in name and type(value) is int and value == old:
-                    setattr(holder, name, new)
+        _set_sizes([*configs, *self.base.modules()], old, new)
+
+    def _bias_buffers(self) -> list[tuple[nn.Module, str]]:
+        """Such as BART's `final_logits_bias`."""
+        return [
+            (model, name)
+            for model in self._models
+            for name, buffer in model.named_buffers(recurse=False)
+            if "bias" in name and buffer.shape[-1:] == (self.size,)
+        ]
+
+    def _left_behind(self, new: int) -> list[str]:
+        """The other tensors whose size depends on the vocabulary's, such as a routing table."""
+        following = {(p.module, p.name) for t in self.tables for p in t.value.places}
+        following.update(self._bias_buffers())
+        suspects = [
+            join(path, name)
+            for path, module in modules(self.base)
+            for name, tensor in _tensors(module, recurse=False)
+            if self.size in tensor.shape and (module, name.partition(":")[0]) not in following
+        ]
+        if not suspects:
+            return []
+        # The sizes may agree by chance. An empty model with a larger vocabulary tells.
+        config = copy.deepcopy(self.base.config)
+        _set_sizes(_configs(config), self.size, new)
+        try:
+            with torch.device("meta"):
+                larger = dict(_tensors(type(self.base)(config), remove_duplicate=False))
+        except TypeError:  # a subclass that needs more than a config
+            return []
+        return [path for path in suspects if path in larger and self.size not in larger[path].shape]
 
     def _length(self, loads: Sequence[Load]) -> int:
         return max(length(load) for load in loads if load.held.token_axis is not None)
@@ -180,3 +219,14 @@ def _configs(config: Any) -> Iterator[Any]:
     for value in vars(config).values():
         if isinstance(value, PreTrainedConfig):
             yield from _configs(value)
+
+
+def _set_sizes(holders: Iterable[Any], old: int, new: int) -> None:
+    for holder in holders:
+        for name, value in list(vars(holder).items()):
+            if "vocab_size" in name and type(value) is int and value == old:
+                setattr(holder, name, new)
+
+
+def _tensors(module: nn.Module, **options: Any) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]

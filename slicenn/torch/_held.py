@@ -35,7 +35,7 @@ def held(weight: Weight) -> Held[Weight]:
     if nn.parameter.is_lazy(first):
         raise SliceError(f"{weight.path}: it has no shape yet. Run the model once, then try again.")
     dtype = weight.dtype
-    other = str(dtype).removeprefix("torch.").upper()
+    other = str(dtype).removeprefix("torch.").upper().replace("UINT", "U").replace("INT", "I")
     return Held(
         weight,
         tuple(dict.fromkeys(place.path for place in weight.places)),
