@@ -1,0 +1,42 @@
+"""The token examples, on a tiny GPT-2 with the real tokenizer."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+EXAMPLES = Path(__file__).parent.parent.parent / "examples"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=8, n_layer=1, n_head=1)).save_pretrained(folder)
+    tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    return folder
+
+
+def run(name, model, output):
+    main = runpy.run_path(str(EXAMPLES / name))["main"]
+    main(["--model", str(model), "--steps", "4", "--output", str(output)])
+
+
+def test_staged_vocabulary(model, tmp_path, capsys):
+    run("staged_vocabulary.py", model, tmp_path)
+    losses = re.findall(r"loss (\S+) -> (\S+),", capsys.readouterr().out)
+    assert [float(after) < float(before) for before, after in losses] == [True, True]
+    files = [load_file(tmp_path / f"stage{number}.safetensors") for number in (1, 2)]
+    assert [{key.split(":")[1] for key in file} for file in files] == [{"new"}, {"new", "rest"}]
+
+
+def test_tokens_with_lora(model, tmp_path, capsys):
+    run("tokens_with_lora.py", model, tmp_path)
+    assert "Word: boat<plural> -> " in capsys.readouterr().out
+    (rows,) = load_file(tmp_path / "tokens.safetensors").values()
+    assert not torch.equal(rows[0], rows[1])  # both started as the mean row
+    assert all("lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
