@@ -1,0 +1,124 @@
+"""Layers that are split from the start."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.errors import SliceError, about
+from slicenn._core.region import RegionLike
+from slicenn.mlx._forwards import EmbeddingForward, LinearForward
+from slicenn.mlx._layout import can_train
+from slicenn.mlx._owner import Owner, Quantizable
+from slicenn.mlx._roles import EMBEDDINGS, LINEARS
+from slicenn.mlx._surgery import split
+from slicenn.mlx._targets import Survey
+
+Regions = Mapping[str, RegionLike]
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+class SlicedLinear(Quantizable, LinearForward):
+    """`y = x @ weight.T + bias`, as `nn.Linear`, with one array for each region of the weight.
+
+    >>> from slicenn.mlx import SlicedLinear, at
+    >>> SlicedLinear(10, 4, regions={"left": at[:, :5]})
+    SlicedLinear(input_dims=10, output_dims=4, bias=True, weight=<rest, left>)
+
+    The weight is `(output_dims, input_dims)`, and starts as a stock layer's would from the same
+    seed. When all regions are whole rows, the bias has the same regions.
+    """
+
+    _slicenn_plain = nn.Linear
+
+    def __init__(
+        self,
+        input_dims: int,
+        output_dims: int,
+        bias: bool = True,
+        *,
+        regions: Regions | None = None,
+    ) -> None:
+        super().__init__(input_dims, output_dims, bias)
+        _split_layer(self, regions)
+
+    @classmethod
+    def from_module(cls, layer: nn.Linear | nn.QuantizedLinear, regions: Regions) -> SlicedLinear:
+        """A copy of `layer` with these regions. A quantized layer or a subclass keeps its class."""
+        return _sliced_copy(cls, LINEARS, layer, regions)
+
+
+class SlicedEmbedding(Quantizable, EmbeddingForward):
+    """A lookup table, as `nn.Embedding`, with one array for each region.
+
+    >>> from slicenn.mlx import SlicedEmbedding, at
+    >>> table = SlicedEmbedding(1000, 16, regions={"new": at[-3:]})
+    >>> table.as_linear(table(mx.array([5, 999]))).shape
+    (2, 1000)
+
+    The table is `(num_embeddings, dims)`. An id out of range gives a row of NaN.
+    """
+
+    _slicenn_plain = nn.Embedding
+
+    def __init__(self, num_embeddings: int, dims: int, *, regions: Regions | None = None) -> None:
+        super().__init__(num_embeddings, dims)
+        _split_layer(self, regions)
+
+    @classmethod
+    def from_module(
+        cls, layer: nn.Embedding | nn.QuantizedEmbedding, regions: Regions
+    ) -> SlicedEmbedding:
+        """A copy of `layer` with these regions. A quantized layer or a subclass keeps its class."""
+        return _sliced_copy(cls, EMBEDDINGS, layer, regions)
+
+
+class SlicedTensor(Owner):
+    """A bare array as a module, so that its regions can train apart. Calling it gives the array.
+
+    >>> from slicenn.mlx import SlicedTensor, at, leaf
+    >>> vector = SlicedTensor(mx.arange(6.0), {"middle": at[2:-2]})
+    >>> leaf(vector, "middle").tolist(), vector().shape
+    ([2.0, 3.0], (6,))
+
+    The parameter is called `weight`, and all of its leaves start trainable.
+    """
+
+    def __init__(self, tensor: mx.array, regions: Regions) -> None:
+        super().__init__()
+        self.weight = mx.array(tensor)
+        if not can_train(self.weight):
+            raise SliceError(
+                f"weight: {self.weight.dtype} cannot train. Pass tensor.astype(mx.float32)."
+            )
+        split(self, "weight", regions)
+
+    def __call__(self) -> mx.array:
+        return mx.array(self.weight)
+
+
+def _split_layer(layer: nn.Module, regions: Regions | None) -> None:
+    if regions is None:
+        return
+    ((weight, _),) = Survey(layer).targets("weight")
+    with about("weight"):
+        partition = weight.partition.carved(regions)
+    all_rows = len(partition.whole_units(regions, 0)) == len(regions)
+    split(layer, "" if all_rows else "weight", regions)
+
+
+def _sliced_copy(cls: type[Layer], stock: tuple[type, ...], layer: Any, regions: Regions) -> Layer:
+    if not isinstance(layer, stock):
+        raise SliceError(
+            f"expected an nn.{stock[0].__name__}, not a {type(layer).__name__}. Use split() for "
+            "other modules."
+        )
+    copied: Any = copy.deepcopy(layer)
+    if type(copied) is stock[0]:
+        copied.__class__ = cls
+    _split_layer(copied, regions)
+    return copied

@@ -1,0 +1,91 @@
+"""`x @ weight.T` as one product for each leaf.
+
+MLX's lazy graph does not skip a frozen leaf's gradient behind a concatenation. With a product
+of its own, a frozen leaf costs no copy and no gradient.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from slicenn._core.partition import Partition
+from slicenn._core.plan import product_plan
+from slicenn.mlx._assemble import Joint, Span, assemble, indices, span
+from slicenn.mlx._layout import Parts
+
+
+class _Term(NamedTuple):
+    leaves: tuple[int, ...]
+    outputs: Span | None  # None means all of them
+    inputs: Span
+
+
+class _Plan(NamedTuple):
+    terms: list[_Term]
+    joint: Joint | None  # joins the products, if the leaves are whole rows
+
+
+def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
+    partition = parts.layout.partition
+    if x.shape[-1:] != partition.shape[1:]:  # slices of `x` would hide the mismatch
+        raise ValueError(
+            f"{parts.layout.path}: an input of shape {x.shape} does not fit a weight of shape "
+            f"{partition.shape}."
+        )
+    out = _product(x, parts) if parts.packed is None else _packed_product(x, parts)
+    return out if bias is None else out + bias
+
+
+def bundle(parts: Parts, numbers: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """Some leaves as one array of `dtype`, with no copy of a lone leaf that already has it."""
+    cast = [parts.leaves[number].astype(dtype) for number in numbers]
+    return cast[0] if len(cast) == 1 else mx.concatenate(cast, parts.layout.partition.axis)
+
+
+def _product(x: mx.array, parts: Parts) -> mx.array:
+    layout, dtype, partition = parts.layout, parts.dtype, parts.layout.partition
+    plan = layout.cached(("product", parts.trainable), lambda: _plan(partition, parts.trainable))
+    if plan is None:
+        return x @ assemble(parts).T
+    if plan.joint is not None:
+        return plan.joint([x @ bundle(parts, term.leaves, dtype).T for term in plan.terms], -1)
+    out = None
+    for term in plan.terms:
+        block, name = bundle(parts, term.leaves, dtype), partition.names[term.leaves[0]]
+        if partition.holed and name in partition.carved_names:
+            block = block - parts.leaves[0][indices(layout)[name]]
+        share = x[..., term.inputs] @ block.T
+        if term.outputs is None:
+            out = share if out is None else out + share
+        else:
+            out = mx.zeros((*x.shape[:-1], partition.shape[0]), share.dtype) if out is None else out
+            out[..., term.outputs] = out[..., term.outputs] + share
+    assert out is not None
+    return out
+
+
+def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
+    plan = product_plan(partition, 0, trainable)
+    if plan is None or plan.loose:  # MLX has no sparse product
+        return None
+    terms = [
+        _Term(term.leaves, None if term.outputs is None else span(term.outputs), span(term.inputs))
+        for term in plan.terms
+    ]
+    rows = [range(partition.shape[0]) if t.outputs is None else t.outputs for t in plan.terms]
+    return _Plan(terms, Joint.of(rows) if partition.axis == 0 else None)
+
+
+def _packed_product(x: mx.array, parts: Parts) -> mx.array:
+    """The packed product, with the regions' outputs written over it or appended."""
+    assert parts.packed is not None
+    out, appended = parts.packed.times(x), []
+    for name, leaf in parts.regions().items():
+        share = x @ leaf.astype(out.dtype).T
+        if name in parts.layout.partition.carved_names:
+            out[..., indices(parts.layout)[name][0]] = share
+        else:
+            appended.append(share)
+    return mx.concatenate([out, *appended], -1)

@@ -1,0 +1,71 @@
+"""A frozen region costs no copy and no gradient. Memory shows both, and is not noisy."""
+
+import gc
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import slicenn.mlx as snn
+from slicenn.mlx import at
+from tests.mlx.helpers import random
+
+SIZE = 512
+WEIGHT = SIZE * SIZE * 4
+X, IDS = random(2, SIZE), mx.array([3, SIZE - 1])
+
+
+def peak_of_a_gradient(model, loss):
+    def run():
+        mx.eval(nn.value_and_grad(model, loss)(model))
+        mx.synchronize()
+
+    run()
+    gc.collect()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    run()
+    return mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize(
+    "region", [at[-8:], at[100:108], at[::64], at[:, 100:108], at[:, ::64], at[8:16, 8:16]], ids=str
+)
+def test_a_linear_layer(region):
+    layer = snn.SlicedLinear(SIZE, SIZE, regions={"part": region})
+    assert peak_of_a_gradient(layer, lambda m: m(X).sum()) > WEIGHT / 2
+    snn.train_only(layer, "part")
+    assert peak_of_a_gradient(layer, lambda m: m(X).sum()) < WEIGHT / 8
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda m: m.as_linear(m(IDS)).sum(), lambda m: (m.weight[IDS] @ m.weight.T).sum()],
+    ids=["by calls", "by reading the weight"],
+)
+def test_a_tied_table(loss):
+    table = nn.Embedding(SIZE, SIZE)
+    snn.split(table, "", {"old": [9, 3]})
+    snn.grow(table, "", 4)
+    snn.train_only(table, "old", "new")
+    assert peak_of_a_gradient(table, loss) < WEIGHT / 8
+
+
+def test_a_quantized_table():
+    table = nn.QuantizedEmbedding(SIZE, SIZE)
+    snn.split(table, "", {"old": [9, 3]})
+    assert peak_of_a_gradient(table, lambda m: m.as_linear(m(IDS)).sum()) < WEIGHT / 16
+
+
+@pytest.mark.parametrize("region", [at[: SIZE // 2], at[:8], at[:1]], ids=str)
+def test_leaves_do_not_keep_the_old_weight_alive(region):
+    table = nn.Embedding(SIZE, SIZE)
+    mx.eval(table.parameters())
+    mx.synchronize()
+    gc.collect()
+    before = mx.get_active_memory()
+    snn.split(table, "", {"part": region})
+    table.apply(lambda leaf: leaf + 1 if len(leaf) >= SIZE // 2 else leaf)  # as a step would
+    mx.eval(table.parameters())
+    mx.synchronize()
+    assert mx.get_active_memory() - before < WEIGHT / 8
