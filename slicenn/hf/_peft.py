@@ -141,7 +141,8 @@ def _row_regions(table: Held[Weight]) -> dict[str, list[int]]:
 
 def _rows(table: Held[Weight], ids: list[int]) -> Tensor:
     """Those rows, with all the bits of a region that is stored wider than its table."""
-    leaves, rows = named_leaves(table.value), {}
+    leaves = named_leaves(table.value)
+    rows: dict[int, Tensor] = {}
     for name, held in _row_regions(table).items():
         rows |= dict(zip(held, gathered(leaves[name].detach()).cpu(), strict=True))
     others = [i for i in ids if i not in rows]  # the tables have regions of different rows

@@ -67,6 +67,16 @@ def test_the_token_rows_of_a_lora_adapter_import(name, indices, tmp_path):
         assert not torch.equal(model.state_dict()[key], tiny(name).state_dict()[key])
 
 
+def test_a_head_with_a_frozen_bias_exports(tmp_path):
+    model = tiny("bert")
+    hf.split_tokens(model, [9, 4])
+    snn.train_only(model, "*.weight:tokens")
+    train(model, [9, 4, 9])
+    hf.export_peft(model, tmp_path)
+    loaded = peft.PeftModel.from_pretrained(tiny("bert"), tmp_path)
+    assert_close(outputs(loaded, [9, 4, 5]), outputs(model, [9, 4, 5]))
+
+
 def test_a_round_trip_keeps_fp32_rows(tmp_path):
     model, other = tiny("llama-untied").bfloat16(), tiny("llama-untied").bfloat16()
     hf.split_tokens(model, [9, 4])

@@ -1,5 +1,6 @@
 """With the real `Trainer`, alone and beside LoRA."""
 
+import os
 import shutil
 
 import peft
@@ -7,7 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+)
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
@@ -149,6 +156,16 @@ def test_the_best_model_has_its_own_rows(tmp_path):
     trainer_for(model, tmp_path, callbacks=callbacks, eval_steps=2, **best).train()
     assert not torch.equal(kept[2]["lm_head.weight:new"], kept[4]["lm_head.weight:new"])
     assert_close(snn.leaves(model), kept[2], rtol=0, atol=0)
+
+
+def test_a_trial_of_a_search_has_its_own_folder(tmp_path):
+    for age, trial in enumerate(["run-1", "run-0"]):
+        (tmp_path / trial / "checkpoint-2").mkdir(parents=True)
+        os.utime(tmp_path / trial / "checkpoint-2", (0, 100 - age))
+    trainer = trainer_for(with_lora()[0], tmp_path, callbacks=[hf.RegionsCallback()])
+    state = TrainerState(global_step=2, is_hyper_param_search=True)
+    trainer.callback_handler.on_save(trainer.args, state, trainer.control)
+    assert [file.parts[-3] for file in tmp_path.rglob("*.safetensors")] == ["run-1"]
 
 
 def test_a_trainer_that_would_drop_rows_warns(tmp_path):
