@@ -57,7 +57,7 @@ def train(model, rate, passages, held_out, steps):
             curve[str(step)] = evaluate()
     return {
         "trains": f"{sum(p.numel() for p in parameters):,}",
-        "s/step": statistics.median(times),
+        "s/step": round(statistics.median(times), 2),
     } | curve
 
 
@@ -88,7 +88,7 @@ def main():
             results = train(model, rate, passages[4:], passages[:4], args.steps)
             rows.append({"method": name, "rate": rate} | results)
     print("Held-out loss after each number of steps:")
-    print(tabulate(rows, "keys", "github", floatfmt=".4g"))
+    print(tabulate(rows, "keys", "github", floatfmt=".5g"))
 
 
 if __name__ == "__main__":

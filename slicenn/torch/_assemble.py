@@ -16,6 +16,8 @@ from slicenn.torch._plans import Span, Stitch
 
 def assemble(layout: Layout, leaves: Leaves) -> Tensor:
     """A new tensor holding the weight, made with operations that every transform supports."""
+    if layout.tiles is not None:
+        return torch.cat([leaves[number] for number in layout.tiles[0]], layout.axis or 0)
     plan, dtype = layout.plan("assembly", leaves), layout.weight_dtype(leaves)
     parts = [leaf.to(dtype) for leaf in leaves]
     if plan.stitch is not None:

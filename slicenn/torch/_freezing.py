@@ -8,6 +8,7 @@ from torch import nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.selector import Entry, select, select_one, select_some
+from slicenn.torch._distributed import check_flags
 from slicenn.torch._weights import Leaf, entries
 
 
@@ -82,6 +83,9 @@ def set_trainable(
             raise SliceError(
                 f"{entry.address}: {parameter.dtype} cannot train. Narrow the selector."
             )
+    check_flags(
+        [(e.address, e.value.parameter, share is train) for share in (train, frozen) for e in share]
+    )
     for entry in train:
         entry.value.parameter.requires_grad = True
     for entry in frozen:

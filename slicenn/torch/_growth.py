@@ -123,7 +123,7 @@ def _check_resizable(weight: Weight, after: Partition, axis: int) -> None:
             raise SliceError("sparse gradients need regions along one axis only. Set sparse=False.")
 
 
-@torch.no_grad()
+@_rebuild.makes_leaves
 def _initial(weight: Weight, after: Partition, init: Any, dtype: torch.dtype) -> Tensor:
     name, axis, _ = after.growth[-1]
     values = weight.leaves[0].new_zeros(after.cells[name].shape, dtype=dtype)

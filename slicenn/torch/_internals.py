@@ -5,7 +5,10 @@ The one exception is `Owner`, which overrides `nn.Module`'s underscored extensio
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +21,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
+any_autocast = torch._C._is_any_autocast_enabled
+grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
@@ -58,8 +63,37 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def history(tensor: Tensor) -> Any:
+    """The autograd node behind a tensor. Only a write that autograd records replaces it."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
+def is_running(sharded: Any) -> bool:
+    """Whether an FSDP2 module is in the middle of its forward or backward pass."""
+    return sharded._get_fsdp_state()._training_state.name != "IDLE"
+
+
+def _caller(module: str, function: str) -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    found = (
+        f for f in frames if (f.f_globals.get("__name__"), f.f_code.co_name) == (module, function)
+    )
+    return next(found, None)
+
+
+def checkpoint_options() -> Any:
+    """The `StateDictOptions` of the `set_model_state_dict` call that is running, if one is."""
+    frame = _caller("torch.distributed.checkpoint.state_dict", "_load_model_state_dict")
+    return None if frame is None else frame.f_locals["info"]
+
+
+def distributing() -> bool:
+    """Whether `distribute_tensor` is running."""
+    return _caller("torch.distributed.tensor._api", "distribute_tensor") is not None
+
+
 def share_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def writes_arguments(operator: Any) -> bool:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.partition import REST, Partition
-from slicenn._core.plan import FEW_LEAVES
+from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch import _internals, _plans
+from slicenn.torch._distributed import gathered
 
 Leaves = Sequence[Tensor]
 CPU = torch.device("cpu")
@@ -44,6 +45,8 @@ class Layout:
         partition = self.partition
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
         self.axis, self.holed = partition.axis, partition.holed
+        # Set if joining the leaves in some order, with no cast, gives the weight.
+        self.tiles = None if self.stored else tiles(partition)
         self.retired = False  # set once a later split, grow or merge has replaced this layout
         self.notes: dict[str, Any] = {}  # short-lived state shared by tied owners; never saved
         self._anchor = next((i for i, n in enumerate(self.names) if n not in self.stored), None)
@@ -125,7 +128,9 @@ class Slot:
 
 
 def checksum(tensor: Tensor) -> int | None:
-    """A checksum of the tensor's bits, or None if it has no values."""
+    """A checksum of the tensor's bits, or None if it has no values. Every rank must call it."""
     if tensor.is_meta:
         return None
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(
+        gathered(tensor.detach()).cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    )

@@ -84,13 +84,13 @@ def _by_hits(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> T
     # unless an option would notice those extra reads.
     exact = in_place or options.scale_grad_by_freq
     if exact:
-        out = leaves[0].new_empty((len(row), layout.shape[1]), dtype=dtype)
+        out = leaves[0].new_empty((len(row), leaves[0].shape[1]), dtype=dtype)
     else:
         out = read(0, row * (group == 0))
     for number in range(0 if exact else 1, len(plan.groups)):
         hits = (group == number).nonzero().squeeze(1)
         out.index_copy_(0, hits, read(number, row.index_select(0, hits)))
-    return out.view(*ids.shape, layout.shape[1])
+    return out.view(*ids.shape, out.shape[1])
 
 
 _by_hits_untraced = _internals.never_compiled(_by_hits)

@@ -11,52 +11,90 @@ from torch import Tensor
 from slicenn.torch import _internals
 from slicenn.torch._plans import Loose, Rows
 
+# The points read features in no order, so a CPU takes only as many inputs as its cache can hold.
+_CPU_BATCH = 128
+
 
 def add_loose(y: Tensor, x: Tensor, values: Tensor, plan: Loose) -> Tensor:
     """Add the points' product with a 2-D `x` into `y`, in place."""
     if len(x) == 0:
         return y + values[:0].sum()
-    return y.add_(_LooseProduct.apply(x, values, plan).to(y.dtype))
+    return _AddLoose.apply(y, x, values, plan)
+
+
+def _batches(x: Tensor) -> tuple[Tensor, ...]:
+    return x.split(_CPU_BATCH) if x.is_cpu else (x,)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _by_feature(x: Tensor) -> Tensor:
-    """Features by inputs, in fp32 at the least, so that each point reads one contiguous row."""
-    return x.t().contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    """Features by inputs, so that each point reads one contiguous row."""
+    return _widened(x.t().contiguous())
 
 
-def _weighted_sums(table: Tensor, values: Tensor, points: Rows) -> Tensor:
-    """A sparse matrix times `table`. An embedding bag is that, on every device."""
-    weights = values.detach().index_select(0, points.order).to(table.dtype)
-    return F.embedding_bag(
+def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
+    """A sparse matrix times `table`, transposed. An embedding bag does that on every device."""
+    sums = F.embedding_bag(
         points.columns, table, points.starts, mode="sum", per_sample_weights=weights
     )
+    return sums.t()
 
 
-class _LooseProduct(torch.autograd.Function):
+class _AddLoose(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, values: Tensor, plan: Loose) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, values: Tensor, plan: Loose) -> Tensor:
         ctx.plan = plan
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, values)
-        return _weighted_sums(_by_feature(x), values, plan.by_output).t()
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
+        weights = _widened(values.index_select(0, plan.by_output.order))
+        for target, batch in zip(_batches(y), _batches(x), strict=True):
+            target.add_(_weighted_sums(_by_feature(batch), weights, plan.by_output))
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, values), plan = ctx.saved_tensors, ctx.plan
-        points, grad_x, ordered = plan.by_output, None, None
+        x, values = ctx.saved_tensors
+        # The sparse kernels have no derivatives or batching rules of their own.
         if torch.is_grad_enabled() or _internals.tracing() or _internals.is_batched(grad):
-            # The sparse kernels have no derivatives or batching rules of their own.
-            grad, places = grad.to(values.dtype), (points.rows, points.columns)
-            weight = values.new_zeros(len(points.starts), len(plan.by_input.starts))
-            grad_x = grad @ weight.index_put(places, values[points.order])
-            ordered = None if x is None else (grad.t() @ x)[places]
+            grad_x, by_output = _dense_gradients(grad, x, values, ctx.plan)
         else:
-            table = _by_feature(grad)
-            if ctx.needs_input_grad[0]:
-                grad_x = _weighted_sums(table, values, plan.by_input).t()
-            if x is not None:
-                ordered = _internals.sampled_products(
-                    table, _by_feature(x), points.rows, points.starts, points.columns
-                )
-        if ordered is None:
-            return grad_x, None, None
-        return grad_x, torch.zeros_like(ordered).index_copy(0, points.order, ordered), None
+            grad_x, by_output = _sparse_gradients(
+                grad, x, values, ctx.plan, ctx.needs_input_grad[1]
+            )
+        if by_output is None:
+            return grad, grad_x, None, None
+        order = ctx.plan.by_output.order
+        return grad, grad_x, torch.zeros_like(by_output).scatter(0, order, by_output), None
+
+
+def _dense_gradients(
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: Loose
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the input and of the values, the latter sorted by output."""
+    points = plan.by_output
+    places = (points.rows, points.columns)
+    weight = values.new_zeros(len(points.starts), len(plan.by_input.starts))
+    grad_x = grad @ weight.index_put(places, values[points.order])
+    return grad_x, None if x is None else (grad.t() @ x)[places]
+
+
+def _sparse_gradients(
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: Loose, for_input: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """As `_dense_gradients`, with no weight-sized tensor."""
+    points, weights = plan.by_output, _widened(values.index_select(0, plan.by_input.order))
+    grad_x = grad.new_empty(len(grad), len(plan.by_input.starts)) if for_input else None
+    sums = None if x is None else torch.zeros_like(weights)
+    for number, batch in enumerate(_batches(grad)):
+        table = _by_feature(batch)
+        if grad_x is not None:
+            _batches(grad_x)[number].copy_(_weighted_sums(table, weights, plan.by_input))
+        if x is not None and sums is not None:
+            inputs = _by_feature(_batches(x)[number])
+            sums += _internals.sampled_products(
+                table, inputs, points.rows, points.starts, points.columns
+            )
+    return grad_x, sums

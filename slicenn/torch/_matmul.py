@@ -25,12 +25,14 @@ def linear(
     x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int = 0
 ) -> Tensor:
     """`F.linear` for a 2-D split weight that has its outputs along `out_axis`."""
+    if layout.tiles is not None and _is_one_vector(x, layout.shape[1 - out_axis]):
+        return _times_vector(x, layout, leaves, bias, out_axis)
     plan: Product | None = layout.plan("product1" if out_axis else "product0", leaves)
-    tracing = _internals.tracing()
+    plain = _internals.tracing() or x.is_complex()  # the custom derivatives are for real numbers
     if (
         plan is None
         or not _fits(x, plan)
-        or (tracing and plan.loose)
+        or (plain and plan.loose)
         or _trains_holes(layout, leaves)
     ):
         weight = assemble(layout, leaves)
@@ -41,7 +43,7 @@ def linear(
     if narrowed is not None:
         x, dtype, bias = x.to(narrowed), narrowed, bias if bias is None else bias.to(narrowed)
     blocks = [_block(term, layout, leaves, out_axis, dtype) for term in plan.terms]
-    if not plan.loose and (tracing or x.numel() <= FEW_INPUTS * plan.inputs):
+    if not plan.loose and (plain or x.numel() <= FEW_INPUTS * plan.inputs):
         y = _with_plain_ops(x, blocks, plan)
         return y if bias is None else y + bias
 
@@ -51,16 +53,45 @@ def linear(
     for loose in plan.loose:
         values = leaves[loose.leaf].to(dtype)
         if layout.holed:
-            values = values - leaves[0].take(loose.places).to(dtype)
+            values = values - leaves[0].flatten().index_select(0, loose.places).to(dtype)
         y = add_loose(y, flat, values, loose)
     return y.view(*x.shape[:-1], plan.outputs)
 
 
+def _is_one_vector(x: Tensor, inputs: int) -> bool:
+    """Whether this is a step of decoding, where every call into torch shows in the time."""
+    return (
+        not (_internals.tracing() or torch.is_grad_enabled() or _internals.any_autocast())
+        and x.numel() == inputs
+        and x.dtype in (torch.float32, torch.float64)
+        and _is_strided(x)
+        and x.shape[-1] == inputs
+    )
+
+
+def _times_vector(
+    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+) -> Tensor:
+    assert layout.tiles is not None
+    (order, sizes), vector = layout.tiles, x.reshape(-1)
+    y = x.new_zeros(layout.shape[out_axis]) if bias is None else bias.clone()
+    blocks = [leaves[number].t() if out_axis else leaves[number] for number in order]
+    if layout.axis == out_axis:
+        for part, block in zip(y.split_with_sizes(sizes), blocks, strict=True):
+            part.addmv_(block, vector)
+    else:
+        for part, block in zip(vector.split_with_sizes(sizes), blocks, strict=True):
+            y.addmv_(block, part)
+    return y.view(*x.shape[:-1], -1)
+
+
+def _is_strided(x: Tensor) -> bool:
+    return not x.is_nested and x.layout == torch.strided and x.dim() > 0
+
+
 def _fits(x: Tensor, plan: Product) -> bool:
     """Whether `x` is an ordinary input. Others get the stock operation, and so its errors."""
-    return (
-        not x.is_nested and x.layout == torch.strided and x.dim() > 0 and x.shape[-1] == plan.inputs
-    )
+    return _is_strided(x) and x.shape[-1] == plan.inputs
 
 
 def _trains_holes(layout: Layout, leaves: Leaves) -> bool:

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import copy
-import functools
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from slicenn._core.errors import SliceError
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
-# Parameters that left their model but are still alive, by id, with their paths.
-_replaced: dict[int, tuple[weakref.ref[Tensor], str]] = {}
 
 
 class Holders:
@@ -162,30 +156,3 @@ def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """`part` of `state` as a tensor of its own, in `new`'s dtype if `state` was in `old`'s."""
     dtype = new.dtype if state.dtype == old.dtype else state.dtype
     return part.to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def retire(parameter: nn.Parameter, path: str) -> None:
-    """Note that `parameter` has left its model, so that an optimizer that still holds it warns."""
-    _watch_steps()
-    parameter.grad = None
-    key = id(parameter)
-    _replaced[key] = (weakref.ref(parameter, lambda _: _replaced.pop(key, None)), path)
-
-
-@functools.cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_warn_if_stale)
-
-
-def _warn_if_stale(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not _replaced:
-        return
-    held = (id(p) for group in optimizer.param_groups for p in group["params"])
-    stale = [_replaced[key][1] for key in held if key in _replaced]
-    if stale:
-        warnings.warn(
-            f"{stale[0]}: this optimizer holds the parameter from before a split, grow or merge, "
-            "so that weight does not train. Pass optimizer= to that call, or build the optimizer "
-            "after it.",
-            stacklevel=3,
-        )

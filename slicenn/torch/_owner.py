@@ -16,11 +16,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST
-from slicenn.torch import _internals, _state_dict
+from slicenn.torch import _adapters, _internals, _state_dict
 from slicenn.torch._assemble import assemble, owned, take
+from slicenn.torch._distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._forwards import forward_class
 from slicenn.torch._handle import Handle, weight_handle
 from slicenn.torch._layout import Layout, Leaves, Slot, checksum
+
+_OWNER_CLASSES: dict[type, type[nn.Module]] = {}
 
 
 class Owner(nn.Module):
@@ -41,8 +44,19 @@ class Owner(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._slicenn_slots:
             _assign(self, name, value)
+        elif is_sharded(value) and self._slicenn_leaf_of(name):  # FSDP2 sets its shards this way
+            _internals.own_parameters(self)[name] = value
         else:
             super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        slot = self._slicenn_leaf_of(name) if is_sharded(param) else None
+        if slot is not None:
+            raise SliceError(f"{slot.layout.path}: {NO_TENSOR_PARALLELISM}")
+        super().register_parameter(name, param)
+
+    def _slicenn_leaf_of(self, key: str) -> Slot | None:
+        return next((slot for slot in self._slicenn_slots.values() if key in slot.keys), None)
 
     def __delattr__(self, name: str) -> None:
         if name in self._slicenn_slots:
@@ -65,6 +79,10 @@ class Owner(nn.Module):
     def extra_repr(self) -> str:
         regions = (f"{n}=<{', '.join(s.layout.names)}>" for n, s in self._slicenn_slots.items())
         return ", ".join(filter(None, [super().extra_repr(), *regions]))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        # transformers' resizing sets the flag to what it reads, which would unfreeze `rest`.
+        return self if _adapters.is_resizing() else super().requires_grad_(requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts and moves. A region that asked for a wider dtype keeps it."""
@@ -99,6 +117,7 @@ class Owner(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _adapters.warn_if_left_out(self)
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
         if self._slicenn_format == "dense":
@@ -146,8 +165,13 @@ def new_owner(cls: type[nn.Module]) -> nn.Module:
     return object.__new__(cls if issubclass(cls, Owner) else _owner_class(cls))
 
 
-@functools.cache
-def _owner_class(plain: Any) -> type[nn.Module]:
+def _owner_class(plain: type[nn.Module]) -> type[nn.Module]:
+    if plain not in _OWNER_CLASSES:
+        _OWNER_CLASSES[plain] = _make_owner_class(plain)
+    return _OWNER_CLASSES[plain]
+
+
+def _make_owner_class(plain: type[nn.Module]) -> type[nn.Module]:
     tuned = forward_class(plain)
     bases: tuple[type, ...] = (plain,)
     if tuned is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +12,29 @@ from torch import Tensor, nn
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._assemble import dense, owned
 from slicenn.torch._layout import CHANGED, Layout, checksum
-from slicenn.torch._optimizers import Holders, retire
+from slicenn.torch._optimizers import Holders
 from slicenn.torch._owner import install, install_plain
+from slicenn.torch._stale import expect, retire
 from slicenn.torch._weights import Weight
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-@torch.no_grad()
+
+def makes_leaves(
+    function: Callable[Concatenate[Weight, P], R],
+) -> Callable[Concatenate[Weight, P], R]:
+    """Tensors that `function` makes can train if the weight could, whatever the caller's mode."""
+
+    @functools.wraps(function)
+    def in_mode(weight: Weight, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with torch.inference_mode(weight.leaves[0].is_inference()), torch.no_grad():
+            return function(weight, *args, **kwargs)
+
+    return in_mode
+
+
+@makes_leaves
 def carve(weight: Weight, after: Partition, dtype: torch.dtype | None, holders: Holders) -> None:
     """Cut the regions that are new in `after` out of `rest`."""
     before, source = weight.partition, weight.leaves[0]
@@ -47,7 +66,7 @@ def carve(weight: Weight, after: Partition, dtype: torch.dtype | None, holders: 
     retire(source, weight.path)
 
 
-@torch.no_grad()
+@makes_leaves
 def append(
     weight: Weight, after: Partition, values: Tensor, dtype: torch.dtype | None, holders: Holders
 ) -> None:
@@ -64,12 +83,13 @@ def append(
         retire(source, weight.path)
         source = made[REST]
     holders.add(source, name, made[name])
+    expect(made[name], leaves, weight.path)
     _replace(
         weight, after, made, {name: dtype}, checksum(source) if layout is None else layout.origin
     )
 
 
-@torch.no_grad()
+@makes_leaves
 def join(weight: Weight, holders: Holders) -> None:
     """Replace the leaves by one ordinary parameter."""
     layout, partition, leaves, dtype = weight.layout, weight.partition, weight.leaves, weight.dtype

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slicenn.torch import _conv, _lookup, _matmul
+from slicenn.torch import _conv, _internals, _lookup, _matmul
 from slicenn.torch._sources import Slab, Source
 
 
@@ -65,9 +65,35 @@ def _embedding(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
 def _rows(weight: Any, ids: Any) -> Any:
     if _whole(weight) is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
         return NotImplemented
-    source = weight.source
-    ids = ids.to(source.leaves[0].device)
-    return _embedding(torch.where(ids < 0, ids + source.layout.shape[0], ids), weight)
+    layout, leaves = weight.source.layout, weight.source.leaves
+    if layout.axis != 0:
+        return NotImplemented
+    ids = torch.where(ids < 0, ids + layout.shape[0], ids).to(leaves[0].device)
+    rows = _lookup.lookup(ids, layout, [leaf.flatten(1) for leaf in leaves], _lookup.Options())
+    return rows.unflatten(-1, layout.shape[1:])
+
+
+def _by_expert(
+    input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """`F.grouped_mm`, expert by expert. Reading `offs` would make a GPU wait, so that assembles."""
+    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.layout.axis == 0):
+        return NotImplemented
+    whole = mat2.source
+    fits = offs is not None and offs.is_cpu and offs.shape == whole.layout.shape[:1]
+    if isinstance(whole, Slab) or not fits or bias is not None or out_dtype is not None:
+        return NotImplemented
+    *shares, unused = input.tensor_split(offs.tolist())
+    dtype = whole.layout.weight_dtype(whole.leaves)
+    experts = [leaf.to(dtype).unbind() for leaf in whole.leaves]
+    products = []
+    for index, share in enumerate(shares):
+        slab = Slab.of(whole, index)
+        matrix = experts[slab.leaf][slab.row]
+        products.append(share @ (matrix.t() if mat2.transposed else matrix))
+    return (
+        F.pad(torch.cat(products), (0, 0, 0, len(unused))) if len(unused) else torch.cat(products)
+    )
 
 
 def _convolution(
@@ -94,6 +120,7 @@ ROUTES: dict[Any, Callable[..., Any]] = {
     F.embedding: _embedding,
     torch.addmm: _addmm,
     Tensor.__getitem__: _rows,
+    _internals.grouped_mm: _by_expert,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul_right),
     **{f: functools.partial(_convolution, f, 0) for f in (F.conv1d, F.conv2d, F.conv3d)},
     **{

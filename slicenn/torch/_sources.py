@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slicenn._core.errors import SliceError
 from slicenn.torch._assemble import assemble, dense, refine, touch, write
+from slicenn.torch._distributed import is_sharded
 from slicenn.torch._layout import Layout, Leaves
 
 
@@ -27,6 +28,19 @@ class Source:
         """Store what `read` gave, after an edit."""
         write(self.layout.partition, self.leaves, values)
 
+    @property
+    def identity(self) -> tuple[bool, int]:
+        """Equal for sources that may overlap."""
+        return isinstance(self, Gradient), id(self.leaves[0])
+
+    def widened(self) -> Source:
+        """The source that holds this one and all that may overlap it."""
+        return self
+
+    def within(self, widened: Tensor) -> Tensor:
+        """This source's part of what `widened()` read."""
+        return widened
+
     def refusal(self, message: str) -> SliceError:
         return SliceError(f"{self.layout.path}: {message}")
 
@@ -35,6 +49,14 @@ class Source:
             raise self.refusal(
                 "this tensor was read from the layer before a later split, grow or merge. Read "
                 "it from the layer again."
+            )
+
+    def check_readable(self) -> None:
+        self.check_current()
+        if is_sharded(self.leaves[0]):
+            raise self.refusal(
+                "its leaves are sharded, so no rank has the whole weight here. Work on leaves(), "
+                "or read state_dict() on every rank."
             )
 
 
@@ -58,8 +80,21 @@ class Gradient(Source):
 class Slab(Source):
     """One entry along the first axis of a weight that is cut along it, such as one expert."""
 
+    index: int  # in the weight
     leaf: int
-    row: int
+    row: int  # in that leaf
+
+    @classmethod
+    def of(cls, whole: Source, index: int) -> Slab:
+        plan = whole.layout.plan("lookup_by_leaf", whole.leaves)
+        group, row = plan.host_table[index].tolist()
+        return cls(whole.layout, whole.leaves, index, plan.groups[group][0], row)
+
+    def widened(self) -> Source:
+        return Source(self.layout, self.leaves)
+
+    def within(self, widened: Tensor) -> Tensor:
+        return widened[self.index]
 
     def view(self) -> Tensor:
         return self.leaves[self.leaf][self.row].to(self.layout.weight_dtype(self.leaves))

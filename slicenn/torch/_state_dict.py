@@ -15,6 +15,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.partition import REST
 from slicenn.torch import _internals
 from slicenn.torch._assemble import assemble, dense, owned, refine, take
+from slicenn.torch._distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._layout import Layout, Leaves, Slot, checksum
 
 
@@ -33,9 +34,11 @@ def with_dense_keys(
         wide = {}
         if whole is None:
             dtype = layout.weight_dtype(leaves)
-            whole = (
-                assemble(layout, leaves) if keep_vars else dense(layout.partition, leaves, dtype)
-            )
+            if keep_vars and not is_sharded(leaves[0]):
+                whole = assemble(layout, leaves)
+            else:
+                parts = [gathered(leaf.detach()) for leaf in leaves]
+                whole = sharded_like(dense(layout.partition, parts, dtype), leaves[0])
             wide = {key: own[key] for key in keys if own[key].dtype != dtype}
             layout.notes["saved"] = (prefix + name, id(leaves[0]), weakref.ref(whole))
             _watch_for_writes(layout, whole)
@@ -107,6 +110,7 @@ class _Load:
         self.report_as: list[str] | None = None  # in place of the leaves' keys, if they are missing
 
     def prepare(self, state: dict[str, Any], assign: bool, errors: list[str]) -> None:
+        self._check_distributed_checkpoint(state)
         whole = state.pop(self.dense_key, None)
         if whole is None:
             self._check_geometry(state)
@@ -137,22 +141,22 @@ class _Load:
     def _parts(self, whole: Tensor, state: dict[str, Any], assign: bool) -> list[Tensor]:
         """Each leaf's values. The dense entry wins; a wide entry only adds bits that it lacks."""
         layout, tied = self.layout, self._loaded_by_a_tied_owner()
-        parts = []
+        leaves, whole, parts = self.slot.leaves(self.module), gathered(whole), []
         for number, (name, key) in enumerate(zip(layout.names, self.keys, strict=True)):
             part = take(layout.partition, whole, name)
             exact = state.get(key, tied[number] if tied else None)
             if exact is not None and exact.shape == part.shape and exact.itemsize > part.itemsize:
-                part = refine(part, exact)
+                part = refine(part, gathered(exact))
             if assign:
                 part = owned(part, whole, layout.leaf_dtype(name, whole.dtype))
-            parts.append(part)
+            parts.append(sharded_like(part, leaves[number]))
         if assign:
             layout.dtype = whole.dtype
             if (
                 tied
                 and not whole.is_meta
                 and all(
-                    a.device == b.device and torch.equal(a, b)
+                    a.device == b.device and torch.equal(gathered(a), gathered(b))
                     for a, b in zip(parts, tied, strict=True)
                 )
             ):
@@ -162,6 +166,19 @@ class _Load:
     def _loaded_by_a_tied_owner(self) -> list[nn.Parameter]:
         call, owner, slot = self.layout.notes.get("loaded", (None, None, None))
         return slot.leaves(owner()) if call is self.missing and owner() is not None else []
+
+    def _check_distributed_checkpoint(self, state: dict[str, Any]) -> None:
+        """`set_model_state_dict` broadcasts and prefixes only the keys that name parameters."""
+        options = _internals.checkpoint_options()
+        if options is None or self.module._slicenn_format != "dense":
+            return
+        wrapped = not {"module", "_orig_mod"}.isdisjoint(self.dense_key.split("."))
+        if options.broadcast_from_rank0 or (wrapped and self.dense_key not in state):
+            raise SliceError(
+                f"{self.dense_key}: set_model_state_dict() cannot broadcast a dense key, or pass "
+                "it through a wrapper. Call set_state_dict_format(model, 'regions') before saving "
+                "and loading."
+            )
 
     def _check_geometry(self, state: dict[str, Any]) -> None:
         known = set(self.keys)

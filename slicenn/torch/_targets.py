@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from slicenn._core.errors import SliceError, about, listing, suggest
 from slicenn._core.selector import join, matches
 from slicenn.torch import _internals
+from slicenn.torch._distributed import check_unwrapped, is_sharded
 from slicenn.torch._roles import role
 from slicenn.torch._weights import Place, Weight, modules, weights
 
@@ -71,6 +72,7 @@ class Survey:
                         "parameter, and would stop sharing it. Tie them first "
                         "(a.weight = b.weight, or model.tie_weights()), or clone one."
                     )
+        check_unwrapped([(weight.path, weight.leaves[0]) for weight in changing])
         _check_owners(changing)
 
     def _no_match(self, path: str) -> SliceError:
@@ -111,6 +113,11 @@ def _check_storage(weight: Weight) -> None:
     for leaf in weight.leaves:
         if nn.parameter.is_lazy(leaf):
             raise SliceError("it has no shape yet. Run the model once, then try again.")
+        if is_sharded(leaf):
+            raise SliceError(
+                "it is sharded. Split and grow before fully_shard(). For a merged model, load "
+                "the full state dict into a stock one."
+            )
         if not _is_ordinary(leaf) or not (leaf.is_floating_point() or leaf.is_complex()):
             raise SliceError(
                 f"it is a {type(leaf).__name__} of {leaf.dtype}, not an ordinary floating-point "

@@ -14,6 +14,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.partition import Partition
 from slicenn._core.selector import Entry, join
 from slicenn.torch import _internals
+from slicenn.torch._distributed import reshard
 from slicenn.torch._layout import Layout
 from slicenn.torch._owner import slots
 from slicenn.torch._roles import ancestor
@@ -103,7 +104,9 @@ def _wraps(module: nn.Module, child: str) -> bool:
 def weights(model: nn.Module) -> list[Weight]:
     """Every weight once, in the order of `model.parameters()`."""
     found: dict[int, Weight] = {}
-    for path, module in modules(model):
+    walked = list(modules(model))
+    reshard(module for _, module in walked)
+    for path, module in walked:
         names: dict[str, str | None] = {}
         for name, slot in slots(module).items():
             names |= dict.fromkeys(slot.keys) | {slot.keys[0]: name}

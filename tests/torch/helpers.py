@@ -24,7 +24,7 @@ def backward(module, *inputs):
     """The output and the inputs' gradients, under a fixed random cotangent."""
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     y = module(*inputs)
-    y = y[0] if isinstance(y, tuple) else y
+    y = y if isinstance(y, torch.Tensor) else y[0]
     cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
     if y.requires_grad:
         y.backward(cotangent.to(y.dtype))

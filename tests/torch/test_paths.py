@@ -23,6 +23,8 @@ def check(data, stock, x, partitions=strategies.partitions):
     regions, masks = data.draw(partitions(tuple(stock.weight.shape)))
     model = twins(stock.double(), "", regions)
     assert_same_function(model, stock, x)
+    with torch.no_grad():
+        assert_close(model(x), stock(x))
 
     masks["rest"] = ~np.any(list(masks.values()), axis=0)
     frozen = data.draw(st.sets(st.sampled_from([n for n in masks if masks[n].any()]), min_size=1))
@@ -53,7 +55,9 @@ def thresholds(request):
 
 @pytest.mark.parametrize("make", [nn.Linear, Conv1D])
 @given(
-    data=st.data(), sizes=st.tuples(SIZES, SIZES), batch=st.sampled_from([(), (2,), (3, 5), (0,)])
+    data=st.data(),
+    sizes=st.tuples(SIZES, SIZES),
+    batch=st.sampled_from([(), (1, 1), (2,), (3, 50), (0,)]),
 )
 def test_linear(thresholds, make, data, sizes, batch):
     stock = make(*sizes) if make is nn.Linear else make(*sizes[::-1])

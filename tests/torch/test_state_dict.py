@@ -1,0 +1,135 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import slicenn.torch as snn
+from slicenn import SliceError, at
+
+
+def make(regions=None, dtype=torch.float32, stored=None, format="dense"):
+    model = nn.ModuleDict({"embed": nn.Embedding(6, 4), "head": nn.Linear(4, 6)}).to(dtype)
+    model.head.weight = model.embed.weight
+    if regions:
+        snn.split(model, "embed", regions, dtype=stored)
+    snn.set_state_dict_format(model, format)
+    return model
+
+
+def wide(format="dense"):
+    model = make({"new": at[-2:]}, torch.bfloat16, torch.float32, format)
+    for leaf in snn.leaves(model, "new").values():
+        leaf.data += 1e-4 * torch.rand_like(leaf)
+    return model
+
+
+def assert_identical(a, b):
+    assert_close(a, b, rtol=0, atol=0)
+
+
+def test_dense_keys_move_between_any_splits():
+    source, other, stock = make({"a": at[[4, 1]]}), make({"b": at[1:3, :2]}), make()
+    other.load_state_dict(source.state_dict())
+    stock.load_state_dict(other.state_dict())
+    assert list(source.state_dict()) == list(stock.state_dict())
+    assert torch.equal(stock.embed.weight, source.embed.weight)
+    saved = source.state_dict()
+    assert saved["embed.weight"] is saved["head.weight"]
+    assert {type(value) for value in saved.values()} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("saved_as", ["dense", "regions"])
+@pytest.mark.parametrize("loaded_as", ["dense", "regions"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_wide_regions_lose_no_bits(saved_as, loaded_as, assign):
+    source, target = wide(saved_as), wide(loaded_as)
+    target.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
+    assert_identical(snn.leaves(target, "embed"), snn.leaves(source, "embed"))
+    assert_identical(snn.leaves(target.head), snn.leaves(source.head))
+
+
+def test_wide_region_adds_one_key_and_the_dense_key_wins():
+    source, target = wide(), wide()
+    saved = copy.deepcopy(source.state_dict())
+    assert [key.partition("@")[0] for key in saved] == [
+        "embed.weight",
+        "embed.weight:new",
+        "head.weight",
+        "head.bias",
+        "head.bias:new",
+    ]
+    saved["embed.weight"][5] = 7
+    target.load_state_dict(saved)
+    assert torch.equal(snn.leaf(target, "embed:new")[0], snn.leaf(source, "embed:new")[0])
+    assert snn.leaf(target, "embed:new")[1].tolist() == [7] * 4
+
+
+def test_stock_checkpoint_resets_the_low_bits():
+    model = wide()
+    model.load_state_dict(
+        {key: value for key, value in model.state_dict().items() if ":" not in key}
+    )
+    rows = snn.leaf(model, "embed:new")
+    assert torch.equal(rows, rows.bfloat16().float())
+
+
+def test_assign_takes_the_checkpoints_dtype_but_keeps_wide_regions():
+    model = make({"new": at[-2:]}, stored=torch.float32)
+    model.load_state_dict(make(dtype=torch.bfloat16).state_dict(), assign=True)
+    assert [p.dtype for p in model.embed.parameters()] == [torch.bfloat16, torch.float32]
+    assert model.head.weight is model.embed.weight
+
+
+def test_missing_and_misshapen_keys_are_reported_under_the_dense_name():
+    model = make({"new": at[-2:]})
+    report = model.load_state_dict({"head.bias": torch.ones(6), "other": 1}, strict=False)
+    assert report == (["embed.weight", "head.weight"], ["other"])
+    with pytest.raises(RuntimeError, match=r"size mismatch for head.bias: .*\(7,\)"):
+        model.load_state_dict({"head.bias": torch.ones(7)}, strict=False)
+
+
+def test_region_keys_are_live_and_later_splits_follow():
+    model = make({"new": at[-2:]}, format="regions")
+    model["late"] = nn.Linear(2, 2)
+    snn.split(model, "late", {"a": at[0]})
+    assert list(model.state_dict()) == [
+        name for name, _ in model.named_parameters(remove_duplicate=False)
+    ]
+    for value in model.state_dict().values():
+        value.zero_()
+    assert not any(p.any() for p in model.parameters())
+
+
+def test_region_keys_do_not_load_into_other_elements():
+    saved = make({"a": at[[1, 2]]}, format="regions").state_dict()
+    with pytest.raises(SliceError, match="hold other elements"):
+        make({"a": at[[2, 1]]}).load_state_dict(saved, strict=False)
+
+
+def test_averaging_into_dense_entries_warns():
+    model = make({"new": at[-2:]})
+    model.state_dict()["embed.weight"].mul_(0.9)
+    with pytest.warns(UserWarning, match="the model did not change"):
+        edited = model.state_dict()
+    edited["embed.weight"].mul_(0.9)
+    model.load_state_dict(edited)
+    assert_identical(model.state_dict(), edited)
+
+
+def test_users_load_hooks_see_the_stock_keys():
+    layer = snn.SlicedLinear(2, 3, bias=False, regions={"a": at[0]})
+    layer.register_load_state_dict_pre_hook(
+        lambda _, saved, *args: saved.update(weight=saved.pop("kernel").T)
+    )
+    layer.load_state_dict({"kernel": torch.ones(2, 3)})
+    assert torch.equal(layer.weight, torch.ones(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("format", "message"), [("sparse", "not a state dict format"), ("regions", "no split weight")]
+)
+def test_format_refusals(format, message):
+    with pytest.raises(SliceError, match=message):
+        make(format=format)
