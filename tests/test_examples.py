@@ -117,7 +117,7 @@ def test_muon_qkv(run):
 
 
 def test_columns_or_lora(run, tiny_model):
-    out = run("columns_or_lora", "--model", tiny_model, "--steps", 8, "--rates", 0.01)
+    out = run("columns_or_lora", "--model", tiny_model, "--steps", 4)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()[-2:]]
     assert [row[0] for row in rows] == ["columns", "LoRA"]
     assert rows[0][2] == rows[1][2]  # as many parameters

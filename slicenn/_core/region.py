@@ -64,7 +64,7 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Indexed(Region):
+class Indexed(Region):
     before: tuple[Index, ...]
     after: tuple[Index, ...] | None  # what follows `...`, if it is there
 
@@ -170,7 +170,7 @@ class _At:
                 "at[rows] & at[:, cols]. For the points, set mask[rows, cols] = True in a "
                 "boolean array and write at[mask]."
             )
-        return _Indexed(indices[: dots[0]], indices[dots[0] :]) if dots else _Indexed(indices, None)
+        return Indexed(indices[: dots[0]], indices[dots[0] :]) if dots else Indexed(indices, None)
 
     def __repr__(self) -> str:
         return "at"

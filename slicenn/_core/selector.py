@@ -39,7 +39,7 @@ def matches(path: str, glob: str) -> bool:
 
 def select(entries: Sequence[Entry[T]], selectors: Iterable[Any]) -> list[Entry[T]]:
     """The entries that any selector picks, in the model's order. Each selector must pick some."""
-    chosen = {entry for picked in _pick_each(entries, _flatten(selectors)) for entry in picked}
+    chosen = {entry for picked in _pick_each(entries, flatten(selectors)) for entry in picked}
     return [entry for entry in entries if entry in chosen]
 
 
@@ -55,7 +55,7 @@ def select_one(entries: Sequence[Entry[T]], selector: str) -> Entry[T]:
 
 def select_some(entries: Sequence[Entry[T]], selectors: Iterable[Any], verb: str) -> list[Entry[T]]:
     """As `select`, for verbs where an empty list of selectors is more likely a slip than meant."""
-    flat = _flatten(selectors)
+    flat = flatten(selectors)
     if not flat:
         raise SliceError(f"{verb}() needs a selector. Pass '*' for every parameter.")
     return select(entries, flat)
@@ -66,7 +66,7 @@ def claim(
 ) -> tuple[list[list[Entry[T]]], list[Entry[T]]]:
     """Share entries among keys, each a selector or a tuple of them. Also returns the unclaimed."""
     keys = list(keys)
-    selectors = [_flatten([key]) for key in keys]
+    selectors = [flatten([key]) for key in keys]
     picks = _pick_each(entries, [selector for group in selectors for selector in group])
     claims: dict[Entry[T], int] = {}
     for number, group in enumerate(selectors):
@@ -82,13 +82,13 @@ def claim(
     return shares[:-1], shares[-1]
 
 
-def _flatten(selectors: Iterable[Any]) -> list[str]:
+def flatten(selectors: Iterable[Any]) -> list[str]:
     flat = []
     for selector in selectors:
         if isinstance(selector, str):
             flat.append(selector)
         elif isinstance(selector, list | tuple | set | frozenset):
-            flat += _flatten(selector)
+            flat += flatten(selector)
         else:
             raise SliceError(
                 f"a selector is a string, not a {type(selector).__name__}. Pass a region's name, "

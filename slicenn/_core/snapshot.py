@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slicenn._core.cells import Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.partition import REST, Partition
-from slicenn._core.selector import Entry, _flatten, select
+from slicenn._core.selector import Entry, flatten, select
 
 
 class Part(NamedTuple):
@@ -69,7 +69,7 @@ class Snapshot:
         A selector may use the model's present regions, or those it had at the snapshot.
         """
         moved = {} if selectors else self.moved()
-        for selector in _flatten(selectors):
+        for selector in flatten(selectors):
             moved |= {e.address: c for e, c in self._selected_changes(selector).items() if c}
         if moved:
             worst = sorted(moved.items(), key=lambda item: -item[1])

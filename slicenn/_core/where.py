@@ -12,7 +12,7 @@ import numpy as np
 from slicenn._core.cells import Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.index import as_array
-from slicenn._core.region import Region, _Indexed, as_region
+from slicenn._core.region import Indexed, Region, as_region
 
 _REMEDY = "Give a region such as at[:, :2], or a boolean array such as `mask != 0`."
 
@@ -45,7 +45,7 @@ def plain_key(where: Any, shape: Sequence[int]) -> tuple[int | slice, ...] | Non
     """
     if isinstance(where, slice):
         where = as_region(where)
-    if not isinstance(where, _Indexed):
+    if not isinstance(where, Indexed):
         return None
     after = () if where.after is None else where.after
     spare = len(shape) - len(where.before) - len(after)

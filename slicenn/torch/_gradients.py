@@ -10,7 +10,7 @@ from torch import Tensor
 from slicenn._core.errors import SliceError
 from slicenn._core.region import RegionLike
 from slicenn._core.where import check_broadcast, check_factor, plain_key, where_mask
-from slicenn.torch import _graph, _graph_internals, _internals
+from slicenn.torch import _graph, _internals
 from slicenn.torch._handle import Handle
 
 
@@ -66,7 +66,7 @@ def scale_gradient(x: Tensor, factor: float | Tensor, where: RegionLike | None =
         scale = torch.where(_mask(where, x.shape, x.device), scale, 1)
     if not torch.compiler.is_compiling():
         return _ScaleBothWays.apply(x, scale)
-    return _scale_untraced(x, scale) if _graph_internals.transforming() else _Scale.apply(x, scale)
+    return _scale_untraced(x, scale) if _internals.transforming() else _Scale.apply(x, scale)
 
 
 class Valve:
@@ -76,7 +76,7 @@ class Valve:
         self._shape, self._device = x.shape, x.device
         self._shut = False
         self._blocked: Tensor | None = None
-        self._replayed = _graph_internals.inside_function_forward()
+        self._replayed = _internals.inside_function_forward()
 
     def close(self, where: RegionLike | None = None) -> None:
         """Block the gradient: all of it, as `detach` would have, or by zeros where selected."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, listing
-from slicenn.torch import _graph_internals, _internals
+from slicenn.torch import _internals
 from slicenn.torch._distributed import is_sharded
 from slicenn.torch._handle import Handle
 from slicenn.torch._weights import entries
@@ -128,7 +128,7 @@ def keep_absent_gradients_absent(start: Node) -> None:
         node.metadata[_GUARDED] = True
         if _hides_a_graph(node):
             node.register_prehook(functools.partial(_refuse_absent, node.name()))
-        elif _graph_internals.is_custom(node):
+        elif _internals.is_custom(node):
             node.register_hook(_drop_if_absent)
         return True
 
@@ -217,7 +217,7 @@ def _runnable(outputs: Sequence[Tensor | None]) -> list[bool]:
     for node in _walk(output.grad_fn for output in outputs if output is not None):
         for source in _inputs(node):
             users.setdefault(source, []).append(node)
-        if node.name() in _ALWAYS_FAIL or not _graph_internals.saved_tensors_intact(node):
+        if node.name() in _ALWAYS_FAIL or not _internals.saved_tensors_intact(node):
             pending.append(node)
     failing = set()
     while pending:
@@ -235,7 +235,7 @@ def _hides_a_graph(node: Node) -> bool:
 
     Reentrant checkpoints, torch's and others', are known by name. Reversible layers keep modules.
     """
-    if not _graph_internals.is_custom(node):
+    if not _internals.is_custom(node):
         return False
     kept = _internals.tree_leaves(getattr(node, "__dict__", {}))
     return (

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slicenn._core import refusals
 from slicenn._core.errors import SliceError, about
 from slicenn._core.partition import Partition, normal_axis
 from slicenn.torch import _rebuild
@@ -83,7 +84,7 @@ def grow(
             after = weight.partition.grown(name, along, count)
             holders.source_for_growth(weight.leaves)
             if weight not in biases:
-                _check_resizable(weight, after, along)
+                check_resizable(weight, after, along)
             values = _initial(
                 weight, after, nn.init.zeros_ if weight in biases else init, dtype or weight.dtype
             )
@@ -102,23 +103,17 @@ def _is_output(place: Place, axis: int) -> bool:
     return axis == (0 if layer is None else layer.out_axis)
 
 
-def _check_resizable(weight: Weight, after: Partition, axis: int) -> None:
+def check_resizable(weight: Weight, after: Partition, axis: int) -> None:
     for module, name, _ in weight.places:
         kind = type(module).__name__
         if role(module) is None:
             stock = (c for c in type(module).__mro__ if c.__module__.startswith("torch.nn"))
             if next(c for c in stock if "_slicenn_made" not in vars(c)) not in _SIZELESS:
-                raise SliceError(
-                    f"a {kind}'s other tensors and sizes cannot follow. Build a larger {kind}, "
-                    f"and copy the values in."
-                )
+                raise refusals.cannot_follow(kind)
         elif name == "bias":
-            raise SliceError("a bias cannot grow without its weight. Give the layer's path.")
+            raise refusals.lone_bias()
         elif name == "weight" and (axis > 1 or getattr(module, "groups", 1) != 1):
-            raise SliceError(
-                "growing a kernel, or a grouped convolution, would change what the old entries "
-                f"compute. Build a larger {kind}, and copy the values in."
-            )
+            raise refusals.kernel_or_groups(kind)
         elif getattr(module, "sparse", False) and after.axis is None:
             raise SliceError("sparse gradients need regions along one axis only. Set sparse=False.")
 
@@ -145,14 +140,11 @@ def _initial(weight: Weight, after: Partition, init: Any, dtype: torch.dtype) ->
 
 
 def _filled(values: Tensor, init: Any) -> Tensor:
-    remedy = f"Give a tensor of shape {tuple(values.shape)}, or a function that fills one."
     try:
         init = init if isinstance(init, Tensor) else torch.as_tensor(init, dtype=values.dtype)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise SliceError(f"init is a {type(init).__name__}. {remedy}") from error
-    trailing = zip(init.shape[::-1], values.shape[::-1], strict=False)
-    if init.dim() > values.dim() or any(size not in (1, full) for size, full in trailing):
-        raise SliceError(f"init has shape {tuple(init.shape)}. {remedy}")
+        raise refusals.bad_init(f"is a {type(init).__name__}", tuple(values.shape)) from error
+    refusals.check_init_shape(tuple(init.shape), tuple(values.shape))
     return values.copy_(init)
 
 

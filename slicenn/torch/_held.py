@@ -110,7 +110,7 @@ def _check_growth(load: Load) -> None:
     is_bias = any(place.name == "bias" and role(place.module) for place in weight.places)
     for step in load.steps:
         if step.axis is not None and not is_bias:
-            _growth._check_resizable(weight, step.after, step.axis)
+            _growth.check_resizable(weight, step.after, step.axis)
         if step.after.axis is None and any(
             isinstance(p.module, nn.Embedding | nn.EmbeddingBag) and p.module.sparse
             for p in weight.places

@@ -1,10 +1,11 @@
-"""Every call into torch's private API. `tests/torch/test_internals.py` pins each one.
+"""Every call into torch's private API. `tests/torch/test_internals.py` says what pins each.
 
 The one exception is `Owner`, which overrides `nn.Module`'s underscored extension points.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -30,7 +32,7 @@ def tracing() -> bool:
     """Whether a compiler or transform is recording, so that only ordinary operations will do."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or transforming()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
@@ -140,3 +142,51 @@ def refresh_flat_weights(layer: nn.RNNBase) -> None:
 def sampled_products(a: Tensor, b: Tensor, rows: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
     """`(a[rows] * b[columns]).sum(1)` without the gathers. Row `r` begins at `starts[r]`."""
     return torch.ops.aten._embedding_bag_per_sample_weights_backward(a, b, columns, starts, rows, 0)
+
+
+def is_custom(node: Any) -> bool:
+    """Whether the node comes from an `autograd.Function`, written in Python or C++."""
+    return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+
+
+def inside_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, as a reentrant checkpoint's does.
+
+    Unlike `no_grad`, that turns forward-mode gradients off too.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def transforming() -> bool:
+    """Whether `vmap` or another `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def saved_tensors_intact(node: Any) -> bool:
+    """Whether what the node saved is neither freed nor overwritten since. It runs no hook.
+
+    Reading a saved tensor makes the same checks as the backward pass. One that has an unpack hook
+    is not read, and need not be: freeing it removes the hook, and torch checks no version for it.
+    """
+    try:
+        if isinstance(node, BackwardCFunction):
+            raw, cls = node._raw_saved_tensors, node._forward_cls  # type: ignore[attr-defined]
+            if _unhooked(raw) and not getattr(cls, "clear_saved_tensors_on_access", False):
+                _ = node.saved_tensors
+        else:
+            for name in _saved_names(node.__class__):
+                if _unhooked(getattr(node, f"_raw{name}")):
+                    getattr(node, name)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _unhooked(raw: Any) -> bool:
+    listed = raw if isinstance(raw, tuple) else [raw]
+    return all(saved is None or saved.unpack_hook is None for saved in listed)
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]

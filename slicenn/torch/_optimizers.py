@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from slicenn._core import refusals
 from slicenn._core.errors import SliceError
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
-
-_WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
 
 
 class Holders:
@@ -25,10 +24,7 @@ class Holders:
         self.optimizers: list[Any] = list({id(o): o for o in listed}.values())
         for optimizer in self.optimizers:
             if not hasattr(optimizer, "param_groups"):
-                raise SliceError(
-                    f"optimizer= takes an optimizer or a list of them, not a "
-                    f"{type(optimizer).__name__}."
-                )
+                raise refusals.not_an_optimizer(optimizer)
         self._groups = [
             {id(p): group for group in o.param_groups for p in group["params"]}
             for o in self.optimizers
@@ -43,15 +39,12 @@ class Holders:
             state = optimizer.state.get(leaf, {})
             odd = [k for k, v in state.items() if not _per_element(v, leaf) and not _shared(v)]
             if odd or isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS):
-                raise SliceError(
-                    f"{type(optimizer).__name__}'s state is not kept element by element, so it "
-                    f"cannot be divided or joined. {_WITHOUT}"
-                )
+                raise refusals.indivisible_state(optimizer)
 
     def check_joinable(self, leaves: Sequence[Tensor]) -> None:
         homes = [[id(group) for _, group in self._holding(leaf)] for leaf in leaves]
         if any(home != homes[0] for home in homes):
-            raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
+            raise refusals.groups_differ()
         for leaf in leaves:
             self.check_divisible(leaf)
         for optimizer, _ in self._holding(leaves[0]):
@@ -60,7 +53,7 @@ class Holders:
                 {k: float(v) for k, v in s.items() if _shared(v) and v is not None} for s in states
             ]
             if any(count != counts[0] for count in counts):
-                raise SliceError(f"its leaves have different step counts. {_WITHOUT}")
+                raise refusals.steps_differ()
 
     def source_for_growth(self, leaves: Sequence[Tensor]) -> int:
         """The number of the leaf whose group a grown region joins."""

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from slicenn._core import refusals
+
 Noted = tuple[weakref.ref[Tensor], str]  # a parameter, and its weight's path
 
 # Parameters that left their model but are still alive, by id.
@@ -55,9 +57,4 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     stale = [_replaced[key][1] for key in held if key in _replaced]
     stale += [path for leaf, path in expected if leaf() is not None and id(leaf()) not in held]
     if stale:
-        warnings.warn(
-            f"{min(stale)}: this optimizer was built before a split, grow or merge of that weight, "
-            "and does not train its new leaves. Pass optimizer= to that call, or build the "
-            "optimizer after it.",
-            stacklevel=3,
-        )
+        warnings.warn(refusals.stale_optimizer(min(stale)), stacklevel=3)

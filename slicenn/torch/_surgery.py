@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from slicenn._core import refusals
 from slicenn._core.errors import SliceError, about
 from slicenn._core.partition import Partition
 from slicenn._core.region import RegionLike, Resolved
-from slicenn._core.selector import Entry, matches, select
+from slicenn._core.targets import beneath
 from slicenn.torch import _rebuild
 from slicenn.torch._optimizers import Holders, Optimizers
 from slicenn.torch._owner import Owner, release, slots
 from slicenn.torch._roles import role
-from slicenn.torch._targets import Survey, check_path
+from slicenn.torch._targets import Survey
 from slicenn.torch._weights import Place, Weight, modules
 
 
@@ -83,10 +84,7 @@ def _plan_split(
         after = planned[weight] = planned.get(weight, before).carved(regions)
         for name, leaf in zip(before.names, weight.leaves, strict=True):
             if name in regions and dtype not in (None, leaf.dtype):
-                raise SliceError(
-                    f"region {name!r} is already stored as {leaf.dtype}. To change that, "
-                    "merge() first."
-                )
+                raise refusals.already_stored(name, leaf.dtype)
         if after.axis is None and any(
             isinstance(p.module, nn.Embedding | nn.EmbeddingBag) and p.module.sparse
             for p in weight.places
@@ -125,10 +123,7 @@ def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
         == (weight_dtype.is_floating_point, weight_dtype.is_complex)
         and dtype.itemsize > weight_dtype.itemsize
     ):
-        raise SliceError(
-            f"dtype={dtype!r} is narrower than the weight's {weight_dtype}, or of another kind, so "
-            "values would change. Give a wider torch dtype, or none."
-        )
+        raise refusals.narrow_dtype(dtype, weight_dtype, "torch")
 
 
 def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = None) -> None:
@@ -152,12 +147,8 @@ def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = 
     survey, holders = Survey(model), Holders(optimizer)
     chosen = survey.weights
     if path is not None:
-        check_path(path)
-        listed = [Entry(tuple(p.path for p in w.places), None, w) for w in survey.weights]
-        chosen = [entry.value for entry in select(listed, [path])]
-        layers = [w for w in chosen if any(matches(p.module_path, path) for p in w.places)]
-        chosen += [bias for weight in layers for _, bias in survey.biases(weight)]
-    merging = [weight for weight in dict.fromkeys(chosen) if weight.layout is not None]
+        chosen = beneath(survey.weights, path, lambda w: [bias for _, bias in survey.biases(w)])
+    merging = [weight for weight in chosen if weight.layout is not None]
     survey.check_changeable(merging)
     for weight in merging:
         with about(weight.path):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from slicenn._core.errors import SliceError, about, listing, suggest
-from slicenn._core.selector import join, matches
+from slicenn._core.targets import named, no_match
 from slicenn.torch import _internals
 from slicenn.torch._distributed import check_unwrapped, is_sharded
 from slicenn.torch._roles import role
@@ -33,14 +33,7 @@ class Survey:
 
     def targets(self, path: str) -> list[Target]:
         """The weights that `path` names: parameters, or those of layers that have a role."""
-        check_path(path)
-        found = []
-        for weight in self.weights:
-            layers = [p for p in weight.places if matches(p.module_path, path) and role(p.module)]
-            if any(place.name == "weight" for place in layers):
-                found.append(Target(weight, True))
-            elif not layers and any(matches(place.path, path) for place in weight.places):
-                found.append(Target(weight, False))
+        found = [Target(*match) for match in named(self.weights, path, role)]
         if not found:
             raise self._no_match(path)
         return found
@@ -76,33 +69,14 @@ class Survey:
         _check_owners(changing)
 
     def _no_match(self, path: str) -> SliceError:
-        paths = [place.path for weight in self.weights for place in weight.places]
-        for module_path, module in modules(self.model):
-            own, _, name = path.rpartition(".")
-            if module_path == own and isinstance(getattr(module, name, None), torch.Tensor):
-                return SliceError(
-                    f"{path}: it is a buffer or a computed tensor (as under weight_norm, pruning "
-                    f"or quantization), not a parameter. {suggest(path, paths)}"
-                )
-            if module_path == path:
-                inside = [p for p in paths if p.startswith(join(path, "*")[:-1])]
-                return SliceError(
-                    f"{path!r} is a {type(module).__name__}, which is not a linear, convolution or "
-                    f"embedding layer with a plain weight. Name a parameter. "
-                    f"{suggest(join(path, 'weight'), inside)}"
-                )
-        layers = [p.module_path for w in self.weights for p in w.places if role(p.module)]
-        return SliceError(
-            f"{path!r} matches no parameter or layer. {suggest(path, layers + paths)}"
-        )
-
-
-def check_path(path: Any) -> None:
-    if not isinstance(path, str):
-        raise SliceError(
-            f"a path is a dotted string, not a {type(path).__name__}. Pass a name from "
-            "model.named_modules() or model.named_parameters()."
-        )
+        by_path, (own, _, name) = dict(modules(self.model)), path.rpartition(".")
+        if isinstance(getattr(by_path.get(own), name, None), torch.Tensor):
+            paths = [place.path for weight in self.weights for place in weight.places]
+            return SliceError(
+                f"{path}: it is a buffer or a computed tensor (as under weight_norm, pruning or "
+                f"quantization), not a parameter. {suggest(path, paths)}"
+            )
+        return no_match(self.weights, path, role, by_path)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from slicenn.torch import _graph_internals
+from slicenn.torch import _internals
 
 
 def runs(output):
@@ -151,9 +151,9 @@ def test_a_walked_graph_is_freed_with_its_output():
 
 
 def test_many_outputs_share_one_walk(monkeypatch):
-    visits, intact = [], _graph_internals.saved_tensors_intact
+    visits, intact = [], _internals.saved_tensors_intact
     monkeypatch.setattr(
-        _graph_internals, "saved_tensors_intact", lambda node: visits.append(1) or intact(node)
+        _internals, "saved_tensors_intact", lambda node: visits.append(1) or intact(node)
     )
     outputs = [torch.ones((), requires_grad=True)]
     for _ in range(200):

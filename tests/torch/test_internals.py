@@ -1,6 +1,7 @@
 """Pins what slicenn assumes of torch's private API, so that an upgrade fails here first.
 
 `is_running`, `checkpoint_options` and `distributing` need two ranks: see `tests/distributed`.
+`test_graph.py` and `test_gradients.py` pin the functions that read autograd graphs.
 """
 
 import torch
