@@ -51,15 +51,7 @@ class EmbeddingForward(_Embedding, nn.Embedding):
 
 
 class _QuantizedLinearForward(_Linear, nn.QuantizedLinear):
-    def _extra_repr(self) -> str:  # the stock one reads the packed weight
-        parts = _parts(self)
-        if parts is None:
-            return super()._extra_repr()
-        outputs, inputs = parts.layout.partition.shape
-        return (
-            f"input_dims={inputs}, output_dims={outputs}, bias={'bias' in self}, "
-            f"group_size={self.group_size}, bits={self.bits}, mode={self.mode}"
-        )
+    pass
 
 
 class _QuantizedEmbeddingForward(_Embedding, nn.QuantizedEmbedding):

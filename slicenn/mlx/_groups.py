@@ -74,7 +74,7 @@ class Grouped(Optimizer):
         self._inners = list({id(inner): inner for inner in inners}.values())
         self._members: dict[str, Member] = {}  # by each key in the flattened parameters
         # One lasting dict, so that a compiled step which captured it sees every later change.
-        self._state = {"groups": [inner.state for inner in self._inners]}
+        self._state: dict[str, Any] = {"groups": []}
 
     def member(self, leaf: Leaf) -> Member | None:
         return self._members.get(leaf.paths[0])
@@ -142,6 +142,7 @@ class Grouped(Optimizer):
 
     @property
     def state(self) -> dict[str, Any]:
+        self._state["groups"][:] = [inner.state for inner in self._inners]
         return self._state
 
     @state.setter

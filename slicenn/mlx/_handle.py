@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -60,10 +60,7 @@ class Handle(_Watched):
     def __init__(self, owner: nn.Module, name: str) -> None:
         parts = layouts(owner)[name].read(owner)
         if parts.packed is not None:
-            raise SliceError(
-                f"{parts.layout.path}: it is partly packed and partly floats, so it has no single "
-                "array. Call the layer, or merge() with requantize=True or False first."
-            )
+            raise _no_single_array(parts)
         super().__init__(assemble(parts))
         self._owner, self._name = weakref.ref(owner), name
         self._parts = parts
@@ -99,3 +96,34 @@ class _Transposed(_Watched):
 
     def __rmatmul__(self, x: mx.array) -> mx.array:
         return mx.matmul(x, self) if self._parts is None else linear(x, self._parts)
+
+
+class Outline:
+    """The `weight` attribute of a split quantized layer: the sizes that mlx-lm reads, no values."""
+
+    def __init__(self, parts: Parts) -> None:
+        assert parts.packed is not None
+        packed = parts.packed.arrays["weight"]
+        self._parts, self.dtype, self.ndim = parts, packed.dtype, packed.ndim
+        self.shape = (parts.layout.partition.shape[0], packed.shape[1])
+        self.size = self.shape[0] * self.shape[1]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _no_single_array(self._parts)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _no_single_array(self._parts)
+
+    __getitem__ = __setitem__ = __array__ = __mlx_array__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"<{_no_single_array(self._parts)}>"
+
+
+def _no_single_array(parts: Parts) -> SliceError:
+    return SliceError(
+        f"{parts.layout.path}: it is partly packed and partly floats, so it has no single array. "
+        "Call the layer, or merge() with requantize=True or False first."
+    )

@@ -52,14 +52,15 @@ def _product(x: mx.array, parts: Parts) -> mx.array:
     if plan.joint is not None:
         return plan.joint([x @ bundle(parts, term.leaves, dtype).T for term in plan.terms], -1)
     out = None
-    for term in plan.terms:
+    for term in reversed(plan.terms):  # `rest` comes last, and adds to the others as it multiplies
         block, name = bundle(parts, term.leaves, dtype), partition.names[term.leaves[0]]
         if partition.holed and name in partition.carved_names:
             block = block - parts.leaves[0][indices(layout)[name]]
-        share = x[..., term.inputs] @ block.T
+        inputs = x[..., term.inputs]
         if term.outputs is None:
-            out = share if out is None else out + share
+            out = inputs @ block.T if out is None else mx.addmm(out, inputs, block.T)
         else:
+            share = inputs @ block.T
             out = mx.zeros((*x.shape[:-1], partition.shape[0]), share.dtype) if out is None else out
             out[..., term.outputs] = out[..., term.outputs] + share
     assert out is not None

@@ -21,7 +21,7 @@ from slicenn._core.partition import REST
 from slicenn.mlx._assemble import divide
 from slicenn.mlx._flags import set_flags, stop_watching
 from slicenn.mlx._forwards import forward_class
-from slicenn.mlx._handle import Handle
+from slicenn.mlx._handle import Handle, Outline
 from slicenn.mlx._layout import Layout, checksum, dtype_name, layouts
 from slicenn.mlx._packed import QUANTIZED, Packed, check_whole_rows
 from slicenn.mlx._routes import Route, dotted, fetch, store
@@ -42,6 +42,8 @@ class Owner(nn.Module):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __getattr__(self, key: str) -> Any:
+        if key in layouts(self) and layouts(self)[key].quantized:
+            return Outline(layouts(self)[key].read(self))
         if any(
             len(layout.route) > 1 and layout.route[0] == key for layout in layouts(self).values()
         ):
@@ -60,7 +62,12 @@ class Owner(nn.Module):
             return self._slicenn_assign(key, value)
         if old is not None and layout is not None:
             raise _would_discard(layout)
-        if old is not None and ":" in key and getattr(value, "shape", None) != old.shape:
+        # mlx-lm's `save` frees each parameter by putting an empty array in its place.
+        if (
+            old is not None
+            and ":" in key
+            and getattr(value, "shape", None) not in (old.shape, (0,))
+        ):
             raise SliceError(  # `update` checks no shape, and a wrong one could broadcast
                 f"{key}: this leaf has shape {old.shape}, and cannot take "
                 f"{getattr(value, 'shape', type(value).__name__)}. Give it an array of its "

@@ -37,13 +37,13 @@ class Packed(NamedTuple):
 
     def rows(self, index: Any) -> mx.array:
         """Some rows, as floats."""
-        picked = {key: array[index] for key, array in self.arrays.items()}
-        return mx.dequantize(picked.pop("weight"), **(picked | self.options))
+        named: dict[str, Any] = {key: array[index] for key, array in self.arrays.items()}
+        return mx.dequantize(named.pop("weight"), **named, **self.options)
 
     def times(self, x: mx.array) -> mx.array:
         """`x @ matrix.T`."""
-        named = self.arrays | self.options
-        return mx.quantized_matmul(x, named.pop("weight"), transpose=True, **named)
+        named: dict[str, Any] = dict(self.arrays)
+        return mx.quantized_matmul(x, named.pop("weight"), **named, **self.options)
 
     def pack(self, rows: mx.array) -> dict[str, mx.array]:
         """Other rows, packed as these are."""

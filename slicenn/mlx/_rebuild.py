@@ -85,12 +85,12 @@ def join(weight: Weight, requantize: bool | None, holders: Holders) -> None:
 
 def dequantized(module: nn.Module) -> None:
     """Make a quantized layer, whose weight is floats by now, the stock layer of floats."""
+    set_flags(module, COMPANIONS)
     release(module)
     for key in COMPANIONS:
         module.pop(key, None)
     for attribute in ("group_size", "bits", "mode", "num_embeddings", "dims", "biases"):
         vars(module).pop(attribute, None)
-    set_flags(module, COMPANIONS)
     module.__class__ = nn.Linear if isinstance(module, nn.QuantizedLinear) else nn.Embedding
 
 

@@ -126,5 +126,6 @@ def _settings(holder: Any) -> Iterator[dict[Any, Any]]:
         holder = vars(holder)
     if isinstance(holder, dict):
         yield holder
-        for value in list(holder.values()):
-            yield from _settings(value)
+        for name, value in list(holder.items()):
+            if not str(name).startswith("_"):
+                yield from _settings(value)

@@ -10,6 +10,8 @@ import slicenn.mlx as snn
 from slicenn.mlx import at
 from tests.mlx.helpers import random
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 SIZE = 512
 WEIGHT = SIZE * SIZE * 4
 X, IDS = random(2, SIZE), mx.array([3, SIZE - 1])

@@ -1,5 +1,8 @@
 """Tokens in mlx-lm's models."""
 
+import copy
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -10,7 +13,7 @@ import torch
 from mlx_lm.models import gpt2, phi
 from mlx_lm.tuner.trainer import TrainingArgs, train
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from mlx_lm.utils import save
+from mlx_lm.utils import dequantize_model, get_total_parameters, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import slicenn.hf
@@ -168,7 +171,35 @@ def test_beside_lora(folders):
         lm.add_tokens(model, tokenizer, ["<four>"], name="more")
 
 
-def test_the_trainer_teaches_a_token_and_generation_prints_it(folders, tmp_path):
+def test_mlx_lm_can_count_a_split_quantized_model_but_not_drop_its_rows(folders):
+    model, tokenizer = mlx_lm.load(folders["untied"])
+    nn.quantize(model)
+    before = get_total_parameters(model)
+    lm.split_tokens(model, [3])
+    lm.add_tokens(model, tokenizer, TOKENS)
+    assert get_total_parameters(model) == before + 2 * 3 * 64
+    with pytest.raises((SliceError, TypeError), match=r"partly packed|Outline"):
+        dequantize_model(model)
+
+
+def test_a_model_that_mlx_lm_saved_unmerged_is_refused_but_not_lost(folders, tmp_path):
+    model, tokenizer = trained_in_mlx(folders["untied"])
+    expected = logits(model, tokenizer)
+    save(
+        tmp_path,
+        folders["untied"],
+        model,
+        tokenizer,
+        mlx_lm.utils.load_config(Path(folders["untied"])),
+    )
+    with pytest.raises(SliceError, match="Split the model as it was when saved"):
+        mlx_lm.load(str(tmp_path))
+    model, tokenizer = mlx_lm.load(folders["untied"])
+    lm.add_tokens(model, tokenizer, TOKENS)
+    assert_close(logits(model.load_weights(tmp_path / "model.safetensors"), tokenizer), expected, 0)
+
+
+def test_the_trainer_teaches_a_token_and_generation_prints_it(uncompiled, folders, tmp_path):
     model, tokenizer = mlx_lm.load(folders["untied"])
     nn.quantize(model)
     lm.add_tokens(model, tokenizer, TOKENS)
@@ -178,6 +209,20 @@ def test_the_trainer_teaches_a_token_and_generation_prints_it(folders, tmp_path)
     train(model, snn.optimizer(model, {"new": optim.Adam(0.02)}), data, args=args)
     assert set(before.moved()) == set(snn.leaves(model, "new"))
     assert mlx_lm.generate(model, tokenizer, "ab", max_tokens=2) == "<two><one>"
+
+
+def test_the_trainers_compiled_step_on_packed_rows(tmp_path):
+    model = MLX.model(
+        lambda m, ids: m.embed_tokens.as_linear(m.embed_tokens(ids)),
+        embed_tokens=nn.QuantizedEmbedding(8, 64),
+    )
+    lm.split_tokens(model, [5, 2])
+    twin, ids = copy.deepcopy(model), [1, 5, 2, 7]
+    args = TrainingArgs(batch_size=1, iters=3, max_seq_length=4, adapter_file=tmp_path / "a")
+    train(model, snn.optimizer(model, {"tokens": optim.SGD(0.5)}), [(ids, 0)], args=args)
+    x, y = mx.array(ids[:-1]), mx.array(ids[1:])
+    MLX.train(twin, optim.SGD(0.5), lambda m: nn.losses.cross_entropy(m(x), y).mean(), 3)
+    close(snn.leaf(model, "tokens"), snn.leaf(twin, "tokens"))
 
 
 @pytest.mark.parametrize("requantize", [None, False, True])

@@ -28,7 +28,7 @@ def trained(table):
     expected = unpacked(table)
     snn.split(table, "", {"rows": [5, 2]}, dtype=mx.float32)
     snn.grow(table, "", 2, dtype=mx.float32)
-    stepper(table, optim.Adam(0.1), lambda m: (m.as_linear(m(IDS)) ** 2).sum(), compiled=True)()
+    stepper(table, optim.Adam(0.1), lambda m: (m.as_linear(m(IDS)) ** 2).sum())()
     expected[[5, 2]] = snn.leaf(table, "rows")
     return mx.concatenate([expected, snn.leaf(table, "new").astype(expected.dtype)])
 
@@ -109,7 +109,9 @@ def test_packed_rows_never_wake(table):
         ("weight: .* must be whole rows", lambda t, _: snn.split(t, "", {"left": at[:-1, :32]})),
         ("weight: .* must be whole rows", lambda t, _: snn.grow(t, "", 64, name="more", axis=1)),
         ("scales: it is part of how", lambda t, _: snn.split(t, "scales", {"top": at[0]})),
-        ("weight: it is partly packed", lambda t, _: t.weight),
+        ("weight: it is partly packed", lambda t, _: t.weight.T),
+        ("weight: it is partly packed", lambda t, _: t.weight[0]),
+        ("weight: it is partly packed", lambda t, _: t.update({"weight": None}, strict=False)),
         ("weight:rest: .* no packed rows", lambda t, file: snn.save_regions(t, file, "*")),
     ],
 )
