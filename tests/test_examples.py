@@ -116,8 +116,9 @@ def test_muon_qkv(run):
     assert last < first / 5
 
 
-def test_columns_or_lora(run, tiny_model):
-    out = run("columns_or_lora", "--model", tiny_model, "--steps", 4)
+def test_columns_or_lora(run, tiny_model, tmp_path):
+    (tmp_path / "text.txt").write_text("One fish swims, and two birds sing. " * 200)
+    out = run("columns_or_lora", "--model", tiny_model, "--text", "text.txt", "--steps", 4)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()[-2:]]
     assert [row[0] for row in rows] == ["columns", "LoRA"]
     assert rows[0][2] == rows[1][2]  # as many parameters

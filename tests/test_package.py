@@ -33,7 +33,7 @@ def test_every_torch_name_is_offered_at_the_top():
     [
         ("transformers", "import slicenn.hf", "hf"),
         ("mlx", "import slicenn.mlx", "mlx"),
-        ("mlx_lm", "import slicenn.mlx.lm", "mlx"),
+        ("mlx", "import slicenn.mlx.lm", "mlx"),
     ],
 )
 def test_missing_extra_is_named(absent, use, extra):

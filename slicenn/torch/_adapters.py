@@ -48,9 +48,13 @@ def warn_if_left_out(owner: Any) -> None:
             )
 
 
-def is_comparing_ties() -> bool:
-    """PEFT's `merge_and_unload` compares the embedding's and head's `data_ptr`, and reads none."""
-    return "peft" in sys.modules and _called_from("_unload_and_optionally_merge")
+def only_inspects_pointer() -> bool:
+    """Whether the caller of `data_ptr` is known to read no memory there.
+
+    PEFT's `merge_and_unload` compares the embedding's with the head's. On older torch,
+    transformers checks the alignment of fused experts.
+    """
+    return _called_from("_unload_and_optionally_merge") or _called_from("_can_use_grouped_mm")
 
 
 def is_resizing() -> bool:

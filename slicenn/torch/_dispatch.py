@@ -67,7 +67,7 @@ def run(cls: type[Handle], func: Any, args: Any, kwargs: Any) -> Any:
         with _internals.without_torch_function():
             return func(*args, **kwargs)
     handles = [a for a in _internals.tree_leaves((args, kwargs)) if isinstance(a, cls)]
-    if func is Tensor.data_ptr and _adapters.is_comparing_ties():
+    if func is Tensor.data_ptr and _adapters.only_inspects_pointer():
         return handles[0].source.leaves[0].data_ptr()
     if func in _REFUSED:
         raise handles[0].source.refusal(_REFUSED[func])

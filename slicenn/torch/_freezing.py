@@ -9,6 +9,7 @@ from torch import nn
 from slicenn._core.errors import SliceError
 from slicenn._core.selector import Entry, select, select_one, select_some
 from slicenn.torch._distributed import check_flags
+from slicenn.torch._internals import recheck_when_compiled
 from slicenn.torch._weights import Leaf, entries
 
 
@@ -91,3 +92,5 @@ def set_trainable(
     for entry in frozen:
         entry.value.parameter.requires_grad = False
         entry.value.parameter.grad = None
+    for module in {place.module for e in (*train, *frozen) for place in e.value.weight.places}:
+        recheck_when_compiled(module)

@@ -116,6 +116,13 @@ def set_own_parameters(module: nn.Module, table: Any) -> None:
     module.__dict__["_parameters"] = table
 
 
+def recheck_when_compiled(module: nn.Module) -> None:
+    """Older compilers check `requires_grad` again only once the parameter table has changed."""
+    items = list(module._parameters.items())
+    module._parameters.clear()
+    module._parameters.update(items)
+
+
 def holds_parameters(attributes: dict[str, Any], table: object) -> bool:
     """Whether `attributes` is the `__dict__` of a module whose parameter table is `table`."""
     return attributes.get("_parameters") is table
@@ -168,25 +175,52 @@ def saved_tensors_intact(node: Any) -> bool:
     Reading a saved tensor makes the same checks as the backward pass. One that has an unpack hook
     is not read, and need not be: freeing it removes the hook, and torch checks no version for it.
     """
+    if not isinstance(node, BackwardCFunction):
+        names = _saved_names(node.__class__)
+    elif getattr(node._forward_cls, "clear_saved_tensors_on_access", False):  # type: ignore[attr-defined]
+        return _readable(node, "_raw_saved_tensors")
+    else:
+        names = {"saved_tensors": "_raw_saved_tensors"}
+    return all(_readable(node, raw) and _readable(node, name, raw) for name, raw in names.items())
+
+
+def _readable(node: Any, name: str, unless_hooked: str | None = None) -> bool:
     try:
-        if isinstance(node, BackwardCFunction):
-            raw, cls = node._raw_saved_tensors, node._forward_cls  # type: ignore[attr-defined]
-            if _unhooked(raw) and not getattr(cls, "clear_saved_tensors_on_access", False):
-                _ = node.saved_tensors
+        if unless_hooked is None:
+            getattr(node, name)
+        elif not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+            _read_up_to_a_hook(node, name)
         else:
-            for name in _saved_names(node.__class__):
-                if _unhooked(getattr(node, f"_raw{name}")):
-                    getattr(node, name)
+            raw = getattr(node, unless_hooked)
+            listed = raw if isinstance(raw, tuple) else [raw]
+            if all(saved is None or saved.unpack_hook is None for saved in listed):
+                getattr(node, name)
     except RuntimeError:
         return False
     return True
 
 
-def _unhooked(raw: Any) -> bool:
-    listed = raw if isinstance(raw, tuple) else [raw]
-    return all(saved is None or saved.unpack_hook is None for saved in listed)
+class _Hooked(Exception):
+    pass
+
+
+def _read_up_to_a_hook(node: Any, name: str) -> None:
+    """Older torch does not show a saved tensor's hook, so stop the read as it enters Python."""
+
+    def stop(*_: Any) -> None:
+        raise _Hooked
+
+    tracer = sys.gettrace()
+    sys.settrace(stop)
+    try:
+        getattr(node, name)
+    except _Hooked:
+        pass
+    finally:
+        sys.settrace(tracer)
 
 
 @functools.cache
-def _saved_names(kind: Any) -> list[str]:
-    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+def _saved_names(kind: Any) -> dict[str, str]:
+    """The attributes that unpack a node's saved tensors, each with the one that does not."""
+    return {name.removeprefix("_raw"): name for name in dir(kind) if name.startswith("_raw_saved_")}

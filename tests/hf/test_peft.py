@@ -67,6 +67,9 @@ def test_the_token_rows_of_a_lora_adapter_import(name, indices, tmp_path):
         assert not torch.equal(model.state_dict()[key], tiny(name).state_dict()[key])
 
 
+@pytest.mark.xfail(
+    peft.__version__ < "0.22", reason="PEFT leaves out the bias of a head that it adapts"
+)
 def test_a_head_with_a_frozen_bias_exports(tmp_path):
     model = tiny("bert")
     hf.split_tokens(model, [9, 4])

@@ -75,10 +75,9 @@ def test_each_region_has_its_rate(tmp_path):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_changes_nothing(reentrant, tmp_path):
     models = [with_tokens("llama"), with_tokens("llama")]
-    recomputed = {
-        "activation_checkpointing": True,
-        "activation_checkpointing_kwargs": {"use_reentrant": reentrant},
-    }
+    renamed = hasattr(TrainingArguments, "activation_checkpointing")
+    option = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    recomputed = {option: True, f"{option}_kwargs": {"use_reentrant": reentrant}}
     for model, options in zip(models, ({}, recomputed), strict=True):
         snn.train_only(model, "new")
         trainer_for(model, tmp_path, save_strategy="no", **options).train()

@@ -148,7 +148,11 @@ def test_a_refusal_changes_neither_model_nor_tokenizer(folders, message, call):
     before = MLX.everything(model)
     with pytest.raises(SliceError, match=message):
         call(model, tokenizer)
-    assert (MLX.everything(model), len(tokenizer), model.args.vocab_size) == (before, 257, 257)
+    assert (MLX.everything(model), len(tokenizer.get_vocab()), model.args.vocab_size) == (
+        before,
+        257,
+        257,
+    )
 
 
 def test_a_head_under_an_unknown_name_is_not_left_behind():

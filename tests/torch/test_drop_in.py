@@ -249,6 +249,7 @@ def test_compiled_model_follows_a_later_freeze_and_split(model, stock):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.9's own loader
 def test_export_with_a_dynamic_batch(model, stock, strict, tmp_path):
     shapes = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(model, (IDS,), dynamic_shapes=shapes, strict=strict)

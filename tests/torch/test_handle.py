@@ -167,7 +167,6 @@ REFUSED = {
     "data_ptr": lambda m: m.weight.data.data_ptr(),
     "hook": lambda m: m.weight.register_hook(print),
     "autograd.grad": lambda m: torch.autograd.grad(m(X).sum(), m.weight, allow_unused=True),
-    "backward inputs": lambda m: m(X).sum().backward(inputs=[m.weight]),
     "new parameter on its data": lambda m: nn.Parameter(m.weight.data),
     "reentrant checkpoint": lambda m: checkpoint(
         torch.sum, m.weight, use_reentrant=True
@@ -192,6 +191,12 @@ def test_what_cannot_work_raises(pair, misuse):
     with pytest.raises(SliceError, match="weight: "):
         misuse(pair[0])
     assert state(pair[0]) == before
+
+
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="torch shows these inputs to no override")
+def test_naming_it_among_the_inputs_of_backward_raises(pair):
+    with pytest.raises(SliceError, match="no gradient arrives"):
+        pair[0](X).sum().backward(inputs=[pair[0].weight])
 
 
 def test_numpy_array_is_read_only(pair):

@@ -1,0 +1,55 @@
+"""Programs keep working: every public name and signature is pinned in `public_api.txt`."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from slicenn._core.pattern import Pattern
+from slicenn._core.report import Row, Summary
+from slicenn._core.snapshot import Snapshot
+from slicenn.torch._gradients import Valve
+
+PACKAGES = ["slicenn.torch", "slicenn.hf", "slicenn.mlx", "slicenn.mlx.lm"]
+RETURNED = [Pattern, Snapshot, Summary, Valve]  # users hold these, but never construct them
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    return re.sub(r" at 0x\w+", "", text)
+
+
+def members(prefix, cls):
+    for name, member in vars(cls).items():
+        if not name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
+            arguments = "" if isinstance(member, property) else signature(getattr(cls, name))
+            yield f"{prefix}.{name}{arguments}"
+
+
+def public_api():
+    for package in PACKAGES:
+        module = importlib.import_module(package)
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{package}.{name}"
+            if inspect.isclass(value):
+                yield path + (signature(value) if "__init__" in vars(value) else "")
+                yield from members(path, value)
+            else:
+                yield path + (signature(value) if callable(value) else "")
+    for cls in RETURNED:
+        yield from members(cls.__name__, cls)
+    yield from (f"Row.{field.name}" for field in dataclasses.fields(Row))
+
+
+def test_public_api_is_as_pinned():
+    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_packages_show_nothing_else():
+    for package in PACKAGES:
+        module = importlib.import_module(package)
+        shown = {name for name in vars(module) if not name.startswith("_")}
+        assert shown - {"lm"} == set(module.__all__)
