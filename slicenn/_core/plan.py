@@ -76,6 +76,18 @@ def stitch_plan(axes: Sequence[Axis]) -> Stitch:
     return Stitch(tuple((len(a),) for a in axes), tuple((i, 0) for i in range(len(axes))), gather)
 
 
+def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None:
+    """For parts that share out an axis in short runs: one reordering that makes each a range.
+
+    Returns the reordering, its inverse and the ranges; or None if the parts need no gather.
+    """
+    if all(isinstance(axis, range) or long_runs(axis) for axis in axes):
+        return None
+    order = np.concatenate([as_indices(axis) for axis in axes])
+    ends = np.cumsum([len(axis) for axis in axes]).tolist()
+    return order, np.argsort(order), [range(e - len(a), e) for a, e in zip(axes, ends, strict=True)]
+
+
 def leaf_axes(partition: Partition) -> list[Axis]:
     """Each leaf's positions along `partition.axis`."""
     assert partition.axis is not None

@@ -15,6 +15,8 @@ from slicenn._core.plan import product_plan
 from slicenn.mlx._assemble import Joint, Span, assemble, indices, span
 from slicenn.mlx._layout import Parts
 
+_THIN = 128  # rows; transposing the product of a wider block would cost more than it saves
+
 
 class _Term(NamedTuple):
     leaves: tuple[int, ...]
@@ -25,6 +27,8 @@ class _Term(NamedTuple):
 class _Plan(NamedTuple):
     terms: list[_Term]
     joint: Joint | None  # joins the products, if the leaves are whole rows
+    cuts: list[int] | None  # where to split the input, if the leaves are runs of whole columns
+    places: list[int]  # each term's piece of that split
 
 
 def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
@@ -50,13 +54,13 @@ def _product(x: mx.array, parts: Parts) -> mx.array:
     if plan is None:
         return x @ assemble(parts).T
     if plan.joint is not None:
-        return plan.joint([x @ bundle(parts, term.leaves, dtype).T for term in plan.terms], -1)
+        return plan.joint([_times(x, bundle(parts, t.leaves, dtype)) for t in plan.terms], -1)
     out = None
-    for term in reversed(plan.terms):  # `rest` comes last, and adds to the others as it multiplies
+    # `rest` comes last, and adds to the others as it multiplies.
+    for term, inputs in reversed(list(zip(plan.terms, _inputs(x, plan), strict=True))):
         block, name = bundle(parts, term.leaves, dtype), partition.names[term.leaves[0]]
         if partition.holed and name in partition.carved_names:
             block = block - parts.leaves[0][indices(layout)[name]]
-        inputs = x[..., term.inputs]
         if term.outputs is None:
             out = inputs @ block.T if out is None else mx.addmm(out, inputs, block.T)
         else:
@@ -65,6 +69,22 @@ def _product(x: mx.array, parts: Parts) -> mx.array:
             out[..., term.outputs] = out[..., term.outputs] + share
     assert out is not None
     return out
+
+
+def _times(x: mx.array, block: mx.array) -> mx.array:
+    """`x @ block.T`. This form gives a thin block a contiguous gradient, quicker to step."""
+    if len(block) > _THIN:
+        return x @ block.T
+    flat = x.reshape(-1, x.shape[-1])
+    return (block @ flat.T).T.reshape(*x.shape[:-1], len(block))
+
+
+def _inputs(x: mx.array, plan: _Plan) -> list[mx.array]:
+    """Each term's columns of `x`. A split's gradient is one join, where slices would each pad."""
+    if plan.cuts is None:
+        return [x[..., term.inputs] for term in plan.terms]
+    pieces = mx.split(x, plan.cuts, -1)
+    return [pieces[place] for place in plan.places]
 
 
 def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
@@ -76,7 +96,12 @@ def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
         for term in plan.terms
     ]
     rows = [range(partition.shape[0]) if t.outputs is None else t.outputs for t in plan.terms]
-    return _Plan(terms, Joint.of(rows) if partition.axis == 0 else None)
+    joint = Joint.of(rows) if partition.axis == 0 else None
+    starts = [t.inputs.start for t in plan.terms if isinstance(t.inputs, range)]
+    if partition.axis != 1 or len(starts) < len(terms):
+        return _Plan(terms, joint, None, [])
+    ordered = sorted(starts)
+    return _Plan(terms, joint, ordered[1:], [ordered.index(start) for start in starts])
 
 
 def _packed_product(x: mx.array, parts: Parts) -> mx.array:

@@ -32,7 +32,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _by_feature(x: Tensor) -> Tensor:
     """Features by inputs, so that each point reads one contiguous row."""
-    return _widened(x.t().contiguous())
+    return _widened(x.t()[None].contiguous()[0])  # torch transposes a 2-D tensor on one thread only
+
+
+def _sorted(values: Tensor, points: Rows) -> Tensor:
+    return values if points.order is None else values.index_select(0, points.order)
 
 
 def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
@@ -49,7 +53,7 @@ class _AddLoose(torch.autograd.Function):
         ctx.plan = plan
         ctx.mark_dirty(y)
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
-        weights = _widened(values.index_select(0, plan.by_output.order))
+        weights = _widened(_sorted(values.detach(), plan.by_output))
         for target, batch in zip(_batches(y), _batches(x), strict=True):
             target.add_(_weighted_sums(_by_feature(batch), weights, plan.by_output))
         return y
@@ -64,9 +68,9 @@ class _AddLoose(torch.autograd.Function):
             grad_x, by_output = _sparse_gradients(
                 grad, x, values, ctx.plan, ctx.needs_input_grad[1]
             )
-        if by_output is None:
-            return grad, grad_x, None, None
         order = ctx.plan.by_output.order
+        if by_output is None or order is None:
+            return grad, grad_x, by_output, None
         return grad, grad_x, torch.zeros_like(by_output).scatter(0, order, by_output), None
 
 
@@ -77,7 +81,7 @@ def _dense_gradients(
     points = plan.by_output
     places = (points.rows, points.columns)
     weight = values.new_zeros(len(points.starts), len(plan.by_input.starts))
-    grad_x = grad @ weight.index_put(places, values[points.order])
+    grad_x = grad @ weight.index_put(places, _sorted(values, points))
     return grad_x, None if x is None else (grad.t() @ x)[places]
 
 
@@ -85,13 +89,13 @@ def _sparse_gradients(
     grad: Tensor, x: Tensor | None, values: Tensor, plan: Loose, for_input: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """As `_dense_gradients`, with no weight-sized tensor."""
-    points, weights = plan.by_output, _widened(values.index_select(0, plan.by_input.order))
+    points, weights = plan.by_output, _widened(_sorted(values.detach(), plan.by_input))
     grad_x = grad.new_empty(len(grad), len(plan.by_input.starts)) if for_input else None
     sums = None if x is None else torch.zeros_like(weights)
     for number, batch in enumerate(_batches(grad)):
         table = _by_feature(batch)
         if grad_x is not None:
-            _batches(grad_x)[number].copy_(_weighted_sums(table, weights, plan.by_input))
+            _batches(grad_x)[number][None].copy_(_weighted_sums(table, weights, plan.by_input))
         if x is not None and sums is not None:
             inputs = _by_feature(_batches(x)[number])
             sums += _internals.sampled_products(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,11 @@ from slicenn.torch import _internals
 from slicenn.torch._assemble import assemble, bundle, restrict, stitch
 from slicenn.torch._layout import Layout, Leaves
 from slicenn.torch._loose import add_loose
-from slicenn.torch._plans import Product, Span, Term
+from slicenn.torch._plans import Product, Term
+from slicenn.torch._product import InPlace, sum_products
 
 # With no more inputs than this, copying the outputs costs less than a custom autograd node.
 FEW_INPUTS = 8
-
-Piece = tuple[Tensor, Span | None, Span | None]  # a block, the positions it writes and reads
 
 
 def linear(
@@ -49,7 +47,7 @@ def linear(
 
     flat = x.reshape(-1, plan.inputs)
     kept = [_kept(flat, term, block) for term, block in zip(plan.terms, blocks, strict=True)]
-    y = _Product.apply(plan, flat, bias, *blocks, *kept)
+    y = InPlace.apply(plan, flat, bias, *blocks, *kept)
     for loose in plan.loose:
         values = leaves[loose.leaf].to(dtype)
         if layout.holed:
@@ -74,13 +72,16 @@ def _times_vector(
 ) -> Tensor:
     assert layout.tiles is not None
     (order, sizes), vector = layout.tiles, x.reshape(-1)
-    y = x.new_zeros(layout.shape[out_axis]) if bias is None else bias.clone()
     blocks = [leaves[number].t() if out_axis else leaves[number] for number in order]
+    start = x.new_zeros(layout.shape[out_axis]) if bias is None else bias
     if layout.axis == out_axis:
+        y = start.clone()
         for part, block in zip(y.split_with_sizes(sizes), blocks, strict=True):
             part.addmv_(block, vector)
     else:
-        for part, block in zip(vector.split_with_sizes(sizes), blocks, strict=True):
+        parts = vector.split_with_sizes(sizes)
+        y = torch.addmv(start, blocks[0], parts[0])
+        for part, block in zip(parts[1:], blocks[1:], strict=True):
             y.addmv_(block, part)
     return y.view(*x.shape[:-1], -1)
 
@@ -130,96 +131,4 @@ def _with_plain_ops(x: Tensor, blocks: Sequence[Tensor], plan: Product) -> Tenso
     if plan.stitch is not None:
         return stitch([F.linear(x, block) for block in blocks], plan.stitch, -1)
     pieces = [(b, term.outputs, term.inputs) for b, term in zip(blocks, plan.terms, strict=True)]
-    return _sum_products(x, pieces, plan.outputs)
-
-
-def _sum_dtype(x: Tensor, count: int) -> torch.dtype:
-    """Half precision loses a little with each addition, so longer sums are made in fp32."""
-    return torch.promote_types(x.dtype, torch.float32) if count > 2 else x.dtype
-
-
-def _sum_products(x: Tensor, pieces: Sequence[Piece], width: int) -> Tensor:
-    """The sum of the pieces' products, with operations that every transform supports."""
-    total, dtype = None, _sum_dtype(x, len(pieces))
-    for block, writes, reads in pieces:
-        y = F.linear(restrict(x, -1, reads), block).to(dtype)
-        if writes is not None and writes.index is not None:
-            y = y.new_zeros((*y.shape[:-1], width)).index_copy(-1, writes.index.to(y.device), y)
-        elif writes is not None:
-            y = F.pad(y, (writes.start, width - writes.start - writes.length))
-        total = y if total is None else total + y
-    assert total is not None
-    return total.to(x.dtype)
-
-
-def _fill(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor:
-    """As `_sum_products` for a 2-D `x`, but written straight into one output, with no graph.
-
-    `tiled` says that each output position is written by exactly one piece.
-    """
-    dtype = x.dtype if tiled else _sum_dtype(x, len(pieces))
-    out = x.new_empty((len(x), width), dtype=dtype)
-    fresh = tiled or pieces[0][1] is None
-    if not fresh:
-        out.zero_()
-    for block, writes, reads in pieces:
-        source = restrict(x, 1, reads)
-        if writes is not None and writes.index is not None:
-            product, index = (source @ block.t()).to(dtype), writes.index.expand(len(x), -1)
-            (out.scatter_ if fresh else out.scatter_add_)(1, index, product)
-        else:
-            target = restrict(out, 1, writes)
-            if dtype != x.dtype:
-                (target.copy_ if fresh else target.add_)(source @ block.t())
-            elif fresh:
-                torch.mm(source, block.t(), out=target)
-            else:
-                torch.addmm(target, source, block.t(), out=target)
-        fresh = tiled
-    return out.to(x.dtype)
-
-
-def _pieces(plan: Product, blocks: Sequence[Tensor]) -> Iterator[Piece]:
-    """The terms, with those that have long runs cut into views, so that nothing is gathered."""
-    for term, block in zip(plan.terms, blocks, strict=True):
-        if term.runs is None:
-            yield block, term.outputs, term.inputs
-        for inner, outer, length in term.runs or ():
-            if term.inputs is None:
-                yield block.narrow(0, inner, length), Span(outer, length), None
-            else:
-                yield block.narrow(1, inner, length), None, Span(outer, length)
-
-
-class _Product(torch.autograd.Function):
-    """Writes each block's product into its place, which spares a copy of the whole output.
-
-    The arguments after `bias` are the blocks, then what `_kept` gave for each. Those are inputs,
-    not values made here, so that a second derivative can reach `x` through them.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, plan: Product, x: Tensor, bias: Tensor | None, *tensors: Any) -> Tensor:
-        count = len(plan.terms)
-        blocks = tensors[:count] if ctx.needs_input_grad[1] else [None] * count
-        ctx.plan = plan
-        ctx.save_for_backward(*blocks, *tensors[count:])
-        y = _fill(x, list(_pieces(plan, tensors[:count])), plan.outputs, plan.by_outputs)
-        return y if bias is None else y.add_(bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, saved, count = ctx.plan, ctx.saved_tensors, len(ctx.plan.terms)
-        grad_x = None
-        if ctx.needs_input_grad[1]:
-            pieces = [(b.t(), reads, writes) for b, writes, reads in _pieces(plan, saved[:count])]
-            if torch.is_grad_enabled() or _internals.tracing() or _internals.is_batched(grad):
-                grad_x = _sum_products(grad, pieces, plan.inputs)
-            else:
-                grad_x = _fill(grad, pieces, plan.inputs, plan.by_inputs)
-        grad_blocks = [
-            None if kept is None else restrict(grad, 1, term.outputs).t() @ kept
-            for term, kept in zip(plan.terms, saved[count:], strict=True)
-        ]
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return None, grad_x, grad_bias, *grad_blocks, *[None] * count
+    return sum_products(x, pieces, plan.outputs)

@@ -57,7 +57,7 @@ class Term:
 class Rows:
     """Points sorted by row: row `r` begins at `starts[r]`, and `order` sorts the leaf so."""
 
-    order: Tensor
+    order: Tensor | None  # None if it is sorted already
     rows: Tensor
     columns: Tensor
     starts: Tensor
@@ -72,6 +72,15 @@ class Loose:
 
 
 @dataclass(frozen=True, eq=False)
+class Packing:
+    """Taking `order` along the shared axis gives each term one of `spans`. `inverse` undoes it."""
+
+    order: Tensor
+    inverse: Tensor
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Product:
     """`by_outputs` and `by_inputs` say that the terms share out that axis and nothing else."""
 
@@ -82,6 +91,7 @@ class Product:
     by_outputs: bool
     by_inputs: bool
     stitch: Stitch | None  # joins the terms' results when `by_outputs`
+    packing: Packing | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +154,8 @@ def _product(
     holes = set(partition.carved_names if partition.holed else ())
     terms, axes = [], []
     for term in plan.terms:
-        axes.append(range(outputs) if term.outputs is None else term.outputs)
         cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
+        axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
         runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
         spans = _span(term.outputs, device), _span(term.inputs, device)
         terms.append(Term(term.leaves, *spans, runs, partition.names[term.leaves[0]] in holes))
@@ -162,10 +172,22 @@ def _product(
     )
     by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
     stitch = _stitch(axes, device) if by_outputs else None
-    return Product(tuple(terms), tuple(loose), outputs, inputs, by_outputs, by_inputs, stitch)
+    packing = _packing(axes, device) if by_outputs or by_inputs else None
+    return Product(
+        tuple(terms), tuple(loose), outputs, inputs, by_outputs, by_inputs, stitch, packing
+    )
+
+
+def _packing(axes: list[Axis], device: torch.device) -> Packing | None:
+    found = core.packing(axes)
+    if found is None:
+        return None
+    spans = tuple(Span(positions.start, len(positions)) for positions in found[2])
+    return Packing(_tensor(found[0], device), _tensor(found[1], device), spans)
 
 
 def _rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> Rows:
     order = np.argsort(rows, kind="stable")
     starts = np.searchsorted(rows[order], np.arange(count))
-    return Rows(*(_tensor(array, device) for array in (order, rows[order], columns[order], starts)))
+    indices = (_tensor(array, device) for array in (rows[order], columns[order], starts))
+    return Rows(None if (np.diff(rows) >= 0).all() else _tensor(order, device), *indices)
