@@ -47,6 +47,11 @@ _VIEWS = (
     | _named(Tensor, f"__getitem__ view expand contiguous {_RESHAPES} chunk split unbind")
     | _named(torch, f"{_RESHAPES} chunk split unbind")
 )
+_BY_SHAPE: dict[Any, Any] = {
+    Tensor.view_as: Tensor.view,
+    Tensor.reshape_as: Tensor.reshape,
+    Tensor.expand_as: Tensor.expand,
+}
 
 USE_LEAVES = "Use its leaves instead, from leaves() or param_groups()."
 NO_MEMORY = "a split weight has no memory of its own. Use .detach().clone(), or merge() first."
@@ -71,6 +76,8 @@ def run(cls: type[Handle], func: Any, args: Any, kwargs: Any) -> Any:
         return handles[0].source.leaves[0].data_ptr()
     if func in _REFUSED:
         raise handles[0].source.refusal(_REFUSED[func])
+    if func in _BY_SHAPE:
+        return _BY_SHAPE[func](args[0], (args[1] if len(args) > 1 else kwargs["other"]).shape)
     for shortcut in (_viewed, _routed, _without_values):
         result = shortcut(func, args, kwargs, handles)
         if result is not NotImplemented:
@@ -167,13 +174,9 @@ def _routed(func: Any, args: Any, kwargs: Any, handles: list[Handle]) -> Any:
     operand = Operand(weight.source, bool(weight.transposed), weight.dim())
 
     def swap(item: Any) -> Any:
-        return (
-            operand
-            if item is weight
-            else item.value()
-            if isinstance(item, type(handles[0]))
-            else item
-        )
+        if item is weight:
+            return operand
+        return item.value() if isinstance(item, type(weight)) else item
 
     return ROUTES[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
 
@@ -251,7 +254,7 @@ def _without_overlaps(handles: list[Handle]) -> dict[Source, Source]:
         groups.setdefault(handle.source.identity, set()).add(handle.source)
     sources: dict[Source, Source] = {}
     for group in groups.values():
-        first = next(iter(group))
+        first = min(group, key=lambda source: source.quiet)
         sources |= dict.fromkeys(group, first if len(group) == 1 else first.widened())
     return sources
 

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from slicenn.torch import _conv, _internals, _lookup, _matmul
 from slicenn.torch._assemble import assemble
+from slicenn.torch._layout import Slot
 from slicenn.torch._roles import CONVOLUTIONS, conv1d_class
+
+
+def _weight_slot(layer: Any) -> Slot | None:
+    """The layer may be plain again: accelerate keeps a bound `forward` that outlives a merge."""
+    return getattr(layer, "_slicenn_slots", {}).get("weight")
 
 
 def _bias(layer: Any) -> Tensor | None:
@@ -25,9 +31,9 @@ class LinearForward(nn.Linear):
     _slicenn_plans = ("product0",)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        slot = self._slicenn_slots.get("weight")
+        slot = _weight_slot(self)
         if slot is None:
-            return super().forward(input)
+            return nn.Linear.forward(self, input)
         return _matmul.linear(input, slot.layout, slot.leaves(self), _bias(self))
 
 
@@ -35,9 +41,9 @@ class EmbeddingForward(nn.Embedding):
     _slicenn_plans = ("lookup",)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        slot = self._slicenn_slots.get("weight")
+        slot = _weight_slot(self)
         if slot is None:
-            return super().forward(input)
+            return nn.Embedding.forward(self, input)
         options = _lookup.Options(
             self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )
@@ -50,9 +56,9 @@ def _conv_forward(stock: Any) -> type:
         _slicenn_plans = ("product0",)
 
         def forward(self, input: Tensor) -> Tensor:
-            slot = self._slicenn_slots.get("weight")
+            slot = _weight_slot(self)
             if slot is None or self.groups != 1 or not _internals.convolves_as(self, stock):
-                return super().forward(input)
+                return stock.forward(self, input)
             operation = functools.partial(_internals.convolve, self)
             return _conv.convolve(operation, input, slot.layout, slot.leaves(self), _bias(self), 0)
 
@@ -65,9 +71,9 @@ def _conv1d_forward(stock: Any) -> type:
         _slicenn_plans = ("product1",)
 
         def forward(self, x: Tensor) -> Tensor:
-            slot = self._slicenn_slots.get("weight")
+            slot = _weight_slot(self)
             if slot is None:
-                return super().forward(x)
+                return stock.forward(self, x)
             return _matmul.linear(x, slot.layout, slot.leaves(self), _bias(self), 1)
 
     return Conv1DForward

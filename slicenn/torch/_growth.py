@@ -16,7 +16,7 @@ from slicenn.torch._assemble import dense
 from slicenn.torch._optimizers import Holders, Optimizers
 from slicenn.torch._roles import role
 from slicenn.torch._surgery import check_dtype, keeping_format
-from slicenn.torch._targets import Survey
+from slicenn.torch._targets import Survey, check_sparse
 from slicenn.torch._weights import Place, Weight
 
 Init = Tensor | Callable[[Tensor], Any] | None
@@ -78,13 +78,17 @@ def grow(
     axes |= dict.fromkeys(biases, 0)
 
     planned = {}
+    growing = {place.module for weight in targets for place in weight.places}
     for weight, along in axes.items():
         with about(weight.path):
             check_dtype(dtype, weight.dtype)
             after = weight.partition.grown(name, along, count)
             holders.source_for_growth(weight.leaves)
+            check_sparse(weight, after)
             if weight not in biases:
-                check_resizable(weight, after, along)
+                check_resizable(weight, along)
+            elif any(role(p.module) and p.module not in growing for p in weight.places):
+                raise SliceError("another layer shares this bias. Grow both layers in one call.")
             values = _initial(
                 weight, after, nn.init.zeros_ if weight in biases else init, dtype or weight.dtype
             )
@@ -92,10 +96,6 @@ def grow(
     with keeping_format(model):
         for weight, (after, values) in planned.items():
             _rebuild.append(weight, after, values, dtype, holders)
-            for module, attribute, _ in weight.places:
-                layer = role(module)
-                if layer is not None and attribute == "weight":
-                    setattr(module, layer.sizes[axes[weight]], after.shape[axes[weight]])
 
 
 def _is_output(place: Place, axis: int) -> bool:
@@ -103,7 +103,7 @@ def _is_output(place: Place, axis: int) -> bool:
     return axis == (0 if layer is None else layer.out_axis)
 
 
-def check_resizable(weight: Weight, after: Partition, axis: int) -> None:
+def check_resizable(weight: Weight, axis: int) -> None:
     for module, name, _ in weight.places:
         kind = type(module).__name__
         if role(module) is None:
@@ -114,8 +114,6 @@ def check_resizable(weight: Weight, after: Partition, axis: int) -> None:
             raise refusals.lone_bias()
         elif name == "weight" and (axis > 1 or getattr(module, "groups", 1) != 1):
             raise refusals.kernel_or_groups(kind)
-        elif getattr(module, "sparse", False) and after.axis is None:
-            raise SliceError("sparse gradients need regions along one axis only. Set sparse=False.")
 
 
 @_rebuild.makes_leaves

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -36,9 +37,10 @@ class Handle(Tensor):
         transposed: bool | None,
     ) -> Handle:
         def new() -> Handle:
-            handle = _internals.storageless(Handle, shell, source.leaves[0].device)
-            handle.source, handle.steps = source, steps
-            handle.tracked, handle.transposed = tracked, transposed
+            handle = _internals.storageless(Handle, shell)
+            vars(handle).update(source=source, steps=steps, tracked=tracked, transposed=transposed)
+            if not tracked and not isinstance(source, Gradient):
+                source.layout.detached[id(handle)] = handle
             return handle
 
         trainable = [leaf for leaf in source.leaves if leaf.requires_grad]
@@ -59,6 +61,21 @@ class Handle(Tensor):
         tensor = tensor if self.tracked else tensor.detach()
         return functools.reduce(lambda viewed, step: step(viewed), self.steps, tensor)
 
+    # Libraries leave marks on parameters, such as "already initialised". The leaves keep those.
+
+    def __getattr__(self, name: str) -> Any:
+        marks = vars(self.source.leaves[0]) if "source" in vars(self) and self.is_whole else {}
+        if name not in marks:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return marks[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(Handle, name) or not self.is_whole:
+            super().__setattr__(name, value)
+        else:
+            for leaf in self.source.leaves:
+                setattr(leaf, name, value)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch.run(cls, func, args, kwargs or {})
@@ -66,6 +83,8 @@ class Handle(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only by callers that bypass `__torch_function__`. Autograd is above this."""
+        if func is _internals.DEVICE_QUERY:
+            return args[0].source.leaves[0].device
 
         def read(handle: Handle) -> Tensor:
             if _internals.writes_arguments(func):
@@ -83,7 +102,8 @@ class Handle(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        quiet = replace(self.source, quiet=True)
+        return Handle.make(quiet, _dispatch.shell_of(self), self.steps, False, self.transposed)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -92,7 +112,22 @@ class Handle(Tensor):
                 "assigning .data cannot change a split weight's shape, dtype or device. Use grow() "
                 "or slicenn.hf.add_tokens() to enlarge it, and model.to() to cast or move it."
             )
-        self.detach().copy_(values.detach())
+        if isinstance(values, Handle):
+            same = values.source.identity == self.source.identity and not values.steps
+            if same and self.is_whole and type(values.source) is Source:  # as after `.data += 1`
+                return
+            values = values.value()
+        if self.is_whole:
+            self._leave_old_values_behind()
+        self.data.copy_(values.detach())
+
+    def _leave_old_values_behind(self) -> None:
+        """A stock `.data` that was read before such an assignment keeps the old values."""
+        held = self.source.layout.detached.values()
+        aliases = [handle for handle in held if handle.source.identity == self.source.identity]
+        old = [leaf.detach().clone() for leaf in self.source.leaves] if aliases else []
+        for handle in aliases:
+            vars(handle)["source"] = replace(handle.source, leaves=old)
 
     @property
     def requires_grad(self) -> bool:
@@ -120,15 +155,12 @@ class Handle(Tensor):
     @property
     def grad(self) -> Tensor | None:
         self.source.check_current()
-        if not self.is_whole or all(leaf.grad is None for leaf in self.source.leaves):
+        layout, leaves = self.source.layout, self.source.leaves
+        grads = [leaf.grad for leaf in leaves]
+        if not self.is_whole or all(grad is None for grad in grads):
             return None
-        return Handle.make(
-            Gradient(self.source.layout, self.source.leaves),
-            _dispatch.shell_of(self),
-            (),
-            False,
-            None,
-        )
+        source = Gradient(layout, leaves, grads)
+        return Handle.make(source, _dispatch.shell_of(self), (), False, None)
 
     @grad.setter
     def grad(self, values: Tensor | None) -> None:
@@ -218,13 +250,10 @@ class _Tether(torch.autograd.Function):
         higher = torch.is_grad_enabled()
         with torch.enable_grad():
             handle = ctx.make()
-            layout, leaves = handle.source.layout, handle.source.leaves
             # Stand-ins keep this inner pass from firing the leaves' hooks a second time.
             stand_ins = {id(leaf): leaf.detach().requires_grad_() for leaf in ctx.trainable}
-            swapped = [stand_ins.get(id(leaf), leaf) for leaf in leaves]
-            handle.source = type(handle.source)(
-                **vars(handle.source) | {"layout": layout, "leaves": swapped}
-            )
+            swapped = [stand_ins.get(id(leaf), leaf) for leaf in handle.source.leaves]
+            vars(handle)["source"] = replace(handle.source, leaves=swapped)
             return None, *torch.autograd.grad(
                 handle.value(), list(stand_ins.values()), grad, create_graph=higher
             )

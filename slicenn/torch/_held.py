@@ -23,7 +23,7 @@ from slicenn.torch._layout import CHANGED
 from slicenn.torch._optimizers import Holders
 from slicenn.torch._roles import role
 from slicenn.torch._surgery import keeping_format
-from slicenn.torch._targets import Survey
+from slicenn.torch._targets import Survey, check_sparse
 from slicenn.torch._weights import Weight, entries
 
 DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
@@ -110,12 +110,8 @@ def _check_growth(load: Load) -> None:
     is_bias = any(place.name == "bias" and role(place.module) for place in weight.places)
     for step in load.steps:
         if step.axis is not None and not is_bias:
-            _growth.check_resizable(weight, step.after, step.axis)
-        if step.after.axis is None and any(
-            isinstance(p.module, nn.Embedding | nn.EmbeddingBag) and p.module.sparse
-            for p in weight.places
-        ):
-            raise SliceError("sparse gradients need regions along one axis only. Set sparse=False.")
+            _growth.check_resizable(weight, step.axis)
+        check_sparse(weight, step.after)
 
 
 @torch.no_grad()
@@ -150,10 +146,6 @@ def _take_step(weight: Weight, step: Step, dtypes: Mapping[str, str]) -> None:
             after.cells[names[0]].shape, dtype=dtype or weight.dtype
         )
         _rebuild.append(weight, after, values, dtype, Holders(None))
-        for module, attribute, _ in weight.places:
-            layer = role(module)
-            if layer is not None and attribute == "weight":
-                setattr(module, layer.sizes[axis], after.shape[axis])
         return
     # One carving stores all its regions alike.
     for wide, run in itertools.groupby(names, dtypes.get):

@@ -23,6 +23,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
+DEVICE_QUERY = torch.ops.prim.device.default
 any_autocast = torch._C._is_any_autocast_enabled
 grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls
 without_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -48,16 +49,20 @@ def is_batched(grad: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
-def storageless(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """An instance of a tensor subclass with the shape, strides and dtype of `like`, and no data."""
+def storageless(cls: type[T], like: Tensor) -> T:
+    """An instance of a tensor subclass with the shape, strides and dtype of `like`, and no data.
+
+    It must answer `DEVICE_QUERY` in `__torch_dispatch__`. Underneath it is on `meta`, so that
+    `other.data = tensor`, which no override sees, raises and does not leave a null pointer.
+    """
     return Tensor._make_wrapper_subclass(
-        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+        cls, like.shape, like.stride(), dtype=like.dtype, device=like.device, dispatch_device=True
     )
 
 
 def pass_for_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
-    tensor._is_param = True
+    vars(tensor)["_is_param"] = True
 
 
 def version(tensor: Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,10 @@ class Layout:
         self.axis, self.holed = partition.axis, partition.holed
         # Set if joining the leaves in some order, with no cast, gives the weight.
         self.tiles = None if self.stored else tiles(partition)
-        self.retired = False  # set once a later split, grow or merge has replaced this layout
+        # By id: the first leaf of each owner that has since moved on to another layout, and the
+        # detached handles. Owners that `to_empty` untied still share a layout.
+        self.retired: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.detached: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.notes: dict[str, Any] = {}  # short-lived state shared by tied owners; never saved
         self._anchor = next((i for i, n in enumerate(self.names) if n not in self.stored), None)
         self._by_flags = self.axis is not None and len(self.names) > FEW_LEAVES

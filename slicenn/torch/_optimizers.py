@@ -91,8 +91,8 @@ class Holders:
             for leaf, state in zip(old, states, strict=True):
                 for key, value in state.items():
                     if _per_element(value, leaf) and optimizer.state[new].get(key) is None:
-                        dtype = new.dtype if value.dtype == leaf.dtype else value.dtype
-                        optimizer.state[new][key] = joined([s.get(key) for s in states], dtype)
+                        whole = joined([s.get(key) for s in states], value.dtype)
+                        optimizer.state[new][key] = _like(whole, value, leaf, new)
                     else:
                         optimizer.state[new].setdefault(key, value)
             self._swap(optimizer, group, old, {"": new})
@@ -106,6 +106,16 @@ class Holders:
                     k: group[k] for k in ("initial_accumulator_value", "fused") if k in group
                 }
                 optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
+
+    def arrange(self, leaves: Sequence[Tensor]) -> None:
+        """Order one weight's leaves as the model does. A saved optimizer is matched by order."""
+        ranks = {id(leaf): rank for rank, leaf in enumerate(leaves)}
+        for group in {id(g): g for leaf in leaves for _, g in self._holding(leaf)}.values():
+            found = {i: ranks[id(p)] for i, p in enumerate(group["params"]) if id(p) in ranks}
+            order = sorted(found, key=found.__getitem__)
+            for column in (group[key] for key in ("params", "param_names") if key in group):
+                for place, value in zip(found, [column[i] for i in order], strict=True):
+                    column[place] = value
 
     def _swap(
         self, optimizer: Any, group: dict[str, Any], old: Sequence[Tensor], new: dict[Any, Tensor]
@@ -146,6 +156,6 @@ def _shared(value: Any) -> bool:
 
 
 def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    """`part` of `state` as a tensor of its own, in `new`'s dtype if `state` was in `old`'s."""
+    """`part` of `state`, laid out like `new`, and in its dtype if `state` had `old`'s."""
     dtype = new.dtype if state.dtype == old.dtype else state.dtype
-    return part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return torch.empty_like(new, dtype=dtype, device=part.device).copy_(part)

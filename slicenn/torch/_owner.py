@@ -218,6 +218,8 @@ def _assign(module: Owner, name: str, value: Any) -> None:
             for n in layout.names
         )
         filled = [nn.Parameter(p, old.requires_grad) for p, old in zip(parts, leaves, strict=True)]
+        for leaf in filled:
+            vars(leaf).update(vars(value))
         layout.origin = checksum(filled[0])
         install(module, name, layout, filled)
     else:

@@ -14,6 +14,7 @@ from slicenn.torch._assemble import dense, owned
 from slicenn.torch._layout import CHANGED, Layout, checksum
 from slicenn.torch._optimizers import Holders
 from slicenn.torch._owner import install, install_plain
+from slicenn.torch._roles import role
 from slicenn.torch._stale import expect, retire
 from slicenn.torch._weights import Weight
 
@@ -55,14 +56,14 @@ def carve(weight: Weight, after: Partition, dtype: torch.dtype | None, holders: 
         stored = source.dtype if name == REST or dtype is None else dtype
         made[name] = _successor(owned(cut(source, name), source, stored), [source])
         if source.grad is not None:
-            grad = source.grad.to_dense()
-            made[name].grad = _in_layout_of(owned(cut(grad, name), grad, stored), source.grad)
+            _set_grad(made[name], cut(source.grad.to_dense(), name), source.grad.is_sparse)
     changed = (
         weight.layout is not None and not source.is_meta and weight.layout.rest_changed(source)
     )
     origin = CHANGED if changed or REST not in made else checksum(made[REST])
     holders.divide(source, dict(made), cut)
     _replace(weight, after, made, dict.fromkeys(fresh, dtype), origin)
+    holders.arrange(weight.leaves)
     retire(source, weight.path)
 
 
@@ -70,7 +71,7 @@ def carve(weight: Weight, after: Partition, dtype: torch.dtype | None, holders: 
 def append(
     weight: Weight, after: Partition, values: Tensor, dtype: torch.dtype | None, holders: Holders
 ) -> None:
-    """Add `values` as the region that `after` has grown by."""
+    """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
     name, layout, leaves = after.names[-1], weight.layout, weight.leaves
     source = leaves[holders.source_for_growth(leaves)]
     made = {name: _successor(values, [source])}
@@ -87,6 +88,12 @@ def append(
     _replace(
         weight, after, made, {name: dtype}, checksum(source) if layout is None else layout.origin
     )
+    holders.arrange(weight.leaves)
+    axis = after.growth[-1].axis
+    for module, attribute, _ in weight.places:
+        layer = role(module)
+        if layer is not None and attribute == "weight":
+            setattr(module, layer.sizes[axis], after.shape[axis])
 
 
 @makes_leaves
@@ -98,24 +105,29 @@ def join(weight: Weight, holders: Holders) -> None:
     grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
     if grads:
         parts = [None if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
-        whole.grad = _in_layout_of(dense(partition, parts, dtype), grads[0])
+        _set_grad(whole, dense(partition, parts, dtype), grads[0].is_sparse)
     holders.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
     for module, name, _ in weight.places:
         install_plain(module, name, whole)
-    layout.retired = True
+    layout.retired[id(leaves[0])] = leaves[0]
     for leaf in leaves:
         retire(leaf, weight.path)
 
 
 def _successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
-    """A parameter that takes over its sources' `requires_grad` and the marks libraries left."""
+    """A parameter with its sources' `requires_grad`, memory format, and marks from libraries."""
+    for dims, last in ((4, torch.channels_last), (5, torch.channels_last_3d)):
+        ordered = (s.is_contiguous(memory_format=last) and not s.is_contiguous() for s in sources)
+        if values.dim() == dims and any(ordered):
+            values = values.contiguous(memory_format=last)
     parameter = nn.Parameter(values, any(source.requires_grad for source in sources))
     vars(parameter).update(vars(sources[0]))
     return parameter
 
 
-def _in_layout_of(grad: Tensor, old: Tensor) -> Tensor:
-    return grad.to_sparse(1) if old.is_sparse else grad
+def _set_grad(parameter: nn.Parameter, values: Tensor, sparse: bool) -> None:
+    grad = torch.empty_like(parameter).copy_(values)
+    parameter.grad = grad.to_sparse(1) if sparse else grad
 
 
 def _replace(
@@ -125,7 +137,7 @@ def _replace(
     dtypes: dict[str, torch.dtype | None],
     origin: int | None,
 ) -> None:
-    old = weight.layout
+    old, first = weight.layout, weight.leaves[0]
     stored = {} if old is None else dict(old.stored)
     stored |= {name: dtype for name, dtype in dtypes.items() if dtype is not None}
     leaves = dict(zip(weight.partition.names, weight.leaves, strict=True)) | made
@@ -133,4 +145,4 @@ def _replace(
     for module, name, _ in weight.places:
         install(module, name, layout, [leaves[region] for region in after.names])
     if old is not None:
-        old.retired = True
+        old.retired[id(first)] = first

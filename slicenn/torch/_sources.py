@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,19 +19,23 @@ class Source:
 
     layout: Layout
     leaves: Leaves
+    quiet: bool = field(default=False, kw_only=True)  # from `.data`, whose writes autograd ignores
 
     def read(self) -> Tensor:
         """A new tensor with the current values."""
-        return assemble(self.layout, self.leaves)
+        return assemble(self.layout, self.leaves).contiguous()
 
     def write(self, values: Tensor) -> None:
         """Store what `read` gave, after an edit."""
-        write(self.layout.partition, self.leaves, values)
+        write(self.layout.partition, self._targets(), values)
+
+    def _targets(self) -> Leaves:
+        return [leaf.data for leaf in self.leaves] if self.quiet else self.leaves
 
     @property
-    def identity(self) -> tuple[bool, int]:
+    def identity(self) -> int:
         """Equal for sources that may overlap."""
-        return isinstance(self, Gradient), id(self.leaves[0])
+        return id(self.leaves[0])
 
     def widened(self) -> Source:
         """The source that holds this one and all that may overlap it."""
@@ -45,7 +49,7 @@ class Source:
         return SliceError(f"{self.layout.path}: {message}")
 
     def check_current(self) -> None:
-        if self.layout.retired:
+        if id(self.leaves[0]) in self.layout.retired:
             raise self.refusal(
                 "this tensor was read from the layer before a later split, grow or merge. Read "
                 "it from the layer again."
@@ -60,20 +64,24 @@ class Source:
             )
 
 
+@dataclass(frozen=True, eq=False)
 class Gradient(Source):
-    """The leaves' gradients as one tensor, with zeros for a leaf that has none."""
+    """The gradients that the leaves had when it was made, with zeros for a leaf that had none."""
+
+    grads: list[Tensor | None]
+
+    @property
+    def identity(self) -> int:
+        return id(next(grad for grad in self.grads if grad is not None))
 
     def read(self) -> Tensor:
-        grads = [None if leaf.grad is None else leaf.grad.to_dense() for leaf in self.leaves]
-        if all(grad is None for grad in grads):
-            raise self.refusal("this gradient has been cleared since. Keep .grad.clone() instead.")
+        grads = [None if grad is None else grad.to_dense() for grad in self.grads]
         return dense(self.layout.partition, grads, self.layout.weight_dtype(self.leaves))
 
     def write(self, values: Tensor) -> None:
-        grads = [leaf.grad for leaf in self.leaves]
-        if any(grad is not None and grad.is_sparse for grad in grads):
+        if any(grad is not None and grad.is_sparse for grad in self.grads):
             raise self.refusal("its gradient is sparse. Edit each leaf's .grad, from leaves().")
-        write(self.layout.partition, grads, values)
+        write(self.layout.partition, self.grads, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +96,10 @@ class Slab(Source):
     def of(cls, whole: Source, index: int) -> Slab:
         plan = whole.layout.plan("lookup_by_leaf", whole.leaves)
         group, row = plan.host_table[index].tolist()
-        return cls(whole.layout, whole.leaves, index, plan.groups[group][0], row)
+        return cls(whole.layout, whole.leaves, index, plan.groups[group][0], row, quiet=whole.quiet)
 
     def widened(self) -> Source:
-        return Source(self.layout, self.leaves)
+        return Source(self.layout, self.leaves, quiet=self.quiet)
 
     def within(self, widened: Tensor) -> Tensor:
         return widened[self.index]
@@ -103,9 +111,9 @@ class Slab(Source):
         return touch(result, [leaf for i, leaf in enumerate(self.leaves) if i != self.leaf])
 
     def read(self) -> Tensor:
-        return self.touch_others(self.view().clone())
+        return self.touch_others(self.view().clone(memory_format=torch.contiguous_format))
 
     @torch.no_grad()
     def write(self, values: Tensor) -> None:
-        target = self.leaves[self.leaf][self.row]
+        target = self._targets()[self.leaf][self.row]
         target.copy_(refine(values, target))

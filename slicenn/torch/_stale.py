@@ -1,4 +1,4 @@
-"""Warnings for optimizers that a split, grow or merge has left behind."""
+"""Warnings for optimizers and parameters that a split, grow or merge has left behind."""
 
 from __future__ import annotations
 
@@ -27,8 +27,19 @@ def retire(parameter: nn.Parameter, path: str) -> None:
     """Note that `parameter` has left its model, so that an optimizer that still holds it warns."""
     _watch_steps()
     parameter.grad = None
+    if parameter.requires_grad and not parameter.is_inference():
+        parameter.register_post_accumulate_grad_hook(functools.partial(_warn_of_gradient, path))
     key = id(parameter)
     _replaced[key] = (weakref.ref(parameter, lambda _: _replaced.pop(key, None)), path)
+
+
+def _warn_of_gradient(path: str, _: Tensor) -> None:
+    warnings.warn(
+        f"{path}: a gradient went to the parameter from before a split, grow or merge, and not to "
+        "the model. Read the weight from its layer each time, and run the forward pass after the "
+        "change.",
+        stacklevel=2,
+    )
 
 
 def expect(grown: Tensor, siblings: Sequence[Tensor], path: str) -> None:

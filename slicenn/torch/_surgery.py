@@ -19,7 +19,7 @@ from slicenn.torch import _rebuild
 from slicenn.torch._optimizers import Holders, Optimizers
 from slicenn.torch._owner import Owner, release, slots
 from slicenn.torch._roles import role
-from slicenn.torch._targets import Survey
+from slicenn.torch._targets import Survey, check_sparse
 from slicenn.torch._weights import Place, Weight, modules
 
 
@@ -85,14 +85,7 @@ def _plan_split(
         for name, leaf in zip(before.names, weight.leaves, strict=True):
             if name in regions and dtype not in (None, leaf.dtype):
                 raise refusals.already_stored(name, leaf.dtype)
-        if after.axis is None and any(
-            isinstance(p.module, nn.Embedding | nn.EmbeddingBag) and p.module.sparse
-            for p in weight.places
-        ):
-            raise SliceError(
-                "sparse gradients need regions of whole rows, or of whole columns. Set "
-                "sparse=False."
-            )
+        check_sparse(weight, after)
 
 
 def _output_units(place: Place, partition: Partition, names: list[str]) -> Mapping[str, RegionLike]:

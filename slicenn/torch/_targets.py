@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from slicenn._core.errors import SliceError, about, listing, suggest
+from slicenn._core.partition import Partition
 from slicenn._core.targets import named, no_match
 from slicenn.torch import _internals
 from slicenn.torch._distributed import check_unwrapped, is_sharded
@@ -79,6 +80,19 @@ class Survey:
         return no_match(self.weights, path, role, by_path)
 
 
+def check_sparse(weight: Weight, after: Partition) -> None:
+    for module, _, _ in weight.places:
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.sparse
+            and (after.axis is None or isinstance(module, nn.EmbeddingBag))
+        ):
+            raise SliceError(
+                "sparse gradients need an nn.Embedding with regions of whole rows, or of whole "
+                "columns. Set sparse=False."
+            )
+
+
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
 
@@ -103,6 +117,8 @@ def _check_storage(weight: Weight) -> None:
                 "register them on leaves() afterwards."
             )
     for module, _, _ in weight.places:
+        if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            raise SliceError("accelerate has offloaded it. Keep this layer in memory.")
         if parametrize.is_parametrized(module) or isinstance(
             module, torch.jit.ScriptModule | parametrize.ParametrizationList
         ):

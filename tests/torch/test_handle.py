@@ -133,6 +133,7 @@ WRITES = {
     "chunk": lambda m: m.weight.chunk(3)[2].neg_(),
     "diagonal": lambda m: m.weight.diagonal().fill_(1),
     "idle casts": lambda m: m.weight.float().cpu().to("cpu").clamp_(min=0),
+    "view_as": lambda m: m.weight.data.view(-1).view_as(m.weight).zero_(),
     "out": lambda m: torch.add(m.weight, 1, out=m.weight),
     "inplace=True": lambda m: F.relu(m.weight, inplace=True),
     "foreach": lambda m: torch._foreach_mul_([m.weight, m.bias], 0.5),
@@ -197,6 +198,54 @@ def test_what_cannot_work_raises(pair, misuse):
 def test_naming_it_among_the_inputs_of_backward_raises(pair):
     with pytest.raises(SliceError, match="no gradient arrives"):
         pair[0](X).sum().backward(inputs=[pair[0].weight])
+
+
+def test_data_kept_before_an_assignment_holds_the_old_values(pair):
+    for layer in pair:
+        average, row = torch.ones(6, 4), layer.weight.detach()[1]
+        layer.weight.data, average = average, layer.weight.data
+        assert layer.weight.sum() == 24
+        average += row.clone()
+        layer.weight.data, average = average, layer.weight.data
+        assert average.sum() == 24
+    assert_close(pair[0].state_dict(), pair[1].state_dict(), rtol=0, atol=0)
+
+
+def test_its_data_cannot_become_another_tensors(pair):
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        pair[1].weight.data = pair[0].weight.data
+    assert_close(pair[0](X), pair[1](X))
+
+
+def test_autograd_ignores_writes_to_data_only():
+    layer, x = snn.SlicedLinear(4, 6, regions={"a": at[:2]}), X.clone().requires_grad_()
+    loss = layer(x).sum()
+    layer.weight.data[0].clamp_(-9, 9)
+    loss.backward(retain_graph=True)
+    layer.weight.detach().clamp_(-9, 9)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_kept_gradient_does_not_follow_later_passes(pair):
+    kept = []
+    for layer in pair:
+        for scale in (1, 2):
+            layer.zero_grad()
+            layer(scale * X.abs()).sum().backward()
+            kept.append(layer.weight.grad)
+    assert_close([grad.clone() for grad in kept[:2]], kept[2:])
+
+
+def test_marks_on_the_weight_last():
+    layer = nn.Linear(4, 6)
+    layer.weight.before = 1
+    snn.split(layer, "", {"a": at[0]})
+    layer.weight.after = 2
+    assert (layer.weight.before, layer.weight.after) == (1, 2)
+    assert not hasattr(layer.weight, "never")
+    snn.merge(layer)
+    assert vars(layer.weight) == {"before": 1, "after": 2}
 
 
 def test_numpy_array_is_read_only(pair):

@@ -53,11 +53,12 @@ def test_is_batched():
 def test_storageless_tensor_passes_for_a_parameter():
     class Empty(torch.Tensor):
         @classmethod
-        def __torch_dispatch__(cls, *args, **kwargs):
-            raise AssertionError
+        def __torch_dispatch__(cls, func, *args, **kwargs):
+            assert func is _internals.DEVICE_QUERY
+            return torch.device("cpu")
 
     huge = torch.empty(10**6, 10**6, device="meta").t()
-    tensor = _internals.storageless(Empty, huge, torch.device("cpu"))
+    tensor = _internals.storageless(Empty, huge)
     assert (tensor.stride(), tensor.is_cpu, isinstance(tensor, nn.Parameter)) == (
         huge.stride(),
         True,

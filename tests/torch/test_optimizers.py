@@ -92,6 +92,46 @@ def test_wide_regions_resume_exactly():
     )
 
 
+def test_groups_keep_the_models_order_so_that_a_new_optimizer_can_resume():
+    layer = nn.Linear(5, 6)
+    optimizer = optim.Adam(layer.named_parameters())
+    for row, (grown, carved) in enumerate(["ab", "cd"]):
+        snn.grow(layer, "", 1, name=grown, optimizer=optimizer)
+        snn.split(layer, "", {carved: at[row]}, optimizer=optimizer)
+    group = optimizer.param_groups[0]
+    assert list(map(id, group["params"])) == list(map(id, layer.parameters()))
+    assert group["param_names"] == list(snn.leaves(layer))
+
+
+def test_channels_last_lasts_through_a_run():
+    results = []
+    for changes in (True, False):
+        torch.manual_seed(0)
+        conv, x = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), torch.randn(2, 3, 4, 4)
+        optimizer = optim.Adam(conv.parameters(), fused=True)
+        for change in (
+            functools.partial(snn.split, path="", regions={"a": at[:2]}),
+            snn.merge,
+            None,
+        ):
+            y = conv(x)
+            assert y.is_contiguous(memory_format=torch.channels_last)
+            y.sin().sum().backward()
+            optimizer.step()
+            if changes and change:
+                change(conv, optimizer=optimizer)
+        results.append(conv.weight)
+    assert_close(*results, check_stride=True)
+
+
+def test_gradient_for_a_replaced_parameter_warns():
+    layer = nn.Linear(5, 6, bias=False)
+    loss = layer(X.float()).sum()
+    snn.split(layer, "", {"a": at[0]})
+    with pytest.warns(UserWarning, match="not to the model"):
+        loss.backward()
+
+
 def test_parameter_names_stay_in_step():
     layer = nn.Linear(5, 6)
     optimizer = optim.SGD(layer.named_parameters())

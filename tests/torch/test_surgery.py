@@ -52,6 +52,12 @@ def test_tied_head_sees_an_updated_row_at_once():
         snn.split(model, "head", {"new": at[4:]})
 
 
+def test_owner_that_was_untied_is_unaffected_by_the_others_merge():
+    model = twins(tied(), "embed", {"new": at[-1]}).to("meta").to_empty(device="cpu")
+    snn.merge(model, "embed")
+    assert nn.init.ones_(model.head.weight).sum() == 24
+
+
 def test_bias_follows_a_layer_path_for_whole_outputs_only():
     layer = nn.Linear(4, 6)
     snn.split(layer, "weight", {"a": at[0]})
@@ -194,6 +200,9 @@ def awkward():
             ),
         }
     )
+    model.update({name: nn.Linear(4, 4) for name in ("one", "two")})
+    model.two.bias = model.one.bias
+    model["bag"] = nn.EmbeddingBag(4, 4, sparse=True)
     model.hooked.weight.register_hook(torch.neg)
     snn.split(model, "embed", {"new": at[-2:]})
     return model
@@ -225,6 +234,8 @@ ROW = {"a": at[0]}
         (lambda m: snn.split(m, "normed.bias", ROW), "parametrized"),
         (lambda m: snn.split(m, "hooked", ROW), "gradient hooks"),
         (lambda m: snn.split(m, "sparse", {"a": at[0, 0]}), "sparse gradients"),
+        (lambda m: snn.split(m, "bag", ROW), "sparse gradients"),
+        (lambda m: snn.grow(m, "one", 1), "shares this bias"),
         (lambda m: snn.split(m, "odd.empty", ROW), "placeholder"),
         (lambda m: snn.split(m, "odd.scalar", ROW), "scalar"),
         (lambda m: snn.split(m, "odd.packed", ROW), "quantized"),
