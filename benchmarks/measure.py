@@ -36,6 +36,18 @@ def interleave(steps, device, rounds):
     return times
 
 
+def compare(builds, device, rounds, times=3):
+    """As `interleave`, over several builds, since where memory lands shifts a time."""
+    results = {name: [] for name in builds}
+    for _ in range(times):
+        gc.collect()
+        steps = {name: build() for name, build in builds.items()}
+        for name, found in interleave(steps, device, rounds).items():
+            results[name] += found
+        del steps
+    return results
+
+
 def ratio(times, floor):
     """The median, over rounds, of a time over the floor's in the same round."""
     return statistics.median(a / b for a, b in zip(times, floor, strict=True))

@@ -123,15 +123,14 @@ def peak_bytes(build):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11, help="for each of three builds")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     args = parser.parse_args()
     rows = []
     for work, builds in workloads(args.quick).items():
         peaks = {name: peak_bytes(build) for name, build in builds.items()}
-        steps = {name: build() for name, build in builds.items()}
         # Each step waits for its own results, so there is no device for the timer to wait for.
-        times = measure.interleave(steps, torch.device("cpu"), 1 if args.quick else args.rounds)
+        times = measure.compare(builds, torch.device("cpu"), 1 if args.quick else args.rounds)
         for name in builds:
             median, ratio = (
                 statistics.median(times[name]),

@@ -20,9 +20,7 @@ def run(name, device, rounds):
     """The floor's seconds, and each method's time over the floor's and its peak bytes."""
     torch.manual_seed(0)
     methods = WORKLOADS[name][0](device)
-    times = measure.interleave(
-        {method: build() for method, build in methods.items()}, device, rounds
-    )
+    times = measure.compare(methods, device, rounds)
     ratios = {method: measure.ratio(times[method], times["floor"]) for method in methods}
     peaks = {method: measure.peak_bytes(build, device) for method, build in methods.items()}
     return statistics.median(times["floor"]), ratios, peaks
@@ -63,7 +61,7 @@ def save_chart(results, file):
             axes.bar_label(bar, [f"{method} {ratios[method]:.2f}{cut}"], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(compared)), compared)
-    axes.set(xlim=(0, edge + 0.9), ylim=(len(compared) - 0.4, -0.6))
+    axes.set(xlim=(0, edge + 1.1), ylim=(len(compared) - 0.4, -0.6))
     axes.set_xlabel("Step time over the floor, beside the fastest peer")
     figure.savefig(file, dpi=100)
 
@@ -72,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=["*"], help=f"globs for: {'; '.join(WORKLOADS)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11, help="for each of three builds")
     parser.add_argument("--chart", help="also draw the times into this image file")
     args = parser.parse_args()
     names = [name for name in WORKLOADS if any(fnmatch.fnmatch(name, glob) for glob in args.work)]

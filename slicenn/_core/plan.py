@@ -79,9 +79,11 @@ def stitch_plan(axes: Sequence[Axis]) -> Stitch:
 def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None:
     """For parts that share out an axis in short runs: one reordering that makes each a range.
 
-    Returns the reordering, its inverse and the ranges; or None if the parts need no gather.
+    Returns the reordering, its inverse and the ranges; or None if most positions lie in long
+    runs, so that gathering the few others is cheaper.
     """
-    if all(isinstance(axis, range) or long_runs(axis) for axis in axes):
+    short = sum(len(axis) for axis in axes if not long_runs(axis))
+    if 2 * short <= sum(map(len, axes)):
         return None
     order = np.concatenate([as_indices(axis) for axis in axes])
     ends = np.cumsum([len(axis) for axis in axes]).tolist()

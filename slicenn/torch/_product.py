@@ -50,7 +50,8 @@ def _fill(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor
     for block, writes, reads in pieces:
         source = restrict(x, 1, reads)
         if writes is not None and writes.index is not None:
-            out.scatter_add_(1, writes.index.expand(len(x), -1), (source @ block.t()).to(dtype))
+            product, index = (source @ block.t()).to(dtype), writes.index.expand(len(x), -1)
+            (out.scatter_ if fresh else out.scatter_add_)(1, index, product)
         else:
             target = restrict(out, 1, writes)
             if dtype != x.dtype:

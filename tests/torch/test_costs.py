@@ -30,19 +30,23 @@ each_region = pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
 
 
 class Allocations(TorchDispatchMode):
-    """Records the size of the largest tensor that an operation made, views aside."""
+    """Records the size of each tensor that an operation made, views aside."""
 
     def __init__(self):
         super().__init__()
-        self.largest, self.operations = 0, []
+        self.sizes, self.operations = [0], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.operations.append(func.overloadpacket.__name__)
         if not any(value.alias_info for value in func._schema.returns):
             made = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor) and not t.is_meta]
-            self.largest = max([self.largest, *(tensor.numel() for tensor in made)])
+            self.sizes += [tensor.numel() for tensor in made]
         return result
+
+    @property
+    def largest(self):
+        return max(self.sizes)
 
 
 def largest_allocation(layer, x):
@@ -155,6 +159,17 @@ def test_fused_experts_are_read_one_by_one(implementation):
     snn.train_only(model, "some")
     fused = model.model.layers[0].mlp.experts.gate_up_proj
     assert largest_allocation(model, ids) <= fused.numel() // 4
+
+
+@pytest.mark.parametrize("rows", [at[-3:], at[[9000, 17, 4000]]])
+def test_logits_of_a_vocabulary_head_are_never_copied(rows):
+    stock, x = nn.Linear(8, 10_000), torch.randn(16, 8, requires_grad=True)
+    head, grad = twins(stock, "", {"part": rows}), torch.randn(16, 10_000)
+    assert_same_function(head, stock, x)
+    snn.train_only(head, "part")
+    with Allocations() as seen:
+        head(x).backward(grad)
+    assert sum(size > 15 * 10_000 for size in seen.sizes) == 1
 
 
 def test_backward_keeps_only_the_trainable_columns_of_the_input():
