@@ -163,8 +163,8 @@ def test_fused_experts_are_read_one_by_one(implementation):
 
 @pytest.mark.parametrize("rows", [at[-3:], at[[9000, 17, 4000]]])
 def test_logits_of_a_vocabulary_head_are_never_copied(rows):
-    stock, x = nn.Linear(8, 10_000), torch.randn(16, 8, requires_grad=True)
-    head, grad = twins(stock, "", {"part": rows}), torch.randn(16, 10_000)
+    stock, x = nn.Linear(8, 10_000).double(), torch.randn(16, 8).double().requires_grad_()
+    head, grad = twins(stock, "", {"part": rows}), torch.randn(16, 10_000).double()
     assert_same_function(head, stock, x)
     snn.train_only(head, "part")
     with Allocations() as seen:
