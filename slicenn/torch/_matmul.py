@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,13 +18,19 @@ from slicenn.torch._product import InPlace, sum_products
 
 # With no more inputs than this, copying the outputs costs less than a custom autograd node.
 FEW_INPUTS = 8
+# With fewer elements than this, a block is not worth sharing among threads.
+MANY_ELEMENTS = 2**19
 
 
 def linear(
     x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int = 0
 ) -> Tensor:
     """`F.linear` for a 2-D split weight that has its outputs along `out_axis`."""
-    if layout.tiles is not None and _is_one_vector(x, layout.shape[1 - out_axis]):
+    if (
+        layout.tiles is not None
+        and _is_one_vector(x, layout.shape[1 - out_axis])
+        and (bias is None or bias.shape == (layout.shape[out_axis],))
+    ):
         return _times_vector(x, layout, leaves, bias, out_axis)
     plan: Product | None = layout.plan("product1" if out_axis else "product0", leaves)
     plain = _internals.tracing() or x.is_complex()  # the custom derivatives are for real numbers
@@ -73,17 +80,28 @@ def _times_vector(
     assert layout.tiles is not None
     (order, sizes), vector = layout.tiles, x.reshape(-1)
     blocks = [leaves[number].t() if out_axis else leaves[number] for number in order]
-    start = x.new_zeros(layout.shape[out_axis]) if bias is None else bias
+    y = x.new_zeros(layout.shape[out_axis]) if bias is None else bias.clone()
     if layout.axis == out_axis:
-        y = start.clone()
         for part, block in zip(y.split_with_sizes(sizes), blocks, strict=True):
-            part.addmv_(block, vector)
+            _add_product(part, block, vector)
     else:
-        parts = vector.split_with_sizes(sizes)
-        y = torch.addmv(start, blocks[0], parts[0])
-        for part, block in zip(parts[1:], blocks[1:], strict=True):
-            y.addmv_(block, part)
+        for part, block in zip(vector.split_with_sizes(sizes), blocks, strict=True):
+            _add_product(y, block, part)
     return y.view(*x.shape[:-1], -1)
+
+
+def _add_product(y: Tensor, block: Tensor, vector: Tensor) -> None:
+    """`y += block @ vector`, a large block as a batch of equal bands of rows.
+
+    On AMD processors MKL gives a product with a vector one thread, but shares out a batch.
+    """
+    large = block.numel() >= MANY_ELEMENTS and block.is_cpu and block.is_contiguous()
+    bands = math.gcd(y.numel(), torch.get_num_threads()) if large else 1
+    if bands == 1:
+        y.addmv_(block, vector)
+    else:
+        batch = block.view(bands, -1, block.shape[1]).mT
+        y.view(bands, 1, -1).baddbmm_(vector.expand(bands, 1, -1), batch)
 
 
 def _is_strided(x: Tensor) -> bool:

@@ -218,3 +218,25 @@ def test_many_bf16_products_are_summed_in_fp32():
     x = torch.randn(16, 64).bfloat16()
     got, exact = backward(model, x)[1][0], backward(stock.float(), x.float())[1][0]
     assert (got - exact).norm() / exact.norm() < 0.005
+
+
+@pytest.mark.parametrize("region", [at[:700], at[:701], at[:, :500]], ids=str)
+@pytest.mark.parametrize("bias", [True, False])
+def test_one_vector_through_a_large_layer_on_two_threads(region, bias, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(2)
+    stock = nn.Linear(1100, 1400, bias=bias, dtype=torch.float64)
+    x = torch.randn(1, 1, 2200, dtype=torch.float64)[..., ::2]
+    with torch.no_grad():
+        assert_close(twins(stock, "", {"part": region})(x), stock(x))
+
+
+@pytest.mark.parametrize("region", [at[:2], at[:, :2]], ids=str)
+@pytest.mark.parametrize("shape", [(), (1,), (1, 5)])
+def test_one_vector_with_a_bias_that_broadcasts(region, shape):
+    stock, x, bias = nn.Linear(4, 5), torch.randn(1, 4), torch.randn(shape)
+    model = twins(stock, "", {"part": region})
+    with torch.no_grad():
+        expected = nn.functional.linear(x, stock.weight, bias)
+        assert_close(nn.functional.linear(x, model.weight, bias), expected)
