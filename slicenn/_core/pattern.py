@@ -108,12 +108,13 @@ class _Picked(Region):
 def pattern(expression: str, /, **sizes: int) -> Pattern:
     """Name a weight's axes as einops does, then pick regions by name.
 
-    >>> from slicenn import pattern
-    >>> fused = pattern("(qkv head d) d_in", qkv=3, head=2)
-    >>> fused.at(qkv=0, head=1).mask((12, 4))[:, 0].nonzero()[0]
-    array([2, 3])
-    >>> list(fused.each("qkv", names=["q", "k", "v"]))
-    ['q', 'k', 'v']
+    Examples:
+        >>> from slicenn import pattern
+        >>> fused = pattern("(qkv head d) d_in", qkv=3, head=2)
+        >>> fused.at(qkv=0, head=1).mask((12, 4))[:, 0].nonzero()[0]
+        array([2, 3])
+        >>> list(fused.each("qkv", names=["q", "k", "v"]))
+        ['q', 'k', 'v']
 
     One size in each parenthesised group may be left out; the weight's shape gives it.
     """

@@ -21,11 +21,12 @@ RegionLike = Any
 class Region:
     """An immutable selection of a weight's elements.
 
-    >>> from slicenn import at
-    >>> (at[[0, 2]] & at[:, 1:]).mask((3, 3)).astype(int)
-    array([[0, 1, 1],
-           [0, 0, 0],
-           [0, 1, 1]])
+    Examples:
+        >>> from slicenn import at
+        >>> (at[[0, 2]] & at[:, 1:]).mask((3, 3)).astype(int)
+        array([[0, 1, 1],
+               [0, 0, 0],
+               [0, 1, 1]])
 
     Make one with `at[...]` or `pattern(...)`, and combine them with `|`, `&` and `~`.
     """
@@ -147,9 +148,10 @@ class Resolved(Region):
 class _At:
     """`at[...]` makes a region from NumPy-style indices. An integer keeps its axis.
 
-    >>> from slicenn import at
-    >>> at[-3:], at[:, ::2], at[[9, 5]]
-    (at[-3:], at[:, ::2], at[[9, 5]])
+    Examples:
+        >>> from slicenn import at
+        >>> at[-3:], at[:, ::2], at[[9, 5]]
+        (at[-3:], at[:, ::2], at[[9, 5]])
     """
 
     __iter__ = None  # or Python would iterate through __getitem__ for ever

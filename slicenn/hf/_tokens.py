@@ -34,14 +34,15 @@ def add_tokens(
 ) -> list[int]:
     """Add tokens to a model and its tokenizer, as a trainable region. Nothing is frozen.
 
-    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
-    >>> from slicenn import leaf
-    >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    >>> add_tokens(model, tokenizer, ["<plural>"], init={"<plural>": " many"})
-    [50257]
-    >>> leaf(model, "new").shape, model.config.vocab_size
-    (torch.Size([1, 768]), 50258)
+    Examples:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> from slicenn import leaf
+        >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        >>> add_tokens(model, tokenizer, ["<plural>"], init={"<plural>": " many"})
+        [50257]
+        >>> leaf(model, "new").shape, model.config.vocab_size
+        (torch.Size([1, 768]), 50258)
 
     The region has the tokens' rows of the input embedding, of the output head, tied or not, and
     of the head's bias. Spare rows of a padded vocabulary are used first.
@@ -76,13 +77,14 @@ def split_tokens(
 ) -> list[int]:
     """Make the rows of existing tokens a trainable region. Nothing is frozen.
 
-    >>> from transformers import BertConfig, BertForMaskedLM
-    >>> from slicenn import leaves
-    >>> model = BertForMaskedLM(BertConfig(hidden_size=12, num_hidden_layers=1))
-    >>> split_tokens(model, [101, 102])
-    [101, 102]
-    >>> list(leaves(model, "tokens"))
-    ['bert.embeddings.word_embeddings.weight:tokens', 'cls.predictions.bias:tokens']
+    Examples:
+        >>> from transformers import BertConfig, BertForMaskedLM
+        >>> from slicenn import leaves
+        >>> model = BertForMaskedLM(BertConfig(hidden_size=12, num_hidden_layers=1))
+        >>> split_tokens(model, [101, 102])
+        [101, 102]
+        >>> list(leaves(model, "tokens"))
+        ['bert.embeddings.word_embeddings.weight:tokens', 'cls.predictions.bias:tokens']
 
     Args:
         model: A transformers model, which may be wrapped. Changed in place.

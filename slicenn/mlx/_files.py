@@ -25,15 +25,16 @@ from slicenn.mlx._weights import Leaf, Weight, entries, trainable_paths, trains,
 def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
     """Save the regions and whatever else has trained, without the frozen base.
 
-    >>> import os, tempfile
-    >>> from slicenn.mlx import grow, save_regions, train_only
-    >>> table = nn.Embedding(10_000, 64)
-    >>> grow(table, "", 2)
-    >>> train_only(table, "new")
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_regions(table, f"{folder}/rows.safetensors")
-    ...     os.path.getsize(f"{folder}/rows.safetensors") < 4_000
-    True
+    Examples:
+        >>> import os, tempfile
+        >>> from slicenn.mlx import grow, save_regions, train_only
+        >>> table = nn.Embedding(10_000, 64)
+        >>> grow(table, "", 2)
+        >>> train_only(table, "new")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(table, f"{folder}/rows.safetensors")
+        ...     os.path.getsize(f"{folder}/rows.safetensors") < 4_000
+        True
 
     Both back ends read the file. An older file of that name stays until the new one is complete.
 
@@ -56,16 +57,17 @@ def load_regions(
 ) -> None:
     """Give a base model the regions in a file, with their values and what is frozen of them.
 
-    >>> import copy, tempfile
-    >>> from slicenn.mlx import grow, load_regions, save_regions
-    >>> base = nn.Linear(8, 10)
-    >>> trained = copy.deepcopy(base)
-    >>> grow(trained, "", 2)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_regions(trained, f"{folder}/rows.safetensors", "new")
-    ...     load_regions(base, f"{folder}/rows.safetensors")
-    >>> base.weight.shape
-    (12, 8)
+    Examples:
+        >>> import copy, tempfile
+        >>> from slicenn.mlx import grow, load_regions, save_regions
+        >>> base = nn.Linear(8, 10)
+        >>> trained = copy.deepcopy(base)
+        >>> grow(trained, "", 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(trained, f"{folder}/rows.safetensors", "new")
+        ...     load_regions(base, f"{folder}/rows.safetensors")
+        >>> base.weight.shape
+        (12, 8)
 
     Regions that the model lacks are made, and those it has are overwritten. A file that does not
     fit changes nothing. Convolutions saved from torch are transposed to MLX's layout.

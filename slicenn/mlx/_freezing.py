@@ -18,9 +18,10 @@ from slicenn.mlx._weights import Leaf, entries, modules, trainable_paths, weight
 def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
     """The arrays that the selectors pick, or all of them, by address.
 
-    >>> from slicenn.mlx import SlicedLinear, at, leaves
-    >>> list(leaves(SlicedLinear(4, 10, regions={"top": at[:2]}), "top"))
-    ['weight:top', 'bias:top']
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, leaves
+        >>> list(leaves(SlicedLinear(4, 10, regions={"top": at[:2]}), "top"))
+        ['weight:top', 'bias:top']
 
     A selector is `path:region`, a region's name or a path, with globs if you like. These are the
     arrays of this moment: an optimizer step replaces them, so call again after one.
@@ -32,9 +33,10 @@ def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
 def leaf(model: nn.Module, selector: str) -> mx.array:
     """The array that `selector` picks. It must pick exactly one.
 
-    >>> from slicenn.mlx import SlicedLinear, at, leaf
-    >>> leaf(SlicedLinear(4, 10, regions={"top": at[:2]}), "weight:top").shape
-    (2, 4)
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, leaf
+        >>> leaf(SlicedLinear(4, 10, regions={"top": at[:2]}), "weight:top").shape
+        (2, 4)
     """
     return select_one(entries(model), selector).value.array
 
@@ -42,12 +44,13 @@ def leaf(model: nn.Module, selector: str) -> mx.array:
 def freeze(model: nn.Module, *selectors: str) -> None:
     """Take the selected leaves out of `model.trainable_parameters()`.
 
-    >>> from mlx.utils import tree_flatten
-    >>> from slicenn.mlx import SlicedEmbedding, at, freeze
-    >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
-    >>> freeze(table, "rest")
-    >>> [array.shape for _, array in tree_flatten(table.trainable_parameters())]
-    [(3, 8)]
+    Examples:
+        >>> from mlx.utils import tree_flatten
+        >>> from slicenn.mlx import SlicedEmbedding, at, freeze
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "rest")
+        >>> [array.shape for _, array in tree_flatten(table.trainable_parameters())]
+        [(3, 8)]
 
     They get no gradient, so no optimizer moves them. This holds for a step that was compiled
     earlier too, provided that it captures `model.state`.
@@ -63,12 +66,13 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
 def train_only(model: nn.Module, *selectors: str) -> None:
     """Freeze the whole model, except for the selected leaves.
 
-    >>> from slicenn.mlx import grow, train_only
-    >>> head = nn.Linear(8, 10)
-    >>> grow(head, "", 2)
-    >>> train_only(head, "new")
-    >>> [array.shape for array in head.trainable_parameters().values()]
-    [(2, 8), (2,)]
+    Examples:
+        >>> from slicenn.mlx import grow, train_only
+        >>> head = nn.Linear(8, 10)
+        >>> grow(head, "", 2)
+        >>> train_only(head, "new")
+        >>> [array.shape for array in head.trainable_parameters().values()]
+        [(2, 8), (2,)]
     """
     chosen = _chosen(entries(model), selectors, "train_only")
     everything = [each for weight in weights(model, statistics=True) for each in weight.leaves]

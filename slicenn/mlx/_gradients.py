@@ -15,10 +15,11 @@ from slicenn.mlx._layout import can_train
 def stop_gradient(x: mx.array, where: RegionLike | None = None) -> mx.array:
     """`mx.stop_gradient` for part of an array.
 
-    >>> from slicenn.mlx import at, stop_gradient
-    >>> cubes = mx.grad(lambda x: (stop_gradient(x, at[-1]) ** 3).sum())
-    >>> cubes(mx.array([1.0, 2.0, 3.0])).tolist()
-    [3.0, 12.0, 0.0]
+    Examples:
+        >>> from slicenn.mlx import at, stop_gradient
+        >>> cubes = mx.grad(lambda x: (stop_gradient(x, at[-1]) ** 3).sum())
+        >>> cubes(mx.array([1.0, 2.0, 3.0])).tolist()
+        [3.0, 12.0, 0.0]
 
     Unlike with `mx.where(mask, mx.stop_gradient(x), x)`, an infinite or NaN gradient is stopped
     too. To keep part of a parameter still, `split` and `freeze` it: decay would move it here.
@@ -36,9 +37,10 @@ def scale_gradient(
 ) -> mx.array:
     """The values of `x`, with `factor` times the gradient where selected.
 
-    >>> from slicenn.mlx import at, scale_gradient
-    >>> mx.grad(lambda x: scale_gradient(x, -2, at[:1]).sum())(mx.ones(3)).tolist()
-    [-2.0, 1.0, 1.0]
+    Examples:
+        >>> from slicenn.mlx import at, scale_gradient
+        >>> mx.grad(lambda x: scale_gradient(x, -2, at[:1]).sum())(mx.ones(3)).tolist()
+        [-2.0, 1.0, 1.0]
 
     Args:
         x: An array of floats or complex numbers.

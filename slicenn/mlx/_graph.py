@@ -16,11 +16,12 @@ from slicenn.mlx._weights import entries, trainable_paths, trains, weights
 def reach(model: nn.Module, loss_fn: Callable[..., Any], *args: Any) -> dict[str, str]:
     """For each address: `"frozen"`, `"reached"` by the loss's gradient, or `"unreached"`.
 
-    >>> from slicenn.mlx import SlicedLinear, at, freeze, reach
-    >>> layer = SlicedLinear(4, 4, regions={"left": at[:, :2]})
-    >>> freeze(layer, "rest")
-    >>> reach(layer, lambda model, x: (x @ model.weight.T).sum(), mx.ones(4))
-    {'weight:rest': 'frozen', 'weight:left': 'reached', 'bias': 'unreached'}
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, freeze, reach
+        >>> layer = SlicedLinear(4, 4, regions={"left": at[:, :2]})
+        >>> freeze(layer, "rest")
+        >>> reach(layer, lambda model, x: (x @ model.weight.T).sum(), mx.ones(4))
+        {'weight:rest': 'frozen', 'weight:left': 'reached', 'bias': 'unreached'}
 
     The graphs of both passes are built, but not evaluated, and the model is left as it was. A
     leaf that is reached may still get a gradient of zeros.

@@ -26,12 +26,13 @@ def optimizer(
 ) -> Optimizer:
     """An optimizer that hands each selector's leaves to an optimizer of their own.
 
-    >>> import mlx.optimizers as optim
-    >>> from slicenn.mlx import SlicedLinear, at, optimizer
-    >>> layer = SlicedLinear(10, 10, regions={"left": at[:, :5]})
-    >>> both = optimizer(layer, {"left": optim.Adam(1e-2)}, default=optim.SGD(1e-3))
-    >>> loss, grads = nn.value_and_grad(layer, lambda x: layer(x).sum())(mx.ones(10))
-    >>> both.update(layer, grads)
+    Examples:
+        >>> import mlx.optimizers as optim
+        >>> from slicenn.mlx import SlicedLinear, at, optimizer
+        >>> layer = SlicedLinear(10, 10, regions={"left": at[:, :5]})
+        >>> both = optimizer(layer, {"left": optim.Adam(1e-2)}, default=optim.SGD(1e-3))
+        >>> loss, grads = nn.value_and_grad(layer, lambda x: layer(x).sum())(mx.ones(10))
+        >>> both.update(layer, grads)
 
     Leaves may be frozen and unfrozen between steps, also under `mx.compile`. A leaf has no state
     until it first trains, and keeps its state while it is frozen. `learning_rate` reads the

@@ -38,11 +38,12 @@ def grow(
 ) -> None:
     """Make a weight `count` entries longer along `axis`. They train, and nothing is frozen.
 
-    >>> from slicenn.mlx import grow
-    >>> head = nn.Linear(8, 10)
-    >>> grow(head, "", 2, name="task2", init=nn.init.normal(std=0.02))
-    >>> head(mx.ones(8)).shape
-    (12,)
+    Examples:
+        >>> from slicenn.mlx import grow
+        >>> head = nn.Linear(8, 10)
+        >>> grow(head, "", 2, name="task2", init=nn.init.normal(std=0.02))
+        >>> head(mx.ones(8)).shape
+        (12,)
 
     A layer's bias gains zeros when its outputs grow. A quantized layer can grow only by rows.
 

@@ -25,9 +25,10 @@ Layer = TypeVar("Layer", bound=nn.Module)
 class SlicedLinear(Quantizable, LinearForward):
     """`y = x @ weight.T + bias`, as `nn.Linear`, with one array for each region of the weight.
 
-    >>> from slicenn.mlx import SlicedLinear, at
-    >>> SlicedLinear(10, 4, regions={"left": at[:, :5]})
-    SlicedLinear(input_dims=10, output_dims=4, bias=True, weight=<rest, left>)
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at
+        >>> SlicedLinear(10, 4, regions={"left": at[:, :5]})
+        SlicedLinear(input_dims=10, output_dims=4, bias=True, weight=<rest, left>)
 
     The weight is `(output_dims, input_dims)`, and starts as a stock layer's would from the same
     seed. When all regions are whole rows, the bias has the same regions.
@@ -55,10 +56,11 @@ class SlicedLinear(Quantizable, LinearForward):
 class SlicedEmbedding(Quantizable, EmbeddingForward):
     """A lookup table, as `nn.Embedding`, with one array for each region.
 
-    >>> from slicenn.mlx import SlicedEmbedding, at
-    >>> table = SlicedEmbedding(1000, 16, regions={"new": at[-3:]})
-    >>> table.as_linear(table(mx.array([5, 999]))).shape
-    (2, 1000)
+    Examples:
+        >>> from slicenn.mlx import SlicedEmbedding, at
+        >>> table = SlicedEmbedding(1000, 16, regions={"new": at[-3:]})
+        >>> table.as_linear(table(mx.array([5, 999]))).shape
+        (2, 1000)
 
     The table is `(num_embeddings, dims)`. An id out of range gives a row of NaN.
     """
@@ -80,10 +82,11 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
 class SlicedTensor(Owner):
     """A bare array as a module, so that its regions can train apart. Calling it gives the array.
 
-    >>> from slicenn.mlx import SlicedTensor, at, leaf
-    >>> vector = SlicedTensor(mx.arange(6.0), {"middle": at[2:-2]})
-    >>> leaf(vector, "middle").tolist(), vector().shape
-    ([2.0, 3.0], (6,))
+    Examples:
+        >>> from slicenn.mlx import SlicedTensor, at, leaf
+        >>> vector = SlicedTensor(mx.arange(6.0), {"middle": at[2:-2]})
+        >>> leaf(vector, "middle").tolist(), vector().shape
+        ([2.0, 3.0], (6,))
 
     The parameter is called `weight`, and all of its leaves start trainable.
     """

@@ -20,13 +20,14 @@ from slicenn.mlx._weights import Leaf, entries
 def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     """Remember the values of the selected leaves, or of all, to compare with later.
 
-    >>> from slicenn.mlx import SlicedTensor, at, snapshot
-    >>> vector = SlicedTensor(mx.zeros(4), {"first": at[0]})
-    >>> before = snapshot(vector)
-    >>> vector.weight[0] = 2.0
-    >>> before.moved()
-    {'weight:first': 2.0}
-    >>> before.assert_unchanged("rest")
+    Examples:
+        >>> from slicenn.mlx import SlicedTensor, at, snapshot
+        >>> vector = SlicedTensor(mx.zeros(4), {"first": at[0]})
+        >>> before = snapshot(vector)
+        >>> vector.weight[0] = 2.0
+        >>> before.moved()
+        {'weight:first': 2.0}
+        >>> before.assert_unchanged("rest")
 
     It shares memory with each leaf until that leaf changes, so frozen ones cost nothing. Packed
     rows are compared by the floats that they stand for.

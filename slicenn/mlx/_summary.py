@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
     """A table of every leaf: what it selects, its size, and whether and how fast it trains.
 
-    >>> from slicenn.mlx import grow, summary, train_only
-    >>> table = nn.QuantizedEmbedding(1000, 64)
-    >>> grow(table, "", 3)
-    >>> train_only(table, "new")
-    >>> summary(table).trainable, summary(table).total
-    (192, 64192)
+    Examples:
+        >>> from slicenn.mlx import grow, summary, train_only
+        >>> table = nn.QuantizedEmbedding(1000, 64)
+        >>> grow(table, "", 3)
+        >>> train_only(table, "new")
+        >>> summary(table).trainable, summary(table).total
+        (192, 64192)
 
     Packed weights count the elements that they stand for, and their scales are listed only if
     they train.

@@ -30,11 +30,12 @@ def split(
 ) -> None:
     """Give each named region of a parameter an array of its own. What is left over is `rest`.
 
-    >>> from slicenn.mlx import at, leaves, split
-    >>> model = nn.Sequential(nn.Embedding(100, 8))
-    >>> split(model, "layers.0", {"digits": at[10:20]})
-    >>> {address: array.shape for address, array in leaves(model).items()}
-    {'layers.0.weight:rest': (90, 8), 'layers.0.weight:digits': (10, 8)}
+    Examples:
+        >>> from slicenn.mlx import at, leaves, split
+        >>> model = nn.Sequential(nn.Embedding(100, 8))
+        >>> split(model, "layers.0", {"digits": at[10:20]})
+        >>> {address: array.shape for address, array in leaves(model).items()}
+        {'layers.0.weight:rest': (90, 8), 'layers.0.weight:digits': (10, 8)}
 
     Outputs and gradients stay as they were, and the leaves are frozen if the parameter was. A
     second split takes its regions from `rest`. On a quantized layer the regions must be whole
@@ -93,11 +94,12 @@ def merge(
 ) -> None:
     """Join the leaves into plain arrays again, and give the layers their stock classes back.
 
-    >>> from slicenn.mlx import SlicedEmbedding, at, merge
-    >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
-    >>> merge(table)
-    >>> type(table) is nn.Embedding, list(table.parameters())
-    (True, ['weight'])
+    Examples:
+        >>> from slicenn.mlx import SlicedEmbedding, at, merge
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> merge(table)
+        >>> type(table) is nn.Embedding, list(table.parameters())
+        (True, ['weight'])
 
     A weight trains afterwards if any of its leaves did. Wider regions are rounded to its dtype.
 

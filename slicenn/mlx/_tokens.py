@@ -73,14 +73,15 @@ def split_tokens(
 ) -> list[int]:
     """As `add_tokens`, for tokens that the model has. Their rows keep their values.
 
-    >>> from slicenn.mlx import leaves
-    >>> from slicenn.mlx.lm import split_tokens
-    >>> model = nn.Module()
-    >>> model.embed_tokens, model.lm_head = nn.Embedding(100, 8), nn.Linear(8, 100, bias=False)
-    >>> split_tokens(model, [7, 3])
-    [7, 3]
-    >>> list(leaves(model, "tokens"))
-    ['embed_tokens.weight:tokens', 'lm_head.weight:tokens']
+    Examples:
+        >>> from slicenn.mlx import leaves
+        >>> from slicenn.mlx.lm import split_tokens
+        >>> model = nn.Module()
+        >>> model.embed_tokens, model.lm_head = nn.Embedding(100, 8), nn.Linear(8, 100, bias=False)
+        >>> split_tokens(model, [7, 3])
+        [7, 3]
+        >>> list(leaves(model, "tokens"))
+        ['embed_tokens.weight:tokens', 'lm_head.weight:tokens']
 
     Args:
         model: Changed in place.

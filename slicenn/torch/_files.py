@@ -26,15 +26,16 @@ from slicenn.torch._weights import Leaf, Weight, entries, modules
 def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
     """Write what a fresh copy of the base model needs to become this one.
 
-    >>> import os, tempfile
-    >>> from slicenn import grow, save_regions, train_only
-    >>> table = nn.Embedding(50_000, 64)
-    >>> grow(table, "", 3)
-    >>> train_only(table, "new")
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_regions(table, f"{folder}/new.safetensors")
-    ...     os.path.getsize(f"{folder}/new.safetensors") < 4_000
-    True
+    Examples:
+        >>> import os, tempfile
+        >>> from slicenn import grow, save_regions, train_only
+        >>> table = nn.Embedding(50_000, 64)
+        >>> grow(table, "", 3)
+        >>> train_only(table, "new")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(table, f"{folder}/new.safetensors")
+        ...     os.path.getsize(f"{folder}/new.safetensors") < 4_000
+        True
 
     The file is safetensors, and replaces an older one only once it is whole. On a model that DDP
     wraps or FSDP2 shards, every rank must call this, and the first one writes.
@@ -58,16 +59,17 @@ def load_regions(
 ) -> None:
     """Split and grow a model as a saved one was, and set the saved leaves' values and flags.
 
-    >>> import copy, tempfile
-    >>> from slicenn import grow, load_regions, save_regions
-    >>> head = nn.Linear(8, 10)
-    >>> base = copy.deepcopy(head)
-    >>> grow(head, "", 2)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_regions(head, f"{folder}/new.safetensors", "new")
-    ...     load_regions(base, f"{folder}/new.safetensors")
-    >>> base.out_features, torch.equal(base.weight, head.weight)
-    (12, True)
+    Examples:
+        >>> import copy, tempfile
+        >>> from slicenn import grow, load_regions, save_regions
+        >>> head = nn.Linear(8, 10)
+        >>> base = copy.deepcopy(head)
+        >>> grow(head, "", 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(head, f"{folder}/new.safetensors", "new")
+        ...     load_regions(base, f"{folder}/new.safetensors")
+        >>> base.out_features, torch.equal(base.weight, head.weight)
+        (12, True)
 
     Everything is checked before anything changes. Leaves that the model already has are set in
     place, so an optimizer or FSDP2 keeps its hold on them. Other leaves keep their flags.

@@ -16,10 +16,11 @@ from slicenn.torch._weights import Leaf, entries
 def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:
     """The selected leaves by address, each once. Without selectors, all of them.
 
-    >>> from slicenn import SlicedLinear, at, leaves
-    >>> layer = SlicedLinear(4, 10, regions={"last": at[-3:]})
-    >>> {address: tuple(p.shape) for address, p in leaves(layer, "last").items()}
-    {'weight:last': (3, 4), 'bias:last': (3,)}
+    Examples:
+        >>> from slicenn import SlicedLinear, at, leaves
+        >>> layer = SlicedLinear(4, 10, regions={"last": at[-3:]})
+        >>> {address: tuple(p.shape) for address, p in leaves(layer, "last").items()}
+        {'weight:last': (3, 4), 'bias:last': (3,)}
 
     A selector is a region's name, the path of a parameter or module, or `path:region`. It may
     hold globs. An unsplit parameter counts as a leaf, and its address is its path.
@@ -31,9 +32,10 @@ def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:
 def leaf(model: nn.Module, selector: str) -> nn.Parameter:
     """The one leaf that `selector` matches.
 
-    >>> from slicenn import SlicedEmbedding, at, leaf
-    >>> leaf(SlicedEmbedding(100, 8, regions={"new": at[-3:]}), "new").shape
-    torch.Size([3, 8])
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, leaf
+        >>> leaf(SlicedEmbedding(100, 8, regions={"new": at[-3:]}), "new").shape
+        torch.Size([3, 8])
     """
     return select_one(entries(model), selector).value.parameter
 
@@ -41,11 +43,12 @@ def leaf(model: nn.Module, selector: str) -> nn.Parameter:
 def freeze(model: nn.Module, *selectors: str) -> None:
     """Stop the selected leaves from training, and drop their gradients.
 
-    >>> from slicenn import SlicedEmbedding, at, freeze, leaf
-    >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
-    >>> freeze(table, "rest")
-    >>> leaf(table, "rest").requires_grad, leaf(table, "new").requires_grad
-    (False, True)
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, freeze, leaf
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "rest")
+        >>> leaf(table, "rest").requires_grad, leaf(table, "new").requires_grad
+        (False, True)
 
     Optimizers skip a parameter that has no gradient, so weight decay and momentum leave these
     bit-identical. Gradients still flow through them to earlier layers.
@@ -61,12 +64,13 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
 def train_only(model: nn.Module, *selectors: str) -> None:
     """Let the selected leaves train, and freeze every other parameter, split or not.
 
-    >>> from slicenn import at, split, train_only
-    >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 2))
-    >>> split(model, "0", {"new": at[-3:]})
-    >>> train_only(model, "new")
-    >>> sum(p.numel() for p in model.parameters() if p.requires_grad)
-    24
+    Examples:
+        >>> from slicenn import at, split, train_only
+        >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 2))
+        >>> split(model, "0", {"new": at[-3:]})
+        >>> train_only(model, "new")
+        >>> sum(p.numel() for p in model.parameters() if p.requires_grad)
+        24
     """
     everything = entries(model)
     chosen = select_some(everything, selectors, "train_only")

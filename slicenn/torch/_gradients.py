@@ -17,11 +17,12 @@ from slicenn.torch._handle import Handle
 def stop_gradient(x: Tensor, where: RegionLike | None = None) -> Tensor:
     """A copy of `x` through which no gradient flows back, where selected.
 
-    >>> from slicenn import at, stop_gradient
-    >>> x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
-    >>> stop_gradient(x, at[-1]).pow(3).sum().backward()
-    >>> x.grad
-    tensor([ 3., 12.,  0.])
+    Examples:
+        >>> from slicenn import at, stop_gradient
+        >>> x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+        >>> stop_gradient(x, at[-1]).pow(3).sum().backward()
+        >>> x.grad
+        tensor([ 3., 12.,  0.])
 
     The zeros are exact, even if an infinite or NaN gradient arrives. They do not freeze a
     parameter, which weight decay and momentum still move: for that, `split` and `freeze`.
@@ -40,11 +41,12 @@ def stop_gradient(x: Tensor, where: RegionLike | None = None) -> Tensor:
 def scale_gradient(x: Tensor, factor: float | Tensor, where: RegionLike | None = None) -> Tensor:
     """A copy of `x` whose gradient is multiplied by `factor` on the way back, where selected.
 
-    >>> from slicenn import at, scale_gradient
-    >>> x = torch.ones(3, requires_grad=True)
-    >>> scale_gradient(x, -0.5, at[1:]).sum().backward()
-    >>> x.grad
-    tensor([ 1.0000, -0.5000, -0.5000])
+    Examples:
+        >>> from slicenn import at, scale_gradient
+        >>> x = torch.ones(3, requires_grad=True)
+        >>> scale_gradient(x, -0.5, at[1:]).sum().backward()
+        >>> x.grad
+        tensor([ 1.0000, -0.5000, -0.5000])
 
     This is no learning rate: Adam undoes a constant scale. For that, use `param_groups`.
 
@@ -101,14 +103,15 @@ class Valve:
 def gate(x: Tensor) -> tuple[Tensor, Valve]:
     """A copy of `x`, and a valve that decides later what flows back through that copy.
 
-    >>> from slicenn import gate
-    >>> x = torch.ones(2, requires_grad=True)
-    >>> y, valve = gate(x)
-    >>> loss = (10 * y + x).sum()
-    >>> valve.close()
-    >>> loss.backward()
-    >>> x.grad
-    tensor([1., 1.])
+    Examples:
+        >>> from slicenn import gate
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> y, valve = gate(x)
+        >>> loss = (10 * y + x).sum()
+        >>> valve.close()
+        >>> loss.backward()
+        >>> x.grad
+        tensor([1., 1.])
 
     After `valve.close()`, a parameter that is reached only through the copy keeps `.grad` at
     `None`. `valve.close(where)` passes zeros where selected, and `valve.open()` passes all.

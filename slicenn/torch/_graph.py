@@ -27,13 +27,14 @@ _ALWAYS_FAIL = ("torch::autograd::Error", "torch::autograd::NotImplemented")
 def can_backward(output: Output) -> bool:
     """Whether a backward pass from `output` can run. It runs none, and changes nothing.
 
-    >>> from slicenn import can_backward
-    >>> loss = torch.ones(3, requires_grad=True).exp().sum()
-    >>> can_backward(loss), can_backward(loss.detach())
-    (True, False)
-    >>> loss.backward()
-    >>> can_backward(loss)
-    False
+    Examples:
+        >>> from slicenn import can_backward
+        >>> loss = torch.ones(3, requires_grad=True).exp().sum()
+        >>> can_backward(loss), can_backward(loss.detach())
+        (True, False)
+        >>> loss.backward()
+        >>> can_backward(loss)
+        False
 
     It is false when there is no graph, when an earlier pass has freed any part of it, and when a
     tensor that it saved has been changed in place, as by an optimizer's step.
@@ -49,12 +50,13 @@ def backward(
 ) -> list[bool]:
     """One backward pass from the outputs that allow one. Returns which of them did.
 
-    >>> from slicenn import backward
-    >>> x = torch.ones(2, requires_grad=True)
-    >>> backward([x.sum(), torch.tensor(1.0), 2 * x.sum()])
-    [True, False, True]
-    >>> x.grad
-    tensor([3., 3.])
+    Examples:
+        >>> from slicenn import backward
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> backward([x.sum(), torch.tensor(1.0), 2 * x.sum()])
+        [True, False, True]
+        >>> x.grad
+        tensor([3., 3.])
 
     Args:
         outputs: A tensor, or several. `can_backward` decides which take part.
@@ -84,12 +86,13 @@ def reach(
 ) -> dict[str, Literal["frozen", "reached", "unreached"]]:
     """For each leaf's address, whether a backward pass from `output` would give it a gradient.
 
-    >>> from slicenn import at, freeze, reach, split
-    >>> heads = nn.ModuleList([nn.Linear(4, 2, bias=False), nn.Linear(4, 2, bias=False)])
-    >>> split(heads, "0", {"last": at[-1]})
-    >>> freeze(heads, "rest")
-    >>> reach(heads, heads[0](torch.ones(4)))
-    {'0.weight:rest': 'frozen', '0.weight:last': 'reached', '1.weight': 'unreached'}
+    Examples:
+        >>> from slicenn import at, freeze, reach, split
+        >>> heads = nn.ModuleList([nn.Linear(4, 2, bias=False), nn.Linear(4, 2, bias=False)])
+        >>> split(heads, "0", {"last": at[-1]})
+        >>> freeze(heads, "rest")
+        >>> reach(heads, heads[0](torch.ones(4)))
+        {'0.weight:rest': 'frozen', '0.weight:last': 'reached', '1.weight': 'unreached'}
 
     It reads the graph, and runs no backward pass. A reached leaf's gradient may be all zeros, as
     for embedding rows that no id hit. Where part of the graph is hidden, as by a reentrant

@@ -36,11 +36,12 @@ def param_groups(
 ) -> list[dict[str, Any]]:
     """Parameter groups for `torch.optim`, with options for each selector.
 
-    >>> from slicenn import SlicedLinear, at, param_groups
-    >>> layer = SlicedLinear(10, 10, regions={"left": at[:, :5]})
-    >>> optimizer = torch.optim.Adam(param_groups(layer, {"left": {"lr": 0.01}}), lr=0.001)
-    >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
-    [('left', 0.01), ('default', 0.001)]
+    Examples:
+        >>> from slicenn import SlicedLinear, at, param_groups
+        >>> layer = SlicedLinear(10, 10, regions={"left": at[:, :5]})
+        >>> optimizer = torch.optim.Adam(param_groups(layer, {"left": {"lr": 0.01}}), lr=0.001)
+        >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
+        [('left', 0.01), ('default', 0.001)]
 
     Args:
         model: The model whose leaves are grouped.

@@ -45,11 +45,12 @@ def grow(
 ) -> None:
     """Append `count` entries along `axis` of a weight, as a trainable region. Nothing is frozen.
 
-    >>> from slicenn import grow, leaf
-    >>> head = torch.nn.Linear(8, 10)
-    >>> grow(head, "", 2, name="task2")
-    >>> head.out_features, leaf(head, "weight:task2").shape, head.bias.shape
-    (12, torch.Size([2, 8]), torch.Size([12]))
+    Examples:
+        >>> from slicenn import grow, leaf
+        >>> head = torch.nn.Linear(8, 10)
+        >>> grow(head, "", 2, name="task2")
+        >>> head.out_features, leaf(head, "weight:task2").shape, head.bias.shape
+        (12, torch.Size([2, 8]), torch.Size([12]))
 
     The layer's size attributes follow, and its bias grows with its outputs.
 

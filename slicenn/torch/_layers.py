@@ -24,10 +24,11 @@ Layer = TypeVar("Layer", bound=nn.Module)
 class SlicedLinear(Owner, LinearForward):
     """An `nn.Linear`, `y = x @ weight.T + bias`, whose weight is stored as named regions.
 
-    >>> from slicenn import SlicedLinear, at
-    >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5], "right": at[:, 5:]})
-    >>> layer(torch.ones(2, 10)).shape
-    torch.Size([2, 4])
+    Examples:
+        >>> from slicenn import SlicedLinear, at
+        >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5], "right": at[:, 5:]})
+        >>> layer(torch.ones(2, 10)).shape
+        torch.Size([2, 4])
 
     The other arguments are `nn.Linear`'s, and the same seed gives the same values. The weight is
     `(out_features, in_features)`. If every region is whole rows, the bias is split alike.
@@ -57,10 +58,11 @@ class SlicedLinear(Owner, LinearForward):
 class SlicedEmbedding(Owner, EmbeddingForward):
     """An `nn.Embedding` whose table is stored as named regions.
 
-    >>> from slicenn import SlicedEmbedding, at
-    >>> table = SlicedEmbedding(1000, 16, regions={"new": at[-3:]})
-    >>> table(torch.tensor([5, 999])).shape
-    torch.Size([2, 16])
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at
+        >>> table = SlicedEmbedding(1000, 16, regions={"new": at[-3:]})
+        >>> table(torch.tensor([5, 999])).shape
+        torch.Size([2, 16])
 
     The other arguments are `nn.Embedding`'s. The table is `(num_embeddings, embedding_dim)`.
     """
@@ -115,12 +117,13 @@ class SlicedEmbedding(Owner, EmbeddingForward):
 class SlicedTensor(Owner):
     """A module around a copy of a bare tensor, with every leaf trainable. Call it for the tensor.
 
-    >>> from slicenn import SlicedTensor, at, train_only
-    >>> vector = SlicedTensor(torch.zeros(6), {"middle": at[2:-2]})
-    >>> train_only(vector, "middle")
-    >>> vector().sum().backward()
-    >>> vector.weight.grad
-    tensor([0., 0., 1., 1., 0., 0.])
+    Examples:
+        >>> from slicenn import SlicedTensor, at, train_only
+        >>> vector = SlicedTensor(torch.zeros(6), {"middle": at[2:-2]})
+        >>> train_only(vector, "middle")
+        >>> vector().sum().backward()
+        >>> vector.weight.grad
+        tensor([0., 0., 1., 1., 0., 0.])
 
     Its parameter's path is `weight`.
     """

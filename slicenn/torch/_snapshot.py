@@ -20,13 +20,14 @@ _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     """Copy the selected leaves' values, to learn later which have changed. The default is all.
 
-    >>> from slicenn import SlicedTensor, at, leaf, snapshot
-    >>> vector = SlicedTensor(torch.zeros(4), {"last": at[-1]})
-    >>> before = snapshot(vector)
-    >>> _ = nn.init.constant_(leaf(vector, "last"), 0.5)
-    >>> before.moved()
-    {'weight:last': 0.5}
-    >>> before.assert_unchanged("rest")
+    Examples:
+        >>> from slicenn import SlicedTensor, at, leaf, snapshot
+        >>> vector = SlicedTensor(torch.zeros(4), {"last": at[-1]})
+        >>> before = snapshot(vector)
+        >>> _ = nn.init.constant_(leaf(vector, "last"), 0.5)
+        >>> before.moved()
+        {'weight:last': 0.5}
+        >>> before.assert_unchanged("rest")
 
     The copies are kept on the CPU. Buffers are not included. On a sharded model, every rank must
     make the same calls.

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
     """What trains, leaf by leaf. Print it before a long run.
 
-    >>> from slicenn import SlicedEmbedding, at, freeze, summary
-    >>> table = SlicedEmbedding(1000, 8, regions={"new": at[-3:]})
-    >>> freeze(table, "rest")
-    >>> summary(table).trainable, summary(table).total
-    (24, 8000)
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, freeze, summary
+        >>> table = SlicedEmbedding(1000, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "rest")
+        >>> summary(table).trainable, summary(table).total
+        (24, 8000)
 
     The table folds each wholly frozen module into one line. In a long table, like layers share
     their lines, as `layers.{0..11}`. `.rows` always has every leaf.

@@ -33,11 +33,12 @@ def split(
 ) -> None:
     """Store a parameter as one leaf for each named region, and `rest` for what they leave.
 
-    >>> from slicenn import at, leaves, split
-    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 10))
-    >>> split(model, "0", {"last": at[-3:]})
-    >>> list(leaves(model))
-    ['0.weight:rest', '0.weight:last', '0.bias:rest', '0.bias:last']
+    Examples:
+        >>> from slicenn import at, leaves, split
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 10))
+        >>> split(model, "0", {"last": at[-3:]})
+        >>> list(leaves(model))
+        ['0.weight:rest', '0.weight:last', '0.bias:rest', '0.bias:last']
 
     The model computes what it did before, and the leaves inherit `requires_grad`. Every owner of
     a tied weight follows. On a weight that is already split, the regions are cut from `rest`.
@@ -122,11 +123,12 @@ def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
 def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = None) -> None:
     """Turn split weights back into plain parameters, and their layers into the original classes.
 
-    >>> from slicenn import SlicedLinear, at, merge
-    >>> layer = SlicedLinear(4, 10, regions={"last": at[-3:]})
-    >>> merge(layer)
-    >>> layer
-    Linear(in_features=4, out_features=10, bias=True)
+    Examples:
+        >>> from slicenn import SlicedLinear, at, merge
+        >>> layer = SlicedLinear(4, 10, regions={"last": at[-3:]})
+        >>> merge(layer)
+        >>> layer
+        Linear(in_features=4, out_features=10, bias=True)
 
     Ties are kept, and the result needs no slicenn to run or unpickle. A weight requires grad if
     any of its leaves did. Regions stored wider are rounded to the weight's dtype.
@@ -155,13 +157,14 @@ def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = 
 def set_state_dict_format(model: nn.Module, format: Literal["dense", "regions"]) -> None:
     """Choose the keys that `state_dict()` gives for split weights. Loading accepts both.
 
-    >>> from slicenn import SlicedTensor, at, set_state_dict_format
-    >>> vector = SlicedTensor(torch.zeros(6), {"ends": at[[0, -1]]})
-    >>> list(vector.state_dict())
-    ['weight']
-    >>> set_state_dict_format(vector, "regions")
-    >>> list(vector.state_dict()) == [name for name, _ in vector.named_parameters()]
-    True
+    Examples:
+        >>> from slicenn import SlicedTensor, at, set_state_dict_format
+        >>> vector = SlicedTensor(torch.zeros(6), {"ends": at[[0, -1]]})
+        >>> list(vector.state_dict())
+        ['weight']
+        >>> set_state_dict_format(vector, "regions")
+        >>> list(vector.state_dict()) == [name for name, _ in vector.named_parameters()]
+        True
 
     `"dense"`, the default, has the stock layer's keys, and each entry is a copy. `"regions"` has
     one live entry for each leaf, which in-place averaging and sharded checkpoints need. Weights
