@@ -24,6 +24,8 @@ def read_pairs(file):
     """The training pairs and the held-out pairs."""
     with open(file, newline="", encoding="utf-8-sig") as lines:
         rows = list(csv.DictReader(lines, restval="", skipinitialspace=True))
+    if rows and not set(COLUMNS) <= set(rows[0]):
+        raise ValueError(f"it needs the header {','.join(COLUMNS)} on its first line")
     pairs = {"train": [], "test": []}
     for number, row in enumerate(rows, start=1):
         pair = {column: row.get(column, "").strip() for column in COLUMNS}
