@@ -103,7 +103,7 @@ def existing_ids(ids: Any, size: int) -> list[int]:
         if outside:
             raise SliceError(
                 f"id {outside[0]} is out of range for a table of {size} rows. Use add_tokens() "
-                "for new tokens."
+                "for new tokens, with a tokenizer that does not have them yet."
             )
     found = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
     if not found:
@@ -120,6 +120,15 @@ def plan_rows(table: Held[Any], name: str, ids: Sequence[int], *, fresh: bool) -
         regions = {n: p.cells for n, p in _gap(table, [cells], min(ids)).items()} | {name: cells}
         fills = [Fill(region, None, True) for region in regions] if fresh else []
         return Load(table, steps_to(table.partition, regions), fills, _wide(table, regions))
+
+
+def check_split(tables: Sequence[Held[Any]]) -> None:
+    """Only a region tells an added token's row from the base's."""
+    if all(table.split is None for table in tables):
+        raise SliceError(
+            f"{tables[0].paths[0]}: it has no regions, so the file would hold no tokens. Save "
+            "after add_tokens() and before merge(), or use save_regions()."
+        )
 
 
 def saved_tokens(tokenizer: Any, records: Iterable[Record]) -> tuple[Token, ...]:

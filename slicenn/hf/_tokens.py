@@ -112,6 +112,7 @@ def save_tokens(model: nn.Module, tokenizer: Any, file: File, *selectors: str) -
     By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
     first, or pass the region's name.
     """
+    core.check_split(Vocabulary(model).tables)
     save_chosen(model, tokenizer, file, _files.leaves_to_save(model, selectors), not selectors)
 
 

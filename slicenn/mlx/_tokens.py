@@ -102,8 +102,10 @@ def save_tokens(model: nn.Module, tokenizer: Any, file: File, *selectors: str) -
 
     Without selectors it holds all that trains, so freeze the rest first for a small file.
     """
+    vocabulary = Vocabulary(model)
+    core.check_split(vocabulary.tables)
     tokens = functools.partial(core.saved_tokens, _unwrapped(tokenizer))
-    _files.save(model, file, selectors, Vocabulary(model).describe, tokens)
+    _files.save(model, file, selectors, vocabulary.describe, tokens)
 
 
 def load_tokens(

@@ -205,3 +205,15 @@ def test_saving_with_the_wrong_tokenizer(file):
     model = saved("gpt2", TOKENS, file)
     with pytest.raises(SliceError, match="no token for its saved rows"):
         hf.save_tokens(model, tiny_tokenizer(), file)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen-padded"])
+def test_saving_after_a_merge_raises_and_keeps_the_old_file(name, tokenizer, file):
+    model = tiny(name)
+    hf.add_tokens(model, tokenizer, TOKENS)
+    hf.save_tokens(model, tokenizer, file)
+    before = file.read_bytes()
+    snn.merge(model)
+    with pytest.raises(SliceError, match="before merge"):
+        hf.save_tokens(model, tokenizer, file)
+    assert file.read_bytes() == before

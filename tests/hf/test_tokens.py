@@ -220,3 +220,10 @@ def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['transformers'] = None; import slicenn.hf"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "slicenn[hf]" in result.stderr
+
+
+def test_a_token_that_only_the_tokenizer_has_gets_a_remedy(tokenizer):
+    model = tiny("gpt2")
+    tokenizer.add_tokens(["<early>"])
+    with pytest.raises(SliceError, match="a tokenizer that does not have them yet"):
+        hf.split_tokens(model, tokenizer.convert_tokens_to_ids(["<early>"]))

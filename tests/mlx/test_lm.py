@@ -289,3 +289,11 @@ def test_files_trained_apart_combine(folders, file):
     detokenizer = tokenizer.detokenizer
     detokenizer.add_token(260)
     assert detokenizer.text == "<three>"
+
+
+def test_saving_after_a_merge_raises(folders, file):
+    model, tokenizer = trained_in_mlx(folders["padded"])
+    snn.merge(model)
+    with pytest.raises(SliceError, match="before merge"):
+        lm.save_tokens(model, tokenizer, file)
+    assert not file.exists()
