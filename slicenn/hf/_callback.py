@@ -14,6 +14,7 @@ from slicenn._core import manifest
 from slicenn._core.errors import SliceError
 from slicenn._core.loading import plan_load
 from slicenn._core.selector import Entry
+from slicenn.hf._tables import Vocabulary
 from slicenn.hf._tokens import save_chosen
 from slicenn.torch import _files
 from slicenn.torch._adapters import note_callback
@@ -52,7 +53,7 @@ class RegionsCallback(TrainerCallback):
             if self.tokenizer is None:
                 _files.save(model, file, chosen, everything=True)
             else:
-                save_chosen(model, self.tokenizer, file, chosen, everything=True)
+                save_chosen(Vocabulary(model), self.tokenizer, file, chosen, everything=True)
         if args.world_size > 1 and dist.is_initialized():
             dist.barrier()  # any rank may read it next, as the best model
 

@@ -112,14 +112,20 @@ def save_tokens(model: nn.Module, tokenizer: Any, file: File, *selectors: str) -
     By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
     first, or pass the region's name.
     """
-    core.check_split(Vocabulary(model).tables)
-    save_chosen(model, tokenizer, file, _files.leaves_to_save(model, selectors), not selectors)
+    vocabulary = Vocabulary(model)
+    core.check_split(vocabulary.tables)
+    save_chosen(vocabulary, tokenizer, file, _files.leaves_to_save(model, selectors), not selectors)
 
 
 def save_chosen(
-    model: nn.Module, tokenizer: Any, file: File, chosen: Sequence[Entry[Leaf]], everything: bool
+    vocabulary: Vocabulary,
+    tokenizer: Any,
+    file: File,
+    chosen: Sequence[Entry[Leaf]],
+    everything: bool,
 ) -> None:
-    describe, tokens = Vocabulary(model).describe, functools.partial(core.saved_tokens, tokenizer)
+    model, describe = vocabulary.survey.model, vocabulary.describe
+    tokens = functools.partial(core.saved_tokens, tokenizer)
     _files.save(model, file, chosen, everything=everything, describe=describe, tokens=tokens)
 
 
