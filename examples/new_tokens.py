@@ -28,7 +28,7 @@ def read_pairs(file):
         raise ValueError(f"it needs the header {','.join(COLUMNS)} on its first line")
     pairs = {"train": [], "test": []}
     for number, row in enumerate(rows, start=1):
-        pair = {column: row.get(column, "").strip() for column in COLUMNS}
+        pair = {column: row[column].strip() for column in COLUMNS}
         if not all(pair.values()) or pair["use"] not in pairs:
             raise ValueError(f"row {number} needs a token, word, answer and use (train or test)")
         pairs[pair["use"]].append(pair)
