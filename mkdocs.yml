@@ -15,6 +15,7 @@ nav:
       - files.md
       - performance.md
       - limits.md
+      - side-effects.md
       - architecture.md
 validation:
   omitted_files: warn

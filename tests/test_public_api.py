@@ -6,10 +6,8 @@ import inspect
 import re
 from pathlib import Path
 
-from slicenn._core.pattern import Pattern
-from slicenn._core.report import Row, Summary
-from slicenn._core.snapshot import Snapshot
-from slicenn.torch._gradients import Valve
+from slicenn._core.reports.summary import Row
+from slicenn.torch import Pattern, Snapshot, Summary, Valve
 
 PACKAGES = ["slicenn.torch", "slicenn.hf", "slicenn.mlx", "slicenn.mlx.lm"]
 RETURNED = [Pattern, Snapshot, Summary, Valve]  # users hold these, but never construct them
@@ -34,7 +32,9 @@ def public_api():
         module = importlib.import_module(package)
         for name in module.__all__:
             value, path = getattr(module, name), f"{package}.{name}"
-            if inspect.isclass(value):
+            if value in RETURNED:
+                yield path
+            elif inspect.isclass(value):
                 yield path + (signature(value) if "__init__" in vars(value) else "")
                 yield from members(path, value)
             else:

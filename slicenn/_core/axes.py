@@ -1,6 +1,6 @@
-"""Layouts: the same layer stores its weight's axes in one order in torch, and another in MLX.
+"""Axis letters: the same layer stores its weight's axes in one order in torch, and another in MLX.
 
-A layout has a letter for each axis: O for outputs (or an embedding's rows), I for inputs, and D, H
+Each axis has a letter: O for outputs (or an embedding's rows), I for inputs, and D, H
 and W for a kernel. torch has `OI`, `OIHW` and, transposed, `IOHW`; transformers' `Conv1D` has `IO`;
 MLX has `OI` and `OHWI`. Other parameters have none, and are never reordered.
 """
@@ -25,7 +25,7 @@ def kernel(ndim: int) -> str:
 
 
 def axis_order(source: str | None, target: str | None, ndim: int) -> Order:
-    """The transposition that turns layout `source` into `target`."""
+    """The transposition that turns the letters `source` into `target`."""
     if source is None or target is None or sorted(source) != sorted(target):
         return tuple(range(ndim))
     return tuple(map(source.index, target))

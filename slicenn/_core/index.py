@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,23 @@ from numpy.typing import NDArray
 from slicenn._core.cells import Axis, as_axis
 from slicenn._core.errors import SliceError
 
+
+class Array(Protocol):
+    """An array of NumPy, torch or MLX."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    def tolist(self) -> object: ...
+
+
+IndexLike = SupportsIndex | slice | Sequence[int] | Array  # as a user gives one
 Index = int | slice | NDArray[Any]
 
 _ACCEPTED = "Use an integer, a slice, or a list, range or array of integers or booleans."
 
 
-def as_array(value: Any) -> NDArray[Any]:
+def as_array(value: object) -> NDArray[Any]:
     """A NumPy copy of a list, range, or NumPy, torch or MLX array of integers or booleans."""
     try:
         array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
@@ -30,7 +42,7 @@ def as_array(value: Any) -> NDArray[Any]:
     raise SliceError(f"cannot index with {kind}. {_ACCEPTED}")
 
 
-def parse_index(value: Any) -> Index:
+def parse_index(value: object) -> Index:
     """Check one index and copy it, so that later changes to the original have no effect."""
     if type(value) is int:  # spared NumPy, so that a compiler can trace `at[2]`
         return value

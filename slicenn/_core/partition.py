@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from slicenn._core.cells import Block, Cells, Points, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
-from slicenn._core.grid import cover
+from slicenn._core.grid import Grid, cover
 from slicenn._core.region import RegionLike, Resolved, resolve
 
 REST = "rest"
@@ -63,9 +63,14 @@ class Partition:
 
     @cached_property
     def carved_names(self) -> tuple[str, ...]:
-        """The regions that were cut from the base, which are the holes of a holed `rest`."""
+        """The regions that were cut from the base."""
         skip = {REST, *(growth.name for growth in self.growth)}
         return tuple(name for name in self.cells if name not in skip)
+
+    @cached_property
+    def holes(self) -> tuple[str, ...]:
+        """The regions under which the leaf of `rest` has entries."""
+        return self.carved_names if self.holed else ()
 
     @cached_property
     def axis(self) -> int | None:
@@ -79,9 +84,8 @@ class Partition:
 
     def count(self, name: str) -> int:
         """How many of the weight's elements a leaf holds. A holed `rest` stores more."""
-        if name == REST and self.holed:
-            return math.prod(self.base) - sum(self.cells[n].size for n in self.carved_names)
-        return self.cells[name].size
+        holes = self.holes if name == REST else ()
+        return self.cells[name].size - sum(self.cells[hole].size for hole in holes)
 
     def describe(self, name: str) -> str:
         if name == REST and self.holed:
@@ -90,10 +94,9 @@ class Partition:
 
     def digest(self, name: str) -> str:
         """Eight hex digits that differ when a leaf holds other elements. Checkpoint keys use it."""
-        digest = int(self.cells[name].digest, 16)
-        if name == REST and self.holed:
-            digest += sum(int(self.cells[n].digest, 16) for n in self.carved_names)
-        return f"{digest % 2**32:08x}"
+        if name != REST:
+            return self.cells[name].digest
+        return f"{sum(int(self.cells[n].digest, 16) for n in (REST, *self.holes)) % 2**32:08x}"
 
     def carved(self, regions: Mapping[str, RegionLike]) -> Partition:
         """With `regions` cut from `rest`. Returns `self` if all of them are already there."""
@@ -111,15 +114,23 @@ class Partition:
         if not fresh:
             return self
         named = {name: cells for name, cells in self.cells.items() if name != REST} | fresh
-        covered, clash = cover(self.shape, list(named.values()))
-        if clash is not None:
-            raise _overlap(self.shape, named, list(named)[clash])
-        named = {n: c.reframed(self.base) if isinstance(c, Points) else c for n, c in named.items()}
+        wanted, clash = cover(self.shape, list(fresh.values()))
+        taken = self._taken()
+        if clash is not None or wanted.combined(taken, np.logical_and).table.any():
+            raise _overlap(self.shape, named)
+        covered = wanted.combined(taken, np.logical_or)
+        named |= {n: c.reframed(self.base) for n, c in fresh.items() if isinstance(c, Points)}
         if covered.table.all():
             return Partition(self.base, self.shape, named, self.growth)
         block = covered.inverted().block()
         rest = Block.whole(self.base) if block is None else block
         return Partition(self.base, self.shape, {REST: rest} | named, self.growth, block is None)
+
+    def _taken(self) -> Grid:
+        """What the regions cover. A block of `rest` tells that however many they are."""
+        if REST in self.cells and not self.holed:
+            return cover(self.shape, [self.cells[REST]])[0].inverted()
+        return cover(self.shape, [c for name, c in self.cells.items() if name != REST])[0]
 
     def grown(self, name: str, axis: int, count: int) -> Partition:
         """With `count` entries appended along `axis` as the region `name`."""
@@ -133,7 +144,10 @@ class Partition:
         shape = (*self.shape[:axis], size + count, *self.shape[axis + 1 :])
         block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
         growth = (*self.growth, Growth(name, axis, count))
-        return Partition(self.base, shape, {**self.cells, name: block}, growth, self.holed)
+        after = Partition(self.base, shape, {**self.cells, name: block}, growth, self.holed)
+        if self.axis == axis:  # spares a look at every region
+            vars(after)["axis"] = axis
+        return after
 
     def within_rest(self, cells: Cells) -> Cells:
         """Where `cells`, which `rest` must still cover, lie in the leaf of `rest`."""
@@ -148,7 +162,7 @@ class Partition:
             return Block(tuple(map(as_axis, local)))
         return Points(np.ravel_multi_index(local, rest.shape), rest.shape)
 
-    def whole_units(self, names: Any, axis: int) -> dict[str, Resolved]:
+    def whole_units(self, names: Iterable[str], axis: int) -> dict[str, Resolved]:
         """Of `names`, the regions made of whole slices along `axis`, as regions of a bias."""
         units = {}
         for name in names:
@@ -166,7 +180,7 @@ class Partition:
         )
 
 
-def check_name(name: Any) -> None:
+def check_name(name: object) -> None:
     if name == REST:
         raise SliceError("the name 'rest' is reserved for what no region covers. Choose another.")
     if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
@@ -175,18 +189,19 @@ def check_name(name: Any) -> None:
         )
 
 
-def normal_axis(axis: Any, shape: Shape) -> int:
+def normal_axis(axis: int, shape: Shape) -> int:
     """`axis` counted from the front."""
     if not _is_integer(axis) or not -len(shape) <= axis < len(shape):
         raise SliceError(f"shape {shape} has no axis {axis!r}. Use 0 to {len(shape) - 1}.")
     return operator.index(axis) % len(shape)
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     return hasattr(value, "__index__") and not isinstance(value, bool)
 
 
-def _overlap(shape: Shape, named: Mapping[str, Cells], name: str) -> SliceError:
+def _overlap(shape: Shape, named: Mapping[str, Cells]) -> SliceError:
+    name = list(named)[cover(shape, list(named.values()))[1] or 0]
     other = next(n for n, cells in named.items() if cover(shape, [cells, named[name]])[1])
     return SliceError(
         f"regions {other!r} and {name!r} overlap. Give each element to one region; `b & ~a` "

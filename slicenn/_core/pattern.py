@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import einops
 import numpy as np
@@ -14,7 +13,7 @@ from einops.parsing import ParsedExpression
 
 from slicenn._core.cells import Axis, Block, Cells, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
-from slicenn._core.index import Index, parse_index, resolve_index, spell_index
+from slicenn._core.index import Index, IndexLike, parse_index, resolve_index, spell_index
 from slicenn._core.region import Region
 
 Group = tuple[str, ...]  # the named axes that make up one axis of the weight, outermost first
@@ -28,14 +27,23 @@ class Pattern:
     _groups: tuple[Group | None, ...]  # None stands for `...`
     _sizes: dict[str, int]
 
-    def at(self, /, **picks: Any) -> Region:
-        """The region where each named axis takes the given int, slice or list of values."""
+    def at(self, /, **picks: IndexLike) -> Region:
+        """The region where each named axis takes the given int, slice or list of values.
+
+        Raises:
+            SliceError: If the pattern has no such axis, or a pick is no index.
+        """
         for name in picks:
             self._require_axis(name)
         return _Picked(self, {name: parse_index(pick) for name, pick in picks.items()})
 
     def each(self, axis: str, names: Iterable[str] | None = None) -> dict[str, Region]:
-        """One region for each index of `axis`, under `names` or else `axis0`, `axis1`, ..."""
+        """One region for each index of `axis`, under `names` or else `axis0`, `axis1`, ...
+
+        Raises:
+            SliceError: If the pattern has no such axis, its size is unknown, or the names do not
+                fit it.
+        """
         self._require_axis(axis)
         if names is None:
             if axis not in self._sizes:
@@ -117,6 +125,10 @@ def pattern(expression: str, /, **sizes: int) -> Pattern:
         ['q', 'k', 'v']
 
     One size in each parenthesised group may be left out; the weight's shape gives it.
+
+    Raises:
+        SliceError: If the expression is not one side of an einops pattern, or its sizes cannot be
+            inferred.
     """
     with about(f"pattern {expression!r}"):
         groups, known = _parse(expression)
@@ -149,7 +161,7 @@ def _parse(expression: str) -> tuple[tuple[Group | None, ...], dict[str, int]]:
         raise SliceError("'...' stands inside parentheses. Name those axes.")
     sizes: dict[str, int] = {}
 
-    def named(axis: Any) -> str:
+    def named(axis: object) -> str:
         if axis and isinstance(axis, str):
             return axis
         name = f"unnamed{len(sizes)}"

@@ -5,6 +5,7 @@ A plan is chosen from the geometry alone. Leaves are numbered as in `Partition.n
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,6 +67,10 @@ class Stitch:
 
 
 def stitch_plan(axes: Sequence[Axis]) -> Stitch:
+    ranges = [axis for axis in axes if isinstance(axis, range)]
+    if len(ranges) == len(axes):
+        order = np.argsort([axis.start for axis in ranges]).tolist()
+        return Stitch(tuple(zip(map(len, axes))), tuple(zip(order, itertools.repeat(0))), None)
     most = len(axes) + _SPARE_RUNS
     cut = [runs(axis, most) or () for axis in axes]
     if all(cut) and sum(map(len, cut)) <= most:
@@ -101,8 +106,10 @@ def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
     if partition.axis is None:
         return None
     axes = leaf_axes(partition)
-    thin = sum(len(axis) < _THIN_FOR_PRODUCT for axis in axes)
-    if thin > FEW_LEAVES or not all(isinstance(axis, range) for axis in axes):
+    thin = (axis for axis in axes if len(axis) < _THIN_FOR_PRODUCT)
+    if any(itertools.islice(map(len, thin), FEW_LEAVES, None)) or not all(
+        isinstance(axis, range) for axis in axes
+    ):
         return None
     order = sorted(range(len(axes)), key=lambda number: axes[number][0])
     return order, [len(axes[number]) for number in order]
@@ -121,7 +128,7 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Loose:
+class Scattered:
     """A leaf of points, as the output and input position of each."""
 
     leaf: int
@@ -138,7 +145,7 @@ class Product:
     """
 
     terms: tuple[Term, ...]
-    loose: tuple[Loose, ...]
+    scattered: tuple[Scattered, ...]
 
 
 def product_plan(
@@ -167,7 +174,7 @@ def product_plan(
     points = [(i, c.key()) for i, c in cells if isinstance(c, Points)]
     return Product(
         tuple(term((i,), c.axes) for i, c in cells if isinstance(c, Block)),
-        tuple(Loose(i, key[out_axis], key[in_axis]) for i, key in points),
+        tuple(Scattered(i, key[out_axis], key[in_axis]) for i, key in points),
     )
 
 
@@ -178,7 +185,7 @@ def _better_assembled(partition: Partition, trainable: Sequence[bool] | None) ->
         return True
     if not partition.holed:
         return False
-    holes = sum(partition.count(name) for name in partition.carved_names)
+    holes = sum(partition.count(name) for name in partition.holes)
     # A holed `rest` that trains needs a full gradient anyway, with exact zeros in its holes.
     return holes > _MOST_HOLES * size or bool(trainable and trainable[0])
 
@@ -221,5 +228,9 @@ def _bundles(
     for flag in (False, True):
         leaves = tuple(i for i in small if (trainable is None or trainable[i]) == flag)
         if leaves:
-            bundles.append((leaves, as_axis(np.concatenate([as_indices(axes[i]) for i in leaves]))))
+            bundles.append((leaves, _joined([axes[i] for i in leaves])))
     return bundles
+
+
+def _joined(axes: Sequence[Axis]) -> Axis:
+    return as_axis(np.fromiter(itertools.chain.from_iterable(axes), np.int64))

@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import EllipsisType
+from typing import NoReturn
 
 import numpy as np
 
 from slicenn._core.cells import Block, Cells, Mask, Points, Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.grid import Grid, cover
-from slicenn._core.index import Index, as_array, parse_index, resolve_index, spell_index
-
-# A Region, or a bare slice, list, range or array that stands for `at[that]`.
-RegionLike = Any
+from slicenn._core.index import Index, IndexLike, as_array, parse_index, resolve_index, spell_index
 
 
 class Region:
@@ -34,7 +32,11 @@ class Region:
     __array_ufunc__ = None  # makes NumPy hand `array & region` to `__rand__`
 
     def mask(self, shape: Sequence[int]) -> Mask:
-        """A NumPy boolean array of `shape`, true where this region selects."""
+        """A NumPy boolean array of `shape`, true where this region selects.
+
+        Raises:
+            SliceError: If the region does not fit that shape.
+        """
         return self._grid(tuple(int(size) for size in shape)).mask()
 
     def __or__(self, other: RegionLike) -> Region:
@@ -62,6 +64,11 @@ class Region:
 
     def _grid(self, shape: Shape) -> Grid:
         return cover(shape, [self._cells(shape)])[0]
+
+
+Key = IndexLike | EllipsisType | tuple[IndexLike | EllipsisType, ...]
+# A region, or a bare slice, list, range or array that stands for `at[that]`.
+RegionLike = Region | Key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,11 +159,15 @@ class _At:
         >>> from slicenn import at
         >>> at[-3:], at[:, ::2], at[[9, 5]]
         (at[-3:], at[:, ::2], at[[9, 5]])
+
+    Raises:
+        SliceError: For an index of another kind, or for two lists, which could mean a block or
+            points.
     """
 
     __iter__ = None  # or Python would iterate through __getitem__ for ever
 
-    def __getitem__(self, key: Any) -> Region:
+    def __getitem__(self, key: Key) -> Region:
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) == 1 and not isinstance(keys[0], (slice, int)) and keys[0] is not ...:
             array = as_array(keys[0])

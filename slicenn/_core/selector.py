@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from slicenn._core.errors import SliceError, listing, suggest
 
 T = TypeVar("T")
 
 
+class Addressed(Protocol):
+    """What a selector can pick."""
+
+    @property
+    def paths(self) -> tuple[str, ...]: ...
+
+    @property
+    def region(self) -> str | None: ...
+
+    @property
+    def address(self) -> str: ...
+
+
+E = TypeVar("E", bound=Addressed)
+Selectors = str | Iterable["Selectors"]  # lists and tuples of them may nest
+# A selector, or a tuple of them, to what their leaves get. A mapping's key type is invariant.
+Groups = Mapping[str, T] | Mapping[tuple[str, ...], T] | Mapping[str | tuple[str, ...], T]
+
+
 @dataclass(frozen=True, eq=False)
 class Entry(Generic[T]):
-    """One leaf of a model, or one unsplit parameter, with whatever a back end keeps for it."""
+    """Any value, under the address of a leaf or of an unsplit parameter."""
 
     paths: tuple[str, ...]  # one for each owner; the first gives the address
     region: str | None  # None for an unsplit parameter
@@ -37,13 +56,13 @@ def matches(path: str, glob: str) -> bool:
     return path == glob or fnmatchcase(path, glob)
 
 
-def select(entries: Sequence[Entry[T]], selectors: Iterable[Any]) -> list[Entry[T]]:
+def select(entries: Sequence[E], selectors: Iterable[Selectors]) -> list[E]:
     """The entries that any selector picks, in the model's order. Each selector must pick some."""
     chosen = {entry for picked in _pick_each(entries, flatten(selectors)) for entry in picked}
     return [entry for entry in entries if entry in chosen]
 
 
-def select_one(entries: Sequence[Entry[T]], selector: str) -> Entry[T]:
+def select_one(entries: Sequence[E], selector: str) -> E:
     found = select(entries, [selector])
     if len(found) != 1:
         raise SliceError(
@@ -53,7 +72,7 @@ def select_one(entries: Sequence[Entry[T]], selector: str) -> Entry[T]:
     return found[0]
 
 
-def select_some(entries: Sequence[Entry[T]], selectors: Iterable[Any], verb: str) -> list[Entry[T]]:
+def select_some(entries: Sequence[E], selectors: Iterable[Selectors], verb: str) -> list[E]:
     """As `select`, for verbs where an empty list of selectors is more likely a slip than meant."""
     flat = flatten(selectors)
     if not flat:
@@ -61,14 +80,12 @@ def select_some(entries: Sequence[Entry[T]], selectors: Iterable[Any], verb: str
     return select(entries, flat)
 
 
-def claim(
-    entries: Sequence[Entry[T]], keys: Iterable[Any]
-) -> tuple[list[list[Entry[T]]], list[Entry[T]]]:
+def claim(entries: Sequence[E], keys: Iterable[Selectors]) -> tuple[list[list[E]], list[E]]:
     """Share entries among keys, each a selector or a tuple of them. Also returns the unclaimed."""
     keys = list(keys)
     selectors = [flatten([key]) for key in keys]
     picks = _pick_each(entries, [selector for group in selectors for selector in group])
-    claims: dict[Entry[T], int] = {}
+    claims: dict[E, int] = {}
     for number, group in enumerate(selectors):
         for entry in (entry for _ in group for entry in next(picks)):
             if claims.setdefault(entry, number) != number:
@@ -76,13 +93,13 @@ def claim(
                     f"{entry.address} is claimed by both {keys[claims[entry]]!r} and "
                     f"{keys[number]!r}. Narrow one of them, so that each leaf has one group."
                 )
-    shares: list[list[Entry[T]]] = [[] for _ in range(len(keys) + 1)]
+    shares: list[list[E]] = [[] for _ in range(len(keys) + 1)]
     for entry in entries:
         shares[claims.get(entry, -1)].append(entry)
     return shares[:-1], shares[-1]
 
 
-def flatten(selectors: Iterable[Any]) -> list[str]:
+def flatten(selectors: Iterable[Selectors]) -> list[str]:
     flat = []
     for selector in selectors:
         if isinstance(selector, str):
@@ -97,9 +114,9 @@ def flatten(selectors: Iterable[Any]) -> list[str]:
     return flat
 
 
-def _pick_each(entries: Sequence[Entry[T]], selectors: list[str]) -> Iterator[set[Entry[T]]]:
-    by_path: dict[str, set[Entry[T]]] = {}
-    by_region: dict[str, set[Entry[T]]] = {}
+def _pick_each(entries: Sequence[E], selectors: list[str]) -> Iterator[set[E]]:
+    by_path: dict[str, set[E]] = {}
+    by_region: dict[str, set[E]] = {}
     for entry in entries:
         if entry.region is not None:
             by_region.setdefault(entry.region, set()).add(entry)
@@ -114,9 +131,7 @@ def _pick_each(entries: Sequence[Entry[T]], selectors: list[str]) -> Iterator[se
         yield picked
 
 
-def _pick(
-    selector: str, by_path: dict[str, set[Entry[T]]], by_region: dict[str, set[Entry[T]]]
-) -> set[Entry[T]]:
+def _pick(selector: str, by_path: dict[str, set[E]], by_region: dict[str, set[E]]) -> set[E]:
     path, colon, region = selector.rpartition(":")
     if colon:
         beneath = _look_up(by_path, path)
@@ -131,7 +146,7 @@ def _pick(
     return as_path or as_region
 
 
-def _look_up(index: dict[str, set[Entry[T]]], glob: str) -> set[Entry[T]]:
+def _look_up(index: dict[str, set[E]], glob: str) -> set[E]:
     if glob in index:
         return index[glob]
     return set().union(*(found for name, found in index.items() if fnmatchcase(name, glob)))

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slicenn._core.cells import Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.index import as_array
-from slicenn._core.region import Indexed, Region, as_region
+from slicenn._core.region import Indexed, Region, RegionLike, as_region
 
 _REMEDY = "Give a region such as at[:, :2], or a boolean array such as `mask != 0`."
 
 
-def where_mask(where: Any, shape: Shape) -> Mask:
+def where_mask(where: RegionLike, shape: Shape) -> Mask:
     """What `where` selects in an array of `shape`, as a mask that broadcasts to it.
 
     Booleans broadcast, and a bare slice or list of indices means `at[that]`. A back end keeps its
@@ -37,7 +38,7 @@ def where_mask(where: Any, shape: Shape) -> Mask:
     return mask
 
 
-def plain_key(where: Any, shape: Sequence[int]) -> tuple[int | slice, ...] | None:
+def plain_key(where: object, shape: Sequence[int]) -> tuple[int | slice, ...] | None:
     """An index for each axis, if `where` is just integers and forward slices, all in range.
 
     This uses no NumPy, so a compiler can trace it, even with sizes that vary. For anything else,
@@ -58,14 +59,14 @@ def plain_key(where: Any, shape: Sequence[int]) -> tuple[int | slice, ...] | Non
     return key
 
 
-def _is_plain(index: Any, size: int) -> bool:
+def _is_plain(index: object, size: int) -> bool:
     if not isinstance(index, slice):
         return isinstance(index, int) and -size <= index < size
     bounds = [bound for bound in (index.start, index.stop) if bound is not None]
     return (index.step is None or index.step > 0) and all(-size <= b <= size for b in bounds)
 
 
-def _booleans_or_indices(where: Any, shape: Shape) -> Any:
+def _booleans_or_indices(where: object, shape: Shape) -> NDArray[Any]:
     if isinstance(where, tuple):
         raise SliceError(f"where is a tuple, which could be a list or an index. {_REMEDY}")
     try:
@@ -91,7 +92,7 @@ def check_broadcast(name: str, given: Sequence[int], shape: Sequence[int]) -> No
         )
 
 
-def check_factor(factor: Any) -> None:
+def check_factor(factor: object) -> None:
     """Require a finite real number. A back end checks its own arrays."""
     if not isinstance(factor, numbers.Real) or not -math.inf < float(factor) < math.inf:
         raise SliceError(f"factor is {factor!r}. Give a finite real number, such as 0.1 or -1.")

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import traceback
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from transformers import TrainerCallback
+from transformers import (
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
-from slicenn._core import manifest
 from slicenn._core.errors import SliceError
-from slicenn._core.loading import plan_load
-from slicenn._core.selector import Entry
+from slicenn._core.files import manifest, transfer
+from slicenn._core.files.loading import describe, plan_load
+from slicenn._core.tokens.verbs import save_chosen
 from slicenn.hf._tables import Vocabulary
-from slicenn.hf._tokens import save_chosen
-from slicenn.torch import _files
-from slicenn.torch._adapters import note_callback
-from slicenn.torch._distributed import is_sharded
-from slicenn.torch._held import held
-from slicenn.torch._targets import Survey
-from slicenn.torch._weights import Leaf, modules, weights
+from slicenn.torch._compat.callers import resumed_checkpoint
+from slicenn.torch._compat.distributed import is_sharded
+from slicenn.torch._io.store import Store
+from slicenn.torch._module.unsaved import saved_with_adapters
+from slicenn.torch._module.weights import Leaf, ModelIndex, modules
+from slicenn.torch._storage.layout import Layout
 
 FILE = "regions.safetensors"
 
@@ -35,46 +39,61 @@ class RegionsCallback(TrainerCallback):
 
     Args:
         tokenizer: With one, the file is as `save_tokens` writes it, so `load_tokens` reads it.
+
+    Raises:
+        SliceError: On a resume from a checkpoint that lacks the file, or has regions that the model
+            lacks.
     """
 
-    def __init__(self, tokenizer: Any = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self.tokenizer = tokenizer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        for weight in weights(kwargs["model"]):
-            note_callback(weight.layout, True)
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved_with_adapters.update(_layouts(kwargs["model"]))
         if state.global_step > 0:
             _restore(kwargs["model"], _resumed_checkpoint())
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         model = kwargs["model"]
         if args.should_save or any(map(is_sharded, model.parameters())):
-            file, chosen = _new_checkpoint(args, state) / FILE, _outside_adapters(model)
+            file = _new_checkpoint(args, state) / FILE
             if self.tokenizer is None:
-                _files.save(model, file, chosen, everything=True)
+                store = Store(model)
+                transfer.save(store, file, _outside_adapters(store.index), everything=True)
             else:
-                save_chosen(Vocabulary(model), self.tokenizer, file, chosen, everything=True)
+                vocabulary = Vocabulary(model)
+                chosen = _outside_adapters(vocabulary.store.index)
+                save_chosen(vocabulary, self.tokenizer, file, chosen, everything=True)
         if args.world_size > 1 and dist.is_initialized():
             dist.barrier()  # any rank may read it next, as the best model
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        for weight in weights(kwargs["model"]):
-            note_callback(weight.layout, False)
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved_with_adapters.difference_update(_layouts(kwargs["model"]))
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             _restore(kwargs["model"], Path(state.best_model_checkpoint))
 
 
-def _outside_adapters(model: nn.Module) -> list[Entry[Leaf]]:
+def _layouts(model: nn.Module) -> list[Layout]:
+    return [weight.layout for weight in ModelIndex(model).weights if weight.layout is not None]
+
+
+def _outside_adapters(index: ModelIndex) -> list[Leaf]:
     """PEFT keeps each of its own parameters under the name of its adapter."""
-    adapters = {name for _, m in modules(model) for name in vars(m).get("peft_config", ())}
+    adapters = {name for _, m in modules(index.model) for name in vars(m).get("peft_config", ())}
     return [
-        entry
-        for entry in _files.chosen_leaves(model, ())
-        if entry.region is not None or adapters.isdisjoint(entry.paths[0].split("."))
+        leaf
+        for leaf in transfer.differing(index)
+        if leaf.region is not None or adapters.isdisjoint(leaf.paths[0].split("."))
     ]
 
 
-def _new_checkpoint(args: Any, state: Any) -> Path:
+def _new_checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
     name = f"checkpoint-{state.global_step}"
     if state.is_hyper_param_search:  # each trial has a folder of its own
         return max(Path(args.output_dir).glob(f"*/{name}"), key=lambda path: path.stat().st_mtime)
@@ -82,15 +101,13 @@ def _new_checkpoint(args: Any, state: Any) -> Path:
 
 
 def _resumed_checkpoint() -> Path:
-    """A callback is not told which checkpoint is resumed, and it need not be in `output_dir`."""
-    for frame, _ in traceback.walk_stack(None):
-        folder = frame.f_locals.get("resume_from_checkpoint")
-        if folder and not isinstance(folder, bool):
-            return Path(folder)
-    raise SliceError(
-        "cannot tell which checkpoint this run resumes. Pass it as "
-        "trainer.train(resume_from_checkpoint=...)."
-    )
+    folder = resumed_checkpoint()  # it need not be in `output_dir`
+    if folder is None:
+        raise SliceError(
+            "cannot tell which checkpoint this run resumes. Pass it as "
+            "trainer.train(resume_from_checkpoint=...)."
+        )
+    return Path(folder)
 
 
 def _restore(model: nn.Module, checkpoint: Path) -> None:
@@ -100,12 +117,12 @@ def _restore(model: nn.Module, checkpoint: Path) -> None:
             f"{checkpoint}: it has no {FILE}, so the regions cannot be restored. Use a checkpoint "
             "that was written with RegionsCallback, or leave the callback out."
         )
-    found, survey = manifest.read(file), Survey(model)
-    loads = plan_load(found, [held(weight) for weight in survey.weights])
+    found, store = manifest.read(file), Store(model)
+    loads = plan_load(found, list(map(describe, store.index.weights)))
     for load in loads:
         if load.steps:
             raise SliceError(
-                f"{load.held.paths[0]}: the checkpoint has region {load.steps[0].names[0]!r}, "
+                f"{load.info.paths[0]}: the checkpoint has region {load.steps[0].names[0]!r}, "
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
-    _files.load(survey, file, found, loads)
+    transfer.load(store, file, found, loads)

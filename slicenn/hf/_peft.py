@@ -13,18 +13,18 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from slicenn._core import tokens as core
 from slicenn._core.cells import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.loading import Fill, Held, Load
-from slicenn._core.manifest import File, as_path, replace_file
+from slicenn._core.files import transfer
+from slicenn._core.files.loading import Fill, Load, WeightInfo
+from slicenn._core.files.manifest import File, as_path, replace_file
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab
+from slicenn._core.tokens import rows as core
 from slicenn.hf._tables import Vocabulary
-from slicenn.torch import _files
-from slicenn.torch._distributed import gathered
-from slicenn.torch._held import check_loads, named_leaves, run_loads
-from slicenn.torch._weights import Weight
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._io.store import on_first_rank
+from slicenn.torch._module.weights import Weight
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _SUFFIX = "base_model.model.", ".trainable_tokens_delta"
@@ -39,16 +39,18 @@ def export_peft(model: nn.Module, folder: File) -> None:
     Args:
         model: Nothing but whole rows of its embedding and head may train, or have been trained.
         folder: Made if it is missing.
+
+    Raises:
+        SliceError: If the model has no token rows, or anything else trains or has changed.
     """
     target, vocabulary = as_path(folder), Vocabulary(model)
     tables = [t for t in vocabulary.tables if len(t.shape) == 2 and t.token_axis == 0]
     regions = {table.paths[0]: _row_regions(table) for table in tables}
-    for entry in _files.chosen_leaves(model, ()):
-        weight, parameter = entry.value
-        trained = parameter.requires_grad or entry.region == REST
-        if trained and entry.region not in regions.get(weight.path, ()):
+    for leaf in transfer.differing(vocabulary.store.index):
+        trained = leaf.array.requires_grad or leaf.region == REST
+        if trained and leaf.region not in regions.get(leaf.weight.path, ()):
             raise SliceError(
-                f"{entry.address}: it trains, or has changed, and a trainable-tokens adapter holds "
+                f"{leaf.address}: it trains, or has changed, and a trainable-tokens adapter holds "
                 "only rows of the embedding and the head. Freeze it before training, or use "
                 "save_tokens()."
             )
@@ -79,7 +81,7 @@ def export_peft(model: nn.Module, folder: File) -> None:
         text = json.dumps(config, indent=2)
         replace_file(target / _CONFIG, lambda path: Path(path).write_text(text, encoding="utf-8"))
 
-    _files.on_first_rank(model, write)
+    on_first_rank(model, write)
 
 
 def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:
@@ -93,11 +95,14 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
 
     Returns:
         The adapter's token ids.
+
+    Raises:
+        SliceError: If the folder holds no adapter with token rows, or they do not fit the model.
     """
     source, vocabulary = as_path(folder), Vocabulary(model)
     with about(str(folder)):
         indices, tensors = _read(source)
-    found: dict[Held[Weight], tuple[str, list[int]]] = {}
+    found: dict[WeightInfo[Weight], tuple[str, list[int]]] = {}
     layers = {
         key.removeprefix(_PREFIX).removesuffix(_SUFFIX).removesuffix(".token_adapter"): key
         for key in tensors
@@ -118,7 +123,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     if not found:
         raise SliceError(f"{folder}: {_TENSORS} has no token rows. Save the adapter again.")
     loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
-    check_loads(vocabulary.survey, loads)
+    transfer.check_loads(vocabulary.store, loads)
     skipped = [key for key in tensors if not key.endswith(_SUFFIX)]
     if skipped:
         warnings.warn(
@@ -126,11 +131,11 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
             "PEFT.",
             stacklevel=2,
         )
-    run_loads(model, loads, tensors)
+    transfer.run_loads(vocabulary.store, loads, tensors)
     return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
 
 
-def _row_regions(table: Held[Weight]) -> dict[str, list[int]]:
+def _row_regions(table: WeightInfo[Weight]) -> dict[str, list[int]]:
     """The ids of each named region that is whole rows."""
     return {
         name: as_indices(cells.axes[0]).tolist()
@@ -139,15 +144,14 @@ def _row_regions(table: Held[Weight]) -> dict[str, list[int]]:
     }
 
 
-def _rows(table: Held[Weight], ids: list[int]) -> Tensor:
+def _rows(table: WeightInfo[Weight], ids: list[int]) -> Tensor:
     """Those rows, with all the bits of a region that is stored wider than its table."""
-    leaves = named_leaves(table.value)
     rows: dict[int, Tensor] = {}
     for name, held in _row_regions(table).items():
-        rows |= dict(zip(held, gathered(leaves[name].detach()).cpu(), strict=True))
+        rows |= dict(zip(held, gathered(table.weight.array(name).detach()).cpu(), strict=True))
     others = [i for i in ids if i not in rows]  # the tables have regions of different rows
     if others:
-        module, attribute, _ = table.value.places[0]
+        module, attribute, _ = table.weight.places[0]
         rows |= dict(zip(others, getattr(module, attribute).detach()[others].cpu(), strict=True))
     return torch.stack([rows[i] for i in ids])
 
@@ -167,16 +171,16 @@ def _read(folder: Path) -> tuple[Any, dict[str, Tensor]]:
     return indices, tensors
 
 
-def _indices_for(path: str, indices: Any, table: Held[Weight]) -> Any:
+def _indices_for(path: str, indices: Any, table: WeightInfo[Weight]) -> Any:
     """LoRA's config may list the ids layer by layer, under the ends of their paths."""
     if not isinstance(indices, Mapping):
         return indices
-    paths = [path, *(place.module_path for place in table.value.places)]
+    paths = [path, *(place.module_path for place in table.weight.places)]
     found = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
     return next(found, None)
 
 
-def _checked_ids(table: Held[Weight], ids: Any, rows: Tensor) -> list[int]:
+def _checked_ids(table: WeightInfo[Weight], ids: Any, rows: Tensor) -> list[int]:
     if not isinstance(ids, list) or not ids or not all(type(i) is int for i in ids):
         raise SliceError("the adapter's config lists no ids for it. Save the adapter again.")
     if rows.shape != (len(ids), *table.shape[1:]) or not rows.is_floating_point():
@@ -192,7 +196,7 @@ def _checked_ids(table: Held[Weight], ids: Any, rows: Tensor) -> list[int]:
     return core.existing_ids(ids, table.shape[0])
 
 
-def _plan(table: Held[Weight], name: str, key: str, ids: list[int]) -> Load:
+def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> Load:
     regions = _row_regions(table)
     covered = {i for rows in regions.values() for i in rows}
     loose = [i for i in ids if i not in covered]

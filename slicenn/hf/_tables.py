@@ -9,24 +9,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from slicenn._core.errors import SliceError, suggest
-from slicenn._core.loading import Held, Load
+from slicenn._core.files.loading import WeightInfo
+from slicenn._core.model.weights import Place
 from slicenn._core.selector import join
-from slicenn._core.tokens import length
-from slicenn.torch._held import held
-from slicenn.torch._roles import ancestor, role
-from slicenn.torch._targets import Survey
-from slicenn.torch._weights import Weight, modules
+from slicenn._core.tokens import verbs
+from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._io.store import Store
+from slicenn.torch._module.weights import Weight, modules
 
 
-class Vocabulary:
+class Vocabulary(verbs.Vocabulary[Weight]):
     """A model's tables: input embeddings, output head and that head's bias, each tied set once."""
 
+    store: Store
+
     def __init__(self, model: nn.Module) -> None:
-        self.survey = Survey(model)
+        self.store = Store(model)
         self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
         if not self._models:
             raise SliceError(
@@ -34,8 +36,7 @@ class Vocabulary:
                 "use grow() or split() on the embedding and the head."
             )
         self.base: Any = self._models[0]
-        self._at = {(p.module, p.name): w for w in self.survey.weights for p in w.places}
-        self._tables: dict[str, Held[Weight]] = {}
+        self._at, self._tables = self.store.index.at, {}
         self._layers: dict[Weight, nn.Module] = {}
         self._adapted: list[str] = []
         embedding = _input_embedding(self.base)
@@ -49,27 +50,19 @@ class Vocabulary:
         for other in self._other_embeddings():
             self._add_layer(other, None)
 
-    @property
-    def tables(self) -> list[Held[Weight]]:
-        """The input embedding comes first."""
-        return list(self._tables.values())
-
-    def describe(self, weight: Weight) -> Held[Weight]:
-        return self._tables.get(weight.path) or held(weight)
-
-    def layer_path(self, table: Held[Weight]) -> str:
+    def layer_path(self, table: WeightInfo[Weight]) -> str:
         """The path, within the transformers model, of the layer by which the table was found."""
-        return next(p for p, module in modules(self.base) if module is self._layers[table.value])
+        return next(p for p, module in modules(self.base) if module is self._layers[table.weight])
 
-    def owner_paths(self, table: Held[Weight]) -> list[str]:
+    def owner_paths(self, table: WeightInfo[Weight]) -> list[str]:
         """As `layer_path`, for every layer that is tied to the table."""
-        owners = {place.module for place in table.value.places}
+        owners = {place.module for place in table.weight.places}
         return [path for path, module in modules(self.base) if module in owners]
 
-    def table_at(self, path: str) -> Held[Weight]:
+    def table_at(self, path: str) -> WeightInfo[Weight]:
         """The table of the layer at that path within the transformers model."""
         layers = dict(modules(self.base))
-        weight = self._at.get((layers[path], "weight")) if path in layers else None
+        weight = self._at(layers[path], "weight") if path in layers else None
         if weight is None or weight not in self._layers:
             raise SliceError(
                 f"{path}: it is no embedding or head of this model. Use the one that was trained. "
@@ -77,32 +70,36 @@ class Vocabulary:
             )
         return self.describe(weight)
 
-    def check_length(self, loads: Sequence[Load]) -> None:
-        """Refuse to grow the tables if something else would have to grow, and cannot."""
-        new = self._length(loads)
-        if new == self.size:
-            return
+    def check_growth(self, size: int) -> None:
         if self._adapted:
             raise SliceError(
                 f"{self._adapted[0]}: it has a PEFT adapter, which cannot grow with it. Add the "
                 "tokens before calling get_peft_model()."
             )
-        left = self._left_behind(new)
+        left = self._left_behind(size)
         if left:
             raise SliceError(
                 f"{left[0]}: it has an entry for each token, but is no embedding, head or bias, so "
                 "it cannot follow. Enlarge the model yourself, then use split_tokens()."
             )
 
-    def follow(self, loads: Sequence[Load]) -> None:
-        """Once the tables have grown, bring along what else records the vocabulary's size."""
-        old, new = self.size, self._length(loads)
-        if new == old:
-            return
+    def follow(self, size: int) -> None:
         for model, name in self._bias_buffers():
-            setattr(model, name, F.pad(getattr(model, name), (0, new - old)))
+            setattr(model, name, F.pad(getattr(model, name), (0, size - self.size)))
         configs = [c for model in self._models for c in _configs(model.config)]
-        _set_sizes([*configs, *self.base.modules()], old, new)
+        _set_sizes([*configs, *self.base.modules()], self.size, size)
+
+    @torch.no_grad()
+    def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
+        (module, attribute, _), axis = table.weight.places[0], table.token_axis or 0
+        weight = getattr(module, attribute).detach()
+        ids = torch.tensor([i for group in groups for i in group], device=weight.device)
+        rows = weight.index_select(axis, ids).to(torch.promote_types(weight.dtype, torch.float32))
+        parts = rows.split(list(map(len, groups)), axis)
+        return torch.stack([part.mean(axis) for part in parts], axis)
+
+    def as_array(self, values: object) -> Tensor:
+        return torch.as_tensor(values).detach().to("cpu", copy=True)
 
     def _bias_buffers(self) -> list[tuple[nn.Module, str]]:
         """Such as BART's `final_logits_bias`."""
@@ -115,7 +112,7 @@ class Vocabulary:
 
     def _left_behind(self, new: int) -> list[str]:
         """The other tensors whose size depends on the vocabulary's, such as a routing table."""
-        following = {(p.module, p.name) for t in self.tables for p in t.value.places}
+        following = {(p.module, p.name) for t in self.tables for p in t.weight.places}
         following.update(self._bias_buffers())
         suspects = [
             join(path, name)
@@ -135,15 +132,13 @@ class Vocabulary:
             return []
         return [path for path in suspects if path in larger and self.size not in larger[path].shape]
 
-    def _length(self, loads: Sequence[Load]) -> int:
-        return max(length(load) for load in loads if load.held.token_axis is not None)
-
     def _add_layer(self, layer: Any, part: str | None) -> int:
         """Returns how many tokens the layer has rows for."""
         plain = _without_adapter(layer)
-        kind, weight = role(plain), self._at.get((plain, "weight"))
-        if kind is None or weight is None:
-            path = next((p for p, module in modules(self.survey.model) if module is layer), "")
+        weight = self._at(plain, "weight")
+        axis = None if weight is None else weight.out_axis(Place(plain, "weight", ""))
+        if weight is None or axis is None:
+            path = next((p for p, module in modules(self.store.index.model) if module is layer), "")
             raise SliceError(
                 f"{path}: a {type(layer).__name__} is not a plain embedding or linear layer. Keep "
                 "it out of quantization, and of PEFT's modules_to_save and trainable tokens."
@@ -151,12 +146,12 @@ class Vocabulary:
         self._layers.setdefault(weight, plain)
         if plain is not layer:
             self._adapted.append(weight.path)
-        return self._add(weight, kind.out_axis, part)
+        return self._add(weight, axis, part)
 
     def _add(self, weight: Weight, axis: int, part: str | None) -> int:
         table = self.describe(weight)
         roles = table.roles if part is None else (*table.roles, part)
-        self._tables[weight.path] = dataclasses.replace(table, roles=roles, token_axis=axis)
+        self._tables[weight] = dataclasses.replace(table, roles=roles, token_axis=axis)
         return table.shape[axis]
 
     def _add_head(self, head: Any) -> None:
@@ -166,24 +161,24 @@ class Vocabulary:
         plain = _without_adapter(head)
         if size != self.size:
             raise SliceError(
-                f"{self._at[plain, 'weight'].path}: it has {size} outputs, and the embedding "
+                f"{self.tables[-1].paths[0]}: it has {size} outputs, and the embedding "
                 f"{self.size} rows, so they may not share a vocabulary. Use grow() or split() on "
                 "each."
             )
-        if (plain, "bias") in self._at:
-            self._add(self._at[plain, "bias"], 0, "bias")
+        if (bias := self._at(plain, "bias")) is not None:
+            self._add(bias, 0, "bias")
         # A masked-language-model head is a module that may keep more beside its last layer.
         for parent in self.base.modules():
             if head in parent.children() and not isinstance(parent, PreTrainedModel):
                 self._add_beside(parent, plain)
 
     def _add_beside(self, parent: nn.Module, head: nn.Module) -> None:
-        bias = self._at.get((parent, "bias"))
-        if bias is not None and held(bias).shape == (self.size,):
-            self._add(bias, 0, None if (head, "bias") in self._at else "bias")
+        bias = self._at(parent, "bias")
+        if bias is not None and bias.shape == (self.size,):
+            self._add(bias, 0, None if self._at(head, "bias") else "bias")
         for child in parent.children():
-            weight = self._at.get((child, "weight"))
-            shape = () if weight is None or child is head else held(weight).shape
+            weight = self._at(child, "weight")
+            shape = () if weight is None or child is head else weight.shape
             if weight is not None and len(shape) == 2 and shape[0] != shape[1] == self.size:
                 self._add(weight, 1, None)  # MobileBERT keeps the other half of its head so
 
@@ -221,8 +216,8 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(value)
 
 
-def _set_sizes(holders: Iterable[Any], old: int, new: int) -> None:
-    for holder in holders:
+def _set_sizes(optimizers: Iterable[Any], old: int, new: int) -> None:
+    for holder in optimizers:
         for name, value in list(vars(holder).items()):
             if "vocab_size" in name and type(value) is int and value == old:
                 setattr(holder, name, new)

@@ -2,31 +2,36 @@
 
 from slicenn._core.errors import SliceError
 from slicenn._core.errors import needs_extra as _needs_extra
-from slicenn._core.pattern import pattern
-from slicenn._core.region import Region, at
+from slicenn._core.pattern import Pattern, pattern
+from slicenn._core.region import Region, RegionLike, at
+from slicenn._core.reports.snapshot import Snapshot
+from slicenn._core.reports.summary import Summary
 
 with _needs_extra("mlx"):
     from slicenn.mlx import lm as lm
-    from slicenn.mlx._checkpoints import extend_module as _extend_module
-    from slicenn.mlx._files import load_regions, save_regions
-    from slicenn.mlx._freezing import freeze, leaf, leaves, train_only, unfreeze
-    from slicenn.mlx._gradients import scale_gradient, stop_gradient
-    from slicenn.mlx._graph import reach
-    from slicenn.mlx._groups import optimizer
-    from slicenn.mlx._growth import grow
-    from slicenn.mlx._layers import SlicedEmbedding, SlicedLinear, SlicedTensor
-    from slicenn.mlx._snapshot import snapshot
-    from slicenn.mlx._summary import plot, summary
-    from slicenn.mlx._surgery import merge, split
+    from slicenn.mlx._inspect.reach import reach
+    from slicenn.mlx._inspect.snapshot import snapshot
+    from slicenn.mlx._inspect.summary import plot, summary
+    from slicenn.mlx._io.files import load_regions, save_regions
+    from slicenn.mlx._module.checkpoints import guard_loading as _guard_loading
+    from slicenn.mlx._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
+    from slicenn.mlx._surgery.verbs import grow, merge, split
+    from slicenn.mlx._training.freezing import freeze, leaf, leaves, train_only, unfreeze
+    from slicenn.mlx._training.gradients import scale_gradient, stop_gradient
+    from slicenn.mlx._training.groups import optimizer
 
-_extend_module()
+_guard_loading()
 
 __all__ = [
+    "Pattern",
     "Region",
+    "RegionLike",
     "SliceError",
     "SlicedEmbedding",
     "SlicedLinear",
     "SlicedTensor",
+    "Snapshot",
+    "Summary",
     "at",
     "freeze",
     "grow",

@@ -1,25 +1,32 @@
 """slicenn for PyTorch."""
 
 from slicenn._core.errors import SliceError
-from slicenn._core.pattern import pattern
-from slicenn._core.region import Region, at
-from slicenn.torch._files import load_regions, save_regions
-from slicenn.torch._freezing import freeze, leaf, leaves, train_only, unfreeze
-from slicenn.torch._gradients import gate, scale_gradient, stop_gradient
-from slicenn.torch._graph import backward, can_backward, reach
-from slicenn.torch._groups import param_groups
-from slicenn.torch._growth import grow
-from slicenn.torch._layers import SlicedEmbedding, SlicedLinear, SlicedTensor
-from slicenn.torch._snapshot import snapshot
-from slicenn.torch._summary import plot, summary
-from slicenn.torch._surgery import merge, set_state_dict_format, split
+from slicenn._core.pattern import Pattern, pattern
+from slicenn._core.region import Region, RegionLike, at
+from slicenn._core.reports.snapshot import Snapshot
+from slicenn._core.reports.summary import Summary
+from slicenn.torch._inspect.reach import reach
+from slicenn.torch._inspect.snapshot import snapshot
+from slicenn.torch._inspect.summary import plot, summary
+from slicenn.torch._io.files import load_regions, save_regions
+from slicenn.torch._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
+from slicenn.torch._surgery.verbs import grow, merge, set_state_dict_format, split
+from slicenn.torch._training.freezing import freeze, leaf, leaves, train_only, unfreeze
+from slicenn.torch._training.gradients import Valve, gate, scale_gradient, stop_gradient
+from slicenn.torch._training.graph import backward, can_backward
+from slicenn.torch._training.groups import param_groups
 
 __all__ = [
+    "Pattern",
     "Region",
+    "RegionLike",
     "SliceError",
     "SlicedEmbedding",
     "SlicedLinear",
     "SlicedTensor",
+    "Snapshot",
+    "Summary",
+    "Valve",
     "at",
     "backward",
     "can_backward",

@@ -1,5 +1,7 @@
 """DDP and FSDP2 on two ranks match one process, and what cannot work raises."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -169,3 +171,18 @@ def tensor_parallelism():
 
 def test_tensor_parallelism_raises(on_two_ranks):
     on_two_ranks(tensor_parallelism)
+
+
+def unfreezing_behind_a_frozen_heap():
+    model = sliced()
+    wrapped = DistributedDataParallel(model)
+    gc.freeze()
+    try:
+        with pytest.warns(UserWarning, match="cannot tell whether DistributedDataParallel"):
+            snn.unfreeze(wrapped.module, "rest")
+    finally:
+        gc.unfreeze()
+
+
+def test_a_wrapper_that_gc_freeze_hides_is_told_of(on_two_ranks):
+    on_two_ranks(unfreezing_behind_a_frozen_heap)

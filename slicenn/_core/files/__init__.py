@@ -1,0 +1,1 @@
+"""The file format, and saving and loading for any back end."""

@@ -1,0 +1,347 @@
+"""The file format: one safetensors file whose metadata says what its tensors are leaves of.
+
+`docs/files.md` is the specification. The back end moves the leaves' values itself, under the keys
+that `Record.key` gives, since bfloat16 cannot pass through NumPy.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from slicenn._core.cells import Axis, Block, Cells, Indices, Points, Shape, as_axis
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files.fingerprint import BANDS, Fingerprint
+from slicenn._core.partition import REST, Growth, check_name
+from slicenn._core.selector import address
+from slicenn._core.steps import slab
+
+VERSION = 1
+ROLES = ("embedding", "head", "bias")
+TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+
+File = str | os.PathLike[str]
+# Writes a safetensors file: the leaves, plus these index arrays and this metadata.
+Save = Callable[[str, dict[str, NDArray[Any]], dict[str, str]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """What a file says of one weight. An unsplit weight has no regions: all of it is `rest`."""
+
+    paths: tuple[str, ...]  # one for each owner
+    base: Shape  # before any growth
+    dtype: str  # the weight's, as safetensors spells it
+    letters: str | None  # one for each axis, such as "OIHW"
+    regions: Mapping[str, Cells]  # carved and grown, as they were made; `rest` is not among them
+    growth: tuple[Growth, ...]
+    saved: Mapping[str, bool]  # the leaves that have a tensor, and whether each is trainable
+    fingerprint: Fingerprint | None = None  # of a `rest` that is left out
+    roles: tuple[str, ...] = ()  # of ROLES; a tied table has two
+    token_axis: int | None = None  # the axis that token ids index
+
+    def key(self, name: str) -> str:
+        """The key of a leaf's tensor."""
+        return address(self.paths[0], name if self.regions else None)
+
+
+class Token(NamedTuple):
+    """A token that was added to a tokenizer, and its id when the file was written."""
+
+    id: int
+    content: str
+    options: Mapping[str, bool]  # of TOKEN_OPTIONS
+
+
+class Stored(NamedTuple):
+    """A tensor, as the file's header describes it."""
+
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    weights: tuple[Record, ...]
+    statistics: tuple[str, ...] = ()  # the paths, and keys, of running statistics
+    tokens: tuple[Token, ...] | None = None  # None unless `save_tokens` wrote the file
+    tensors: Mapping[str, Stored] = field(default_factory=dict)  # filled by `read`
+
+
+def as_path(file: object) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise SliceError(f"a file is a str or a Path, not a {type(file).__name__}. Pass its name.")
+    return Path(file)
+
+
+def write(file: File, manifest: Manifest, save: Save) -> None:
+    """Have `save` write the file, atomically."""
+    indices: dict[str, NDArray[Any]] = {}
+    body: dict[str, Any] = {
+        "version": VERSION,
+        "weights": [_encode(record, indices) for record in manifest.weights],
+        "statistics": manifest.statistics,
+    }
+    if manifest.tokens is not None:
+        body["tokens"] = [{"id": t.id, "content": t.content, **t.options} for t in manifest.tokens]
+    metadata = {"slicenn": json.dumps(body, separators=(",", ":"))}
+    replace_file(file, lambda temporary: save(temporary, indices, metadata))
+
+
+def replace_file(file: File, fill: Callable[[str], object]) -> None:
+    """Have `fill` write a file beside `file`, which replaces it only once it is whole."""
+    target = as_path(file).resolve()
+    if target.is_dir() or not target.parent.is_dir():
+        raise SliceError(f"{file}: cannot write there. Name a file in a folder that exists.")
+    # MLX adds the suffix to any name that lacks it.
+    temporary = target.with_name(f".{uuid.uuid4().hex}.partial.safetensors")
+    try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        fill(str(temporary))
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.chmod(mode)  # safetensors makes files that only their owner can read
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(file: File) -> Manifest:
+    """The file's manifest, checked against its tensors. Nothing is allocated on its word."""
+    path = as_path(file)
+    if path.is_dir():
+        raise SliceError(f"{file}: it is a folder. Name the file in it.")
+    with about(str(file)):
+        try:
+            with safe_open(path, framework="numpy") as opened:
+                return _Decoder(opened).manifest()
+        except SafetensorError as error:
+            raise SliceError(
+                f"it is cut short, or is not a safetensors file ({error}). Copy or save it again."
+            ) from error
+
+
+def damaged(cause: str) -> SliceError:
+    return SliceError(f"the file is damaged: {cause}. Copy or save it again.")
+
+
+def dtype_code(name: str) -> str:
+    """A dtype such as "bfloat16", as safetensors spells it."""
+    for long, short in {"float": "f", "uint": "u", "int": "i", "complex": "c"}.items():
+        name = name.replace(long, short)
+    return name.upper()
+
+
+def is_float(dtype: str) -> bool:
+    """Whether a safetensors dtype is real or complex floating point."""
+    return dtype.startswith(("F", "BF", "C"))
+
+
+def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    def stored(key: str, array: Indices) -> str:
+        indices[key] = array.astype(np.int32 if array.max() < 2**31 else np.int64)
+        return key
+
+    grown = {growth.name: growth for growth in record.growth}
+    regions = []
+    for name, cells in record.regions.items():
+        key = record.key(name)
+        where: dict[str, Any]
+        if name in grown:
+            where = {"axis": grown[name].axis, "added": grown[name].added}
+        elif isinstance(cells, Points):
+            where = {"points": stored(f"{key}/points", cells.flat)}
+        else:
+            axes = [
+                [a.start, a.stop] if isinstance(a, range) else stored(f"{key}/axis{d}", a)
+                for d, a in enumerate(cells.axes)
+            ]
+            where = {"block": axes}
+        regions.append({"name": name, **where})
+    optional = {
+        "layout": record.letters,
+        "fingerprint": record.fingerprint,
+        "roles": record.roles or None,
+        "token_axis": record.token_axis,
+    }
+    return {
+        "paths": record.paths,
+        "shape": record.base,
+        "dtype": record.dtype,
+        "regions": regions,
+        "trainable": dict(record.saved),
+        **{key: value for key, value in optional.items() if value is not None},
+    }
+
+
+def _require(condition: object, cause: str) -> None:
+    if not condition:
+        raise damaged(cause)
+
+
+def _field(holder: Any, key: str, kind: type, *, optional: bool = False) -> Any:
+    _require(type(holder) is dict, f"what should hold {key!r} is no object")
+    value = holder.get(key)
+    _require(type(value) is kind or (optional and value is None), f"{key!r} is no {kind.__name__}")
+    return value
+
+
+def _items(holder: Any, key: str, kind: type, *, optional: bool = False) -> tuple[Any, ...]:
+    values = _field(holder, key, list, optional=optional) or ()
+    _require(all(type(v) is kind for v in values), f"{key!r} is no list of {kind.__name__}")
+    return tuple(values)
+
+
+class _Decoder:
+    def __init__(self, opened: Any) -> None:
+        self.opened = opened
+        views = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        self.tensors = {k: Stored(v.get_dtype(), tuple(v.get_shape())) for k, v in views.items()}
+        self.unclaimed = set(self.tensors)
+
+    def manifest(self) -> Manifest:
+        text = (self.opened.metadata() or {}).get("slicenn")
+        if text is None:
+            raise SliceError(
+                "it is a safetensors file, but not one that save_regions() or save_tokens() "
+                "wrote. Use load_state_dict() for a checkpoint, or import_peft() for an adapter."
+            )
+        try:
+            body = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise damaged("its metadata is not JSON") from error
+        version = _field(body, "version", int)
+        if version > VERSION:
+            raise SliceError(
+                f"it has format version {version}, and this slicenn reads up to {VERSION}. Upgrade "
+                "slicenn."
+            )
+        _require(version >= 1, f"there is no format version {version}")
+        weights = tuple(map(self.record, _items(body, "weights", dict)))
+        statistics = _items(body, "statistics", str)
+        for key in statistics:
+            self.claim(key)
+        _require(not self.unclaimed, f"nothing describes {min(self.unclaimed, default='')!r}")
+        tokens = None
+        if "tokens" in body:
+            tokens = tuple(map(_token, _items(body, "tokens", dict)))
+            ids, contents = {t.id for t in tokens}, {t.content for t in tokens}
+            _require(len(ids) == len(contents) == len(tokens), "it lists a token twice")
+        return Manifest(weights, statistics, tokens, self.tensors)
+
+    def claim(self, key: str) -> Stored:
+        _require(key in self.unclaimed, f"tensor {key!r} is missing, or is described twice")
+        self.unclaimed.remove(key)
+        return self.tensors[key]
+
+    def record(self, entry: dict[str, Any]) -> Record:
+        paths, base = _items(entry, "paths", str), _items(entry, "shape", int)
+        _require(paths, "a weight has no path")
+        with about(paths[0]):
+            _require(len(base) <= 32 and all(0 <= n < 2**62 for n in base), "its shape is absurd")
+            _require(math.prod(base) < 2**62, "its shape is absurd")
+            regions, growth = self.regions(_items(entry, "regions", dict), base)
+            record = Record(
+                paths,
+                base,
+                _field(entry, "dtype", str),
+                _field(entry, "layout", str, optional=True),
+                regions,
+                growth,
+                _field(entry, "trainable", dict),
+                _field(entry, "fingerprint", list, optional=True),
+                _items(entry, "roles", str, optional=True),
+                _field(entry, "token_axis", int, optional=True),
+            )
+            _check_notes(record)
+            self.check_leaves(record)
+        return record
+
+    def regions(
+        self, entries: tuple[Any, ...], base: Shape
+    ) -> tuple[dict[str, Cells], tuple[Growth, ...]]:
+        regions: dict[str, Cells] = {}
+        growth, shape = [], list(base)
+        for entry in entries:
+            name = _field(entry, "name", str)
+            check_name(name)
+            _require(name not in regions, f"it lists region {name!r} twice")
+            _require(base and all(base), "it has regions but no elements")
+            if "added" in entry:
+                axis, added = _field(entry, "axis", int), _field(entry, "added", int)
+                _require(0 <= axis < len(base) and 0 < added < 2**48, f"{name!r} grows absurdly")
+                regions[name] = slab(tuple(shape), axis, range(shape[axis], shape[axis] + added))
+                growth.append(Growth(name, axis, added))
+                shape[axis] += added
+            elif "points" in entry:
+                flat = self.positions(_field(entry, "points", str), math.prod(base))
+                _require((np.diff(flat) > 0).all(), f"the points of {name!r} do not ascend")
+                regions[name] = Points(flat, base)
+            else:
+                axes = _field(entry, "block", list)
+                _require(len(axes) == len(base), f"{name!r} has the wrong number of axes")
+                regions[name] = Block(tuple(map(self.axis, axes, base)))
+        return regions, tuple(growth)
+
+    def axis(self, entry: Any, size: int) -> Axis:
+        if type(entry) is str:
+            return as_axis(self.positions(entry, size))
+        _require(type(entry) is list and list(map(type, entry)) == [int, int], "a range is no pair")
+        _require(0 <= entry[0] < entry[1] <= size, f"range {entry} is not within size {size}")
+        return range(*entry)
+
+    def positions(self, key: str, size: int) -> Indices:
+        dtype, shape = self.claim(key)
+        _require(dtype in ("I32", "I64") and len(shape) == 1 and shape[0], f"{key!r} is no index")
+        array = self.opened.get_tensor(key).astype(np.int64)
+        _require(array.min() >= 0 and array.max() < size, f"{key!r} is not within size {size}")
+        _require(len(np.unique(array)) == len(array), f"{key!r} repeats a position")
+        return array
+
+    def check_leaves(self, record: Record) -> None:
+        """A split weight's `rest` waits for the load's plan, since finding it takes memory."""
+        _require(record.saved, "none of its leaves is saved")
+        for name, trainable in record.saved.items():
+            _require(name == REST or name in record.regions, f"it has no region {name!r}")
+            _require(type(trainable) is bool, f"the flag of {name!r} is no bool")
+            dtype, shape = self.claim(record.key(name))
+            _require(is_float(dtype) == is_float(record.dtype), f"{name!r} is {dtype}")
+            _require(is_float(dtype) or not (trainable or record.regions), f"{name!r} is {dtype}")
+            if name != REST or not record.regions:
+                claimed = record.base if name == REST else record.regions[name].shape
+                _require(shape == claimed, f"{name!r} should have shape {claimed}, not {shape}")
+
+
+def _check_notes(record: Record) -> None:
+    layout, axes = record.letters, len(record.base)
+    _require(layout is None or len(set(layout)) == len(layout) == axes, "its layout is wrong")
+    _require(record.token_axis in (None, *range(axes)), "its token axis is wrong")
+    _require(not record.roles or record.token_axis is not None, "it has no token axis")
+    if record.fingerprint is not None:
+        bands = record.fingerprint
+        _require(record.regions and len(bands) == min(BANDS, record.base[0]), "a band is missing")
+        for band in bands:
+            _require(
+                type(band) is list
+                and len(band) == 3
+                and all(type(x) in (int, float) and abs(x) < 1e300 for x in band),
+                "its fingerprint is not made of numbers",
+            )
+
+
+def _token(entry: dict[str, Any]) -> Token:
+    options = {key: _field(entry, key, bool) for key in TOKEN_OPTIONS}
+    token = Token(_field(entry, "id", int), _field(entry, "content", str), options)
+    _require(token.content and token.id >= 0, "a token is empty, or has a negative id")
+    return token

@@ -1,0 +1,1 @@
+"""A model as the core sees it, and the verbs that change its regions."""

@@ -1,0 +1,59 @@
+"""What a back end does to single weights, so that the core can run whole verbs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from slicenn._core.cells import Shape
+from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.optimizers import OptimizerSync
+from slicenn._core.model.weights import DType, Leaf, Module, Values, W
+from slicenn._core.partition import Partition
+
+
+class Editor(Protocol[W]):
+    """The checks raise `SliceError` and change nothing. Once they have passed, nothing raises."""
+
+    @property
+    def index(self) -> ModelIndex[W]: ...
+
+    @property
+    def optimizers(self) -> OptimizerSync[W]: ...
+
+    @property
+    def dtypes(self) -> Mapping[str, DType]:
+        """The dtypes that a region can be stored in, as safetensors spells them."""
+
+    def check_changeable(self, weights: Sequence[W]) -> None:
+        """Whether these weights' leaves can be replaced."""
+
+    def check_dtype(self, weight: W, dtype: DType | None) -> None:
+        """Whether a region of the weight can be stored so."""
+
+    def check_partition(self, weight: W, after: Partition) -> None:
+        """Whether the weight's layers can compute with such regions."""
+
+    def is_container(self, module: Module) -> bool:
+        """Whether the framework gives this module no sizes that its parameters must match."""
+
+    def mean(self, weight: W, axis: int) -> Values:
+        """The weight's mean along `axis`, with that axis kept, in fp32 at the least."""
+
+    def new_values(self, weight: W, shape: Shape, dtype: DType, init: object = None) -> Values:
+        """Values for a new leaf, from an array or an initializer. The default is zeros."""
+
+    def carve(self, weight: W, after: Partition, dtype: DType | None) -> None:
+        """Cut the regions that are new in `after` out of `rest`."""
+
+    def append(self, weight: W, after: Partition, values: Values, dtype: DType | None) -> None:
+        """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
+
+    def join(self, weight: W) -> None:
+        """Replace the leaves by one ordinary parameter."""
+
+    def release(self, module: Module) -> None:
+        """Give a module that has no split weight left its original class back."""
+
+    def set_trainable(self, train: Sequence[Leaf[W]], frozen: Sequence[Leaf[W]]) -> None:
+        """Check, then set the flags."""

@@ -1,0 +1,102 @@
+"""A model's weights, and which of them a path or selector names."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Generic
+
+from slicenn._core.errors import SliceError, suggest
+from slicenn._core.model.weights import Leaf, Module, Place, W, leaves_of
+from slicenn._core.selector import Entry, Selectors, join, matches, select
+
+
+class ModelIndex(ABC, Generic[W]):
+    """One walk over a model. Its weights stay valid through a split, grow or merge."""
+
+    def __init__(self, model: Module, weights: list[W]) -> None:
+        self.model, self.weights = model, weights
+        self._at = {(id(p.module), p.name): w for w in weights for p in w.places}
+
+    @abstractmethod
+    def modules(self) -> Mapping[str, Module]:
+        """Every module, by path."""
+
+    @abstractmethod
+    def trains(self, leaf: Leaf[W]) -> bool: ...
+
+    @abstractmethod
+    def why_no_parameter(self, path: str) -> str | None:
+        """The cause and remedy, if the model has a tensor at `path` that is no parameter."""
+
+    def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
+        """The selected leaves and unsplit parameters, each once. Without selectors, all."""
+        found = [leaf for weight in self.weights for leaf in leaves_of(weight)]
+        return select(found, selectors) if selectors else found
+
+    def at(self, module: Module, name: str) -> W | None:
+        return self._at.get((id(module), name))
+
+    def biases(self, weight: W) -> list[tuple[Place, W]]:
+        """The bias of each layer that owns `weight`, with that owner."""
+        layers = (p for p in weight.places if p.name == "weight" and weight.letters(p))
+        return [(p, bias) for p in layers if (bias := self.at(p.module, "bias")) is not None]
+
+    def named(self, path: str) -> dict[W, bool]:
+        """The weights that `path` names, each with whether it named the weight's layer."""
+        check_path(path)
+        found = {}
+        for weight in self.weights:
+            layers = [
+                p for p in weight.places if matches(p.module_path, path) and weight.letters(p)
+            ]
+            if any(place.name == "weight" for place in layers):
+                found[weight] = True
+            elif not layers and any(matches(own, path) for own in weight.paths):
+                found[weight] = False
+        return found
+
+    def targets(self, path: str) -> dict[W, bool]:
+        """As `named`, where there must be some."""
+        found = self.named(path)
+        if not found:
+            raise self._no_match(path)
+        return found
+
+    def beneath(self, path: str) -> list[W]:
+        """The weights at or under `path`, with the biases of the layers among their owners."""
+        check_path(path)
+        listed = [Entry(weight.paths, None, weight) for weight in self.weights]
+        chosen = [entry.value for entry in select(listed, [path])]
+        layers = [w for w in chosen if any(matches(place.module_path, path) for place in w.places)]
+        return list(dict.fromkeys(chosen + [bias for w in layers for _, bias in self.biases(w)]))
+
+    def _no_match(self, path: str) -> SliceError:
+        cause, modules = self.why_no_parameter(path), self.modules()
+        if cause is not None:
+            return SliceError(f"{path}: {cause}")
+        paths = [own for weight in self.weights for own in weight.paths]
+        if path in modules:
+            inside = [p for p in paths if p.startswith(join(path, "*")[:-1])]
+            return SliceError(
+                f"{path!r} is a {type(modules[path]).__name__}, which is not a linear, convolution "
+                "or embedding layer with a plain weight. Name a parameter. "
+                f"{suggest(join(path, 'weight'), inside)}"
+            )
+        layers = [p.module_path for w in self.weights for p in w.places if w.letters(p)]
+        return SliceError(
+            f"{path!r} matches no parameter or layer. {suggest(path, layers + paths)}"
+        )
+
+
+def check_path(path: object) -> None:
+    if not isinstance(path, str):
+        raise SliceError(
+            f"a path is a dotted string, not a {type(path).__name__}. Pass a name from "
+            "model.named_modules(), or the path of a parameter."
+        )
+
+
+def is_exact(path: object) -> bool:
+    """Whether `path` is free of globs, so that a walk can go straight to it."""
+    return isinstance(path, str) and set(path).isdisjoint("*?[")

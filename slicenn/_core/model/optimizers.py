@@ -1,0 +1,77 @@
+"""Whether the optimizers that a verb was given can follow it. A back end moves their state."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple
+
+from slicenn._core.errors import SliceError
+from slicenn._core.model.weights import Leaf, Values, W, leaf_of
+
+_WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
+
+
+class Seat(NamedTuple):
+    """Where one optimizer keeps a leaf."""
+
+    optimizer: object
+    group: Any
+    state: Mapping[str, Any]
+
+
+class OptimizerSync(ABC, Generic[W]):
+    """The optimizers given to `split`, `grow` or `merge`. Checks come first, then changes."""
+
+    def __init__(self, given: object, attribute: str) -> None:
+        """Every optimizer of the back end has that attribute."""
+        listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+        self.optimizers: list[Any] = list({id(each): each for each in listed}.values())
+        for odd in (each for each in self.optimizers if not hasattr(each, attribute)):
+            raise SliceError(
+                f"optimizer= takes an optimizer or a list of them, not a {type(odd).__name__}."
+            )
+
+    @abstractmethod
+    def seats(self, leaf: Leaf[W]) -> list[Seat]: ...
+
+    def check_divisible(self, leaf: Leaf[W]) -> None:
+        for optimizer, _, state in self.seats(leaf):
+            if not all(is_shared(v) or is_per_element(v, leaf.array) for v in state.values()):
+                raise SliceError(
+                    f"{type(optimizer).__name__}'s state is not kept element by element, so it "
+                    f"cannot be divided or joined. {_WITHOUT}"
+                )
+
+    def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
+        seats = list(map(self.seats, leaves))
+        if len({tuple(id(seat.group) for seat in each) for each in seats}) > 1:
+            raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
+        for leaf in leaves:
+            self.check_divisible(leaf)
+        if any(list(map(self.progress, s)) != list(map(self.progress, seats[0])) for s in seats):
+            raise SliceError(f"its leaves have different step counts. {_WITHOUT}")
+
+    def progress(self, seat: Seat) -> dict[str, float | None]:
+        """What must agree among leaves that are joined."""
+        return {k: float(v) for k, v in seat.state.items() if v is not None and is_shared(v)}
+
+    def source_for_growth(self, weight: W) -> Leaf[W]:
+        """The leaf whose group a grown region joins."""
+        leaves = (leaf_of(weight, name) for name in weight.partition.names)
+        for leaf in filter(self.seats, leaves) if self.optimizers else leaves:
+            self.check_divisible(leaf)
+            return leaf
+        raise SliceError(
+            "the optimizer does not hold it, so the new region has no group to join. Leave out "
+            "optimizer=, and give the region to an optimizer afterwards."
+        )
+
+
+def is_per_element(value: object, leaf: Values) -> bool:
+    return getattr(value, "shape", None) == leaf.shape
+
+
+def is_shared(value: object) -> bool:
+    """Whether a piece of state, such as the step count, holds for every element alike."""
+    return value is None or isinstance(value, int | float) or getattr(value, "ndim", None) == 0

@@ -1,0 +1,148 @@
+"""`split`, `grow` and `merge`, for any back end. Each checks all, then changes the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from slicenn._core.errors import SliceError, about
+from slicenn._core.model import refusals
+from slicenn._core.model.editor import Editor
+from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.weights import DType, Leaf, Place, W, Weight, leaves_of
+from slicenn._core.partition import Partition, normal_axis
+from slicenn._core.region import RegionLike, Resolved
+
+T = TypeVar("T")
+Regions = Mapping[str, RegionLike]
+
+
+def split(editor: Editor[W], path: str, regions: Regions, dtype: DType | None) -> None:
+    planned: dict[W, Partition] = {}
+
+    def plan(weight: W, regions: Regions) -> Partition:
+        with about(weight.path):
+            editor.check_dtype(weight, dtype)
+            before = weight.partition
+            planned[weight] = planned.get(weight, before).carved(regions)
+            for name in regions if dtype is not None else ():
+                if name in before.cells and weight.array(name).dtype != dtype:
+                    raise refusals.already_stored(name, weight.array(name).dtype)
+            editor.check_partition(weight, planned[weight])
+        return planned[weight]
+
+    targets = editor.index.targets(path)
+    editor.check_changeable(list(targets))
+    for weight, as_layer in targets.items():
+        after = plan(weight, regions)
+        for place, bias in editor.index.biases(weight) if as_layer else ():
+            units = _output_units(weight, place, after, list(regions))
+            if units:
+                plan(bias, units)
+    editor.check_changeable([weight for weight in planned if weight not in targets])
+    planned = {w: after for w, after in planned.items() if after.names != w.partition.names}
+    for weight in planned:
+        with about(weight.path):
+            editor.optimizers.check_divisible(leaves_of(weight)[0])
+    for weight, after in planned.items():
+        editor.carve(weight, after, dtype)
+
+
+def _output_units(weight: Weight, place: Place, after: Partition, names: list[str]) -> Regions:
+    """The named regions that are whole output units of this owner, as regions of its bias."""
+    axis, groups = weight.out_axis(place), getattr(place.module, "groups", 1)
+    if not axis or groups == 1:
+        return after.whole_units(names, axis or 0)
+    # A grouped transposed convolution's weight is (group, input, output, ...).
+    shape, units = after.shape, {}
+    for name in names:
+        mask = Resolved(after.cells[name]).mask(shape)
+        mask = mask.reshape(groups, shape[0] // groups, shape[1], -1)
+        if np.array_equal(mask.all(axis=(1, 3)), mask.any(axis=(1, 3))):
+            units[name] = mask.all(axis=(1, 3)).ravel()
+    return units
+
+
+def split_layer(edit: Callable[[T], Editor[W]], layer: T, regions: Regions | None) -> T:
+    """Split a drop-in layer. Its bias follows only if every region is whole rows."""
+    if regions is None:
+        return layer
+    editor = edit(layer)
+    (weight,) = editor.index.targets("weight")
+    with about("weight"):
+        all_rows = len(weight.partition.carved(regions).whole_units(regions, 0)) == len(regions)
+    split(editor, "" if all_rows else "weight", regions, None)
+    return layer
+
+
+def grow(
+    editor: Editor[W], path: str, count: int, name: str, axis: int, init: object, dtype: DType
+) -> None:
+    targets = editor.index.targets(path)
+    editor.check_changeable(list(targets))
+    axes: dict[W, int] = {}
+    biases: dict[W, int] = {}
+    for weight in targets:
+        with about(weight.path):
+            axes[weight] = normal_axis(axis, weight.partition.shape)
+        pairs = editor.index.biases(weight)
+        biases |= {bias: 0 for place, bias in pairs if weight.out_axis(place) == axes[weight]}
+    editor.check_changeable(list(biases))
+
+    planned = {}
+    growing = {id(place.module) for weight in targets for place in weight.places}
+    for weight, along in (axes | biases).items():
+        with about(weight.path):
+            editor.check_dtype(weight, dtype)
+            after = weight.partition.grown(name, along, count)
+            editor.optimizers.source_for_growth(weight)
+            editor.check_partition(weight, after)
+            start = None
+            if weight not in biases:
+                check_resizable(editor, weight, along)
+                is_output = any(along == (weight.out_axis(p) or 0) for p in weight.places)
+                start = editor.mean(weight, along) if init is None and is_output else init
+            elif any(weight.letters(p) and id(p.module) not in growing for p in weight.places):
+                raise SliceError("another layer shares this bias. Grow both layers in one call.")
+            stored = weight.dtype if dtype is None else dtype
+            values = editor.new_values(weight, after.cells[name].shape, stored, start)
+            planned[weight] = (after, values)
+    for weight, (after, values) in planned.items():
+        editor.append(weight, after, values, dtype)
+    editor.set_trainable([Leaf(weight, name) for weight in planned], [])
+
+
+def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
+    for place in weight.places:
+        letters, kind = weight.letters(place), type(place.module).__name__
+        remedy = f"Build a larger {kind}, and copy the values in."
+        if letters is None:
+            if not editor.is_container(place.module):
+                raise SliceError(f"a {kind}'s other tensors and sizes cannot follow. {remedy}")
+        elif place.name == "bias":
+            raise SliceError("a bias cannot grow without its weight. Give the layer's path.")
+        elif place.name == "weight" and (
+            letters[axis : axis + 1] not in ("O", "I") or getattr(place.module, "groups", 1) != 1
+        ):
+            raise SliceError(
+                "growing a kernel, or a grouped convolution, would change what the old entries "
+                f"compute. {remedy}"
+            )
+
+
+def to_merge(index: ModelIndex[W], path: str | None) -> list[W]:
+    return index.weights if path is None else index.beneath(path)
+
+
+def merge(editor: Editor[W], chosen: Sequence[W]) -> None:
+    merging = [weight for weight in chosen if weight.split is not None]
+    editor.check_changeable(merging)
+    for weight in merging:
+        with about(weight.path):
+            editor.optimizers.check_joinable(leaves_of(weight))
+    for weight in merging:
+        editor.join(weight)
+    for place in (place for weight in chosen for place in weight.places):
+        editor.release(place.module)

@@ -1,0 +1,128 @@
+"""What the core needs to know of a back end's weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slicenn._core.cells import Shape
+from slicenn._core.partition import REST, Partition
+from slicenn._core.selector import address, join
+
+# A back end's own types, which the core only passes on.
+Module: TypeAlias = Any
+Values: TypeAlias = Any
+DType: TypeAlias = Any
+Floats = NDArray[np.float32]
+# `reader(axis, start, stop)`: those entries of a leaf along that axis.
+Reader = Callable[[int, int, int], Floats]
+
+
+class Place(NamedTuple):
+    """One owner of a weight, under one of its paths."""
+
+    module: Module
+    name: str
+    module_path: str
+
+    @property
+    def path(self) -> str:
+        return join(self.module_path, self.name)
+
+
+class Weight(Protocol):
+    """A parameter, split or not. It reads its owners each time, so it keeps no memory alive."""
+
+    places: list[Place]
+
+    @property
+    def layout(self) -> Any:
+        """The back end's record of a split, which has a `partition`. None if it is not split."""
+
+    @property
+    def shape(self) -> Shape:
+        """Of the floats that it stands for, if it is packed. So is `dtype`."""
+
+    @property
+    def dtype(self) -> DType: ...
+
+    def array(self, name: str) -> Values:
+        """One leaf's values. An unsplit weight is its own `rest`."""
+
+    def letters(self, place: Place) -> str | None:
+        """The axis letters of that owner's weight, if it is a linear, convolution or embedding."""
+
+    def rest_changed(self) -> bool:
+        """Whether a split weight's `rest` differs from what it was at the split."""
+
+    def rest_reader(self) -> Reader | None:
+        """None if `rest` is packed, and so cannot be compared with a file's base."""
+
+    @property
+    def split(self) -> Partition | None:
+        layout = self.layout
+        return None if layout is None else layout.partition
+
+    @property
+    def path(self) -> str:
+        return self.places[0].path
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(place.path for place in self.places))
+
+    @property
+    def partition(self) -> Partition:
+        return self.split or Partition.whole(self.shape)
+
+    def out_axis(self, place: Place) -> int | None:
+        """Where that owner's weight has its outputs or rows; None unless it is a layer."""
+        letters = self.letters(place)
+        return None if letters is None else letters.index("O")
+
+
+W = TypeVar("W", bound=Weight)
+
+
+@dataclass(frozen=True)
+class Leaf(Generic[W]):
+    """One leaf of a weight, or all of an unsplit one."""
+
+    weight: W
+    region: str | None
+
+    @property
+    def name(self) -> str:
+        """Its name in the weight's partition."""
+        return self.region or REST
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.weight.paths
+
+    @property
+    def address(self) -> str:
+        return address(self.weight.path, self.region)
+
+    @property
+    def array(self) -> Values:
+        return self.weight.array(self.name)
+
+
+def leaves_of(weight: W) -> list[Leaf[W]]:
+    """In the order of `partition.names`."""
+    names: Sequence[str | None] = [None] if weight.split is None else weight.split.names
+    return [Leaf(weight, name) for name in names]
+
+
+def leaf_of(weight: W, name: str) -> Leaf[W]:
+    return Leaf(weight, None if weight.split is None else name)
+
+
+def dtype_name(dtype: DType) -> str:
+    """Such as "bfloat16"."""
+    return str(dtype).rpartition(".")[2]

@@ -1,0 +1,1 @@
+"""Summaries, snapshots and pictures."""

@@ -1,0 +1,196 @@
+"""Copies of leaves, compared element by element with what the model holds later."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slicenn._core.cells import Block, Mask, Shape
+from slicenn._core.errors import SliceError, about
+from slicenn._core.model.weights import Values
+from slicenn._core.partition import REST, Partition
+from slicenn._core.selector import Entry, flatten, select
+
+
+class Part(NamedTuple):
+    """A leaf's values, in a back end's own type, and how its weight is divided."""
+
+    partition: Partition | None  # None for an unsplit parameter
+    array: Values
+
+
+Parts = Sequence[Entry[Part]]
+
+
+class Snapshot:
+    """The values that some of a model's leaves had when `snapshot` was called.
+
+    It follows each element, so it stays right across a later `split`, `grow` or `merge`.
+    Elements that were added since are no part of it.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Parts],
+        selectors: Sequence[str],
+        copy: Callable[[Values], Values],
+        to_numpy: Callable[[Values], NDArray[Any]],
+    ) -> None:
+        """`read` lists the model's leaves as they are now, each weight's in partition order.
+
+        `copy` makes an array that later training cannot change. `to_numpy` takes a live array or
+        such a copy, and must lose no bits.
+        """
+        self._read, self._to_numpy = read, to_numpy
+        self._saved: list[Entry[Part]] = []
+        for entry in select(read(), selectors) if selectors else read():
+            with about(entry.address):
+                part = Part(entry.value.partition, copy(entry.value.array))
+            self._saved.append(Entry(entry.paths, entry.region, part))
+
+    def moved(self) -> dict[str, float]:
+        """The largest absolute change of each leaf that has changed, by its present address.
+
+        A NaN that is still NaN has not changed. The change is `inf` for a value that became or
+        ceased to be NaN, and for a weight that has shrunk or gone.
+        """
+        live = self._read()
+        changes = self._changes(live, self._saved, forward=False)
+        present = {path for entry in live for path in entry.paths}
+        changes |= {e: math.inf for e in self._saved if present.isdisjoint(e.paths)}
+        return {entry.address: change for entry, change in changes.items() if change}
+
+    def assert_unchanged(self, *selectors: str) -> None:
+        """Raise `AssertionError` if a selected leaf has changed. The default is all of them.
+
+        A selector may use the model's present regions, or those it had at the snapshot.
+
+        Raises:
+            AssertionError: If a selected leaf has changed.
+            SliceError: If a selector matches nothing that the snapshot holds.
+        """
+        moved = {} if selectors else self.moved()
+        for selector in flatten(selectors):
+            moved |= {e.address: c for e, c in self._selected_changes(selector).items() if c}
+        if moved:
+            worst = sorted(moved.items(), key=lambda item: -item[1])
+            lines = [f"  {address} moved by {change:.3g}" for address, change in worst[:10]]
+            more = [f"  and {len(worst) - 10} more"] if len(worst) > 10 else []
+            raise AssertionError("\n".join(["Changed since the snapshot:", *lines, *more]))
+
+    def __repr__(self) -> str:
+        return f"<snapshot of {len(self._saved):,} {'leaf' if len(self._saved) == 1 else 'leaves'}>"
+
+    def _selected_changes(self, selector: str) -> dict[Entry[Part], float]:
+        live = self._read()
+        both = [*live, *self._saved]
+        picked = set(select(both, [selector]))
+        now = [entry for entry in live if entry in picked]
+        # The snapshot's own names stand for the weights in which the selector now finds nothing.
+        found = {path for entry in now for path in entry.paths}
+        then = [e for e in self._saved if e in picked and found.isdisjoint(e.paths)]
+        changes = self._changes(now, self._saved, forward=False)
+        changes |= dict.fromkeys(then, math.inf) | self._changes(then, live, forward=True)
+        if not changes:
+            raise SliceError(
+                f"the snapshot holds nothing of {selector!r}, which was left out or added later. "
+                "Take a snapshot that selects it."
+            )
+        return changes
+
+    def _changes(self, leaves: Parts, others: Parts, forward: bool) -> dict[Entry[Part], float]:
+        """How far each of `leaves` is from `others`, if they hold any of its elements.
+
+        `forward` says that `others` are the later ones.
+        """
+        weights = _by_weight(others)
+        owners = {path: paths for paths in weights for path in paths}
+        changes: dict[Entry[Part], float] = {}
+        for paths, mine in _by_weight(leaves).items():
+            # There are several if weights were tied or untied in between.
+            for other in dict.fromkeys(owners[path] for path in paths if path in owners):
+                for entry, change in self._compare(mine, weights[other], forward):
+                    changes[entry] = max(change, changes.get(entry, 0.0))
+        return changes
+
+    def _compare(
+        self, mine: Parts, theirs: Parts, forward: bool
+    ) -> Iterator[tuple[Entry[Part], float]]:
+        """Compare some leaves of one weight with some that it had at another time."""
+        shapes = _shape(mine[0]), _shape(theirs[0])
+        old, new = shapes if forward else shapes[::-1]
+        if len(old) != len(new) or any(a > b for a, b in zip(old, new, strict=True)):
+            yield from ((entry, math.inf) for entry in mine)
+        elif old == new and mine[0].value.partition == theirs[0].value.partition:
+            twins = {entry.region: entry for entry in theirs}
+            for entry in (entry for entry in mine if entry.region in twins):
+                pair = self._values(entry), self._values(twins[entry.region])
+                yield entry, _largest_change(*pair, _elements(entry))
+        else:
+            whole, known = self._assembled(theirs, new)
+            for entry in mine:
+                shared = known[_key(entry)] & _elements(entry)
+                if shared.any():
+                    yield entry, _largest_change(self._values(entry), whole[_key(entry)], shared)
+
+    def _assembled(self, leaves: Parts, shape: Shape) -> tuple[NDArray[Any], Mask]:
+        """A weight of `shape` that holds the leaves' values, and where it does."""
+        values = [self._values(entry) for entry in leaves]
+        whole = np.zeros(shape, np.result_type(*{array.dtype for array in values}))
+        known = np.zeros(shape, bool)
+        for entry, array in zip(leaves, values, strict=True):  # a holed `rest` comes first
+            whole[_key(entry)], known[_key(entry)] = array, _elements(entry)
+        return whole, known
+
+    def _values(self, entry: Entry[Part]) -> NDArray[Any]:
+        with about(entry.address):
+            return self._to_numpy(entry.value.array)
+
+
+def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Entry[Part]]]:
+    weights: dict[tuple[str, ...], list[Entry[Part]]] = {}
+    for entry in leaves:
+        weights.setdefault(entry.paths, []).append(entry)
+    return weights
+
+
+def _shape(entry: Entry[Part]) -> Shape:
+    """The shape of the leaf's whole weight."""
+    partition, array = entry.value
+    return tuple(array.shape) if partition is None else partition.shape
+
+
+def _key(entry: Entry[Part]) -> Any:
+    """Where the leaf lies in its weight, even if that has grown since."""
+    partition = entry.value.partition
+    if partition is None or entry.region is None:
+        return Block.whole(_shape(entry)).key()
+    return partition.cells[entry.region].key()
+
+
+def _elements(entry: Entry[Part]) -> Mask | bool:
+    """Which of the leaf's entries are elements of the weight: all but the holes of a `rest`."""
+    partition = entry.value.partition
+    if partition is None or entry.region != REST or not partition.holes:
+        return True
+    elements = np.ones(partition.base, bool)
+    for name in partition.holes:
+        elements[partition.cells[name].key()] = False
+    return elements
+
+
+def _largest_change(a: NDArray[Any], b: NDArray[Any], where: Mask | bool) -> float:
+    differs = (a != b) & where
+    if not differs.any():
+        return 0.0
+    a, b = a[differs], b[differs]
+    with np.errstate(all="ignore"):
+        gaps = np.abs(np.subtract(a, b, dtype=np.result_type(a, b, np.float64)))
+    if a.dtype.kind in "iu" and b.dtype.kind in "iu":
+        return max(1.0, float(gaps.max()))  # float64 cannot tell all int64 values apart
+    gaps = gaps[~(np.isnan(a) & np.isnan(b))]
+    return math.inf if np.isnan(gaps).any() else float(gaps.max(initial=0.0))

@@ -1,0 +1,287 @@
+"""The rows of tokens in a model's tables, and where a file's rows go.
+
+A *table* is a `WeightInfo` with a `token_axis`: an embedding, a head or a head's bias.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slicenn._core.axes import permuted
+from slicenn._core.cells import Block, Cells, Indices, as_axis, as_indices, is_whole
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files.loading import (
+    Fill,
+    Load,
+    Placed,
+    WeightInfo,
+    by_path,
+    check_distinct,
+    in_place,
+    order_for,
+    path_index,
+    plan_placed,
+    plan_weight,
+)
+from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Record, Token
+from slicenn._core.index import IndexLike, parse_index, resolve_index
+from slicenn._core.partition import REST, check_name
+from slicenn._core.steps import slab, steps_to
+from slicenn._core.tokens.tokenizer import Additions, Tokenizer, additions_for, vocabulary_of
+
+Table = WeightInfo[Any]
+# Rows for tokens that a tokenizer had beyond the end of the table get a region of their own.
+_GAP = re.compile(r"gap\d+")
+
+
+def existing_ids(ids: IndexLike, size: int) -> list[int]:
+    """An integer, list, range or array of ids in a table of that size, checked."""
+    try:
+        index = parse_index(ids)
+    except SliceError as error:
+        raise SliceError(
+            "ids must be integers in one dimension. For strings, use "
+            "tokenizer.convert_tokens_to_ids(tokens)."
+        ) from error
+    if not isinstance(index, slice):
+        outside = [i for i in np.atleast_1d(index).tolist() if not -size <= i < size]
+        if outside:
+            raise SliceError(
+                f"id {outside[0]} is out of range for a table of {size} rows. Use add_tokens() "
+                "for new tokens, with a tokenizer that does not have them yet."
+            )
+    found = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
+    if not found:
+        raise SliceError("ids is empty. Give at least one.")
+    return found
+
+
+def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> Load:
+    """Make the rows `ids` of a table the region `name`. If `fresh`, they start as the mean row."""
+    with about(table.paths[0]):
+        check_name(name)
+        assert table.token_axis is not None
+        cells = slab(table.shape, table.token_axis, as_axis(ids))
+        regions = {n: p.cells for n, p in _gap(table, [cells], min(ids)).items()} | {name: cells}
+        fills = [Fill(region, None, True) for region in regions] if fresh else []
+        return Load(table, steps_to(table.partition, regions), fills, _wide(table, regions))
+
+
+def check_split(tables: Sequence[Table]) -> None:
+    """Only a region tells an added token's row from the base's."""
+    if all(table.split is None for table in tables):
+        raise SliceError(
+            f"{tables[0].paths[0]}: it has no regions, so the file would hold no tokens. Save "
+            "after add_tokens() and before merge(), or use save_regions()."
+        )
+
+
+def saved_tokens(tokenizer: Tokenizer, records: Iterable[Record]) -> tuple[Token, ...]:
+    """The tokenizer's added tokens that have their rows in saved regions."""
+    last, rows = max(vocabulary_of(tokenizer).values()), set[int]()
+    for record in records:
+        regions = [_rows(record, name) for name in record.saved if name != REST]
+        ids = [i for found in regions if found is not None for i in found.tolist()]
+        if ids and min(ids) > last:
+            raise SliceError(
+                f"{record.paths[0]}: the tokenizer has no token for its saved rows. Pass the "
+                "tokenizer that they were added to, or use save_regions()."
+            )
+        rows.update(ids)
+    return tuple(
+        Token(number, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
+        for number, token in sorted(tokenizer.added_tokens_decoder.items())
+        if number in rows
+    )
+
+
+class TokenPlan(NamedTuple):
+    loads: list[Load]
+    additions: Additions
+    ids: list[int]  # of the file's token rows in this model, in the file's order
+
+
+def plan_tokens(
+    manifest: Manifest,
+    model: Sequence[Table],
+    tokenizer: Tokenizer,
+    name: str | None = None,
+    check_base: bool = True,
+) -> TokenPlan:
+    """As `plan_load`, but tables are found by role, and added tokens' rows by their strings."""
+    from tokenizers import AddedToken
+
+    if manifest.tokens is None:
+        raise SliceError("the file has no tokens, as save_regions() wrote it. Use load_regions().")
+    tokens = [AddedToken(token.content, **token.options) for token in manifest.tokens]
+    vocabulary = vocabulary_of(tokenizer)
+    additions = additions_for(tokenizer, vocabulary, tokens)
+    moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
+    names = _renaming(manifest, name)
+    rows = {
+        names.get(region, region): _moved(found, moves)
+        for record in reversed(manifest.weights)
+        for region in record.regions
+        if region in record.saved and (found := _rows(record, region)) is not None
+    }
+    taken = {*tokenizer.added_tokens_decoder, *additions.ids}
+    known = max([*vocabulary.values(), *additions.ids]) + 1
+
+    index = path_index(model)
+    pairs = [(record, info) for record in manifest.weights for info in _find(record, index)]
+    check_distinct(pairs)
+    loads = []
+    for record, info in pairs:
+        if record.token_axis is None or info.token_axis is None:
+            loads.append(plan_weight(manifest, record, info, check_base))
+            continue
+        with about(info.paths[0]):
+            placed = _place(record, info, moves, names, known)
+            load = plan_placed(manifest, record, info, placed, check_base, taken)
+        loads.append(load._replace(dtypes=_wide(info, placed) | dict(load.dtypes)))
+    for table in (info for info in model if info.token_axis is not None):
+        if all(load.info is not table for load in loads):
+            loads.append(_keep_up(table, rows, known))
+    _check_lengths(loads)
+    ids = [
+        i for region, found in rows.items() if not _GAP.fullmatch(region) for i in found.tolist()
+    ]
+    return TokenPlan(loads, additions, list(dict.fromkeys(ids)))
+
+
+def length(load: Load) -> int:
+    """How many rows a table has once it is loaded."""
+    assert load.info.token_axis is not None
+    return (load.steps[-1].after.shape if load.steps else load.info.shape)[load.info.token_axis]
+
+
+def _rows(record: Record, name: str) -> Indices | None:
+    """The ids of a region that is whole rows of a table; None for any other."""
+    cells, axis = record.regions[name], record.token_axis
+    if axis is None or not isinstance(cells, Block):
+        return None
+    sizes = enumerate(zip(cells.axes, record.base, strict=True))
+    whole = all(d == axis or (is_whole(a, size) and a[0] == 0) for d, (a, size) in sizes)
+    return as_indices(cells.axes[axis]) if whole else None
+
+
+def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
+    moved = np.array([moves.get(row, row) for row in rows.tolist()])
+    if len(np.unique(moved)) < len(moved):
+        raise SliceError("two saved rows would get one id. Load with the base's own tokenizer.")
+    return moved
+
+
+def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
+    if name is None:
+        return {}
+    check_name(name)
+    tables = [record for record in manifest.weights if record.token_axis is not None]
+    found = {n for record in tables for n in record.saved if n != REST and not _GAP.fullmatch(n)}
+    if len(found) != 1:
+        raise SliceError(
+            f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
+            "it out, or save each region in a file of its own."
+        )
+    return {found.pop(): name}
+
+
+def _find(record: Record, index: Mapping[str, Table]) -> list[Table]:
+    """A model with no head, such as an encoder, has no use for a head's rows."""
+    if record.roles:
+        return [
+            info for info in dict.fromkeys(index.values()) if set(info.roles) & set(record.roles)
+        ]
+    return by_path(record, index)
+
+
+def _place(
+    record: Record,
+    table: Table,
+    moves: Mapping[int, int],
+    names: Mapping[str, str],
+    known: int,
+) -> dict[str, Placed]:
+    order, axis = order_for(record, table), table.token_axis
+    assert axis is not None
+    base, size = permuted(record.base, order), table.shape[axis]
+    # Rows of the saved base that the table lacks can only be added tokens'.
+    beyond = base[axis] - size
+    if (
+        order[axis] != record.token_axis
+        or any(a != b for d, (a, b) in enumerate(zip(base, table.shape, strict=True)) if d != axis)
+        or beyond > sum(size <= row < base[axis] for row in moves)
+    ):
+        raise SliceError(
+            f"its shape is {table.shape}, and the file's base has {base}. Load onto the base that "
+            "the file was trained on."
+        )
+    grown, placed = {growth.name for growth in record.growth}, {}
+    for source in record.regions:
+        name = names.get(source, source)
+        if source not in record.saved and source in grown:
+            continue
+        rows = _rows(record, source)
+        if rows is None:
+            placed[name] = in_place(record, source, order)
+        elif source in record.saved:
+            placed[name] = _place_rows(table, name, source, _moved(rows, moves))
+    return _gap(table, [p.cells for p in placed.values()], known) | placed
+
+
+def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> Placed:
+    axis, own = table.token_axis, table.partition.cells.get(name)
+    assert axis is not None
+    wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
+    if own is not None:
+        wanted = as_indices(own.axes[axis]) if isinstance(own, Block) else rows[:0]
+        if not np.array_equal(np.sort(wanted), np.sort(rows)):
+            raise SliceError(
+                f"its region {name!r} holds other rows than the file's. Pass name= to give the "
+                "file's region another name."
+            )
+    ascending = np.argsort(rows)
+    pick = as_axis(ascending[np.searchsorted(rows[ascending], wanted)])
+    shape = (*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
+    return Placed(source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key())
+
+
+def _gap(table: Table, regions: Sequence[Cells], known: int) -> dict[str, Placed]:
+    """Rows for the tokens, all with ids below `known`, between the table's end and `regions`."""
+    axis = table.token_axis
+    assert axis is not None
+    size = table.shape[axis]
+    runs = [as_indices(cells.axes[axis]) for cells in regions if isinstance(cells, Block)]
+    start = min((int(run.min()) for run in runs if run.max() >= size), default=size)
+    if not size < start <= known:
+        return {}
+    return {f"gap{size}": Placed(None, slab(table.shape, axis, range(size, start)))}
+
+
+def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> Load:
+    """A table that the file says nothing of still needs a row for each token."""
+    assert table.token_axis is not None
+    with about(table.paths[0]):
+        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.shape[table.token_axis]}
+        placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
+        placed = _gap(table, [p.cells for p in placed.values()], known) | placed
+        steps = steps_to(table.partition, {name: p.cells for name, p in placed.items()})
+    return Load(table, steps, [Fill(name, None, True) for name in placed], _wide(table, placed))
+
+
+def _check_lengths(loads: Sequence[Load]) -> None:
+    tables = [load for load in loads if load.info.token_axis is not None]
+    if len({length(load) for load in tables}) > 1:
+        raise SliceError(
+            f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "
+            "with a selector that covers the embedding, head and bias, such as the region's name."
+        )
+
+
+def _wide(table: Table, names: Iterable[str]) -> dict[str, str]:
+    """Half precision would round most small updates away, so token rows are stored in fp32."""
+    return dict.fromkeys(names, "F32") if table.dtype in ("F16", "BF16") else {}

@@ -1,0 +1,36 @@
+"""Reads and writes of MLX's and mlx-lm's private state, and a count of references."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import mlx.nn as nn
+
+
+def frozen_keys(module: nn.Module) -> set[str]:
+    """The live set of names that `freeze()` has marked in the module itself."""
+    return module._no_grad
+
+
+def set_frozen_keys(module: nn.Module, keys: set[str]) -> None:
+    vars(module)["_no_grad"] = keys
+
+
+def is_held_once(container: Any, key: str | int) -> bool:
+    """Whether nothing but `container` refers to that item, so that no other path leads to it."""
+    probe = [object()]
+    return sys.getrefcount(container[key]) == sys.getrefcount(probe[0])
+
+
+def inner_tokenizer(tokenizer: Any) -> Any:
+    """The transformers tokenizer inside mlx-lm's wrapper."""
+    return tokenizer._tokenizer if hasattr(tokenizer, "_detokenizer") else tokenizer
+
+
+def refresh_detokenizer(tokenizer: Any) -> None:
+    """mlx-lm lists the vocabulary once, when it loads, and would print a later token as `!`."""
+    if inner_tokenizer(tokenizer) is not tokenizer:
+        old = tokenizer._detokenizer
+        options = {"trim_space": old.trim_space} if hasattr(old, "trim_space") else {}
+        tokenizer._detokenizer = type(old)(tokenizer._tokenizer, **options)

@@ -1,0 +1,63 @@
+"""`snapshot`: did the right weights move?"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from numpy.typing import NDArray
+
+from slicenn._core.partition import REST
+from slicenn._core.reports.snapshot import Part, Snapshot
+from slicenn._core.selector import Entry
+from slicenn.mlx._module.weights import Leaf, ModelIndex
+from slicenn.mlx._storage.rest import Rest
+
+
+def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
+    """Remember the values of the selected leaves, or of all, to compare with later.
+
+    Examples:
+        >>> from slicenn.mlx import SlicedTensor, at, snapshot
+        >>> vector = SlicedTensor(mx.zeros(4), {"first": at[0]})
+        >>> before = snapshot(vector)
+        >>> vector.weight[0] = 2.0
+        >>> before.moved()
+        {'weight:first': 2.0}
+        >>> before.assert_unchanged("rest")
+
+    It shares memory with each leaf until that leaf changes, so frozen ones cost nothing. Packed
+    rows are compared by the floats that they stand for.
+
+    Raises:
+        SliceError: If a selector matches nothing.
+    """
+
+    def read() -> list[Entry[Part]]:
+        return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(model).leaves()]
+
+    return Snapshot(read, selectors, lambda values: values, _to_numpy)
+
+
+class _Unpacked(NamedTuple):
+    """A packed `rest`. Its floats are made each time, so that they are not kept."""
+
+    rest: Rest
+    shape: tuple[int, ...]
+
+
+def _part(leaf: Leaf) -> Part:
+    """Its arrays are new objects, which a write in place to the model's does not reach."""
+    weight = leaf.weight
+    if weight.quantized and leaf.name == REST:
+        rest = copy.deepcopy(weight.parts.rest)
+        return Part(weight.split, _Unpacked(rest, weight.partition.cells[REST].shape))
+    return Part(weight.split, mx.array(leaf.array))
+
+
+def _to_numpy(kept: mx.array | _Unpacked) -> NDArray[Any]:
+    values = kept.rest.floats() if isinstance(kept, _Unpacked) else kept
+    return np.asarray(values.astype(mx.float32) if values.dtype == mx.bfloat16 else values)

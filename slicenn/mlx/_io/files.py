@@ -1,0 +1,81 @@
+"""`save_regions` and `load_regions`: what was trained, in one small file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import mlx.nn as nn
+
+from slicenn._core.files import transfer
+from slicenn._core.files.manifest import File
+from slicenn.mlx._io.store import Store
+
+
+def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
+    """Save the regions and whatever else has trained, without the frozen base.
+
+    Examples:
+        >>> import os, tempfile
+        >>> from slicenn.mlx import grow, save_regions, train_only
+        >>> table = nn.Embedding(10_000, 64)
+        >>> grow(table, "", 2)
+        >>> train_only(table, "new")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(table, f"{folder}/rows.safetensors")
+        ...     os.path.getsize(f"{folder}/rows.safetensors") < 4_000
+        True
+
+    Both back ends read the file. An older file of that name stays until the new one is complete.
+
+    Args:
+        model: Not changed.
+        file: A safetensors file to write, in a folder that exists.
+        selectors: Which leaves to save. Without any: the named regions, all other trainable
+            leaves, each `rest` that differs from what it was at its split, and the running
+            statistics of `BatchNorm` layers.
+
+    Raises:
+        SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
+            float64, or the folder is missing.
+    """
+    store = Store(model)
+    transfer.save(store, file, transfer.to_save(store, selectors), everything=not selectors)
+
+
+def load_regions(
+    model: nn.Module,
+    file: File,
+    *,
+    paths: Mapping[str, str] | None = None,
+    check_base: bool = True,
+) -> None:
+    """Give a base model the regions in a file, with their values and what is frozen of them.
+
+    Examples:
+        >>> import copy, tempfile
+        >>> from slicenn.mlx import grow, load_regions, save_regions
+        >>> base = nn.Linear(8, 10)
+        >>> trained = copy.deepcopy(base)
+        >>> grow(trained, "", 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(trained, f"{folder}/rows.safetensors", "new")
+        ...     load_regions(base, f"{folder}/rows.safetensors")
+        >>> base.weight.shape
+        (12, 8)
+
+    Regions that the model lacks are made, and those it has are overwritten. A file that does not
+    fit changes nothing. Convolutions saved from torch are transposed to MLX's layout.
+
+    Args:
+        model: Changed in place. Its layers may be quantized where the file has only whole rows.
+        file: Written by `save_regions` or `save_tokens`, in MLX or torch.
+        paths: The file's paths to this model's, as in `{"0": "layers.0"}`. A module's path
+            stands for all that is under it.
+        check_base: Whether the frozen values must be those that the regions were trained with.
+            Quantized layers are not compared.
+
+    Raises:
+        SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
+            base values.
+    """
+    transfer.load_regions(Store(model), file, paths, check_base)

@@ -1,0 +1,82 @@
+"""MLX's side of saving and loading."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.files import manifest
+from slicenn._core.files.loading import Fill
+from slicenn._core.files.manifest import File, Manifest
+from slicenn._core.partition import REST
+from slicenn.mlx._module.weights import Leaf, Weight
+from slicenn.mlx._storage.arrays import as_index, owned
+from slicenn.mlx._storage.layout import amend
+from slicenn.mlx._storage.routes import store
+from slicenn.mlx._surgery.editor import Editor
+
+
+class Store(Editor):
+    """See `slicenn._core.files.transfer`."""
+
+    def statistics(self) -> dict[str, tuple[nn.Module, mx.array]]:
+        return {path: (w.module, w.array(REST)) for w in self.index.statistics for path in w.paths}
+
+    def set_statistic(self, module: nn.Module, name: str, values: mx.array) -> None:
+        store(module, (name,), values.astype(module[name].dtype))
+
+    def exported(self, leaf: Leaf) -> mx.array:
+        if leaf.weight.quantized and leaf.name == REST:
+            raise SliceError(
+                f"{leaf.address}: it is selected, or has changed since its split, but these files "
+                "hold no packed rows. Select the named regions, or use save_weights()."
+            )
+        return leaf.array
+
+    def write(self, file: File, contents: Manifest, tensors: Mapping[str, mx.array]) -> None:
+        _refuse_float64(key for key, array in tensors.items() if array.dtype == mx.float64)
+
+        def save(path: str, indices: Mapping[str, Any], metadata: dict[str, str]) -> None:
+            arrays = {key: mx.array(array) for key, array in indices.items()}
+            mx.save_safetensors(path, {**tensors, **arrays}, metadata)
+
+        manifest.write(file, contents, save)
+
+    def read(self, file: File, contents: Manifest) -> dict[str, mx.array]:
+        _refuse_float64(key for key, stored in contents.tensors.items() if stored.dtype == "F64")
+        tensors: Any = mx.load(os.fspath(file), format="safetensors")
+        mx.eval(tensors)
+        return tensors
+
+    def check_fillable(self, weight: Weight, names: Sequence[str]) -> None:
+        if weight.quantized and REST in names:
+            raise SliceError(
+                "the file has values for rows that are packed here. Load it before quantizing, or "
+                "save only the named regions."
+            )
+
+    def fill(self, leaf: Leaf, fill: Fill, values: mx.array) -> None:
+        weight, array = leaf.weight, mx.array(leaf.array)
+        values = values if fill.key is None else values.transpose(fill.order)
+        values = (values[as_index(fill.pick)] if fill.pick else values).astype(array.dtype)
+        if fill.into:
+            array[as_index(fill.into)] = values
+        else:
+            array = mx.broadcast_to(values, array.shape)
+        weight.set(leaf.name, owned(array))
+        if leaf.name == REST and weight.layout is not None:
+            # The base lacks these values, so a later save must hold them too.
+            amend(weight.module, weight.layout, origin=None)
+
+    def note_in_file(self, leaves: Iterable[Leaf]) -> None:
+        """No adapter library for MLX asks."""
+
+
+def _refuse_float64(keys: Iterable[str]) -> None:
+    for key in keys:
+        raise SliceError(f"{key}: MLX has no files of float64. Cast the model to float32 to save.")

@@ -1,0 +1,101 @@
+"""Which of a module's parameters are frozen, in a form that a compiled step notices.
+
+MLX keeps the frozen names in a plain set, which `mx.compile` does not look at: a compiled step
+would train on after a freeze. It does look at the shape of every array in a module's state. So
+the set is replaced by one that keeps an empty private array, whose shape tells its contents.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.partition import REST
+from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
+from slicenn.mlx._compat.patches import wrap
+from slicenn.mlx._storage.layout import layouts
+from slicenn.mlx._storage.routes import Route, dotted
+
+_MARK = "_slicenn_flags"
+
+
+class _Frozen(set[str]):
+    """A module's frozen keys. The name of a split weight stands for all of its leaves."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(frozen_keys(module))
+        self._module = weakref.ref(module)
+
+    def update(self, *groups: Iterable[str]) -> None:
+        super().update(self._leaf_keys(groups))
+        self._mark()
+
+    def difference_update(self, *groups: Iterable[Any]) -> None:
+        super().difference_update(self._leaf_keys(groups))
+        self._mark()
+
+    def clear(self) -> None:
+        super().clear()
+        self._mark()
+
+    def __reduce__(self) -> Any:
+        return set, (list(self),)
+
+    def _leaf_keys(self, groups: Iterable[Iterable[str]]) -> list[str]:
+        module = self._module()
+        split = {} if module is None else layouts(module)
+        keys = (key for group in groups for key in group)
+        return [k for key in keys for k in (split[key].keys.values() if key in split else [key])]
+
+    def _mark(self) -> None:
+        module = self._module()
+        if module is None:
+            return
+        split = layouts(module).values()
+        super().update(layout.keys[REST] for layout in split if not layout.storage.can_train)
+        if any("." in key for key in self):
+            wrap(update)
+        story = repr((sorted(self), [layout.keys for layout in split]))
+        dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(story.encode()) >> 1)))
+
+
+def set_flags(module: nn.Module, train: Iterable[str] = (), freeze: Iterable[str] = ()) -> None:
+    """Unfreeze and freeze some of the module's own parameters, and watch its flags from now on."""
+    flags = _Frozen(module)
+    set_frozen_keys(module, flags)
+    flags.difference_update(train)
+    flags.update(freeze)
+
+
+def update(
+    stock: Callable[..., nn.Module], module: nn.Module, parameters: object, strict: bool = True
+) -> nn.Module:
+    """Let a model train while slicenn has frozen an array in one of its lists or dicts.
+
+    `trainable_parameters()` puts `{}` in such an array's place, and `update` then refuses it.
+    """
+    return stock(module, _filled(parameters, module, module, ()), strict)
+
+
+def _filled(given: object, held: object, owner: nn.Module, route: Route) -> object:
+    if isinstance(held, nn.Module):
+        owner, route = held, ()
+    if isinstance(given, dict) and isinstance(held, dict):
+        return {k: _filled(v, dict.get(held, k), owner, (*route, k)) for k, v in given.items()}
+    if isinstance(given, list) and isinstance(held, list):
+        pairs = enumerate(zip(given, held, strict=False))
+        return [_filled(*pair, owner, (*route, i)) for i, pair in pairs] + given[len(held) :]
+    if isinstance(held, mx.array) and isinstance(given, dict) and not given and len(route) > 1:
+        frozen = frozen_keys(owner)
+        return held if isinstance(frozen, _Frozen) and dotted(route) in frozen else given
+    return given
+
+
+def stop_watching(module: nn.Module) -> None:
+    set_frozen_keys(module, set(frozen_keys(module)))
+    dict.pop(module, _MARK, None)

@@ -1,0 +1,53 @@
+"""Indexing and copying arrays as leaves need it."""
+
+from __future__ import annotations
+
+import zlib
+
+import mlx.core as mx
+import numpy as np
+
+from slicenn._core.cells import Axis, Cells, Indices
+
+Span = slice | mx.array  # positions along one axis
+Arrays = dict[str, mx.array]
+
+
+def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
+    """One of the core's indices, whose NumPy arrays MLX does not accept as they are."""
+    return tuple(part if isinstance(part, slice) else mx.array(part) for part in key)
+
+
+def index(cells: Cells) -> tuple[Span, ...]:
+    """What reads or writes these cells of an array."""
+    return as_index(cells.key())
+
+
+def span(axis: Axis | None) -> Span:
+    if axis is None:
+        return slice(None)
+    return slice(axis.start, axis.stop) if isinstance(axis, range) else mx.array(axis)
+
+
+def owned(part: mx.array) -> mx.array:
+    """`part`, evaluated into memory of its own. A slice would keep all of its source alive."""
+    # `mx.contiguous` keeps a slice that is nearly all of its source, which costs next to nothing.
+    part = mx.contiguous(part)
+    mx.eval(part)
+    return part
+
+
+def refine(values: mx.array, exact: mx.array) -> mx.array:
+    """`values` in the dtype of `exact`, with its further bits wherever it rounds to them."""
+    if exact.dtype.size <= values.dtype.size:
+        return values
+    return mx.where(exact.astype(values.dtype) == values, exact, values.astype(exact.dtype))
+
+
+def can_train(array: mx.array) -> bool:
+    return mx.issubdtype(array.dtype, mx.inexact)
+
+
+def checksum(array: mx.array) -> int:
+    """A checksum of the array's bits."""
+    return zlib.crc32(np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)).data)

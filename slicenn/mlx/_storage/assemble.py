@@ -1,0 +1,74 @@
+"""From leaves to the whole weight and back. `assemble` defines what every tuned path computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from slicenn._core.cells import Axis, Block, Cells, as_indices
+from slicenn._core.plan import Stitch, leaf_axes, stitch_plan
+from slicenn.mlx._storage.arrays import Arrays, Span, as_index, index
+from slicenn.mlx._storage.layout import Layout, Parts
+
+
+def indices(layout: Layout) -> dict[str, tuple[Span, ...]]:
+    cells = layout.partition.cells
+    return layout.cached("indices", lambda: {name: index(c) for name, c in cells.items()})
+
+
+class Joint(NamedTuple):
+    """Joins parts that share out one axis."""
+
+    plan: Stitch
+    gather: mx.array | None
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis]) -> Joint:
+        plan = stitch_plan(axes)
+        return cls(plan, None if plan.gather is None else mx.array(plan.gather))
+
+    def __call__(self, parts: Sequence[mx.array], axis: int) -> mx.array:
+        pieces = [
+            mx.split(part, [sum(sizes[:n]) for n in range(1, len(sizes))], axis)
+            if len(sizes) > 1
+            else [part]
+            for part, sizes in zip(parts, self.plan.sizes, strict=True)
+        ]
+        joined = mx.concatenate([pieces[part][piece] for part, piece in self.plan.order], axis)
+        return joined if self.gather is None else mx.take(joined, self.gather, axis)
+
+
+def joint(layout: Layout) -> Joint:
+    return layout.cached("joint", lambda: Joint.of(leaf_axes(layout.partition)))
+
+
+def assemble(parts: Parts) -> mx.array:
+    """The weight, as floats. Nothing is computed until something needs its values."""
+    return join(parts.layout, parts.floats(), parts.dtype)
+
+
+def join(layout: Layout, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
+    """Arrays that are laid out as the leaves, as one array that is laid out as the weight."""
+    partition, cast = layout.partition, [leaf.astype(dtype) for leaf in leaves]
+    if partition.axis is not None:
+        return joint(layout)(cast, partition.axis)
+    whole = mx.zeros(partition.shape, dtype)
+    places = layout.cached("places", lambda: list(map(_place, partition.cells.values())))
+    for place, leaf in zip(places, cast, strict=True):
+        whole[place] = leaf  # `rest` comes first, so the regions fill its holes
+    return whole
+
+
+def _place(cells: Cells) -> tuple[Span, ...]:
+    """As `index`. MLX cannot differentiate a write whose index has a slice after an array."""
+    if isinstance(cells, Block) and not all(isinstance(axis, range) for axis in cells.axes):
+        return as_index(np.ix_(*map(as_indices, cells.axes)))
+    return index(cells)
+
+
+def stock_arrays(parts: Parts, name: str) -> Arrays:
+    """What the stock layer would hold in place of these leaves, by its own keys."""
+    return parts.rest.to_stock(name, parts.regions(), lambda: assemble(parts))

@@ -1,0 +1,135 @@
+"""What a split weight is apart from its values: its partition, dtypes, keys and cached plans."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.partition import REST, Partition
+from slicenn.mlx._compat.internals import frozen_keys
+from slicenn.mlx._storage.arrays import Arrays, checksum
+from slicenn.mlx._storage.rest import Rest, storage_for
+from slicenn.mlx._storage.routes import Route, dotted, fetch
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """It is a plain object, so that MLX never takes its indices for parameters.
+
+    A leaf is a parameter of the owner named like `weight:new@5d41402a`. The digits identify its
+    geometry, so a checkpoint keyed by parameter names cannot load into other elements. A weight
+    inside a list or dict gives its place there to a dict of leaves.
+    """
+
+    path: str  # as it was at the split; for messages only
+    route: Route
+    partition: Partition
+    # Dtypes are kept by name, because they cannot be pickled.
+    dtype: str  # consulted only when every leaf is in `stored`
+    stored: Mapping[str, str]  # the regions that asked for a dtype of their own
+    origin: int | None  # the checksum of `rest` at the split; None once it is known to differ
+    quantized: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @cached_property
+    def routes(self) -> dict[str, Route]:
+        """Where each leaf is. A packed matrix has a place even if regions cover all of it."""
+        tags = {name: f"{name}@{self.partition.digest(name)}" for name in self.partition.names}
+        if self.quantized:
+            tags = {REST: REST} | tags
+        if len(self.route) == 1:
+            return {name: (f"{self.route[0]}:{tag}",) for name, tag in tags.items()}
+        return {name: (*self.route, tag) for name, tag in tags.items()}
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """Each leaf's name within its owner, as `parameters()` and `freeze()` spell it."""
+        return {name: dotted(route) for name, route in self.routes.items()}
+
+    @property
+    def storage(self) -> type[Rest]:
+        return storage_for(self.partition, self.quantized)
+
+    def read(self, module: nn.Module) -> Parts:
+        names, frozen = self.partition.names, frozen_keys(module)
+        holder = module if len(self.route) == 1 else fetch(module, self.route)
+        return Parts(
+            self,
+            [holder[self.routes[name][-1]] for name in names],
+            tuple([self.keys[name] not in frozen for name in names]),
+            self.storage(self.partition, module, fetch(module, next(iter(self.routes.values())))),
+        )
+
+    def leaf_dtype(self, name: str, weight_dtype: mx.Dtype) -> mx.Dtype:
+        if name not in self.stored:
+            return weight_dtype
+        return mx.result_type(getattr(mx, self.stored[name]), weight_dtype)
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        cache = vars(self).setdefault("_cache", {})
+        if key not in cache:
+            if len(cache) > 32:  # a schedule that keeps changing what trains
+                cache.clear()
+            cache[key] = build()
+        return cache[key]
+
+
+class Parts(NamedTuple):
+    """A weight's values at one moment, in the order of `partition.names`."""
+
+    layout: Layout
+    leaves: list[mx.array]
+    trainable: tuple[bool, ...]
+    rest: Rest
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The dtype that the layer computes in."""
+        if (dtype := self.rest.dtype) is not None:
+            return dtype
+        layout = self.layout
+        plain = (leaf for name, leaf in self.named().items() if name not in layout.stored)
+        return next((leaf.dtype for leaf in plain), getattr(mx, layout.dtype))
+
+    def named(self) -> Arrays:
+        return dict(zip(self.layout.partition.names, self.leaves, strict=True))
+
+    def regions(self) -> Arrays:
+        return {name: leaf for name, leaf in self.named().items() if name != REST}
+
+    def floats(self) -> list[mx.array]:
+        """The leaves, with `rest` unpacked if need be."""
+        return [self.rest.floats() if n == REST else leaf for n, leaf in self.named().items()]
+
+    def divided(self, stock: Arrays, exact: Arrays) -> tuple[Arrays, mx.Dtype]:
+        """As `Rest.from_stock`, with each region in its own dtype; and the weight's new dtype."""
+        arrays, dtype = self.rest.from_stock(stock, exact)
+        for name in self.regions():
+            arrays[name] = arrays[name].astype(self.layout.leaf_dtype(name, dtype))
+        return arrays, dtype
+
+    def rest_changed(self) -> bool:
+        """Whether `rest` differs from what it was at the split."""
+        if REST not in self.layout.partition.names:
+            return False
+        return self.layout.origin is None or checksum(self.leaves[0]) != self.layout.origin
+
+
+def layouts(module: nn.Module) -> dict[str, Layout]:
+    """The module's own split weights, by name. The dict is replaced on a change, never edited."""
+    return vars(module).get("_slicenn_layouts", {})
+
+
+def amend(module: nn.Module, layout: Layout, **changes: Any) -> None:
+    """Change what a layout records, but not its geometry."""
+    amended = {dotted(layout.route): dataclasses.replace(layout, **changes)}
+    vars(module)["_slicenn_layouts"] = layouts(module) | amended

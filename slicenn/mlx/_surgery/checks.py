@@ -1,0 +1,63 @@
+"""Whether a weight's leaves can be replaced in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.model import refusals
+from slicenn._core.partition import REST
+from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
+from slicenn.mlx._module.weights import ModelIndex, Weight
+from slicenn.mlx._storage.arrays import can_train
+
+
+def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
+    holders: dict[int, list[Weight]] = {}
+    for weight in index.weights if changing else ():
+        holders.setdefault(id(_first(weight)), []).append(weight)
+    changes = set(changing)
+    for weight in changing:
+        with about(weight.path):
+            _check_storage(weight)
+            sharing = holders[id(_first(weight))]
+            if not changes.issuperset(sharing):
+                raise SliceError(
+                    f"{listing(other.path for other in sharing)} hold one array, which does not "
+                    "tie them in MLX. To tie them, use one module for both (an embedding has "
+                    "as_linear); otherwise give each its own mx.array(weight)."
+                )
+
+
+def _first(weight: Weight) -> mx.array:
+    return weight.array(REST if weight.split is None else weight.split.names[0])
+
+
+def _check_storage(weight: Weight) -> None:
+    module, array = weight.module, _first(weight)
+    if isinstance(module, nn.QQLinear) or (
+        isinstance(module, QUANTIZED) and weight.name in COMPANIONS
+    ):
+        raise SliceError(
+            f"it is part of how a {type(module).__name__} is quantized. Regions need a layer of "
+            "floats, or the weight of a QuantizedLinear or QuantizedEmbedding."
+        )
+    if not weight.quantized and not can_train(array):
+        raise SliceError(
+            f"it is an array of {array.dtype}, not an ordinary floating-point parameter. Change "
+            "it before it is quantized, or leave it out of that."
+        )
+
+
+def check_dtype(dtype: mx.Dtype | None, weight_dtype: mx.Dtype) -> None:
+    if dtype is None or (isinstance(dtype, mx.Dtype) and dtype == weight_dtype):
+        return
+    if not (
+        isinstance(dtype, mx.Dtype)
+        and all(mx.issubdtype(each, mx.floating) for each in (dtype, weight_dtype))
+        and dtype.size > weight_dtype.size
+    ):
+        raise refusals.narrow_dtype(dtype, weight_dtype, "MLX")

@@ -1,0 +1,135 @@
+"""Finding leaves, and choosing which of them train."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.model import refusals
+from slicenn._core.model.weights import leaves_of
+from slicenn._core.selector import select_one, select_some
+from slicenn.mlx._compat.internals import frozen_keys
+from slicenn.mlx._module.flags import set_flags
+from slicenn.mlx._module.weights import (
+    Leaf,
+    ModelIndex,
+    Weight,
+    flat_keys,
+    own_key,
+    trainable_paths,
+)
+from slicenn.mlx._storage.arrays import can_train
+from slicenn.mlx._storage.routes import contents, dotted
+
+
+def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
+    """The arrays that the selectors pick, or all of them, by address.
+
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, leaves
+        >>> list(leaves(SlicedLinear(4, 10, regions={"top": at[:2]}), "top"))
+        ['weight:top', 'bias:top']
+
+    A selector is `path:region`, a region's name or a path, with globs if you like. These are the
+    arrays of this moment: an optimizer step replaces them, so call again after one.
+
+    Raises:
+        SliceError: If a selector matches nothing, or is both a region and a path.
+    """
+    return {found.address: found.array for found in ModelIndex(model).leaves(selectors)}
+
+
+def leaf(model: nn.Module, selector: str) -> mx.array:
+    """The array that `selector` picks. It must pick exactly one.
+
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, leaf
+        >>> leaf(SlicedLinear(4, 10, regions={"top": at[:2]}), "weight:top").shape
+        (2, 4)
+
+    Raises:
+        SliceError: Unless exactly one leaf matches.
+    """
+    return select_one(ModelIndex(model).leaves(), selector).array
+
+
+def freeze(model: nn.Module, *selectors: str) -> None:
+    """Take the selected leaves out of `model.trainable_parameters()`.
+
+    Examples:
+        >>> from mlx.utils import tree_flatten
+        >>> from slicenn.mlx import SlicedEmbedding, at, freeze
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "rest")
+        >>> [array.shape for _, array in tree_flatten(table.trainable_parameters())]
+        [(3, 8)]
+
+    They get no gradient, so no optimizer moves them. This holds for a step that was compiled
+    earlier too, provided that it captures `model.state`.
+
+    Raises:
+        SliceError: If a selector matches nothing.
+    """
+    index = ModelIndex(model)
+    set_trainable(index, [], select_some(index.leaves(), selectors, "freeze"))
+
+
+def unfreeze(model: nn.Module, *selectors: str) -> None:
+    """Let the selected leaves train. In mid-run, that needs an optimizer from `optimizer()`.
+
+    Raises:
+        SliceError: If a selector matches nothing, or a leaf is packed or holds integers.
+    """
+    index = ModelIndex(model)
+    set_trainable(index, select_some(index.leaves(), selectors, "unfreeze"), [])
+
+
+def train_only(model: nn.Module, *selectors: str) -> None:
+    """Freeze the whole model, except for the selected leaves.
+
+    Examples:
+        >>> from slicenn.mlx import grow, train_only
+        >>> head = nn.Linear(8, 10)
+        >>> grow(head, "", 2)
+        >>> train_only(head, "new")
+        >>> [array.shape for array in head.trainable_parameters().values()]
+        [(2, 8), (2,)]
+
+    Raises:
+        SliceError: As `unfreeze` does.
+    """
+    index = ModelIndex(model)
+    chosen = select_some(index.leaves(), selectors, "train_only")
+    set_trainable(index, chosen, _with_statistics(index))
+
+
+def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
+    """Check, then set the flags; `train` prevails. Every verb that sets them goes through here."""
+    for each in (each for each in train if not can_train(each.array)):
+        raise refusals.cannot_train(each.address, each.array.dtype)
+    wanted = dict.fromkeys(frozen, False) | dict.fromkeys(train, True)
+    # `freeze(keys="encoder")` hides a whole child, list or dict. Its arrays get flags of their own.
+    hiding = [(m, keys) for m in index.modules().values() if (keys := _hidden_containers(m))]
+    if hiding:
+        training = trainable_paths(index.model)
+        now = {x: not training.isdisjoint(flat_keys(x)) for x in _with_statistics(index)}
+        wanted = now | wanted
+    for module, keys in hiding:
+        set_flags(module, keys)
+    changes: dict[Weight, dict[str, bool]] = {}
+    for each, trains in wanted.items():
+        if trains == (own_key(each) in frozen_keys(each.weight.module)):
+            changes.setdefault(each.weight, {})[own_key(each)] = trains
+    for weight, flags in changes.items():
+        set_flags(weight.module, flags, [key for key, trains in flags.items() if not trains])
+
+
+def _with_statistics(index: ModelIndex) -> list[Leaf]:
+    return [each for weight in (*index.weights, *index.statistics) for each in leaves_of(weight)]
+
+
+def _hidden_containers(module: nn.Module) -> set[str]:
+    whole = (dotted(route) for route, value in contents(module) if isinstance(value, dict | list))
+    return frozen_keys(module).intersection(whole) if frozen_keys(module) else set()

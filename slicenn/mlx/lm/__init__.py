@@ -1,0 +1,5 @@
+"""slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones."""
+
+from slicenn.mlx.lm._tokens import add_tokens, load_tokens, save_tokens, split_tokens
+
+__all__ = ["add_tokens", "load_tokens", "save_tokens", "split_tokens"]

@@ -1,0 +1,130 @@
+"""The weights of an mlx-lm model that token ids index, and what records the vocabulary's size."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.errors import SliceError, listing
+from slicenn._core.files.loading import WeightInfo, describe
+from slicenn._core.tokens import verbs
+from slicenn.mlx._io.store import Store
+from slicenn.mlx._kernels.lookup import lookup
+from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
+from slicenn.mlx._module.weights import Weight
+from slicenn.mlx._storage.assemble import assemble
+
+# mlx-lm's models have no accessor for these layers, but keep to a few names. The likeliest lead.
+_EMBEDDINGS = (
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "tok_embeddings",
+    "token_embeddings",
+    "embed_in",
+    "embeddings",
+    "embedding",
+    "embed",
+    "embed_tokens_per_layer",
+)
+_HEADS = ("lm_head", "embed_out", "output", "head", "ff_out")
+
+
+class Vocabulary(verbs.Vocabulary[Weight]):
+    """A model's tables: its token embeddings, and its head with the bias, unless that is tied."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.store = Store(model)
+        self._modules = self.store.index.modules()
+        # What lies in a numbered block is no table, whatever its name and size.
+        outer = [
+            weight
+            for weight in self.store.index.weights
+            if weight.name == "weight" and not any(map(str.isdigit, weight.path.split(".")))
+        ]
+        embeddings = [
+            weight
+            for name in _EMBEDDINGS
+            for weight in outer
+            if isinstance(weight.module, EMBEDDINGS) and self._layer_name(weight) == name
+        ]
+        if not embeddings:
+            raise SliceError(
+                f"a {type(model).__name__} has no embedding under one of mlx-lm's names "
+                f"({listing(_EMBEDDINGS)}). Use grow() or split() on the embedding and the head."
+            )
+        self.size = embeddings[0].partition.shape[0]
+        heads = self._heads([weight for weight in outer if _is_matrix(weight)])
+        roles = {weight: () for weight in embeddings if weight.partition.shape[0] == self.size}
+        parts: dict[Weight, tuple[str, ...]] = {**roles, embeddings[0]: ("embedding", "head")}
+        for head in heads:
+            parts[embeddings[0]], parts[head] = ("embedding",), ("head",)
+            parts |= {bias: ("bias",) for _, bias in self.store.index.biases(head)}
+        self._tables = {
+            weight: dataclasses.replace(describe(weight), roles=part, token_axis=0)
+            for weight, part in parts.items()
+        }
+
+    def check_growth(self, size: int) -> None:
+        adapted = [table.paths[0] for table in self.tables if self._has_adapter(table.weight)]
+        if adapted:
+            raise SliceError(
+                f"{adapted[0]}: it has a LoRA adapter, which cannot grow with it. Add the tokens "
+                "before calling linear_to_lora_layers()."
+            )
+
+    def follow(self, size: int) -> None:
+        for settings in (s for module in self._modules.values() for s in _settings(module)):
+            for name, value in settings.items():
+                if "vocab_size" in str(name) and type(value) is int and value == self.size:
+                    settings[name] = size
+
+    def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
+        parts = table.weight.parts
+        ids = (mx.array(list(group)) for group in groups)
+        rows = (lookup(i, parts) if len(table.shape) == 2 else assemble(parts)[i] for i in ids)
+        return mx.stack([each.astype(mx.float32).mean(0) for each in rows])
+
+    def as_array(self, values: Any) -> mx.array:
+        return mx.array(values)
+
+    def _has_adapter(self, weight: Weight) -> bool:
+        return "lora_a" in self._modules.get(weight.places[0].module_path.rpartition(".")[0], ())
+
+    def _layer_name(self, weight: Weight) -> str:
+        """The name of the weight's layer, or of the adapter that has taken its place."""
+        names = weight.places[0].module_path.split(".")
+        return names[-2] if self._has_adapter(weight) and len(names) > 1 else names[-1]
+
+    def _heads(self, matrices: list[Weight]) -> list[Weight]:
+        named = [w for w in matrices if self._layer_name(w) in _HEADS or "lm_head." in w.path]
+        fitting = [w for w in named or matrices if w.partition.shape[0] == self.size]
+        if bool(named) != bool(fitting):
+            odd = (named or fitting)[0]
+            raise SliceError(
+                f"{odd.path}: cannot tell whether this is the head for the {self.size} tokens. "
+                "Use grow() or split() on the embedding and the head."
+            )
+        return fitting
+
+
+def _is_matrix(weight: Weight) -> bool:
+    """A linear layer's weight, or that of a head of the model's own making."""
+    if isinstance(weight.module, LINEARS + EMBEDDINGS):
+        return isinstance(weight.module, LINEARS)
+    return len(weight.shape) == 2
+
+
+def _settings(holder: object) -> Iterator[dict[Any, Any]]:
+    """A module's plain attributes, and those of its `args`, with the configs nested in them."""
+    if isinstance(holder, nn.Module) or dataclasses.is_dataclass(holder):
+        holder = vars(holder)
+    if isinstance(holder, dict):
+        yield holder
+        for name, value in list(holder.items()):
+            if not str(name).startswith("_"):
+                yield from _settings(value)

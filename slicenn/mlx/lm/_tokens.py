@@ -1,0 +1,132 @@
+"""Adding tokens to an mlx-lm model, and saving and loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from slicenn._core.files.manifest import File
+from slicenn._core.index import Array, IndexLike
+from slicenn._core.tokens import verbs
+from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
+from slicenn.mlx.lm._tables import Vocabulary
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+    from transformers import AddedToken, PreTrainedTokenizerBase
+
+
+def add_tokens(
+    model: nn.Module,
+    tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
+    tokens: Sequence[str | AddedToken],
+    *,
+    name: str = "new",
+    init: Mapping[str, str] | Array | None = None,
+    dtype: mx.Dtype | None = None,
+) -> list[int]:
+    """Give a model and its tokenizer new tokens, and return their ids. Nothing is frozen.
+
+    ```py
+    model, tokenizer = mlx_lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    add_tokens(model, tokenizer, ["<plural>"], init={"<plural>": " many"})
+    slicenn.mlx.train_only(model, "new")
+    ```
+
+    Their rows become a trainable region of the embedding, and of the head and its bias if those
+    are separate. A padded table gives up its spare rows before it grows. `model.args.vocab_size`
+    follows, and so does the detokenizer that `mlx_lm.generate` prints with.
+
+    Args:
+        model: From `mlx_lm.load`, quantized or not. Changed in place.
+        tokenizer: mlx-lm's, or one from transformers. Changed in place.
+        tokens: Strings or `AddedToken`s. One that the vocabulary already has is refused.
+        name: Of the region. Each later call needs a name of its own.
+        init: Token to a text, whose rows are averaged; or an array with an embedding for each
+            token. Rows that it does not give start as the mean of their table.
+        dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
+
+    Raises:
+        SliceError: If a token is known, empty or listed twice, the name is taken, `init` does not
+            fit, or the model's tables cannot be found or cannot grow.
+    """
+    ids = verbs.add_tokens(Vocabulary(model), inner_tokenizer(tokenizer), tokens, name, init, dtype)
+    refresh_detokenizer(tokenizer)
+    return ids
+
+
+def split_tokens(
+    model: nn.Module, ids: IndexLike, *, name: str = "tokens", dtype: mx.Dtype | None = None
+) -> list[int]:
+    """As `add_tokens`, for tokens that the model has. Their rows keep their values.
+
+    Examples:
+        >>> from slicenn.mlx import leaves
+        >>> from slicenn.mlx.lm import split_tokens
+        >>> model = nn.Module()
+        >>> model.embed_tokens, model.lm_head = nn.Embedding(100, 8), nn.Linear(8, 100, bias=False)
+        >>> split_tokens(model, [7, 3])
+        [7, 3]
+        >>> list(leaves(model, "tokens"))
+        ['embed_tokens.weight:tokens', 'lm_head.weight:tokens']
+
+    Args:
+        model: Changed in place.
+        ids: A list, range or array. The region has its rows in this order.
+        name: Of the region, which is trainable. Nothing is frozen.
+        dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
+
+    Raises:
+        SliceError: If an id is out of range, listed twice or in another region, or the name is
+            taken.
+    """
+    return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
+
+
+def save_tokens(
+    model: nn.Module,
+    tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
+    file: File,
+    *selectors: str,
+) -> None:
+    """Write a `save_regions` file that also says which strings the added rows belong to.
+
+    Without selectors it holds all that trains, so freeze the rest first for a small file.
+
+    Raises:
+        SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
+            `save_regions` does.
+    """
+    verbs.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
+
+
+def load_tokens(
+    model: nn.Module,
+    tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
+    file: File,
+    *,
+    name: str | None = None,
+    check_base: bool = True,
+) -> list[int]:
+    """Add a file's tokens and their rows to a stock model and tokenizer, and return their ids.
+
+    The file may come from transformers, and the model may be a quantized form of its base: the
+    rows stay floats. A token that the tokenizer lacks gets the next free id.
+
+    Args:
+        model: From `mlx_lm.load`. Changed in place, once the whole file has been checked.
+        tokenizer: Changed in place.
+        file: Written by `save_tokens`, here or in `slicenn.hf`.
+        name: A new name for the region, to keep it apart from another file's.
+        check_base: Whether the other rows must be those that the tokens were trained beside.
+
+    Raises:
+        SliceError: If the file has no tokens, is damaged, or does not fit the model's shapes,
+            regions or base values.
+    """
+    ids = verbs.load_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, name, check_base)
+    refresh_detokenizer(tokenizer)
+    return ids

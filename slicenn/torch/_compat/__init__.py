@@ -1,0 +1,1 @@
+"""Every use of a private API or of another library's internals, and every side effect."""

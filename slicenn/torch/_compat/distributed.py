@@ -1,0 +1,56 @@
+"""Leaves that FSDP2 has sharded."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from slicenn.torch._compat import internals
+
+NO_TENSOR_PARALLELISM = (
+    "tensor parallelism cannot shard a split layer. Leave this layer out of the parallel plan, or "
+    "use fully_shard()."
+)
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether `tensor` is a DTensor. If that module was never imported, nothing is one."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def gathered(tensor: Any) -> Tensor:
+    """All of a tensor's values, on this rank. For a sharded tensor, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def sharded_like(values: Tensor, like: Any) -> Tensor:
+    """`values`, which every rank holds, sharded as `like` is. It needs no communication."""
+    if not is_sharded(like):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Have FSDP2 put its own parameters back.
+
+    After a forward pass with no backward, a module may still hold gathered copies, and a change
+    to those would be lost.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not is_distributed():
+        return
+    sharded = [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+    if not any(map(internals.is_running, sharded)):
+        for module in sharded:
+            module.reshard()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -1,0 +1,172 @@
+"""Calls into torch's private API, for tensors and modules. `test_internals.py` pins each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEVICE_QUERY = torch.ops.prim.device.default
+any_autocast = torch._C._is_any_autocast_enabled
+grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def tracing() -> bool:
+    """Whether a compiler or transform is recording, so that only ordinary operations will do."""
+    return (
+        torch.compiler.is_compiling()
+        or transforming()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, without importing the compiler until it is needed."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether `autograd.grad(..., is_grads_batched=True)` is mapping over this gradient."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def storageless(cls: type[T], like: Tensor) -> T:
+    """An instance of a tensor subclass with the shape, strides and dtype of `like`, and no data.
+
+    It must answer `DEVICE_QUERY` in `__torch_dispatch__`. Underneath it is on `meta`, so that
+    `other.data = tensor`, which no override sees, raises and does not leave a null pointer.
+    """
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), dtype=like.dtype, device=like.device, dispatch_device=True
+    )
+
+
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
+    vars(tensor)["_is_param"] = True
+
+
+def version(tensor: Tensor) -> int:
+    """A count that in-place writes to the tensor, or to any view of it, increase."""
+    return tensor._version
+
+
+def history(tensor: Tensor) -> Node | None:
+    """The autograd node behind a tensor. Only a write that autograd records replaces it."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
+def is_running(sharded: Any) -> bool:
+    """Whether an FSDP2 module is in the middle of its forward or backward pass."""
+    return sharded._get_fsdp_state()._training_state.name != "IDLE"
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def writes_arguments(operator: Any) -> bool:
+    """Whether a dispatcher operator writes into a tensor that it is given."""
+    return bool(operator._schema.is_mutable or operator.namespace == "c10d")
+
+
+def is_held_by_autograd(tensor: Tensor) -> bool:
+    """Whether C++ code, such as a graph or a view, refers to the tensor."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def has_its_memory_to_itself(tensor: Tensor) -> bool:
+    """Memory that torch cannot resize is borrowed, as from NumPy, and may be borrowed twice."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live, ordered table of a module's own parameters. Absent ones are None."""
+    return module._parameters
+
+
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = table
+
+
+def recheck_when_compiled(module: nn.Module) -> None:
+    """Older compilers check `requires_grad` again only once the parameter table has changed."""
+    items = list(module._parameters.items())
+    module._parameters.clear()
+    module._parameters.update(items)
+
+
+def holds_parameters(attributes: dict[str, Any], table: object) -> bool:
+    """Whether `attributes` is the `__dict__` of a module whose parameter table is `table`."""
+    return attributes.get("_parameters") is table
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """As `named_children`, but a child registered under two names comes twice."""
+    return module._modules
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """A convolution layer's operation, padding mode included, with another weight and no bias."""
+    return layer._conv_forward(x, weight, None)
+
+
+def convolves_as(layer: Any, stock: Any) -> bool:
+    return type(layer)._conv_forward is stock._conv_forward
+
+
+class UncachedRNN(nn.RNNBase):
+    """A recurrent layer caches its weights in a list, and on a GPU packs them into one buffer."""
+
+    @property
+    def _flat_weights(self) -> list[Any]:
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Any]) -> None:
+        self.__dict__["_flat_weights"] = []
+
+    def _weights_have_changed(self) -> bool:
+        return False
+
+    def flatten_parameters(self) -> None:
+        """Leaves cannot be packed."""
+
+
+def refresh_flat_weights(layer: nn.RNNBase) -> None:
+    layer._init_flat_weights()
+
+
+def sampled_products(a: Tensor, b: Tensor, rows: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
+    """`(a[rows] * b[columns]).sum(1)` without the gathers. Row `r` begins at `starts[r]`."""
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(a, b, columns, starts, rows, 0)
+
+
+def inside_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, as a reentrant checkpoint's does.
+
+    Unlike `no_grad`, that turns forward-mode gradients off too.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def transforming() -> bool:
+    """Whether `vmap` or another `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()

@@ -1,0 +1,37 @@
+"""Recognising other libraries' modules without importing those libraries."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PEFT_WRAPPERS = {"base_model": "PeftModel", "model": "BaseTuner", "base_layer": "BaseTunerLayer"}
+WRAPPED_NAMES = ("module", *_WRAPPED, *_PEFT_WRAPPERS)
+
+
+def ancestor(cls: type, package: str, name: str) -> type | None:
+    """The base class with that name from that package."""
+    bases = reversed(cls.__mro__)
+    return next((b for b in bases if b.__name__ == name and b.__module__.startswith(package)), None)
+
+
+def conv1d_class(cls: type) -> type | None:
+    """transformers' `Conv1D`, a linear layer with a transposed weight, if `cls` derives from it."""
+    return ancestor(cls, "transformers", "Conv1D")
+
+
+def wraps(module: nn.Module, child: str) -> bool:
+    """Whether `module` is only a wrapper around the child of that name."""
+    if child == "module":
+        return isinstance(
+            module, nn.parallel.DistributedDataParallel | nn.DataParallel | AveragedModel
+        )
+    if child in _PEFT_WRAPPERS:
+        return ancestor(type(module), "peft", _PEFT_WRAPPERS[child]) is not None
+    return child in _WRAPPED
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate keeps the module's parameters elsewhere between passes."""
+    return getattr(getattr(module, "_hf_hook", None), "offload", False)

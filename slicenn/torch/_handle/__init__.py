@@ -1,0 +1,1 @@
+"""What `layer.weight` is when the weight is split."""

@@ -1,0 +1,264 @@
+"""What torch's functions do when they are given a weight handle.
+
+Products and lookups go to the tuned paths. Views stay handles, so that a write through one
+still reaches the leaves. Any other operation runs on an assembled copy, which is written back
+if the operation changed it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slicenn.torch._compat import callers, internals
+from slicenn.torch._handle.proxy import Proxy, View
+from slicenn.torch._handle.sources import Slab, Source
+from slicenn.torch._handle.tuned import TUNED, Operand
+
+Function = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+
+def _named(holder: object, names: str) -> set[object]:
+    """The functions that `__torch_function__` is given for these attributes of `holder`."""
+    found = (getattr(holder, name) for name in names.split())
+    return {item if callable(item) else item.__get__ for item in found}
+
+
+_METADATA = (
+    _named(Tensor, "shape dtype device ndim layout itemsize nbytes size dim ndimension numel")
+    | _named(Tensor, "nelement element_size stride is_contiguous get_device __len__ __hash__")
+    | _named(Tensor, "is_cpu is_cuda is_meta is_mps is_xpu is_nested is_quantized is_sparse")
+    | _named(Tensor, "is_floating_point is_complex")
+    | _named(torch, "numel is_floating_point is_complex")
+)
+_FACTORIES = _named(Tensor, "new_empty new_zeros new_ones new_full new_tensor")
+_CASTS = _named(Tensor, "to type_as float half bfloat16 double cpu")
+_TRANSPOSES = _named(Tensor, "t T mT") | {torch.t}
+_RESTRIDES = _named(Tensor, "t_ transpose_ as_strided_")
+_RESHAPES = "transpose permute reshape flatten unflatten squeeze unsqueeze narrow select"
+_VIEWS = (
+    _TRANSPOSES
+    | _named(Tensor, f"__getitem__ view expand contiguous {_RESHAPES} chunk split unbind")
+    | _named(torch, f"{_RESHAPES} chunk split unbind")
+)
+_BY_SHAPE: dict[Function, Function] = {
+    Tensor.view_as: Tensor.view,
+    Tensor.reshape_as: Tensor.reshape,
+    Tensor.expand_as: Tensor.expand,
+}
+
+USE_LEAVES = "Use its leaves instead, from leaves() or param_groups()."
+NO_MEMORY = "a split weight has no memory of its own. Use .detach().clone(), or merge() first."
+_NO_GRADIENT = f"no gradient arrives at a split weight as a whole. {USE_LEAVES}"
+_REFUSED = {
+    function: message
+    for holder, names, message in [
+        (Tensor, "data_ptr untyped_storage storage __dlpack__ share_memory_ set_", NO_MEMORY),
+        (Tensor, "register_hook register_post_accumulate_grad_hook retain_grad", _NO_GRADIENT),
+        (torch.autograd, "grad backward", _NO_GRADIENT),
+    ]
+    for function in _named(holder, names)
+}
+
+
+def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if func in _METADATA:
+        with internals.without_torch_function():
+            return func(*args, **kwargs)
+    handles = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
+    if func is Tensor.data_ptr and callers.only_inspects_pointer():
+        return handles[0].source.leaves[0].data_ptr()
+    if func in _REFUSED:
+        raise handles[0].source.refusal(_REFUSED[func])
+    if func in _BY_SHAPE:
+        return _BY_SHAPE[func](args[0], (args[1] if len(args) > 1 else kwargs["other"]).shape)
+    for shortcut in (_viewed, _tuned, _without_values):
+        result = shortcut(func, args, kwargs, handles)
+        if result is not NotImplemented:
+            return result
+    return _on_copies(func, args, kwargs, handles)
+
+
+def shell_of(tensor: Tensor) -> Tensor:
+    """A `meta` tensor with the same shape, strides and dtype."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _as_views(
+    handle: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None
+) -> Any:
+    """`result`, with a handle in place of each tensor in it that is a view of `whole`."""
+    if isinstance(result, Tensor) and internals.share_storage(result, whole):
+        tracked = (
+            handle.tracked
+            and torch.is_grad_enabled()
+            and result.requires_grad == whole.requires_grad
+        )
+        return handle.make(
+            handle.source, shell_of(result), (*handle.views, view), tracked, transposed
+        )
+    if type(result) in (tuple, list):
+        return type(result)(
+            _as_views(handle, item, whole, lambda t, i=i: view(t)[i], None)  # type: ignore[misc]
+            for i, item in enumerate(result)
+        )
+    return result
+
+
+def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+    """A common view, worked out from the shape alone."""
+    if func not in _VIEWS or len(handles) != 1 or not args or args[0] is not handles[0]:
+        return NotImplemented
+    handle, rest = handles[0], args[1:]
+    if func is Tensor.__getitem__:
+        keys = rest[0] if isinstance(rest[0], tuple) else rest
+        if not all(map(_is_basic, keys)):
+            return NotImplemented
+        keys = tuple(operator.index(k) if hasattr(k, "__index__") else k for k in keys)
+        rest = keys if len(keys) == 1 else (keys,)
+    elif any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
+        return NotImplemented
+    shell = shell_of(handle)
+    result = func(shell, *rest, **kwargs)
+    if result is shell:
+        return handle
+    if not internals.share_storage(internals.tree_leaves(result)[0], shell):
+        return NotImplemented
+    source = handle.source
+    if (
+        func is Tensor.__getitem__
+        and type(rest[0]) is int
+        and type(source) is Source
+        and not handle.views
+        and source.layout.axis == 0
+    ):
+        slab = Slab.of(source, rest[0])
+        return handle.make(slab, result, (), handle.tracked and torch.is_grad_enabled(), False)
+    swaps = func in _TRANSPOSES or (
+        func in (Tensor.transpose, torch.transpose)
+        and not kwargs
+        and {d % shell.dim() for d in rest} == {shell.dim() - 2, shell.dim() - 1}
+    )
+    transposed = None if handle.transposed is None or not swaps else not handle.transposed
+    return _as_views(
+        handle, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed
+    )
+
+
+def _is_basic(key: object) -> bool:
+    """Whether indexing with `key` gives a view."""
+    if isinstance(key, Tensor):
+        return key.dim() == 0 and key.dtype in (torch.int32, torch.int64)
+    return not isinstance(key, bool) and isinstance(key, Integral | slice | EllipsisType | None)
+
+
+def _tuned(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+    """An operation that has a tuned path. A split bias is small, so it is assembled."""
+    if func not in TUNED:
+        return NotImplemented
+    weights = [handle for handle in handles if handle.dim() > 1]
+    if (
+        len(weights) != 1
+        or weights[0].transposed is None
+        or (torch.is_grad_enabled() and not weights[0].tracked)
+    ):
+        return NotImplemented
+    weight = weights[0]
+    weight.source.check_readable()
+    operand = Operand(weight.source, bool(weight.transposed), weight.dim())
+
+    def swap(item: Any) -> Any:
+        if item is weight:
+            return operand
+        return item.value() if isinstance(item, Proxy) else item
+
+    return TUNED[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
+
+
+def _without_values(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+    """An operation that needs only the dtype and device, such as a cast that changes neither."""
+    if func not in _CASTS and func not in _FACTORIES:
+        return NotImplemented
+    first, others = args[0], list(args[1:])
+    if func in _CASTS:
+        others = [item.new_empty(0) if isinstance(item, Proxy) else item for item in others]
+    if not isinstance(first, Proxy):
+        return func(first, *others, **kwargs) if func in _CASTS else NotImplemented
+    probe = torch.empty(0, dtype=first.dtype, device=first.device)
+    if func in _FACTORIES:
+        return func(probe, *others, **kwargs)
+    return (
+        first
+        if "memory_format" not in kwargs and func(probe, *others, **kwargs) is probe
+        else NotImplemented
+    )
+
+
+def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+    """Run on assembled copies, then write back those that changed.
+
+    The copy's version tells of a write. Names would not: `_foreach_add_`, `out=` and
+    `inplace=True` all write.
+    """
+    sources = _without_overlaps(handles)
+    recording = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(recording):  # so copies have versions
+        copies = {source: source.read() for source in dict.fromkeys(sources.values())}
+        values = {}
+        for handle in handles:
+            source = sources[handle.source]
+            whole = copies[source]
+            values[id(handle)] = handle.value(
+                whole if source is handle.source else handle.source.within(whole)
+            )
+    before = {s: (internals.version(c), internals.history(c)) for s, c in copies.items()}
+    result = _call(func, args, kwargs, lambda handle: values[id(handle)])
+
+    written = [s for s, copy in copies.items() if internals.version(copy) != before[s][0]]
+    for source in written:
+        if internals.history(copies[source]) is not before[source][1]:
+            raise source.refusal(
+                "autograd cannot record a write to a weight. Write under torch.no_grad()."
+            )
+        if func in _RESTRIDES or any(values[id(h)].shape != h.shape for h in handles):
+            raise source.refusal(
+                "a split weight cannot be reshaped in place. Use grow(), or merge() first."
+            )
+    for source in written:
+        source.write(copies[source])
+
+    for handle in handles:
+        if result is values[id(handle)]:
+            return handle
+    if len(values) > 1 or written:
+        return result
+    whole = copies[handles[0].source]
+    return _as_views(
+        handles[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t), None
+    )
+
+
+def _without_overlaps(handles: list[Proxy]) -> dict[Source, Source]:
+    """What to copy for each handle's source. Parts of one weight share one copy."""
+    groups: dict[int, set[Source]] = {}
+    for handle in handles:
+        handle.source.check_readable()
+        groups.setdefault(handle.source.identity, set()).add(handle.source)
+    sources: dict[Source, Source] = {}
+    for group in groups.values():
+        first = min(group, key=lambda source: source.quiet)
+        sources |= dict.fromkeys(group, first if len(group) == 1 else first.widened())
+    return sources
+
+
+def _call(func: Function, args: Args, kwargs: Kwargs, substitute: Callable[[Proxy], Tensor]) -> Any:
+    args, kwargs = internals.tree_map_only(Proxy, substitute, (args, kwargs))
+    return func(*args, **kwargs)

@@ -1,0 +1,198 @@
+"""`layer.weight` of a split layer: a tensor with no storage that stands for the leaves."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor, nn
+
+from slicenn.torch._compat import callers, internals
+from slicenn.torch._compat.ddp import check_flags
+from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM
+from slicenn.torch._handle import dispatch
+from slicenn.torch._handle.proxy import Proxy, detached_aliases
+from slicenn.torch._handle.sources import Gradient, Source
+from slicenn.torch._storage.assemble import owned, take
+from slicenn.torch._storage.layout import Layout, Leaves
+
+# The handle that each weight last gave out, with what it depends on.
+_latest: weakref.WeakKeyDictionary[Layout, tuple[object, weakref.ref[Handle]]]
+_latest = weakref.WeakKeyDictionary()
+
+
+class Handle(Proxy):
+    """A split weight, or a view of one, that behaves as a stock parameter does."""
+
+    # Libraries leave marks on parameters, such as "already initialised". The leaves keep those.
+
+    def __getattr__(self, name: str) -> Any:
+        marks = vars(self.source.leaves[0]) if "source" in vars(self) and self.is_whole else {}
+        if name not in marks:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return marks[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if hasattr(Handle, name) or not self.is_whole:
+            super().__setattr__(name, value)
+        else:
+            for leaf in self.source.leaves:
+                setattr(leaf, name, value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch.run(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only by callers that bypass `__torch_function__`. Autograd is above this."""
+        if func is internals.DEVICE_QUERY:
+            return args[0].source.leaves[0].device
+
+        def read(handle: Handle) -> Tensor:
+            if internals.writes_arguments(func):
+                raise handle.source.refusal(f"{func} may write in place, but {dispatch.NO_MEMORY}")
+            return handle.value()
+
+        with torch.no_grad():
+            args, kwargs = internals.tree_map_only(Handle, read, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def detach(self) -> Tensor:
+        return Handle.make(self.source, dispatch.shell_of(self), self.views, False, self.transposed)
+
+    @property
+    def data(self) -> Tensor:
+        quiet = replace(self.source, quiet=True)
+        return Handle.make(quiet, dispatch.shell_of(self), self.views, False, self.transposed)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise self.source.refusal(
+                "assigning .data cannot change a split weight's shape, dtype or device. Use grow() "
+                "or slicenn.hf.add_tokens() to enlarge it, and model.to() to cast or move it."
+            )
+        if isinstance(values, Handle):
+            same = values.source.identity == self.source.identity and not values.views
+            if same and self.is_whole and type(values.source) is Source:  # as after `.data += 1`
+                return
+            values = values.value()
+        if self.is_whole:
+            self._leave_old_values_behind()
+        self.data.copy_(values.detach())
+
+    def _leave_old_values_behind(self) -> None:
+        """A stock `.data` that was read before such an assignment keeps the old values."""
+        aliases = detached_aliases(self.source)
+        old = [leaf.detach().clone() for leaf in self.source.leaves] if aliases else []
+        for handle in aliases:
+            vars(handle)["source"] = replace(handle.source, leaves=old)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.tracked and any(leaf.requires_grad for leaf in self.source.leaves)
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self.requires_grad_(flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.source.check_current()
+        if self.is_whole:
+            check_flags(
+                [(self.source.layout.path, leaf, requires_grad) for leaf in self.source.leaves]
+            )
+            for leaf in self.source.leaves:
+                leaf.requires_grad_(requires_grad)
+        elif requires_grad != self.requires_grad:
+            raise self.source.refusal(
+                "a view of a split weight has no requires_grad of its own. Call .clone() first "
+                "for a new tensor, or split() this part off and freeze() it."
+            )
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        self.source.check_current()
+        layout, leaves = self.source.layout, self.source.leaves
+        grads = [leaf.grad for leaf in leaves]
+        if not self.is_whole or all(grad is None for grad in grads):
+            return None
+        source = Gradient(layout, leaves, grads)
+        return Handle.make(source, dispatch.shell_of(self), (), False, None)
+
+    @grad.setter
+    def grad(self, values: Tensor | None) -> None:
+        layout, leaves = self.source.layout, self.source.leaves
+        if not self.is_whole or (values is not None and values.shape != self.shape):
+            raise self.source.refusal(
+                f"only the whole weight's gradient can be set. {dispatch.USE_LEAVES}"
+            )
+        values = values.value() if isinstance(values, Handle) else values
+        for name, leaf in zip(layout.names, leaves, strict=True):
+            if values is None or not leaf.requires_grad:
+                leaf.grad = None
+            else:
+                leaf.grad = owned(take(layout, values, name), values, leaf.dtype)
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        if callers.distributing():  # which asks this first, and would give no remedy
+            raise self.source.refusal(NO_TENSOR_PARALLELISM)
+        return False
+
+    grad_fn = None  # as for a parameter; `register_parameter` refuses a tensor that has one
+
+    @property
+    def retains_grad(self) -> NoReturn:  # type: ignore[override]
+        """Optimizers ask this of a tensor that is no leaf, so it is where to tell their users."""
+        raise self.source.refusal(f"an optimizer cannot hold a split weight. {dispatch.USE_LEAVES}")
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        array = self.value().numpy(force=force)
+        array.flags.writeable = False  # a write to it could not reach the leaves
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return self.numpy().astype(dtype or self.numpy().dtype, copy=bool(copy))
+
+    def _copy(self) -> Tensor:
+        values = self.value().detach().clone()
+        return nn.Parameter(values, self.requires_grad) if self.is_whole else values
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self._copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._copy().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        values = repr(self.value().detach())
+        return (
+            f"Split weight ({', '.join(self.source.layout.names)}):\n{values}"
+            if self.is_whole
+            else values
+        )
+
+
+def weight_handle(layout: Layout, leaves: Leaves) -> Handle:
+    """The handle of a whole weight. Tied owners give the same object while one is in use."""
+    dtype = layout.weight_dtype(leaves)
+    state = (
+        dtype,
+        leaves[0].device,
+        torch.is_inference_mode_enabled(),
+        [(id(leaf), leaf.requires_grad) for leaf in leaves],
+    )
+    known_state, known = _latest.get(layout, (None, lambda: None))
+    handle = known() if known_state == state else None
+    if handle is None:
+        shell = torch.empty(layout.shape, dtype=dtype, device="meta")
+        handle = Handle.make(Source(layout, leaves), shell, (), True, False)
+        internals.pass_for_parameter(handle)
+        _latest[layout] = (state, weakref.ref(handle))
+    return handle

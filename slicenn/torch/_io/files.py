@@ -1,0 +1,80 @@
+"""`save_regions` and `load_regions`: what was trained, in one small file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from slicenn._core.files import transfer
+from slicenn._core.files.manifest import File
+from slicenn.torch._io.store import Store
+
+
+def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
+    """Write what a fresh copy of the base model needs to become this one.
+
+    Examples:
+        >>> import os, tempfile
+        >>> from slicenn import grow, save_regions, train_only
+        >>> table = nn.Embedding(50_000, 64)
+        >>> grow(table, "", 3)
+        >>> train_only(table, "new")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(table, f"{folder}/new.safetensors")
+        ...     os.path.getsize(f"{folder}/new.safetensors") < 4_000
+        True
+
+    The file is safetensors, and replaces an older one only once it is whole. On a model that DDP
+    wraps or FSDP2 shards, every rank must call this, and the first one writes.
+
+    Args:
+        model: Left as it is.
+        file: Its folder must exist.
+        selectors: The leaves to save. The default is every named region, every other trainable
+            leaf, any `rest` that has changed since its split, and normalisation layers' running
+            statistics.
+
+    Raises:
+        SliceError: If there is nothing to save, a selector matches nothing, a weight has no values,
+            or the folder is missing.
+    """
+    store = Store(model)
+    transfer.save(store, file, transfer.to_save(store, selectors), everything=not selectors)
+
+
+def load_regions(
+    model: nn.Module,
+    file: File,
+    *,
+    paths: Mapping[str, str] | None = None,
+    check_base: bool = True,
+) -> None:
+    """Split and grow a model as a saved one was, and set the saved leaves' values and flags.
+
+    Examples:
+        >>> import copy, tempfile, torch
+        >>> from slicenn import grow, load_regions, save_regions
+        >>> head = nn.Linear(8, 10)
+        >>> base = copy.deepcopy(head)
+        >>> grow(head, "", 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_regions(head, f"{folder}/new.safetensors", "new")
+        ...     load_regions(base, f"{folder}/new.safetensors")
+        >>> base.out_features, torch.equal(base.weight, head.weight)
+        (12, True)
+
+    Everything is checked before anything changes. Leaves that the model already has are set in
+    place, so an optimizer or FSDP2 keeps its hold on them. Other leaves keep their flags.
+
+    Args:
+        model: Changed in place.
+        file: From `save_regions` or `save_tokens`, of either back end.
+        paths: Saved path to this model's, for parameters or for the modules above them.
+        check_base: Whether to refuse a model whose `rest` is not the one that was left out.
+
+    Raises:
+        SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
+            base values.
+    """
+    transfer.load_regions(Store(model), file, paths, check_base)

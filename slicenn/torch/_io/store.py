@@ -1,0 +1,102 @@
+"""torch's side of saving and loading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from slicenn._core.cells import Indices
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files import manifest
+from slicenn._core.files.loading import Fill
+from slicenn._core.files.manifest import File, Manifest
+from slicenn._core.partition import REST
+from slicenn._core.selector import join
+from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
+from slicenn.torch._module.unsaved import note_in_file
+from slicenn.torch._module.weights import Leaf, Weight, modules
+from slicenn.torch._storage.layout import CHANGED
+from slicenn.torch._surgery.editor import Editor
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Store(Editor):
+    """See `slicenn._core.files.transfer`."""
+
+    def statistics(self) -> dict[str, tuple[nn.Module, Tensor]]:
+        return {
+            join(path, name): (module, buffer.detach())
+            for path, module in modules(self.index.model)
+            for name, buffer in module.named_buffers(recurse=False)
+            if name in _STATISTICS
+        }
+
+    def set_statistic(self, module: nn.Module, name: str, values: Tensor) -> None:
+        module.get_buffer(name).detach().copy_(values)
+
+    def exported(self, leaf: Leaf) -> Tensor:
+        with about(leaf.weight.path):
+            leaf.weight.check_has_values()
+        return gathered(leaf.array.detach())
+
+    def write(self, file: File, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
+        def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
+            # safetensors refuses views of one buffer, which an RNN's weights are on a GPU.
+            separate = {
+                key: t.to("cpu", copy=t.untyped_storage().nbytes() != t.nbytes).contiguous()
+                for key, t in tensors.items()
+            }
+            arrays = {key: torch.from_numpy(array) for key, array in indices.items()}
+            safetensors.torch.save_file(separate | arrays, path, metadata)
+
+        on_first_rank(self.index.model, lambda: manifest.write(file, contents, save))
+
+    def read(self, file: File, contents: Manifest) -> dict[str, Tensor]:
+        return safetensors.torch.load_file(file)
+
+    def check_fillable(self, weight: Weight, names: Sequence[str]) -> None:
+        weight.check_has_values()
+
+    def fill(self, leaf: Leaf, fill: Fill, values: Tensor) -> None:
+        target, layout = leaf.array, leaf.weight.layout
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            values = values if fill.key is None else values.permute(fill.order)
+            values = values[fill.pick].to(target.device, target.dtype)
+            if is_sharded(target):
+                whole = gathered(target).clone() if fill.into else torch.empty_like(values)
+                whole[fill.into] = values
+                target.copy_(sharded_like(whole.contiguous(), target))
+            else:
+                target[fill.into] = values
+        if leaf.name == REST and layout is not None:
+            layout.origin = CHANGED  # the base lacks these values, so a later save needs them
+
+    def note_in_file(self, leaves: Iterable[Leaf]) -> None:
+        for leaf in leaves:
+            if leaf.weight.layout is not None:
+                note_in_file(leaf.weight.layout, {leaf.name: leaf.array})
+
+
+def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
+    """For a distributed model, the other ranks wait for the first one, and share its failure."""
+    wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    if not wrappers and not any(map(is_sharded, model.parameters())):
+        write()
+        return
+    group = wrappers[0].process_group if wrappers else dist.group.WORLD
+    failure: list[Exception | None] = [None]
+    if dist.get_rank(group) == 0:
+        try:
+            write()
+        except Exception as error:
+            # An error from safetensors cannot be sent as it is.
+            sendable = isinstance(error, OSError | SliceError)
+            failure[0] = error if sendable else OSError(f"the file was not written: {error!r}")
+    dist.broadcast_object_list(failure, group=group, group_src=0)
+    if failure[0] is not None:
+        raise failure[0]

@@ -1,0 +1,1 @@
+"""Products and lookups that compute from the leaves where they lie."""

@@ -1,0 +1,106 @@
+"""An embedding lookup in a split table, with no copy of the table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slicenn.torch._compat import internals
+from slicenn.torch._storage import plans
+from slicenn.torch._storage.assemble import assemble, bundle, dense, stitch, write
+from slicenn.torch._storage.layout import Layout, Leaves
+
+
+class Options(NamedTuple):
+    """`F.embedding`'s arguments after the weight."""
+
+    padding_idx: int | None = None
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    scale_grad_by_freq: bool = False
+    sparse: bool = False
+
+
+def lookup(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Tensor:
+    """`F.embedding` for a 2-D split weight. An id out of range fails as it does there."""
+    if layout.axis == 0 and not ids.is_nested:
+        if options.max_norm is not None or options.sparse:
+            return _by_hits_untraced(ids, layout, leaves, options)
+        tracing = internals.tracing() or ids.is_meta
+        if not tracing and (ids.is_cpu or options.scale_grad_by_freq):
+            return _by_hits(ids, layout, leaves, options)
+        if not options.scale_grad_by_freq:
+            return _by_selection(ids, layout, leaves, options.padding_idx)
+    if options.max_norm is not None:
+        _renormalize(ids, layout, leaves, options)
+        options = options._replace(max_norm=None)
+    if layout.axis != 1:
+        return F.embedding(ids, assemble(layout, leaves), *options)
+    dtype = layout.weight_dtype(leaves)
+    parts = [F.embedding(ids, leaf, *options).to(dtype) for leaf in leaves]
+    joint = layout.plan(plans.assembly, leaves).stitch
+    assert joint is not None
+    return stitch(parts, joint, -1)
+
+
+def _table(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A group's rows. A lone leaf keeps its dtype: casting what was read from it is cheaper."""
+    return leaves[numbers[0]] if len(numbers) == 1 else bundle(leaves, numbers, 0, dtype)
+
+
+def _by_selection(ids: Tensor, layout: Layout, leaves: Leaves, padding_idx: int | None) -> Tensor:
+    """Read every group for every id, and select. No shape depends on the data, so no GPU waits."""
+    plan = layout.plan(plans.lookup, leaves)
+    assert plan is not None
+    dtype = layout.weight_dtype(leaves)
+    group, row = F.embedding(ids, plan.table.to(leaves[0].device)).unbind(-1)
+    out = None
+    for number, numbers in enumerate(plan.groups):
+        hit = group == number
+        found = F.embedding(row * hit, _table(leaves, numbers, dtype)).to(dtype)
+        out = found if out is None else torch.where(hit.unsqueeze(-1), found, out)
+    assert out is not None
+    if padding_idx is None:
+        return out
+    return torch.where((ids == padding_idx % layout.shape[0]).unsqueeze(-1), out.detach(), out)
+
+
+def _by_hits(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Tensor:
+    """Read each group for just the ids that hit it. A group that none hit still gets a gradient."""
+    in_place = options.sparse or options.max_norm is not None  # these must see the leaves
+    plan = layout.plan(plans.lookup_by_leaf if in_place else plans.lookup, leaves)
+    assert plan is not None
+    dtype = layout.weight_dtype(leaves)
+    group, row = F.embedding(ids.reshape(-1), plan.table).unbind(-1)
+    padding = (-1, -1) if options.padding_idx is None else plan.host_table[options.padding_idx]
+
+    def read(number: int, rows: Tensor) -> Tensor:
+        padding_idx = int(padding[1]) if padding[0] == number else None
+        table = _table(leaves, plan.groups[number], dtype)
+        return F.embedding(rows, table, padding_idx, *options[1:]).to(dtype)
+
+    # The largest group makes the output, reading its first row for ids that belong elsewhere,
+    # unless an option would notice those extra reads.
+    exact = in_place or options.scale_grad_by_freq
+    if exact:
+        out = leaves[0].new_empty((len(row), leaves[0].shape[1]), dtype=dtype)
+    else:
+        out = read(0, row * (group == 0))
+    for number in range(0 if exact else 1, len(plan.groups)):
+        hits = (group == number).nonzero().squeeze(1)
+        out.index_copy_(0, hits, read(number, row.index_select(0, hits)))
+    return out.view(*ids.shape, out.shape[1])
+
+
+_by_hits_untraced = internals.never_compiled(_by_hits)
+
+
+@internals.never_compiled
+def _renormalize(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> None:
+    """Apply `max_norm` to rows that are spread over several leaves."""
+    whole = dense(layout.partition, leaves, layout.weight_dtype(leaves))
+    F.embedding(ids, whole, max_norm=options.max_norm, norm_type=options.norm_type)
+    write(layout, leaves, whole)

@@ -1,0 +1,104 @@
+"""The product of an input with a leaf of scattered points, at a cost set by their number."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slicenn.torch._compat import internals
+from slicenn.torch._storage.plans import Rows, Scattered
+
+# The points read features in no order, so a CPU takes only as many inputs as its cache can hold.
+_CPU_BATCH = 128
+
+
+def add_scattered(y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tensor:
+    """Add the points' product with a 2-D `x` into `y`, in place."""
+    if len(x) == 0:
+        return y + values[:0].sum()
+    return _AddScattered.apply(y, x, values, plan)
+
+
+def _batches(x: Tensor) -> tuple[Tensor, ...]:
+    return x.split(_CPU_BATCH) if x.is_cpu else (x,)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _by_feature(x: Tensor) -> Tensor:
+    """Features by inputs, so that each point reads one contiguous row."""
+    return _widened(x.t()[None].contiguous()[0])  # torch transposes a 2-D tensor on one thread only
+
+
+def _sorted(values: Tensor, points: Rows) -> Tensor:
+    return values if points.order is None else values.index_select(0, points.order)
+
+
+def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
+    """A sparse matrix times `table`, transposed. An embedding bag does that on every device."""
+    sums = F.embedding_bag(
+        points.columns, table, points.starts, mode="sum", per_sample_weights=weights
+    )
+    return sums.t()
+
+
+class _AddScattered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tensor:
+        ctx.plan = plan
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
+        weights = _widened(_sorted(values.detach(), plan.by_output))
+        for target, batch in zip(_batches(y), _batches(x), strict=True):
+            target.add_(_weighted_sums(_by_feature(batch), weights, plan.by_output))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, values = ctx.saved_tensors
+        # The sparse kernels have no derivatives or batching rules of their own.
+        if torch.is_grad_enabled() or internals.tracing() or internals.is_batched(grad):
+            grad_x, by_output = _dense_gradients(grad, x, values, ctx.plan)
+        else:
+            grad_x, by_output = _sparse_gradients(
+                grad, x, values, ctx.plan, ctx.needs_input_grad[1]
+            )
+        order = ctx.plan.by_output.order
+        if by_output is None or order is None:
+            return grad, grad_x, by_output, None
+        return grad, grad_x, torch.zeros_like(by_output).scatter(0, order, by_output), None
+
+
+def _dense_gradients(
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: Scattered
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the input and of the values, the latter sorted by output."""
+    points = plan.by_output
+    places = (points.rows, points.columns)
+    weight = values.new_zeros(len(points.starts), len(plan.by_input.starts))
+    grad_x = grad @ weight.index_put(places, _sorted(values, points))
+    return grad_x, None if x is None else (grad.t() @ x)[places]
+
+
+def _sparse_gradients(
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: Scattered, for_input: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """As `_dense_gradients`, with no weight-sized tensor."""
+    points, weights = plan.by_output, _widened(_sorted(values.detach(), plan.by_input))
+    grad_x = grad.new_empty(len(grad), len(plan.by_input.starts)) if for_input else None
+    sums = None if x is None else torch.zeros_like(weights)
+    for number, batch in enumerate(_batches(grad)):
+        table = _by_feature(batch)
+        if grad_x is not None:
+            _batches(grad_x)[number][None].copy_(_weighted_sums(table, weights, plan.by_input))
+        if x is not None and sums is not None:
+            inputs = _by_feature(_batches(x)[number])
+            sums += internals.sampled_products(
+                table, inputs, points.rows, points.starts, points.columns
+            )
+    return grad_x, sums

@@ -1,0 +1,43 @@
+"""The warning that a PEFT adapter is being saved without the regions that trained beside it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor
+
+from slicenn._core.errors import listing
+from slicenn._core.partition import REST
+from slicenn.torch._compat import internals
+from slicenn.torch._storage.layout import Layout, Leaves
+
+# For each leaf's name, what `_state` gave when the leaf was last saved or loaded.
+_in_file: WeakKeyDictionary[Layout, dict[str, int]] = WeakKeyDictionary()
+# The weights whose regions follow each saved adapter anyway, as under a `RegionsCallback`.
+saved_with_adapters: WeakSet[Layout] = WeakSet()
+
+
+def note_in_file(layout: Layout, leaves: Mapping[str, Tensor]) -> None:
+    _in_file.setdefault(layout, {}).update({name: _state(leaf) for name, leaf in leaves.items()})
+
+
+def warn_if_unsaved(layout: Layout, leaves: Leaves) -> None:
+    in_file = _in_file.get(layout, {})
+    unsaved = [
+        name
+        for name, leaf in zip(layout.names, leaves, strict=True)
+        if (name != REST or leaf.requires_grad) and in_file.get(name) != _state(leaf)
+    ]
+    if unsaved and layout not in saved_with_adapters:
+        warnings.warn(
+            f"{layout.path}: {listing(unsaved)} is in no file, and is no part of a PEFT adapter. "
+            "Call save_tokens() or save_regions() before saving the adapter, and give a Trainer "
+            "slicenn.hf.RegionsCallback().",
+            stacklevel=2,
+        )
+
+
+def _state(leaf: Tensor) -> int:
+    return 0 if leaf.is_inference() else internals.version(leaf)

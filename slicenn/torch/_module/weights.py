@@ -1,0 +1,170 @@
+"""A model's weights, each with all its owners, under paths that leave wrappers out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from slicenn._core.cells import Shape
+from slicenn._core.errors import SliceError, suggest
+from slicenn._core.model import index as core_index
+from slicenn._core.model import weights as core
+from slicenn._core.model.weights import Floats, Place, Reader
+from slicenn._core.partition import REST
+from slicenn._core.selector import join
+from slicenn.torch._compat import internals
+from slicenn.torch._compat.distributed import gathered, reshard
+from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
+from slicenn.torch._module.kinds import layer_kind
+from slicenn.torch._module.owner import slots
+from slicenn.torch._storage.layout import Layout
+
+
+@dataclass(eq=False)
+class Weight(core.Weight):
+    places: list[Place]
+
+    @property
+    def layout(self) -> Layout | None:
+        slot = slots(self.places[0].module).get(self.places[0].name)
+        return None if slot is None else slot.layout
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Its leaves' names among the first owner's parameters."""
+        module, name, _ = self.places[0]
+        return slots(module)[name].keys if name in slots(module) else (name,)
+
+    @property
+    def leaves(self) -> list[nn.Parameter]:
+        """In the order of `partition.names`. An unsplit weight is its own one leaf."""
+        table = internals.own_parameters(self.places[0].module)
+        return [table[key] for key in self.keys]
+
+    @property
+    def first(self) -> nn.Parameter:
+        return internals.own_parameters(self.places[0].module)[self.keys[0]]
+
+    @property
+    def shape(self) -> Shape:
+        if nn.parameter.is_lazy(self.first):
+            raise SliceError("it has no shape yet. Run the model once, then try again.")
+        return tuple(self.first.shape) if self.layout is None else self.layout.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        layout = self.layout
+        return (
+            self.first.dtype
+            if layout is None or not layout.stored
+            else layout.weight_dtype(self.leaves)
+        )
+
+    def array(self, name: str) -> nn.Parameter:
+        number = 0 if self.layout is None else self.layout.numbers[name]
+        return internals.own_parameters(self.places[0].module)[self.keys[number]]
+
+    def letters(self, place: Place) -> str | None:
+        kind = layer_kind(place.module.__class__)
+        return None if kind is None else kind.letters
+
+    def rest_changed(self) -> bool:
+        return self.layout is not None and self.layout.rest_changed(self.first)
+
+    def rest_reader(self) -> Reader | None:
+        self.check_has_values()
+        rest = gathered(self.array(REST).detach())
+
+        def read(axis: int, start: int, stop: int) -> Floats:
+            part = rest.narrow(axis, start, stop - start).cpu()
+            return (part.real + part.imag if part.is_complex() else part).float().numpy()
+
+        return read
+
+    def check_has_values(self) -> None:
+        if 0 not in self.shape and self.first.is_meta:
+            raise SliceError(
+                "it is on the meta device, or offloaded, so it has no values. Load the model's "
+                "weights into memory first."
+            )
+
+
+Leaf = core.Leaf[Weight]
+
+
+class ModelIndex(core_index.ModelIndex[Weight]):
+    """With `path`, it holds only the weights of the modules at, under or just above it."""
+
+    def __init__(self, model: nn.Module, path: str | None = None) -> None:
+        walked = list(modules(model) if path is None else _modules_at(_checked(model), "", path))
+        reshard(module for _, module in walked)
+        super().__init__(model, _weights(walked))
+
+    def modules(self) -> dict[str, nn.Module]:
+        return dict(modules(self.model))
+
+    def trains(self, leaf: Leaf) -> bool:
+        return leaf.array.requires_grad
+
+    def why_no_parameter(self, path: str) -> str | None:
+        own, _, name = path.rpartition(".")
+        if not isinstance(getattr(self.modules().get(own), name, None), torch.Tensor):
+            return None
+        return (
+            "it is a buffer or a computed tensor (as under weight_norm, pruning or quantization), "
+            f"not a parameter. {suggest(path, (p for w in self.weights for p in w.paths))}"
+        )
+
+
+def _checked(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise SliceError(
+            f"expected a torch.nn.Module, not a {type(model).__name__}. For a bare tensor, use "
+            "SlicedTensor; for an MLX model, use slicenn.mlx."
+        )
+    return model
+
+
+def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its paths. A wrapper and what it wraps share a path."""
+    pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", _checked(model), ())]
+    while pending:
+        path, module, above = pending.pop()
+        yield path, module
+        above = (*above, id(module))
+        for name, child in reversed(internals.own_children(module).items()):
+            if child is not None and id(child) not in above:
+                pending.append((path if wraps(module, name) else join(path, name), child, above))
+
+
+def _modules_at(module: nn.Module, path: str, below: str) -> Iterator[tuple[str, nn.Module]]:
+    """The modules at or under `below`, from `module` at `path`; or those with such a parameter."""
+    if not below:
+        yield from ((join(path, inner), found) for inner, found in modules(module))
+        return
+    children, (step, _, further) = internals.own_children(module), below.partition(".")
+    for name in WRAPPED_NAMES:
+        if (child := children.get(name)) is not None and wraps(module, name):
+            yield from _modules_at(child, path, below)
+    if (child := children.get(step)) is not None and not wraps(module, step):
+        yield from _modules_at(child, join(path, step), further)
+    elif not further:
+        yield path, module
+
+
+def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
+    """Every weight once, in the order of `model.parameters()`."""
+    found: dict[int, Weight] = {}
+    for path, module in walked:
+        names: dict[str, str | None] = {}
+        for name, slot in slots(module).items():
+            names |= dict.fromkeys(slot.keys) | {slot.keys[0]: name}
+        for key, parameter in internals.own_parameters(module).items():
+            attribute = names.get(key, key)
+            if parameter is not None and attribute is not None:
+                weight = found.setdefault(id(parameter), Weight([]))
+                weight.places.append(Place(module, attribute, path))
+    return list(found.values())

@@ -1,0 +1,210 @@
+"""The core's plans, with their indices as tensors on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slicenn._core import plan as core
+from slicenn._core.cells import Axis, Indices
+from slicenn._core.partition import Partition
+
+Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Positions along an axis: `length` of them from `start`, or else those in `index`."""
+
+    start: int
+    length: int
+    index: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stitch:
+    """As the core's."""
+
+    sizes: tuple[tuple[int, ...], ...]
+    order: tuple[tuple[int, int], ...]
+    gather: Tensor | None
+    in_order: bool  # the parts are simply concatenated as they come
+
+
+@dataclass(frozen=True, eq=False)
+class Assembly:
+    """Either a stitch along `axis`, or the flat offsets of every leaf but a holed `rest`."""
+
+    axis: int | None
+    stitch: Stitch | None
+    offsets: tuple[tuple[Tensor, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """As the core's. A long span that has few gaps is also given as `runs`."""
+
+    leaves: tuple[int, ...]
+    outputs: Span | None
+    inputs: Span | None
+    runs: tuple[core.Run, ...] | None
+    in_hole: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Points sorted by row: row `r` begins at `starts[r]`, and `order` sorts the leaf so."""
+
+    order: Tensor | None  # None if it is sorted already
+    rows: Tensor
+    columns: Tensor
+    starts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    leaf: int
+    by_output: Rows
+    by_input: Rows
+    holes: Tensor | None  # its places in the flattened `rest`, if that has entries there
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Taking `order` along the shared axis gives each term one of `spans`. `inverse` undoes it."""
+
+    order: Tensor
+    inverse: Tensor
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`by_outputs` and `by_inputs` say that the terms share out that axis and nothing else."""
+
+    terms: tuple[Term, ...]
+    scattered: tuple[Scattered, ...]
+    outputs: int
+    inputs: int
+    by_outputs: bool
+    by_inputs: bool
+    stitch: Stitch | None  # joins the terms' results when `by_outputs`
+    packing: Packing | None
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    groups: tuple[tuple[int, ...], ...]
+    table: Tensor
+    host_table: Indices
+
+
+P = TypeVar("P")
+Planner = Callable[[Partition, torch.device, Flags], P]
+
+
+def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assembly:
+    if partition.axis is not None:
+        return Assembly(partition.axis, _stitch(core.leaf_axes(partition), device), ())
+    placed = list(partition.cells.values())[partition.holed :]
+    offsets = (
+        tuple(_tensor(o, device) for o in cells.offsets(partition.shape)) for cells in placed
+    )
+    return Assembly(None, None, tuple(offsets))
+
+
+def product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
+    """For a weight that has its outputs on axis 0."""
+    return _product(partition, 0, device, flags)
+
+
+def transposed_product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
+    return _product(partition, 1, device, flags)
+
+
+def lookup(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
+    return _lookup(partition, device, flags, bundle=True)
+
+
+def lookup_by_leaf(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
+    """With one group for each leaf."""
+    return _lookup(partition, device, flags, bundle=False)
+
+
+def _lookup(
+    partition: Partition, device: torch.device, flags: Flags, bundle: bool
+) -> Lookup | None:
+    if partition.axis != 0:
+        return None
+    plan = core.lookup_plan(partition, flags, bundle=bundle)
+    return Lookup(plan.groups, _tensor(plan.table, device), plan.table)
+
+
+def _tensor(array: Indices, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+
+def _span(axis: Axis | None, device: torch.device) -> Span | None:
+    if axis is None:
+        return None
+    if isinstance(axis, range):
+        return Span(axis.start, len(axis))
+    return Span(0, len(axis), _tensor(axis, device))
+
+
+def _stitch(axes: list[Axis], device: torch.device) -> Stitch:
+    plan = core.stitch_plan(axes)
+    gather = None if plan.gather is None else _tensor(plan.gather, device)
+    return Stitch(plan.sizes, plan.order, gather, plan.order == tuple(enumerate([0] * len(axes))))
+
+
+def _product(
+    partition: Partition, out_axis: int, device: torch.device, flags: Flags
+) -> Product | None:
+    plan = core.product_plan(partition, out_axis, flags)
+    if plan is None:
+        return None
+    outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
+    holes = set(partition.holes)
+    terms, axes, cells = [], [], list(partition.cells.values())
+    for term in plan.terms:
+        cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
+        axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
+        runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
+        spans = _span(term.outputs, device), _span(term.inputs, device)
+        terms.append(Term(term.leaves, *spans, runs, partition.names[term.leaves[0]] in holes))
+    scattered = (
+        Scattered(
+            points.leaf,
+            _rows(points.outputs, points.inputs, outputs, device),
+            _rows(points.inputs, points.outputs, inputs, device),
+            _tensor(cells[points.leaf].offsets(partition.base)[0], device) if holes else None,
+        )
+        for points in plan.scattered
+    )
+    by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
+    stitch = _stitch(axes, device) if by_outputs else None
+    packing = _packing(axes, device) if by_outputs or by_inputs else None
+    return Product(
+        tuple(terms), tuple(scattered), outputs, inputs, by_outputs, by_inputs, stitch, packing
+    )
+
+
+def _packing(axes: list[Axis], device: torch.device) -> Packing | None:
+    found = core.packing(axes)
+    if found is None:
+        return None
+    spans = tuple(Span(positions.start, len(positions)) for positions in found[2])
+    return Packing(_tensor(found[0], device), _tensor(found[1], device), spans)
+
+
+def _rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> Rows:
+    order = np.argsort(rows, kind="stable")
+    starts = np.searchsorted(rows[order], np.arange(count))
+    indices = (_tensor(array, device) for array in (rows[order], columns[order], starts))
+    return Rows(None if (np.diff(rows) >= 0).all() else _tensor(order, device), *indices)

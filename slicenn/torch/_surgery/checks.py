@@ -1,0 +1,125 @@
+"""Whether a weight's leaves can be replaced in place, without leaving anything behind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.model import refusals
+from slicenn._core.partition import Partition
+from slicenn.torch._compat import heap, internals
+from slicenn.torch._compat.ddp import check_unwrapped
+from slicenn.torch._compat.distributed import is_sharded
+from slicenn.torch._compat.libraries import is_offloaded
+from slicenn.torch._module.weights import ModelIndex, Weight
+from slicenn.torch._surgery.optimizers import OptimizerSync
+
+
+def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] = ()) -> bool:
+    """Whether anything but its owners and these optimizers holds its first leaf, or those keys'."""
+    module, owners = weight.places[0].module, {(id(p.module), p.name) for p in weight.places}
+    table, keys = internals.own_parameters(module), keys or weight.keys[:1]
+    counts = heap.references(table, keys, len(owners)).items()
+    return any(count > len(owners) + sync.references(table[key]) for key, count in counts)
+
+
+def may_share_memory(weight: Weight) -> bool:
+    return not (_is_ordinary(weight.first) and internals.has_its_memory_to_itself(weight.first))
+
+
+def check_changeable(index: ModelIndex, changing: Sequence[Weight], sync: OptimizerSync) -> None:
+    sharing = _sharing_memory(index) if any(map(may_share_memory, changing)) else {}
+    for weight in changing:
+        with about(weight.path):
+            _check_storage(weight)
+            if weight.path in sharing:
+                raise SliceError(
+                    f"{listing(sharing[weight.path])} share memory without being one parameter, "
+                    "and would stop sharing it. Tie them first (a.weight = b.weight, or "
+                    "model.tie_weights()), or clone one."
+                )
+    suspects = [weight for weight in changing if is_held_elsewhere(weight, sync)]
+    if suspects:
+        check_unwrapped([(weight.path, weight.first) for weight in suspects])
+        _check_owners(suspects)
+
+
+def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
+    """For each tensor that starts where another does, the paths of all that start there."""
+    starts: dict[tuple[torch.device, int], list[str]] = {}
+    for path, tensor in [*((w.path, w.first) for w in index.weights), *index.model.named_buffers()]:
+        if _is_ordinary(tensor) and tensor.data_ptr():
+            starts.setdefault((tensor.device, tensor.data_ptr()), []).append(path)
+    return {path: paths for paths in starts.values() if len(paths) > 1 for path in paths}
+
+
+def _check_owners(suspects: Sequence[Weight]) -> None:
+    """Refuse to untie a weight from an owner outside the module that the caller passed."""
+    known = [place.module for weight in suspects for place in weight.places]
+    number = heap.held_by_other_module([weight.first for weight in suspects], known)
+    outside = "tied to a module outside the one passed, which would be left behind"
+    remedy = "Pass a model that holds both, with the path from there."
+    if number is not None:
+        raise SliceError(f"{suspects[number].path}: it is {outside}. {remedy}")
+    heap.warn_if_blind(suspects[0].path, f"whether it is {outside}. {remedy}")
+
+
+def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
+    if dtype is None or dtype == weight_dtype:
+        return
+    if not (
+        isinstance(dtype, torch.dtype)
+        and (dtype.is_floating_point, dtype.is_complex)
+        == (weight_dtype.is_floating_point, weight_dtype.is_complex)
+        and dtype.itemsize > weight_dtype.itemsize
+    ):
+        raise refusals.narrow_dtype(dtype, weight_dtype, "torch")
+
+
+def check_sparse(weight: Weight, after: Partition) -> None:
+    for module, _, _ in weight.places:
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.sparse
+            and (after.axis is None or isinstance(module, nn.EmbeddingBag))
+        ):
+            raise SliceError(
+                "sparse gradients need an nn.Embedding with regions of whole rows, or of whole "
+                "columns. Set sparse=False."
+            )
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
+
+
+def _check_storage(weight: Weight) -> None:
+    leaf = weight.first
+    if nn.parameter.is_lazy(leaf):
+        raise SliceError("it has no shape yet. Run the model once, then try again.")
+    if is_sharded(leaf):
+        raise SliceError(
+            "it is sharded. Split and grow before fully_shard(). For a merged model, load "
+            "the full state dict into a stock one."
+        )
+    if not _is_ordinary(leaf) or not (leaf.is_floating_point() or leaf.is_complex()):
+        raise SliceError(
+            f"it is a {type(leaf).__name__} of {leaf.dtype}, not an ordinary floating-point "
+            "parameter. Change it before it is quantized or sharded, or leave it out of that."
+        )
+    if any(map(internals.has_gradient_hooks, weight.leaves)):
+        raise SliceError(
+            "it has gradient hooks, which would not reach its new leaves. Remove them, and "
+            "register them on leaves() afterwards."
+        )
+    for module, _, _ in weight.places:
+        if is_offloaded(module):
+            raise SliceError("accelerate has offloaded it. Keep this layer in memory.")
+        if parametrize.is_parametrized(module) or isinstance(
+            module, torch.jit.ScriptModule | parametrize.ParametrizationList
+        ):
+            raise SliceError("its module is parametrized or scripted. Use the plain module.")

@@ -1,0 +1,131 @@
+"""Keeping optimizers in step when a weight's leaves are replaced."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from slicenn._core.model import optimizers as core
+from slicenn._core.model.optimizers import Seat, is_per_element
+from slicenn.torch._module.weights import Leaf, Weight
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+Group = dict[str, Any]
+
+
+class OptimizerSync(core.OptimizerSync[Weight]):
+    def __init__(self, given: Optimizers) -> None:
+        super().__init__(given, "param_groups")
+        self._groups = [
+            {id(p): group for group in o.param_groups for p in group["params"]}
+            for o in self.optimizers
+        ]
+
+    def _holding(self, leaf: Tensor) -> list[tuple[Optimizer, Group]]:
+        pairs = zip(self.optimizers, self._groups, strict=True)
+        return [(optimizer, groups[id(leaf)]) for optimizer, groups in pairs if id(leaf) in groups]
+
+    def references(self, leaf: Tensor) -> int:
+        """How many references to `leaf` the optimizers account for. Wrappers share theirs."""
+        held = self._holding(leaf)
+        states = {id(optimizer.state) for optimizer, _ in held if leaf in optimizer.state}
+        return len({id(group["params"]) for _, group in held}) + len(states)
+
+    def rates(self, leaf: Leaf) -> list[float | None]:
+        rates = (group.get("lr") for _, group in reversed(self._holding(leaf.array)))
+        return [None if rate is None else float(rate) for rate in rates]
+
+    def seats(self, leaf: Leaf) -> list[Seat]:
+        seats = []
+        for optimizer, group in self._holding(leaf.array):
+            joint = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS)
+            state = {"history": []} if joint else optimizer.state.get(leaf.array, {})
+            seats.append(Seat(optimizer, group, state))
+        return seats
+
+    def divide(
+        self, old: Tensor, new: dict[str, Tensor], cut: Callable[[Tensor, str], Tensor]
+    ) -> None:
+        """Replace `old` by `new`, whose per-element state is `cut(state, region)`."""
+        for optimizer, group in self._holding(old):
+            state = optimizer.state.pop(old, {})
+            for name, leaf in new.items() if state else ():
+                optimizer.state[leaf] = {
+                    key: _like(cut(value, name), value, old, leaf)
+                    if is_per_element(value, old)
+                    else copy.deepcopy(value)
+                    for key, value in state.items()
+                }
+            self._swap(optimizer, group, [old], new)
+
+    def join(
+        self, old: Sequence[Tensor], new: Tensor, joined: Callable[[list[Any], torch.dtype], Tensor]
+    ) -> None:
+        """Replace `old` by `new`, whose per-element state is `joined(states, dtype)`."""
+        for optimizer, group in self._holding(old[0]):
+            states = [optimizer.state.pop(leaf, {}) for leaf in old]
+            for leaf, state in zip(old, states, strict=True):
+                for key, value in state.items():
+                    if is_per_element(value, leaf) and optimizer.state[new].get(key) is None:
+                        whole = joined([s.get(key) for s in states], value.dtype)
+                        optimizer.state[new][key] = _like(whole, value, leaf, new)
+                    else:
+                        optimizer.state[new].setdefault(key, value)
+            self._swap(optimizer, group, old, {"": new})
+
+    def add(self, source: Tensor, name: str, new: Tensor) -> None:
+        """Put `new` in the groups of `source`, with fresh state."""
+        for optimizer, group in self._holding(source):
+            self._swap(optimizer, group, [source], {None: source, name: new})
+            if "initial_accumulator_value" in group:  # Adagrad makes its state in its constructor
+                options = {
+                    k: group[k] for k in ("initial_accumulator_value", "fused") if k in group
+                }
+                optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
+
+    def arrange(self, leaves: Sequence[Tensor]) -> None:
+        """Order one weight's leaves as the model does. A saved optimizer is matched by order."""
+        if not self.optimizers:
+            return
+        ranks = {id(leaf): rank for rank, leaf in enumerate(leaves)}
+        for group in {id(g): g for leaf in leaves for _, g in self._holding(leaf)}.values():
+            found = {i: ranks[id(p)] for i, p in enumerate(group["params"]) if id(p) in ranks}
+            order = sorted(found, key=found.__getitem__)
+            for column in (group[key] for key in ("params", "param_names") if key in group):
+                for place, value in zip(found, [column[i] for i in order], strict=True):
+                    column[place] = value
+
+    def _swap(
+        self, optimizer: Optimizer, group: Group, old: Sequence[Tensor], new: dict[Any, Tensor]
+    ) -> None:
+        """Put `new` where the first of `old` stood. A None key keeps that one's name."""
+        gone, parameters = {id(leaf) for leaf in old}, group["params"]
+        places = [place for place, leaf in enumerate(parameters) if id(leaf) in gone]
+        columns: list[tuple[list[Any], list[Any]]] = [(parameters, list(new.values()))]
+        if "param_names" in group:
+            name = group["param_names"][places[0]]
+            stem = name.partition(":")[0]
+            columns.append(
+                (
+                    group["param_names"],
+                    [name if r is None else f"{stem}:{r}".rstrip(":") for r in new],
+                )
+            )
+        for column, values in columns:
+            for place in reversed(places[1:]):
+                del column[place]
+            column[places[0] : places[0] + 1] = values
+        self._groups[self.optimizers.index(optimizer)].update(
+            {id(leaf): group for leaf in new.values()}
+        )
+
+
+def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """`part` of `state`, laid out like `new`, and in its dtype if `state` had `old`'s."""
+    dtype = new.dtype if state.dtype == old.dtype else state.dtype
+    return torch.empty_like(new, dtype=dtype, device=part.device).copy_(part)

@@ -1,0 +1,1 @@
+"""Freezing, optimizer groups and the flow of gradients."""

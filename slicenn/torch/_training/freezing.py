@@ -1,0 +1,110 @@
+"""Finding leaves, and choosing which of them train."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from slicenn._core.model import refusals
+from slicenn._core.selector import select_one, select_some
+from slicenn.torch._compat.ddp import check_flags
+from slicenn.torch._compat.internals import recheck_when_compiled
+from slicenn.torch._module.weights import Leaf, ModelIndex
+
+
+def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:
+    """The selected leaves by address, each once. Without selectors, all of them.
+
+    Examples:
+        >>> from slicenn import SlicedLinear, at, leaves
+        >>> layer = SlicedLinear(4, 10, regions={"last": at[-3:]})
+        >>> {address: tuple(p.shape) for address, p in leaves(layer, "last").items()}
+        {'weight:last': (3, 4), 'bias:last': (3,)}
+
+    A selector is a region's name, the path of a parameter or module, or `path:region`. It may
+    hold globs. An unsplit parameter counts as a leaf, and its address is its path.
+
+    Raises:
+        SliceError: If a selector matches nothing, or is both a region and a path.
+    """
+    return {found.address: found.array for found in ModelIndex(model).leaves(selectors)}
+
+
+def leaf(model: nn.Module, selector: str) -> nn.Parameter:
+    """The one leaf that `selector` matches.
+
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, leaf
+        >>> leaf(SlicedEmbedding(100, 8, regions={"new": at[-3:]}), "new").shape
+        torch.Size([3, 8])
+
+    Raises:
+        SliceError: Unless exactly one leaf matches.
+    """
+    return select_one(ModelIndex(model).leaves(), selector).array
+
+
+def freeze(model: nn.Module, *selectors: str) -> None:
+    """Stop the selected leaves from training, and drop their gradients.
+
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, freeze, leaf
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "rest")
+        >>> leaf(table, "rest").requires_grad, leaf(table, "new").requires_grad
+        (False, True)
+
+    Optimizers skip a parameter that has no gradient, so weight decay and momentum leave these
+    bit-identical. Gradients still flow through them to earlier layers.
+
+    Raises:
+        SliceError: If a selector matches nothing, or DDP would wait for these gradients.
+    """
+    set_trainable([], select_some(ModelIndex(model).leaves(), selectors, "freeze"))
+
+
+def unfreeze(model: nn.Module, *selectors: str) -> None:
+    """Let the selected leaves train. The optimizer must hold them; `param_groups` sees to that.
+
+    Raises:
+        SliceError: If a selector matches nothing, or a leaf cannot train: it holds integers, or was
+            frozen when DDP wrapped it.
+    """
+    set_trainable(select_some(ModelIndex(model).leaves(), selectors, "unfreeze"), [])
+
+
+def train_only(model: nn.Module, *selectors: str) -> None:
+    """Let the selected leaves train, and freeze every other parameter, split or not.
+
+    Examples:
+        >>> from slicenn import at, split, train_only
+        >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 2))
+        >>> split(model, "0", {"new": at[-3:]})
+        >>> train_only(model, "new")
+        >>> sum(p.numel() for p in model.parameters() if p.requires_grad)
+        24
+
+    Raises:
+        SliceError: As `freeze` and `unfreeze` do.
+    """
+    everything = ModelIndex(model).leaves()
+    chosen = select_some(everything, selectors, "train_only")
+    kept = set(chosen)
+    set_trainable(chosen, [each for each in everything if each not in kept])
+
+
+def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
+    """Check, then set the flags. Every verb that changes what trains goes through here."""
+    for each in train:
+        if not (each.array.is_floating_point() or each.array.is_complex()):
+            raise refusals.cannot_train(each.address, each.array.dtype)
+    check_flags([(x.address, x.array, share is train) for share in (train, frozen) for x in share])
+    for each in train:
+        each.array.requires_grad = True
+    for each in frozen:
+        each.array.requires_grad = False
+        each.array.grad = None
+    weights = {each.weight for each in (*train, *frozen)}
+    for module in {id(p.module): p.module for weight in weights for p in weight.places}.values():
+        recheck_when_compiled(module)

@@ -1,0 +1,167 @@
+"""slicenn leaves alone what has no regions, and its checks ignore the rest of the heap."""
+
+import copy
+import gc
+import pickle
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+import slicenn.torch as snn
+from slicenn import SliceError, at
+from tests.torch.helpers import state
+
+ROW = {"new": at[-1]}
+
+
+def run(code, data=b""):
+    command = [sys.executable, "-W", "error::UserWarning", "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, input=data, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    calls, scan = [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda *objects: calls.append(1) or scan(*objects))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: snn.split(m, "", ROW), lambda m: snn.grow(m, "", 1)], ids=["split", "grow"]
+)
+def test_changing_one_of_two_tied_layers_is_told(change):
+    model, hidden, untied = tied(), tied(), nn.Linear(4, 6)
+    with pytest.raises(SliceError, match="tied to a module outside"):
+        change(model[0])
+    gc.freeze()
+    try:
+        change(untied)
+        snn.split(model, "0", {"first": at[0]})
+        assert model[1].weight is model[0].weight
+        with pytest.warns(UserWarning, match="cannot tell whether it is tied"):
+            change(hidden[0])
+    finally:
+        gc.unfreeze()
+
+
+def test_an_unpickled_table_ties_to_a_new_head_in_a_new_process():
+    model = tied()
+    snn.split(model, "0", ROW)
+    code = """
+        import pickle, sys, torch
+        model = pickle.load(sys.stdin.buffer)
+        model[1] = torch.nn.Linear(4, 6, bias=False)
+        model[1].weight = model[0].weight
+        assert [tuple(p.shape) for p in model.parameters()] == [(5, 4), (1, 4)]
+        assert list(map(id, model[1].parameters())) == list(map(id, model[0].parameters()))
+    """
+    run(code, pickle.dumps(model))
+
+
+def test_a_tie_that_another_hook_refuses_changes_nothing():
+    def refuse(module, name, value):
+        raise PermissionError
+
+    table, head = snn.SlicedEmbedding(6, 4, regions=ROW), nn.Linear(4, 6)
+    weight, before = table.weight, state(head)
+    with register_module_parameter_registration_hook(refuse), pytest.raises(PermissionError):
+        head.weight = weight
+    assert state(head) == before
+    assert torch.equal(pickle.loads(pickle.dumps(head)).weight, copy.deepcopy(head).weight)
+    head.bias = nn.Parameter(torch.ones(6))
+    head.weight = weight
+    assert head.weight is table.weight
+    assert head.bias.tolist() == [1] * 6
+
+
+def test_an_unrelated_optimizer_need_not_be_hashable():
+    class Comparable(torch.optim.SGD):
+        def __eq__(self, other):
+            return self is other
+
+    layer, other = nn.Linear(4, 6), nn.Linear(1, 1, bias=False)
+    stale = torch.optim.SGD(layer.parameters())
+    snn.split(layer, "", ROW)
+    other.weight.grad = torch.ones(1, 1)
+    expected = other.weight - 1
+    Comparable(other.parameters(), lr=1).step()
+    assert torch.equal(other.weight, expected)
+    with pytest.warns(UserWarning, match="Pass optimizer="):
+        stale.step()
+
+
+def test_global_hooks_are_there_only_when_needed():
+    run("""
+        import torch, slicenn.torch as snn
+        from torch.nn.modules.module import _global_parameter_registration_hooks as on_assignment
+        from torch.optim.optimizer import _global_optimizer_pre_hooks as on_step
+
+        layer = torch.nn.Linear(4, 6)
+        optimizer = torch.optim.Adam(layer.parameters())
+        snn.split(layer, "", {"a": [0]}, optimizer=optimizer)
+        snn.grow(layer, "", 1, optimizer=optimizer)
+        layer(torch.ones(4)).sum().backward()
+        optimizer.step()
+        assert not on_step and not on_assignment
+        snn.merge(layer)
+        assert len(on_step) == 1
+        del optimizer
+        import gc; gc.collect()
+        assert not on_step
+    """)
+
+
+def test_an_optimizer_that_never_stepped_is_told_of_a_grown_region():
+    layer = snn.SlicedLinear(4, 6, regions=ROW)
+    optimizer = torch.optim.SGD(layer.parameters())
+    snn.grow(layer, "", 1, name="more")
+    with pytest.warns(UserWarning, match="Pass optimizer="):
+        optimizer.step()
+
+
+def test_changes_in_mid_run_scan_no_heap(scans):
+    model = tied()
+    optimizer = torch.optim.Adam(model.parameters())
+    for change in (
+        lambda: snn.split(model, "0", ROW, optimizer=optimizer),
+        lambda: snn.split(model, "1", {"first": at[0]}, optimizer=optimizer),
+        lambda: snn.merge(model, optimizer=optimizer),
+        lambda: snn.grow(model, "0", 1, optimizer=optimizer),
+    ):
+        loss = model(torch.arange(6)).sum()  # its graph stays alive during the change
+        loss.backward()
+        optimizer.step()
+        change()
+    assert not scans
+    with pytest.raises(SliceError, match="tied to a module outside"):
+        snn.merge(model[0])
+    assert scans
+
+
+def test_a_change_to_one_layer_does_not_visit_the_others():
+    class Untouchable(nn.Module):
+        def __getattribute__(self, name):
+            assert not armed, name
+            return super().__getattribute__(name)
+
+    armed = False
+    gc.collect()  # of earlier tests' models in the "regions" format, which a split would look for
+    model = nn.Sequential(Untouchable(), nn.Sequential(nn.Linear(4, 6), Untouchable()))
+    armed = True
+    snn.split(model, "1.0", ROW)
+    snn.split(model, "1.0.weight", {"first": at[0]})
+    snn.grow(model, "1.0", 1, name="more")
+    armed = False
+    assert list(snn.leaves(model, "*.bias")) == ["1.0.bias:rest", "1.0.bias:new", "1.0.bias:more"]
