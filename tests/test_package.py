@@ -7,6 +7,7 @@ import pytest
 
 import slicenn
 import slicenn.torch
+from slicenn._core.errors import needs_extra
 
 
 def run(code):
@@ -43,3 +44,13 @@ def test_missing_extra_is_named(absent, use, extra):
         f"except ImportError as error: assert 'slicenn[{extra}]' in str(error), error\n"
         "else: raise SystemExit('no ImportError')"
     )
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["from transformers import Absent", "import transformers.absent", "import absent_dependency"],
+)
+def test_an_import_that_fails_for_another_reason_does_not_name_the_extra(statement):
+    with pytest.raises(ImportError, match=r"(?i)absent") as caught, needs_extra("hf"):
+        exec(statement)
+    assert "slicenn[hf]" not in str(caught.value)

@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_EXTRAS = {
+    "hf": ("transformers", "tokenizers", "accelerate", "peft"),
+    "mlx": ("mlx", "mlx_lm"),
+    "plot": ("matplotlib",),
+}
 
 
 class SliceError(ValueError):
@@ -28,10 +35,13 @@ def about(subject: str) -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import into one that names the extra to install."""
+    """If an import fails because one of the extra's packages is absent, name the extra."""
     try:
         yield
-    except ImportError as error:
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS[extra] or importlib.util.find_spec(package) is not None:
+            raise
         raise ImportError(f"{error}. Install the '{extra}' extra: slicenn[{extra}]") from error
 
 
