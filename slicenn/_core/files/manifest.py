@@ -26,6 +26,7 @@ from slicenn._core.partition import REST, Growth, check_name
 from slicenn._core.selector import address
 from slicenn._core.steps import slab
 
+IN_FOLDER = "regions.safetensors"
 VERSION = 1
 ROLES = ("embedding", "head", "bias")
 TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
@@ -82,6 +83,16 @@ def as_path(file: object) -> Path:
     if not isinstance(file, str | os.PathLike):
         raise SliceError(f"a file is a str or a Path, not a {type(file).__name__}. Pass its name.")
     return Path(file)
+
+
+def located(file: File) -> File:
+    """The file itself, or the file of regions in a folder that a trainer saved."""
+    path = as_path(file)
+    if not path.is_dir():
+        return file
+    if not (path / IN_FOLDER).is_file():
+        raise SliceError(f"{file}: it is a folder with no {IN_FOLDER}. Name the file in it.")
+    return path / IN_FOLDER
 
 
 def write(file: File, manifest: Manifest, save: Save) -> None:

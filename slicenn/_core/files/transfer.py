@@ -102,6 +102,7 @@ def save(
 
 
 def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) -> None:
+    file = manifest.located(file)
     found = manifest.read(file)
     loads = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
     load(store, file, found, loads, paths)

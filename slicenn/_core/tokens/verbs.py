@@ -106,6 +106,7 @@ def save_chosen(
 def load_tokens(
     vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, name: str | None, check_base: bool
 ) -> list[int]:
+    file = manifest.located(file)
     found = manifest.read(file)
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
     loads, additions, ids = rows.plan_tokens(found, weights, tokenizer, name, check_base)
