@@ -8,7 +8,9 @@ from __future__ import annotations
 import sys
 import traceback
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
+
+from slicenn.torch._compat.libraries import ancestor
 
 
 def _frame(package: str, *functions: str) -> FrameType | None:
@@ -24,6 +26,49 @@ def _frame(package: str, *functions: str) -> FrameType | None:
 def saving_an_adapter() -> bool:
     """PEFT saves an adapter by taking the whole state dict and keeping its own keys."""
     return _frame("peft", "get_peft_model_state_dict") is not None
+
+
+Purpose = Literal["export", "checkpoint", "parameters"]
+
+
+def state_dict_purpose() -> Purpose | None:
+    """What transformers or accelerate is taking or loading a state dict for, if either is.
+
+    An `"export"` is for stock models, so it has their keys and no other. So does a `"checkpoint"`,
+    with the wide leaves beside them. FSDP2's helpers need each key to name one of the
+    `"parameters"`.
+    """
+    if "transformers" not in sys.modules and "accelerate" not in sys.modules:
+        return None
+    frames = {
+        (frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name): frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    }
+    if ("accelerate", "fsdp2_prepare_model") in frames:
+        return "parameters"
+    for function in ("save_fsdp_model", "load_fsdp_model"):
+        if frame := frames.get(("accelerate", function)):
+            options = frame.f_locals.get("sd_options")
+            return "parameters" if options is not None and options.full_state_dict else None
+    if ("accelerate", "save_state") in frames:
+        return None
+    if ("transformers", "_save_checkpoint") in frames:
+        return "checkpoint"
+    if ("transformers", "save_pretrained") in frames or ("transformers", "save_model") in frames:
+        return "export"
+    return "checkpoint" if ("accelerate", "get_state_dict") in frames else None
+
+
+def running_trainer() -> Any:
+    """The `Trainer` whose training step is running, if one is. It never shows itself to a model."""
+    frame = sys._getframe() if "transformers.trainer" in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name == "training_step":
+            caller = frame.f_locals.get("self")
+            if ancestor(type(caller), "transformers", "Trainer"):
+                return caller
+        frame = frame.f_back
+    return None
 
 
 def only_inspects_pointer() -> bool:

@@ -28,6 +28,11 @@ def gathered(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def local_part(tensor: Any) -> Tensor:
+    """This rank's share of a tensor's values, in the tensor's own memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def sharded_like(values: Tensor, like: Any) -> Tensor:
     """`values`, which every rank holds, sharded as `like` is. It needs no communication."""
     if not is_sharded(like):
@@ -54,3 +59,8 @@ def reshard(modules: Iterable[nn.Module]) -> None:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def uses_fsdp1(model: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and bool(fsdp.FullyShardedDataParallel.fsdp_modules(model))

@@ -20,7 +20,7 @@ from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._handle.handle import Handle, weight_handle
-from slicenn.torch._module import state_dict
+from slicenn.torch._module import state_dict, trainers
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.unsaved import warn_if_unsaved
 from slicenn.torch._storage import plans
@@ -90,6 +90,11 @@ class Owner(nn.Module):
         # transformers' resizing sets the flag to what it reads, which would unfreeze `rest`.
         return self if callers.resizing_embeddings() else super().requires_grad_(requires_grad)
 
+    def train(self, mode: bool = True) -> Any:
+        if mode and not internals.tracing():
+            trainers.check_running_trainer()
+        return super().train(mode)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts and moves. A region that asked for a wider dtype keeps it."""
         wide: dict[int, torch.dtype] = {}
@@ -127,9 +132,7 @@ class Owner(nn.Module):
             warn_if_unsaved(slot.layout, slot.leaves(self))
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
-        if self._slicenn_format == "dense":
-            own = state_dict.with_dense_keys(self, own, destination, prefix, keep_vars)
-        destination.update(own)
+        destination.update(state_dict.entries(self, own, destination, prefix, keep_vars))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         with state_dict.accepting_dense_keys(self):

@@ -39,6 +39,22 @@ def _trail(layout: Layout) -> _Trail:
     return _trails.setdefault(layout, _Trail())
 
 
+def entries(module: Any, own: State, destination: State, prefix: str, keep_vars: bool) -> State:
+    """`own`, a module's entries, in the format that the caller needs, or else in the module's."""
+    purpose = callers.state_dict_purpose()
+    if _by_leaf(module, purpose):
+        return own
+    found = with_dense_keys(module, own, destination, prefix, keep_vars)
+    if purpose != "export":
+        return found
+    wide = {prefix + key for slot in module._slicenn_slots.values() for key in slot.keys}
+    return {key: value for key, value in found.items() if key not in wide}
+
+
+def _by_leaf(module: Any, purpose: callers.Purpose | None) -> bool:
+    return purpose == "parameters" if purpose else module._slicenn_format == "regions"
+
+
 def with_dense_keys(
     module: Any, own: State, destination: State, prefix: str, keep_vars: bool
 ) -> State:
@@ -182,7 +198,7 @@ class _Load:
     def _check_distributed_checkpoint(self, state: State) -> None:
         """`set_model_state_dict` broadcasts and prefixes only the keys that name parameters."""
         options = callers.checkpoint_options()
-        if options is None or self.module._slicenn_format != "dense":
+        if options is None or _by_leaf(self.module, callers.state_dict_purpose()):
             return
         wrapped = not {"module", "_orig_mod"}.isdisjoint(self.dense_key.split("."))
         if options.broadcast_from_rank0 or (wrapped and self.dense_key not in state):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
+import zlib
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from slicenn._core.errors import listing
 from slicenn._core.partition import REST
-from slicenn.torch._compat import internals
+from slicenn.torch._compat.distributed import local_part
 from slicenn.torch._storage.layout import Layout, Leaves
 
 # For each leaf's name, what `_state` gave when the leaf was last saved or loaded.
@@ -33,11 +36,17 @@ def warn_if_unsaved(layout: Layout, leaves: Leaves) -> None:
     if unsaved and layout not in saved_with_adapters:
         warnings.warn(
             f"{layout.path}: {listing(unsaved)} is in no file, and is no part of a PEFT adapter. "
-            "Call save_tokens() or save_regions() before saving the adapter, and give a Trainer "
-            "slicenn.hf.RegionsCallback().",
+            "Call save_tokens() or save_regions() before saving the adapter. Make a Trainer from "
+            "slicenn.hf.with_regions(), or give it slicenn.hf.RegionsCallback().",
             stacklevel=2,
         )
 
 
 def _state(leaf: Tensor) -> int:
-    return 0 if leaf.is_inference() else internals.version(leaf)
+    """A checksum, since fused optimizers and writes through `.data` leave the version as it is."""
+    if leaf.is_meta or not leaf.numel():
+        return 0
+    values = local_part(leaf.detach()).cpu()
+    if values.is_floating_point() and values.itemsize < 4:
+        values = values.float()  # widening a model does not change its values
+    return zlib.crc32(np.from_dlpack(values.contiguous().view(-1).view(torch.uint8)).data)

@@ -10,6 +10,7 @@ from slicenn._core.model import refusals
 from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat.ddp import check_flags
 from slicenn.torch._compat.internals import recheck_when_compiled
+from slicenn.torch._module.trainers import note_frozen
 from slicenn.torch._module.weights import Leaf, ModelIndex
 
 
@@ -105,6 +106,9 @@ def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     for each in frozen:
         each.array.requires_grad = False
         each.array.grad = None
+    for each in (*train, *frozen):
+        for place in each.weight.places if each.region else ():
+            note_frozen(place.module, place.name, each.name, not each.array.requires_grad)
     weights = {each.weight for each in (*train, *frozen)}
     for module in {id(p.module): p.module for weight in weights for p in weight.places}.values():
         recheck_when_compiled(module)

@@ -55,10 +55,7 @@ def param_groups(
         SliceError: If a selector matches nothing, a leaf is claimed twice, or an option is
             misspelt.
     """
-    if not isinstance(groups, Mapping):
-        raise SliceError("groups must map selectors to options, as in {'new': {'lr': 0.01}}.")
-    for key, options in groups.items():
-        _check_options(key, options)
+    check_options(groups)
     shares, others = claim(ModelIndex(model).leaves(), groups)
 
     def parameters(share: list[Leaf]) -> list[nn.Parameter]:
@@ -71,6 +68,13 @@ def param_groups(
     if default and parameters(others):
         made.append({"params": parameters(others), "name": "default"})
     return made
+
+
+def check_options(groups: object) -> None:
+    if not isinstance(groups, Mapping):
+        raise SliceError("groups must map selectors to options, as in {'new': {'lr': 0.01}}.")
+    for key, options in groups.items():
+        _check_options(key, options)
 
 
 def _check_options(key: object, options: object) -> None:
