@@ -1,4 +1,4 @@
-"""slicenn for transformers: tokens, and their place beside PEFT's adapters."""
+"""slicenn for transformers: tokens, trainers, and their place beside PEFT's adapters."""
 
 from slicenn._core.errors import needs_extra as _needs_extra
 
@@ -6,6 +6,7 @@ with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
     from slicenn.hf._peft import export_peft, import_peft
     from slicenn.hf._tokens import add_tokens, load_tokens, save_tokens, split_tokens
+    from slicenn.hf._trainer.subclass import with_regions
 
 __all__ = [
     "RegionsCallback",
@@ -15,4 +16,5 @@ __all__ = [
     "load_tokens",
     "save_tokens",
     "split_tokens",
+    "with_regions",
 ]

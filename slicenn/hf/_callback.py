@@ -16,18 +16,11 @@ from transformers import (
 )
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import manifest, transfer
-from slicenn._core.files.loading import describe, plan_load
-from slicenn._core.tokens.verbs import save_chosen
-from slicenn.hf._tables import Vocabulary
+from slicenn.hf._trainer import checkpoints
 from slicenn.torch._compat.callers import resumed_checkpoint
-from slicenn.torch._compat.distributed import is_sharded
-from slicenn.torch._io.store import Store
 from slicenn.torch._module.unsaved import saved_with_adapters
-from slicenn.torch._module.weights import Leaf, ModelIndex, modules
+from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.layout import Layout
-
-FILE = "regions.safetensors"
 
 
 class RegionsCallback(TrainerCallback):
@@ -53,21 +46,14 @@ class RegionsCallback(TrainerCallback):
     ) -> None:
         saved_with_adapters.update(_layouts(kwargs["model"]))
         if state.global_step > 0:
-            _restore(kwargs["model"], _resumed_checkpoint())
+            checkpoints.restore_regions(kwargs["model"], _resumed_checkpoint())
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model = kwargs["model"]
-        if args.should_save or any(map(is_sharded, model.parameters())):
-            file = _new_checkpoint(args, state) / FILE
-            if self.tokenizer is None:
-                store = Store(model)
-                transfer.save(store, file, _outside_adapters(store.index), everything=True)
-            else:
-                vocabulary = Vocabulary(model)
-                chosen = _outside_adapters(vocabulary.store.index)
-                save_chosen(vocabulary, self.tokenizer, file, chosen, everything=True)
+        if checkpoints.takes_part(model, args.should_save):
+            checkpoints.save_regions(model, self.tokenizer, _new_checkpoint(args, state))
         if args.world_size > 1 and dist.is_initialized():
             dist.barrier()  # any rank may read it next, as the best model
 
@@ -76,21 +62,11 @@ class RegionsCallback(TrainerCallback):
     ) -> None:
         saved_with_adapters.difference_update(_layouts(kwargs["model"]))
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            _restore(kwargs["model"], Path(state.best_model_checkpoint))
+            checkpoints.restore_regions(kwargs["model"], Path(state.best_model_checkpoint))
 
 
 def _layouts(model: nn.Module) -> list[Layout]:
     return [weight.layout for weight in ModelIndex(model).weights if weight.layout is not None]
-
-
-def _outside_adapters(index: ModelIndex) -> list[Leaf]:
-    """PEFT keeps each of its own parameters under the name of its adapter."""
-    adapters = {name for _, m in modules(index.model) for name in vars(m).get("peft_config", ())}
-    return [
-        leaf
-        for leaf in transfer.differing(index)
-        if leaf.region is not None or adapters.isdisjoint(leaf.paths[0].split("."))
-    ]
 
 
 def _new_checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
@@ -108,21 +84,3 @@ def _resumed_checkpoint() -> Path:
             "trainer.train(resume_from_checkpoint=...)."
         )
     return Path(folder)
-
-
-def _restore(model: nn.Module, checkpoint: Path) -> None:
-    file = checkpoint / FILE
-    if not file.is_file():
-        raise SliceError(
-            f"{checkpoint}: it has no {FILE}, so the regions cannot be restored. Use a checkpoint "
-            "that was written with RegionsCallback, or leave the callback out."
-        )
-    found, store = manifest.read(file), Store(model)
-    loads = plan_load(found, list(map(describe, store.index.weights)))
-    for load in loads:
-        if load.steps:
-            raise SliceError(
-                f"{load.info.paths[0]}: the checkpoint has region {load.steps[0].names[0]!r}, "
-                "which the model and its optimizer lack. Add it before making the Trainer."
-            )
-    transfer.load(store, file, found, loads)

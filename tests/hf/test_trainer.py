@@ -183,8 +183,8 @@ def test_a_resume_that_cannot_restore_the_rows_raises(tmp_path):
 
     model, _ = with_lora()
     hf.split_tokens(model, [7])
-    snn.freeze(model, "tokens")
     snn.split(model, "*.fc1", {"frozen": snn.at[:2]})
+    snn.freeze(model, "tokens", "frozen")
     trainer_for(model, tmp_path, callbacks=[hf.RegionsCallback()], max_steps=2).train()
     with pytest.raises(SliceError, match="Add it before making the Trainer"):
         resume(with_lora()[0])

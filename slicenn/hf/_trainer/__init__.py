@@ -1,0 +1,1 @@
+"""Regions under transformers' `Trainer` and its subclasses, such as TRL's."""
