@@ -1,6 +1,7 @@
 """Two real processes on loopback, started once, that run each test's function together."""
 
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 def serve(rank, rendezvous, pipe):
     os.environ.update(LOOPBACK)
+    faulthandler.enable()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, RANKS, rank)
@@ -31,6 +33,13 @@ def serve(rank, rendezvous, pipe):
             return  # which fails the other rank's collectives, so that it does not wait
         gc.collect()
         pipe.send(None)
+
+
+def answer(pipe):
+    try:
+        return pipe.recv() if pipe.poll(PATIENCE) else "a rank hung"
+    except EOFError:
+        return "a rank died"
 
 
 class Ranks:
@@ -60,9 +69,7 @@ class Ranks:
             self.start()
         for _, pipe in self.workers:
             pipe.send((function, args))
-        answers = [
-            pipe.recv() if pipe.poll(PATIENCE) else "a rank hung" for _, pipe in self.workers
-        ]
+        answers = [answer(pipe) for _, pipe in self.workers]
         if any(answers):
             self.stop()
             pytest.fail("\n".join(filter(None, answers)), pytrace=False)
