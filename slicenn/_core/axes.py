@@ -54,4 +54,5 @@ def permuted_partition(partition: Partition, order: Order) -> Partition:
         {name: permuted_cells(cells, order)[0] for name, cells in partition.cells.items()},
         tuple(Growth(name, order.index(axis), added) for name, axis, added in partition.growth),
         partition.holed,
+        partition.overlay,
     )

@@ -147,6 +147,25 @@ class Points(_Comparable):
 Cells = Block | Points
 
 
+def slab(shape: Shape, axis: int, positions: Axis) -> Block:
+    """Whole slices of a weight of `shape`, at `positions` along `axis`."""
+    return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
+
+
+def flat_places(cells: Cells, shape: Shape) -> Indices:
+    """Each entry's place in a flattened weight of `shape`, as an array of the leaf's shape."""
+    first, *others = cells.offsets(shape)
+    return sum(others, first)
+
+
+def mix(numbers: Indices) -> NDArray[np.uint64]:
+    """The output function of SplitMix64: random bits that are the same everywhere, for good."""
+    x = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
 def _describe_axis(axis: Axis, size: int) -> str:
     if isinstance(axis, range):
         return ":" if len(axis) == size else f"{axis.start}:{axis.stop}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,7 +35,8 @@ class Partition:
 
     When the remainder is no block, `rest` is *holed*: its leaf keeps the whole `base` shape, and
     the entries under the carved regions are zeros that belong to no element of the weight. One
-    dense product then serves the remainder, and no index is stored for it.
+    dense product then serves the remainder, and no index is stored for it. In an *overlay*,
+    `rest` is always holed, and its holes may hold anything.
     """
 
     base: Shape  # before any growth; `rest` and every carved region lie within it
@@ -43,6 +44,8 @@ class Partition:
     cells: Mapping[str, Cells] = field(hash=False)
     growth: tuple[Growth, ...] = ()
     holed: bool = False
+    overlay: bool = False
+    taken: int = 0  # how many entries of the first growth were once the end of the base
 
     @classmethod
     def whole(cls, shape: Shape) -> Partition:
@@ -75,12 +78,25 @@ class Partition:
     @cached_property
     def axis(self) -> int | None:
         """The one axis along which the leaves can be concatenated, if there is one."""
+        return None if self.holed else self.cut_axis
+
+    @cached_property
+    def cut_axis(self) -> int | None:
+        """The one axis that the regions cut, if there is one."""
         cut: set[int] = set()
         for cells in self.cells.values():
-            if self.holed or isinstance(cells, Points):
+            if isinstance(cells, Points):
                 return None
             cut.update(cells.cut_axes(self.shape))
         return None if len(cut) > 1 else min(cut, default=0)
+
+    def overlaid(self, overlay: bool = True) -> Partition:
+        """An unsplit weight whose regions are to be overlays. A split one stays as it is."""
+        return replace(self, holed=True, overlay=True) if overlay and not self.is_split else self
+
+    @property
+    def is_split(self) -> bool:
+        return self.names != (REST,)
 
     def count(self, name: str) -> int:
         """How many of the weight's elements a leaf holds. A holed `rest` stores more."""
@@ -121,10 +137,10 @@ class Partition:
         covered = wanted.combined(taken, np.logical_or)
         named |= {n: c.reframed(self.base) for n, c in fresh.items() if isinstance(c, Points)}
         if covered.table.all():
-            return Partition(self.base, self.shape, named, self.growth)
-        block = covered.inverted().block()
+            return replace(self, cells=named, holed=False)
+        block = None if self.overlay else covered.inverted().block()
         rest = Block.whole(self.base) if block is None else block
-        return Partition(self.base, self.shape, {REST: rest} | named, self.growth, block is None)
+        return replace(self, cells={REST: rest} | named, holed=block is None)
 
     def _taken(self) -> Grid:
         """What the regions cover. A block of `rest` tells that however many they are."""
@@ -144,10 +160,39 @@ class Partition:
         shape = (*self.shape[:axis], size + count, *self.shape[axis + 1 :])
         block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
         growth = (*self.growth, Growth(name, axis, count))
-        after = Partition(self.base, shape, {**self.cells, name: block}, growth, self.holed)
-        if self.axis == axis:  # spares a look at every region
-            vars(after)["axis"] = axis
+        after = replace(self, shape=shape, cells={**self.cells, name: block}, growth=growth)
+        if self.cut_axis == axis:  # spares a look at every region
+            vars(after)["cut_axis"] = axis
         return after
+
+    def merged(self, names: Collection[str]) -> Partition:
+        """With these regions as part of `rest`. If one was grown, the base now includes it."""
+        last = max((i for i, g in enumerate(self.growth) if g.name in names), default=-1)
+        base = list(self.base)
+        for _, axis, added in self.growth[: last + 1]:
+            base[axis] += added
+        return self._rebuilt(tuple(base), names, self.growth[last + 1 :])
+
+    def unloaded(self, names: Collection[str]) -> Partition:
+        """Without these regions. What was carved returns to `rest`, and what was grown goes."""
+        growth = tuple(each for each in self.growth if each.name not in names)
+        if growth != self.growth[: len(growth)]:
+            later = growth[-1].name
+            raise SliceError(f"it has since grown by region {later!r}. Unload that one too.")
+        base = list(self.base)
+        if self.growth and not growth:
+            base[self.growth[0].axis] += self.taken
+        return self._rebuilt(tuple(base), names, growth)
+
+    def _rebuilt(self, base: Shape, gone: Collection[str], growth: Sequence[Growth]) -> Partition:
+        skipped = {REST, *gone, *(each.name for each in growth)}
+        carved = {name: Resolved(c) for name, c in self.cells.items() if name not in skipped}
+        after = Partition.whole(base).overlaid(self.overlay)
+        after = after.carved(carved) if carved else after
+        for name, axis, added in growth:
+            after = after.grown(name, axis, added)
+        cells = {name: after.cells[name] for name in (REST, *self.names) if name in after.cells}
+        return replace(after, cells=cells, taken=self.taken if base == self.base else 0)
 
     def within_rest(self, cells: Cells) -> Cells:
         """Where `cells`, which `rest` must still cover, lie in the leaf of `rest`."""
@@ -176,7 +221,7 @@ class Partition:
     def _name_taken(self, name: str) -> SliceError:
         return SliceError(
             f"the name {name!r} already belongs to {self.describe(name)} of this weight. Choose "
-            "another name, or merge() first."
+            "another name, or merge() or unload() first."
         )
 
 

@@ -13,7 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.cells import Axis, Block, Indices, Points, as_axis, as_indices, is_whole
+from slicenn._core.cells import (
+    Axis,
+    Block,
+    Cells,
+    Indices,
+    Points,
+    as_axis,
+    as_indices,
+    is_whole,
+    slab,
+)
 from slicenn._core.partition import Partition
 
 # Joining by slices beats a gather while there are at most this many more slices than parts.
@@ -96,9 +106,9 @@ def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None
 
 
 def leaf_axes(partition: Partition) -> list[Axis]:
-    """Each leaf's positions along `partition.axis`."""
-    assert partition.axis is not None
-    return [c.axes[partition.axis] for c in partition.cells.values() if isinstance(c, Block)]
+    """Each leaf's positions along the axis that the regions cut."""
+    assert partition.cut_axis is not None
+    return [c.axes[partition.cut_axis] for c in partition.cells.values() if isinstance(c, Block)]
 
 
 def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
@@ -205,13 +215,32 @@ class Lookup:
 def lookup_plan(
     partition: Partition, trainable: Sequence[bool] | None = None, *, bundle: bool = True
 ) -> Lookup:
-    assert partition.axis == 0
+    assert partition.cut_axis == 0
     bundles = _bundles(partition, _THIN_FOR_LOOKUP if bundle else 0, trainable)
-    bundles.sort(key=lambda bundle: -len(bundle[1]))
+    # A holed `rest` comes first, so that the regions' rows replace its holes in the table.
+    bundles.sort(key=lambda bundle: (not partition.holed or bundle[0] != (0,), -len(bundle[1])))
     table = np.empty((partition.shape[0], 2), dtype=np.int64)
     for number, (_, rows) in enumerate(bundles):
         table[as_indices(rows)] = np.stack([np.full(len(rows), number), np.arange(len(rows))], 1)
     return Lookup(tuple(leaves for leaves, _ in bundles), table)
+
+
+def patches(
+    partition: Partition, trainable: Sequence[bool] | None = None
+) -> list[tuple[tuple[int, ...], Cells]]:
+    """What lies over the `rest` of an overlay: leaves to concatenate, with the cells they make."""
+    holes = set(partition.holes)
+    numbers = [number for number, name in enumerate(partition.names) if name in holes]
+    cells, axis = list(partition.cells.values()), partition.cut_axis
+    if axis is None or len(numbers) <= FEW_LEAVES:
+        return [((number,), cells[number]) for number in numbers]
+    axes = leaf_axes(partition)
+    shares = ([i for i in numbers if (trainable is None or trainable[i]) == on] for on in (0, 1))
+    return [
+        (tuple(share), slab(partition.base, axis, _joined([axes[i] for i in share])))
+        for share in shares
+        if share
+    ]
 
 
 def _bundles(
@@ -219,11 +248,13 @@ def _bundles(
 ) -> list[tuple[tuple[int, ...], Axis]]:
     """Leaves to treat as one, with their positions. Frozen and trainable ones are kept apart."""
     axes = leaf_axes(partition)
-    small = [i for i, axis in enumerate(axes) if len(axis) < thin]
+    small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.holed]
     if len(small) <= FEW_LEAVES:
         return [((i,), axis) for i, axis in enumerate(axes)]
     bundles: list[tuple[tuple[int, ...], Axis]]
-    bundles = [((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin]
+    bundles = [
+        ((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin or i < partition.holed
+    ]
     small.sort(key=lambda i: axes[i][0])
     for flag in (False, True):
         leaves = tuple(i for i in small if (trainable is None or trainable[i]) == flag)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from slicenn._core.cells import Axis, Block, Cells, Points, Shape
+from slicenn._core.cells import Block, Cells, Points, Shape, slab
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import Growth, Partition
 from slicenn._core.region import Resolved
@@ -48,11 +48,6 @@ def fits(cells: Cells, shape: Shape) -> bool:
     return all(end <= size for end, size in zip(_ends(cells), shape, strict=True))
 
 
-def slab(shape: Shape, axis: int, positions: Axis) -> Block:
-    """Whole slices of a weight of `shape`, at `positions` along `axis`."""
-    return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
-
-
 def _ends(cells: Cells) -> Shape:
     axes = cells.key() if isinstance(cells, Points) else cells.axes
     return tuple(a.stop if isinstance(a, range) else int(a.max()) + 1 for a in axes)
@@ -81,11 +76,12 @@ def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
     if cut.after.holed:
         raise SliceError(
             f"region {name!r} takes the last entries and more, which needs a weight that is cut "
-            "along that axis only. Add it before the other regions."
+            "along that axis only, and is no overlay. Add it before the other regions, or as two."
         )
     # The entries that were taken over now count as grown, so the base ends where they begin.
     base = (*shape[:axis], run.start, *shape[axis + 1 :])
     kept = {n: c.reframed(base) if isinstance(c, Points) else c for n, c in cut.after.cells.items()}
     longer = (*shape[:axis], run.stop, *shape[axis + 1 :])
-    after = Partition(base, longer, kept | {name: cells}, (Growth(name, axis, len(run)),))
+    growth, taken = (Growth(name, axis, len(run)),), shape[axis] - run.start
+    after = Partition(base, longer, kept | {name: cells}, growth, taken=taken)
     return [cut, Step(after, (name,), axis)]

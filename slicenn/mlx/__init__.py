@@ -15,7 +15,7 @@ with _needs_extra("mlx"):
     from slicenn.mlx._io.files import load_regions, save_regions
     from slicenn.mlx._module.checkpoints import guard_loading as _guard_loading
     from slicenn.mlx._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
-    from slicenn.mlx._surgery.verbs import grow, merge, split
+    from slicenn.mlx._surgery.verbs import choose, disabled, grow, merge, split, unload
     from slicenn.mlx._training.freezing import freeze, leaf, leaves, train_only, unfreeze
     from slicenn.mlx._training.gradients import scale_gradient, stop_gradient
     from slicenn.mlx._training.groups import optimizer
@@ -33,6 +33,8 @@ __all__ = [
     "Snapshot",
     "Summary",
     "at",
+    "choose",
+    "disabled",
     "freeze",
     "grow",
     "leaf",
@@ -51,4 +53,5 @@ __all__ = [
     "summary",
     "train_only",
     "unfreeze",
+    "unload",
 ]

@@ -10,7 +10,15 @@ from slicenn.torch._inspect.snapshot import snapshot
 from slicenn.torch._inspect.summary import plot, summary
 from slicenn.torch._io.files import load_regions, save_regions
 from slicenn.torch._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
-from slicenn.torch._surgery.verbs import grow, merge, set_state_dict_format, split
+from slicenn.torch._surgery.verbs import (
+    choose,
+    disabled,
+    grow,
+    merge,
+    set_state_dict_format,
+    split,
+    unload,
+)
 from slicenn.torch._training.freezing import freeze, leaf, leaves, train_only, unfreeze
 from slicenn.torch._training.gradients import Valve, gate, scale_gradient, stop_gradient
 from slicenn.torch._training.graph import backward, can_backward
@@ -30,6 +38,8 @@ __all__ = [
     "at",
     "backward",
     "can_backward",
+    "choose",
+    "disabled",
     "freeze",
     "gate",
     "grow",
@@ -50,4 +60,5 @@ __all__ = [
     "summary",
     "train_only",
     "unfreeze",
+    "unload",
 ]

@@ -8,12 +8,10 @@ import transformers as tf
 import trl
 from datasets import Dataset
 from safetensors.torch import load_file
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.testing import assert_close
 
 import slicenn.torch as snn
-from slicenn import SliceError, hf
-from tests.distributed.models import BATCH, base, sliced, train, values
+from slicenn import hf
 from tests.distributed.trainers import launched, spread
 from tests.hf.models import WORDS, outputs, tiny_tokenizer
 from tests.hf.test_trl import PAIRS
@@ -91,7 +89,9 @@ def stock_trainer(engine, format, lora, folder):
         model, tokenizer = prepared("new", precision="bf16", lora=lora)
         snn.set_state_dict_format(model, format)
         keywords = {"callbacks": [hf.RegionsCallback(tokenizer)] if lora else []}
-        trainer = trainer_for(model, tokenizer, folder, spread(tf.Trainer, engine), keywords=keywords)
+        trainer = trainer_for(
+            model, tokenizer, folder, spread(tf.Trainer, engine), keywords=keywords
+        )
         trainer.train(resume)
         results.append(trained(model))
     assert_close(*results, rtol=0, atol=0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Block, Indices, Mask, Shape, as_axis, as_indices
+from slicenn._core.cells import Block, Indices, Mask, Shape, as_axis, as_indices, mix
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model.weights import Floats
 from slicenn._core.partition import REST, Partition
@@ -61,7 +61,7 @@ def _measure(saved: Partition, rest: RestRows) -> Iterator[tuple[float, float, f
     across = _signs(np.arange(width))
     for band in range(bands):
         first, end = band * length // bands, (band + 1) * length // bands
-        row, column = divmod(int(_mix(np.array([band + 1]))[0]) % ((end - first) * width), width)
+        row, column = divmod(int(mix(np.array([band + 1]))[0]) % ((end - first) * width), width)
         total = squares = element = 0.0
         for start in range(first, end, step):
             rows = np.arange(start, min(start + step, end))
@@ -116,13 +116,5 @@ def _dense_rows(rest: RestRows, frame: Shape, rows: Indices) -> NDArray[np.float
     return values
 
 
-def _mix(numbers: Indices) -> NDArray[np.uint64]:
-    """The output function of SplitMix64."""
-    x = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
 def _signs(numbers: Indices) -> NDArray[np.float64]:
-    return 1.0 - 2.0 * (_mix(numbers) >> np.uint64(63))
+    return 1.0 - 2.0 * (mix(numbers) >> np.uint64(63))

@@ -40,10 +40,11 @@ class WeightInfo(Generic[T]):
     open_rest: Callable[[], Reader | None]
     roles: tuple[str, ...] = ()
     token_axis: int | None = None
+    overlay: bool = False  # whether its regions must be overlays
 
     @property
     def partition(self) -> Partition:
-        return self.split or Partition.whole(self.shape)
+        return self.split or Partition.whole(self.shape).overlaid(self.overlay)
 
 
 def describe(weight: W) -> WeightInfo[W]:
@@ -53,7 +54,8 @@ def describe(weight: W) -> WeightInfo[W]:
     letters = weight.letters(first) if first.name == "weight" else None
     letters = letters if letters and len(letters) == len(shape) else None
     dtype = dtype_code(dtype_name(weight.dtype))
-    return WeightInfo(weight, weight.paths, shape, dtype, weight.split, letters, weight.rest_reader)
+    facts = (weight.paths, shape, dtype, weight.split, letters, weight.rest_reader)
+    return WeightInfo(weight, *facts, overlay=weight.needs_overlay)
 
 
 class Fill(NamedTuple):
@@ -104,6 +106,7 @@ def record_of(info: WeightInfo[Any], saved: Mapping[str, bool]) -> Record:
         mark,
         info.roles,
         info.token_axis,
+        bool(split and split.overlay),
     )
 
 
@@ -114,11 +117,18 @@ def plan_load(
     check_base: bool = True,
 ) -> list[Load]:
     """Check the file against the model, and say what to do to each weight that it names."""
+    return [plan_weight(manifest, *pair, check_base) for pair in paired(manifest, model, paths)]
+
+
+def paired(
+    manifest: Manifest, model: Sequence[WeightInfo[Any]], paths: Paths
+) -> list[tuple[Record, WeightInfo[Any]]]:
+    """Each record, with each weight that it loads into."""
     _check_paths(manifest, paths)
     index = path_index(model)
     pairs = [(r, info) for r in manifest.weights for info in by_path(r, index, paths)]
     check_distinct(pairs)
-    return [plan_weight(manifest, record, info, check_base) for record, info in pairs]
+    return pairs
 
 
 def plan_statistics(
@@ -168,19 +178,25 @@ def plan_weight(
 ) -> Load:
     """The load of one weight whose regions keep the places that they had."""
     with about(info.paths[0]):
-        order = order_for(record, info)
-        base, own = permuted(record.base, order), info.split.base if info.split else info.shape
-        ends = list(base)
-        for _, axis, added in record.growth:
-            ends[order.index(axis)] += added
-        # A model may already have some of the grown entries, or growth of its own.
-        if any(b > s or o > e for b, s, o, e in zip(base, info.shape, own, ends, strict=True)):
-            raise _wrong_shape(base, info.shape)
+        order = fitting_order(record, info)
         if not record.regions and info.split is None:
             fill = Fill(REST, record.key(REST), record.saved[REST], order)
             return Load(info, [], [fill], {})
-        placed = {name: in_place(record, name, order) for name in _needed(record, info, order)}
+        placed = {name: in_place(record, name, order) for name in needed(record, info, order)}
         return plan_placed(manifest, record, info, placed, check_base)
+
+
+def fitting_order(record: Record, info: WeightInfo[Any]) -> Order:
+    """As `order_for`, where the model's shape must be that of the file's base, or grown from it."""
+    order = order_for(record, info)
+    base, own = permuted(record.base, order), info.split.base if info.split else info.shape
+    ends = list(base)
+    for _, axis, added in record.growth:
+        ends[order.index(axis)] += added
+    # A model may already have some of the grown entries, or growth of its own.
+    if any(b > s or o > e for b, s, o, e in zip(base, info.shape, own, ends, strict=True)):
+        raise _wrong_shape(base, info.shape)
+    return order
 
 
 def order_for(record: Record, info: WeightInfo[Any]) -> Order:
@@ -214,24 +230,18 @@ def plan_placed(
     """
     order = order_for(record, info)
     saved = _saved_base(manifest, record)
-    steps = steps_to(info.partition, {name: p.cells for name, p in placed.items()})
-    if check_base and record.fingerprint:
-        rest = _rest(info, tuple(np.argsort(order).tolist()))
-        if rest and not fingerprint.matches(record.fingerprint, saved, rest):
-            raise SliceError(
-                "its values outside the saved regions differ from those of the base that the file "
-                "was trained on. Load onto that base, or pass check_base=False."
-            )
-    fills, dtypes = [], {}
+    start = info.partition.overlaid(record.overlay)
+    steps = steps_to(start, {name: p.cells for name, p in placed.items()})
+    if check_base:
+        check_same_base(manifest, record, info)
+    fills, dtypes = [], dict[str, str]()
     for name, (source, cells, pick) in placed.items():
         if source is None:
             fills.append(Fill(name, None, True))
         elif source in record.saved:
             axes = order if isinstance(cells, Block) else (0,)
             fills.append(Fill(name, record.key(source), record.saved[source], axes, pick))
-            dtype = manifest.tensors[record.key(source)].dtype
-            if dtype != record.dtype and _bits(dtype) > _bits(info.dtype):
-                dtypes[name] = dtype
+            dtypes |= wide_dtype(manifest, record, source, info, name)
     if REST in record.saved:
         after = steps[-1].after if steps else info.partition
         pick, into = _rest_keys(permuted_partition(saved, order), after, info.token_axis, taken)
@@ -239,7 +249,27 @@ def plan_placed(
     return Load(info, steps, fills, dtypes)
 
 
-def _needed(record: Record, info: WeightInfo[Any], order: Order) -> list[str]:
+def wide_dtype(
+    manifest: Manifest, record: Record, source: str, info: WeightInfo[Any], name: str
+) -> dict[str, str]:
+    """`name` with the dtype of the saved region `source`, if that is wider than both weights."""
+    dtype = manifest.tensors[record.key(source)].dtype
+    return {name: dtype} if dtype != record.dtype and _bits(dtype) > _bits(info.dtype) else {}
+
+
+def check_same_base(manifest: Manifest, record: Record, info: WeightInfo[Any]) -> None:
+    if record.fingerprint:
+        rest = _rest(info, tuple(np.argsort(order_for(record, info)).tolist()))
+        if rest and not fingerprint.matches(
+            record.fingerprint, _saved_base(manifest, record), rest
+        ):
+            raise SliceError(
+                "its values outside the saved regions differ from those of the base that the file "
+                "was trained on. Load onto that base, or pass check_base=False."
+            )
+
+
+def needed(record: Record, info: WeightInfo[Any], order: Order) -> list[str]:
     """The regions to make. Growth that the file has no values for is left out if it came last."""
     grown = [growth.name for growth in record.growth]
     while grown and grown[-1] not in record.saved:
@@ -259,7 +289,7 @@ def _saved_base(manifest: Manifest, record: Record) -> Partition:
     grown = {growth.name for growth in record.growth}
     carved = {name: Resolved(c) for name, c in record.regions.items() if name not in grown}
     try:
-        saved = Partition.whole(record.base)
+        saved = Partition.whole(record.base).overlaid(record.overlay)
         saved = saved.carved(carved) if carved else saved
     except SliceError as error:
         raise damaged("its regions overlap") from error
@@ -280,8 +310,13 @@ def _rest_keys(
         "the file holds values for elements that this model keeps in other regions. Load the "
         "file first, or merge() those regions."
     )
-    if not (isinstance(source, Block) and isinstance(target, Block)) or saved.holed or after.holed:
+    if not (isinstance(source, Block) and isinstance(target, Block)):
         raise refusal
+    if saved.holed or after.holed:  # one may be an overlay of the same regions, and the other not
+        same = all(saved.cells.get(name) == after.cells[name] for name in after.carved_names)
+        if not same or saved.carved_names != after.carved_names or saved.base != after.base:
+            raise refusal
+        return target.key() if saved.holed else (), source.key() if after.holed else ()
     picks: list[Indices] = []
     places: list[Indices] = []
     for axis, (theirs, ours) in enumerate(zip(source.axes, target.axes, strict=True)):

@@ -27,7 +27,7 @@ from slicenn._core.selector import address
 from slicenn._core.steps import slab
 
 IN_FOLDER = "regions.safetensors"
-VERSION = 1
+VERSION = 2  # the latest that can be read
 ROLES = ("embedding", "head", "bias")
 TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
@@ -50,6 +50,7 @@ class Record:
     fingerprint: Fingerprint | None = None  # of a `rest` that is left out
     roles: tuple[str, ...] = ()  # of ROLES; a tied table has two
     token_axis: int | None = None  # the axis that token ids index
+    overlay: bool = False
 
     def key(self, name: str) -> str:
         """The key of a leaf's tensor."""
@@ -95,11 +96,16 @@ def located(file: File) -> File:
     return path / IN_FOLDER
 
 
+def version_of(manifest: Manifest) -> int:
+    """The earliest version that can say all of it, so that older releases open what they can."""
+    return 2 if any(record.overlay for record in manifest.weights) else 1
+
+
 def write(file: File, manifest: Manifest, save: Save) -> None:
     """Have `save` write the file, atomically."""
     indices: dict[str, NDArray[Any]] = {}
     body: dict[str, Any] = {
-        "version": VERSION,
+        "version": version_of(manifest),
         "weights": [_encode(record, indices) for record in manifest.weights],
         "statistics": manifest.statistics,
     }
@@ -185,6 +191,7 @@ def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
         "fingerprint": record.fingerprint,
         "roles": record.roles or None,
         "token_axis": record.token_axis,
+        "overlay": record.overlay or None,
     }
     return {
         "paths": record.paths,
@@ -274,6 +281,7 @@ class _Decoder:
                 _field(entry, "fingerprint", list, optional=True),
                 _items(entry, "roles", str, optional=True),
                 _field(entry, "token_axis", int, optional=True),
+                bool(_field(entry, "overlay", bool, optional=True)),
             )
             _check_notes(record)
             self.check_leaves(record)

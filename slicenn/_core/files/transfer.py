@@ -19,6 +19,7 @@ from slicenn._core.files.loading import (
     record_of,
 )
 from slicenn._core.files.manifest import File, Manifest, Record, Token
+from slicenn._core.model import refusals
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.surgery import check_resizable
@@ -43,8 +44,8 @@ class Store(Editor[W], Protocol[W]):
 
     def read(self, file: File, contents: Manifest) -> Mapping[str, Values]: ...
 
-    def check_fillable(self, weight: W, names: Sequence[str]) -> None:
-        """Whether these leaves can take values."""
+    def check_fillable(self, weight: W) -> None:
+        """Whether its leaves can take values."""
 
     def fill(self, leaf: Leaf[W], fill: Fill, values: Values) -> None:
         """Do what `fill` says, with `values` as its tensor or mean."""
@@ -58,7 +59,7 @@ def differing(index: ModelIndex[W]) -> list[Leaf[W]]:
     return [
         leaf
         for leaf in index.leaves()
-        if leaf.name != REST or index.trains(leaf) or (leaf.region and leaf.weight.rest_changed())
+        if leaf.name != REST or index.trains(leaf) or leaf.weight.rest_changed()
     ]
 
 
@@ -83,6 +84,9 @@ def save(
 ) -> None:
     """Write `chosen`, with the running statistics of their modules, or of `everything`."""
     manifest.as_path(file)
+    store.index.check_enabled()
+    for leaf in (leaf for leaf in chosen if leaf.name == REST and leaf.weight.packed):
+        raise refusals.packed_rest_in_file(leaf.address)
     values = {leaf: store.exported(leaf) for leaf in chosen}
     flags: dict[W, dict[str, bool]] = {}
     for leaf in chosen:
@@ -106,6 +110,7 @@ def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) ->
     found = manifest.read(file)
     loads = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
     load(store, file, found, loads, paths)
+    store.follow_sizes({each.info.weight: each.info.shape for each in loads})
 
 
 def load(
@@ -129,23 +134,16 @@ def check_loads(store: Store[W], loads: Sequence[Load]) -> None:
         weight = load.info.weight
         is_bias = any(place.name == "bias" and weight.letters(place) for place in weight.places)
         with about(weight.path):
-            store.check_fillable(weight, [fill.name for fill in load.fills])
+            store.check_fillable(weight)
+            if weight.packed and any(fill.name == REST for fill in load.fills):
+                raise refusals.values_for_packed()
             for step in load.steps:
                 store.check_partition(weight, step.after)
                 if step.axis is not None and not is_bias:
                     check_resizable(store, weight, step.axis)
     shapes = {load.info.weight: load.steps[-1].after.shape for load in loads if load.steps}
-
-    def added(weight: W, axis: int) -> int:
-        return shapes[weight][axis] - weight.shape[axis] if weight in shapes else 0
-
-    for weight in store.index.weights:
-        for place, bias in store.index.biases(weight):
-            if added(weight, weight.out_axis(place) or 0) != added(bias, 0):
-                raise SliceError(
-                    f"{bias.path}: it grew with its weight, and the file holds only one of the "
-                    "two. Save with a selector that covers both, such as the region's name."
-                )
+    fault = "the file holds only one of the two. Save with a selector that covers both"
+    store.index.check_biases_follow(shapes, fault)
 
 
 def run_loads(store: Store[W], loads: Sequence[Load], tensors: Mapping[str, Values]) -> None:
@@ -161,6 +159,10 @@ def run_loads(store: Store[W], loads: Sequence[Load], tensors: Mapping[str, Valu
             leaf = leaf_of(weight, fill.name)
             store.fill(leaf, fill, mean if fill.key is None else tensors[fill.key])
             flags[leaf] = fill.trainable
+            if fill.name == REST:
+                weight.note_changed()
+        for step in (step for step in load.steps if step.axis is not None):
+            store.remember(Leaf(weight, step.names[0]))
     store.set_trainable([x for x in flags if flags[x]], [x for x in flags if not flags[x]])
 
 
@@ -170,7 +172,7 @@ def _take_step(editor: Editor[W], weight: W, step: Step, codes: Mapping[str, str
         dtype = None if code is None else editor.dtypes[code]
         if axis is None:
             regions = {name: Resolved(after.cells[name]) for name in run}
-            editor.carve(weight, weight.partition.carved(regions), dtype)
+            editor.carve(weight, weight.partition.overlaid(after.overlay).carved(regions), dtype)
         else:
             stored = weight.dtype if dtype is None else dtype
             zeros = editor.new_values(weight, after.cells[names[0]].shape, stored)

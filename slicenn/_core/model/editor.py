@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from slicenn._core.cells import Shape
 from slicenn._core.model.index import ModelIndex
@@ -14,6 +16,8 @@ from slicenn._core.partition import Partition
 
 class Editor(Protocol[W]):
     """The checks raise `SliceError` and change nothing. Once they have passed, nothing raises."""
+
+    requantize: bool | None  # what `join` makes of a quantized weight
 
     @property
     def index(self) -> ModelIndex[W]: ...
@@ -37,6 +41,14 @@ class Editor(Protocol[W]):
     def is_container(self, module: Module) -> bool:
         """Whether the framework gives this module no sizes that its parameters must match."""
 
+    def values(self, weight: W) -> Values:
+        """The whole weight as floats, to be read and not written."""
+
+    def to_numpy(self, values: Values) -> NDArray[Any]:
+        """With no loss of bits."""
+
+    def from_numpy(self, values: NDArray[Any]) -> Values: ...
+
     def mean(self, weight: W, axis: int) -> Values:
         """The weight's mean along `axis`, with that axis kept, in fp32 at the least."""
 
@@ -51,6 +63,21 @@ class Editor(Protocol[W]):
 
     def join(self, weight: W) -> None:
         """Replace the leaves by one ordinary parameter."""
+
+    def check_unpackable(self, weight: W, merging: Sequence[W]) -> None:
+        """Whether a quantized weight's layer can become what `requantize` asks for."""
+
+    def dissolve(self, weight: W, after: Partition, restore: bool) -> None:
+        """Return the regions that `after` lacks to `rest`, with their first values if `restore`."""
+
+    def remember(self, leaf: Leaf[W]) -> None:
+        """Take a grown region's values as its first ones, but for what it took from the base."""
+
+    def forget(self, weight: W) -> None:
+        """Drop its first values."""
+
+    def follow_sizes(self, before: Mapping[W, Shape]) -> None:
+        """These weights had those shapes. Bring along the configs that record them."""
 
     def release(self, module: Module) -> None:
         """Give a module that has no split weight left its original class back."""

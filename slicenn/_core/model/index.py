@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Generic
 
+from slicenn._core.cells import Shape
 from slicenn._core.errors import SliceError, suggest
+from slicenn._core.model import refusals
 from slicenn._core.model.weights import Leaf, Module, Place, W, leaves_of
 from slicenn._core.selector import Entry, Selectors, join, matches, select
 
@@ -29,6 +31,14 @@ class ModelIndex(ABC, Generic[W]):
     def why_no_parameter(self, path: str) -> str | None:
         """The cause and remedy, if the model has a tensor at `path` that is no parameter."""
 
+    def is_adapter(self, weight: W) -> bool:
+        """Whether it belongs to a LoRA or the like, and so is no part of the base model."""
+        return weight.path.rpartition(".")[2] in ("lora_a", "lora_b")
+
+    def check_enabled(self) -> None:
+        for weight in (w for w in self.weights if w.layout is not None and w.layout.off):
+            raise refusals.inside_disabled(weight.path)
+
     def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
         """The selected leaves and unsplit parameters, each once. Without selectors, all."""
         found = [leaf for weight in self.weights for leaf in leaves_of(weight)]
@@ -41,6 +51,20 @@ class ModelIndex(ABC, Generic[W]):
         """The bias of each layer that owns `weight`, with that owner."""
         layers = (p for p in weight.places if p.name == "weight" and weight.letters(p))
         return [(p, bias) for p in layers if (bias := self.at(p.module, "bias")) is not None]
+
+    def check_biases_follow(self, shapes: Mapping[W, Shape], fault: str) -> None:
+        """If weights take these shapes, each bias must change as its layer's outputs do."""
+
+        def added(weight: W, axis: int) -> int:
+            return shapes[weight][axis] - weight.shape[axis] if weight in shapes else 0
+
+        for weight in self.weights:
+            for place, bias in self.biases(weight):
+                if added(weight, weight.out_axis(place) or 0) != added(bias, 0):
+                    raise SliceError(
+                        f"{bias.path}: it grew with its weight, and {fault}, such as the region's "
+                        "name."
+                    )
 
     def named(self, path: str) -> dict[W, bool]:
         """The weights that `path` names, each with whether it named the weight's layer."""

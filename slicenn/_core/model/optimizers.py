@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model.weights import Leaf, Values, W, leaf_of
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
+
+JOINT = "joint"  # stands in a seat's state for what an optimizer keeps of all leaves together
 
 
 class Seat(NamedTuple):
@@ -35,6 +37,10 @@ class OptimizerSync(ABC, Generic[W]):
     @abstractmethod
     def seats(self, leaf: Leaf[W]) -> list[Seat]: ...
 
+    @abstractmethod
+    def has_vacancy(self, leaf: Leaf[W]) -> bool:
+        """Whether a merged region had this address, so that its successor takes its group."""
+
     def check_divisible(self, leaf: Leaf[W]) -> None:
         for optimizer, _, state in self.seats(leaf):
             if not all(is_shared(v) or is_per_element(v, leaf.array) for v in state.values()):
@@ -42,6 +48,11 @@ class OptimizerSync(ABC, Generic[W]):
                     f"{type(optimizer).__name__}'s state is not kept element by element, so it "
                     f"cannot be divided or joined. {_WITHOUT}"
                 )
+
+    def active(self, leaves: Sequence[Leaf[W]], trains: Callable[[Leaf[W]], bool]) -> list[Leaf[W]]:
+        """The leaves that train or have state, which the others follow in a merge; or the first."""
+        found = [x for x in leaves if trains(x) or any(seat.state for seat in self.seats(x))]
+        return found or list(leaves[:1])
 
     def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
         seats = list(map(self.seats, leaves))
@@ -60,7 +71,8 @@ class OptimizerSync(ABC, Generic[W]):
         """The leaf whose group a grown region joins."""
         leaves = (leaf_of(weight, name) for name in weight.partition.names)
         for leaf in filter(self.seats, leaves) if self.optimizers else leaves:
-            self.check_divisible(leaf)
+            if any(JOINT in seat.state for seat in self.seats(leaf)):
+                self.check_divisible(leaf)
             return leaf
         raise SliceError(
             "the optimizer does not hold it, so the new region has no group to join. Leave out "

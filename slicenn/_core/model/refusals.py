@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from slicenn._core.cells import Shape
+from slicenn._core.cells import Points, Shape
 from slicenn._core.errors import SliceError
+from slicenn._core.partition import Partition
 
 
 def narrow_dtype(dtype: object, weight_dtype: object, framework: str) -> SliceError:
@@ -42,3 +43,50 @@ def stale_optimizer(path: str) -> str:
 
 def cannot_train(address: str, dtype: object) -> SliceError:
     return SliceError(f"{address}: {dtype} cannot train. Narrow the selector.")
+
+
+def packed_cannot_train(address: str) -> SliceError:
+    return SliceError(
+        f"{address}: it is quantized, and packed values cannot train. Narrow the selector; "
+        "choose() and split() make regions of floats in it."
+    )
+
+
+def inside_disabled(path: str) -> SliceError:
+    return SliceError(
+        f"{path}: its regions are disabled, so they cannot be saved or changed. Do this outside "
+        "the `with disabled(...)` block."
+    )
+
+
+def check_packable(partition: Partition) -> None:
+    """Whether these regions can lie over a quantized weight."""
+    if any(isinstance(cells, Points) for cells in partition.cells.values()):
+        raise SliceError(
+            "on a quantized layer, regions must be whole rows, whole columns or blocks. Choose "
+            "those, or keep this layer as floats."
+        )
+    if any(growth.axis for growth in partition.growth):
+        raise SliceError(
+            "on a quantized layer, new entries must be whole rows. Keep this layer as floats."
+        )
+
+
+def still_split(name: str) -> SliceError:
+    return SliceError(
+        f"its layer would change class while {name!r} is still split. Give the layer's path."
+    )
+
+
+def packed_rest_in_file(address: str) -> SliceError:
+    return SliceError(
+        f"{address}: it is selected, or has changed since its split, but these files hold no "
+        "packed rows. Select the named regions, or save the whole model."
+    )
+
+
+def values_for_packed() -> SliceError:
+    return SliceError(
+        "the file has values for rows that are packed here. Load it before quantizing, or save "
+        "only the named regions."
+    )

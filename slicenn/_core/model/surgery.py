@@ -1,31 +1,62 @@
-"""`split`, `grow` and `merge`, for any back end. Each checks all, then changes the model."""
+"""`split` and `grow`, for any back end. Each checks all, then changes the model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.index import ModelIndex
-from slicenn._core.model.weights import DType, Leaf, Place, W, Weight, leaves_of
-from slicenn._core.partition import Partition, normal_axis
+from slicenn._core.model.weights import DType, Leaf, Place, Values, W, Weight, leaf_of
+from slicenn._core.partition import REST, Partition, normal_axis
 from slicenn._core.region import RegionLike, Resolved
 
 T = TypeVar("T")
 Regions = Mapping[str, RegionLike]
+# A region, or a function of the weight's values that returns one.
+RegionsOrRules = Mapping[str, RegionLike | Callable[[Values], RegionLike]]
 
 
-def split(editor: Editor[W], path: str, regions: Regions, dtype: DType | None) -> None:
+def split(
+    editor: Editor[W], path: str, regions: RegionsOrRules, dtype: DType | None, overlay: bool
+) -> None:
+    targets = editor.index.targets(path)
+    editor.check_changeable(list(targets))
+    cuts = (
+        Cut(w, as_layer, _applied(editor, w, regions), dtype) for w, as_layer in targets.items()
+    )
+    carve(editor, cuts, overlay)
+
+
+class Cut(NamedTuple):
+    """Regions for one weight. As a layer's, its bias follows."""
+
+    weight: Any
+    as_layer: bool
+    regions: Regions
+    dtype: DType | None
+
+
+def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
+    if not isinstance(regions, Mapping) or not any(map(callable, regions.values())):
+        return regions  # type: ignore[return-value]
+    with about(weight.path):
+        values = editor.values(weight)
+        return {name: rule(values) if callable(rule) else rule for name, rule in regions.items()}
+
+
+def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
+    """Check, then make the regions. The weights are changeable. Returns them and their biases."""
     planned: dict[W, Partition] = {}
+    dtypes: dict[W, DType | None] = {}
 
-    def plan(weight: W, regions: Regions) -> Partition:
+    def plan(weight: W, regions: Regions, dtype: DType | None) -> Partition:
         with about(weight.path):
             editor.check_dtype(weight, dtype)
-            before = weight.partition
+            before, dtypes[weight] = weight.partition.overlaid(overlay), dtype
             planned[weight] = planned.get(weight, before).carved(regions)
             for name in regions if dtype is not None else ():
                 if name in before.cells and weight.array(name).dtype != dtype:
@@ -33,21 +64,27 @@ def split(editor: Editor[W], path: str, regions: Regions, dtype: DType | None) -
             editor.check_partition(weight, planned[weight])
         return planned[weight]
 
-    targets = editor.index.targets(path)
-    editor.check_changeable(list(targets))
-    for weight, as_layer in targets.items():
-        after = plan(weight, regions)
+    biases = []
+    for weight, as_layer, regions, dtype in cuts:
+        after = plan(weight, regions, dtype)
         for place, bias in editor.index.biases(weight) if as_layer else ():
             units = _output_units(weight, place, after, list(regions))
             if units:
-                plan(bias, units)
-    editor.check_changeable([weight for weight in planned if weight not in targets])
-    planned = {w: after for w, after in planned.items() if after.names != w.partition.names}
-    for weight in planned:
+                plan(bias, units, dtype)
+                biases.append(bias)
+    editor.check_changeable(biases)
+    changing = {w: after for w, after in planned.items() if after.names != w.partition.names}
+    for weight in changing:
         with about(weight.path):
-            editor.optimizers.check_divisible(leaves_of(weight)[0])
-    for weight, after in planned.items():
-        editor.carve(weight, after, dtype)
+            editor.optimizers.check_divisible(leaf_of(weight, REST))
+            fresh = [
+                Leaf(weight, n) for n in changing[weight].names if n not in weight.partition.cells
+            ]
+            if weight.packed and not all(map(editor.optimizers.has_vacancy, fresh)):
+                editor.optimizers.source_for_growth(weight)  # its regions train at once
+    for weight, after in changing.items():
+        editor.carve(weight, after, dtypes[weight])
+    return list(planned)
 
 
 def _output_units(weight: Weight, place: Place, after: Partition, names: list[str]) -> Regions:
@@ -65,15 +102,24 @@ def _output_units(weight: Weight, place: Place, after: Partition, names: list[st
     return units
 
 
-def split_layer(edit: Callable[[T], Editor[W]], layer: T, regions: Regions | None) -> T:
-    """Split a drop-in layer. Its bias follows only if every region is whole rows."""
+def split_layer(
+    edit: Callable[[T], Editor[W]], layer: T, regions: RegionsOrRules | None, fresh: bool = True
+) -> T:
+    """Split a drop-in layer. Its bias follows only if every region is whole rows.
+
+    A `fresh` layer has only random values, which are not worth remembering.
+    """
     if regions is None:
         return layer
     editor = edit(layer)
     (weight,) = editor.index.targets("weight")
+    editor.check_changeable([weight])
+    found = _applied(editor, weight, regions)
     with about("weight"):
-        all_rows = len(weight.partition.carved(regions).whole_units(regions, 0)) == len(regions)
-    split(editor, "" if all_rows else "weight", regions, None)
+        all_rows = len(weight.partition.carved(found).whole_units(found, 0)) == len(found)
+    for each in carve(editor, [Cut(weight, all_rows, found, None)], overlay=False):
+        if fresh:
+            editor.forget(each)
     return layer
 
 
@@ -109,9 +155,11 @@ def grow(
             stored = weight.dtype if dtype is None else dtype
             values = editor.new_values(weight, after.cells[name].shape, stored, start)
             planned[weight] = (after, values)
+    shapes = {weight: weight.shape for weight in planned}
     for weight, (after, values) in planned.items():
         editor.append(weight, after, values, dtype)
     editor.set_trainable([Leaf(weight, name) for weight in planned], [])
+    editor.follow_sizes(shapes)
 
 
 def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
@@ -130,19 +178,3 @@ def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
                 "growing a kernel, or a grouped convolution, would change what the old entries "
                 f"compute. {remedy}"
             )
-
-
-def to_merge(index: ModelIndex[W], path: str | None) -> list[W]:
-    return index.weights if path is None else index.beneath(path)
-
-
-def merge(editor: Editor[W], chosen: Sequence[W]) -> None:
-    merging = [weight for weight in chosen if weight.split is not None]
-    editor.check_changeable(merging)
-    for weight in merging:
-        with about(weight.path):
-            editor.optimizers.check_joinable(leaves_of(weight))
-    for weight in merging:
-        editor.join(weight)
-    for place in (place for weight in chosen for place in weight.places):
-        editor.release(place.module)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slicenn._core.cells import Shape
+from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import address, join
 
@@ -41,7 +42,18 @@ class Weight(Protocol):
 
     @property
     def layout(self) -> Any:
-        """The back end's record of a split, which has a `partition`. None if it is not split."""
+        """The back end's record of a split, or None if it is not split.
+
+        It has a `partition`, the `first` values of its regions, and the names that are `off`.
+        """
+
+    @property
+    def packed(self) -> bool:
+        """Whether it is quantized, so that its `rest` cannot train."""
+
+    @property
+    def needs_overlay(self) -> bool:
+        return False
 
     @property
     def shape(self) -> Shape:
@@ -56,8 +68,20 @@ class Weight(Protocol):
     def letters(self, place: Place) -> str | None:
         """The axis letters of that owner's weight, if it is a linear, convolution or embedding."""
 
-    def rest_changed(self) -> bool:
-        """Whether a split weight's `rest` differs from what it was at the split."""
+    def rest_changed(self, quick: bool = False) -> bool:
+        """Whether `rest`, or an unsplit weight, is known to differ from the base model's.
+
+        `quick` trusts an earlier answer while nothing can have trained it.
+        """
+
+    def note_origin(self) -> None:
+        """It may be about to train, so `rest_changed` will need to know what it holds now."""
+
+    def note_changed(self) -> None:
+        """The base lacks the values of `rest`, so a later save needs them."""
+
+    def switch_off(self, names: frozenset[str]) -> None:
+        """Have the layers compute with the first values of just these regions."""
 
     def rest_reader(self) -> Reader | None:
         """None if `rest` is packed, and so cannot be compared with a file's base."""
@@ -77,7 +101,18 @@ class Weight(Protocol):
 
     @property
     def partition(self) -> Partition:
-        return self.split or Partition.whole(self.shape)
+        return self.split or Partition.whole(self.shape).overlaid(self.needs_overlay)
+
+    def first_values(self, name: str) -> Values:
+        """What a region held when it was made."""
+        first = self.layout.first.get(name)
+        if first is None or getattr(first, "is_meta", False):
+            raise SliceError(
+                f"region {name!r} has no first values. None are kept where the regions leave no "
+                "'rest', in a layer built with regions=, on the meta device, or in a pickle from "
+                "slicenn 0.1. Use split() on a stock layer that has its values."
+            )
+        return first
 
     def out_axis(self, place: Place) -> int | None:
         """Where that owner's weight has its outputs or rows; None unless it is a layer."""

@@ -23,6 +23,13 @@ class Part(NamedTuple):
     array: Values
 
 
+class Packed(NamedTuple):
+    """Stands in for a quantized leaf, whose floats are made each time and not kept."""
+
+    unpack: Callable[[], Values]
+    shape: Shape
+
+
 Parts = Sequence[Entry[Part]]
 
 
@@ -148,7 +155,8 @@ class Snapshot:
 
     def _values(self, entry: Entry[Part]) -> NDArray[Any]:
         with about(entry.address):
-            return self._to_numpy(entry.value.array)
+            array = entry.value.array
+            return self._to_numpy(array.unpack() if isinstance(array, Packed) else array)
 
 
 def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Entry[Part]]]:

@@ -14,6 +14,7 @@ from tabulate import tabulate
 from slicenn._core.errors import about, listing
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.weights import Leaf, W, dtype_name
+from slicenn._core.partition import REST
 from slicenn._core.selector import join
 
 _SCREEN = 30  # in a table with more lines than this, repeated layers share theirs
@@ -106,11 +107,14 @@ def summarize(
         split, found = leaf.weight.split, () if rates is None else rates(leaf)
         with about(leaf.address):
             count = math.prod(leaf.weight.shape) if split is None else split.count(leaf.name)
+        packed = leaf.weight.packed and leaf.name == REST
         rows.append(
             Row(
                 address=leaf.address,
                 selection="all" if split is None else split.describe(leaf.name),
-                shape=tuple(leaf.array.shape),
+                shape=leaf.weight.partition.cells[REST].shape
+                if packed
+                else tuple(leaf.array.shape),
                 dtype=dtype_name(leaf.array.dtype),
                 count=count,
                 trainable=index.trains(leaf),

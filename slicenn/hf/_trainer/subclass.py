@@ -58,7 +58,7 @@ def with_regions(cls: type[Trainer]) -> type[Trainer]:
             f"with_regions() takes Trainer or a subclass of it, not {kind}. Write "
             "with_regions(Trainer)(model, args, ...)."
         )
-    return cls if issubclass(cls, _Lower) else _subclass(cls)
+    return cls if issubclass(cls, _Lower) else _subclass(cls)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -73,7 +73,7 @@ class _Lower(Trainer):
     def __init__(self, *args: Any, groups: Options | None = None, **kwargs: Any) -> None:
         if groups is not None:
             check_options(groups)
-        model = kwargs.get("model", next((a for a in args if isinstance(a, nn.Module)), None))
+        model: Any = kwargs.get("model", next((a for a in args if isinstance(a, nn.Module)), None))
         self._slicenn_groups = groups
         self._slicenn_kept = Kept(model) if has_regions(model) else None
         super().__init__(*args, **kwargs)

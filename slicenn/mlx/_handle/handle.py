@@ -49,7 +49,7 @@ class Handle(_Watched):
     """
 
     def __init__(self, owner: nn.Module, name: str) -> None:
-        parts = layouts(owner)[name].read(owner)
+        parts = layouts(owner)[name].values(owner)
         if parts.layout.quantized:
             raise _no_single_array(parts)
         super().__init__(assemble(parts))
@@ -58,6 +58,8 @@ class Handle(_Watched):
 
     def _edit(self, operation: str, *args: object) -> None:
         owner, read = self._owner(), self._parts
+        if read is not None:
+            read.layout.check_enabled()
         super()._edit(operation, *args)
         if owner is None or read is None or self._name not in layouts(owner):
             return

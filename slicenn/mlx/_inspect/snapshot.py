@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
-from numpy.typing import NDArray
 
 from slicenn._core.partition import REST
-from slicenn._core.reports.snapshot import Part, Snapshot
+from slicenn._core.reports.snapshot import Packed, Part, Snapshot
 from slicenn._core.selector import Entry
 from slicenn.mlx._module.weights import Leaf, ModelIndex
-from slicenn.mlx._storage.rest import Rest
+from slicenn.mlx._storage.arrays import to_numpy
 
 
 def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
@@ -39,25 +36,13 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     def read() -> list[Entry[Part]]:
         return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(model).leaves()]
 
-    return Snapshot(read, selectors, lambda values: values, _to_numpy)
-
-
-class _Unpacked(NamedTuple):
-    """A packed `rest`. Its floats are made each time, so that they are not kept."""
-
-    rest: Rest
-    shape: tuple[int, ...]
+    return Snapshot(read, selectors, lambda values: values, to_numpy)
 
 
 def _part(leaf: Leaf) -> Part:
     """Its arrays are new objects, which a write in place to the model's does not reach."""
     weight = leaf.weight
-    if weight.quantized and leaf.name == REST:
+    if weight.packed and leaf.name == REST:
         rest = copy.deepcopy(weight.parts.rest)
-        return Part(weight.split, _Unpacked(rest, weight.partition.cells[REST].shape))
+        return Part(weight.split, Packed(rest.floats, weight.partition.cells[REST].shape))
     return Part(weight.split, mx.array(leaf.array))
-
-
-def _to_numpy(kept: mx.array | _Unpacked) -> NDArray[Any]:
-    values = kept.rest.floats() if isinstance(kept, _Unpacked) else kept
-    return np.asarray(values.astype(mx.float32) if values.dtype == mx.bfloat16 else values)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import mlx.nn as nn
 
-from slicenn._core.files import transfer
+from slicenn._core.files import combining, transfer
 from slicenn._core.files.manifest import File
 from slicenn.mlx._io.store import Store
 
@@ -44,7 +44,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
 def load_regions(
     model: nn.Module,
-    file: File,
+    file: File | Mapping[File, float],
     *,
     paths: Mapping[str, str] | None = None,
     check_base: bool = True,
@@ -67,8 +67,10 @@ def load_regions(
     fit changes nothing. Convolutions saved from torch are transposed to MLX's layout.
 
     Args:
-        model: Changed in place. Its layers may be quantized where the file has only whole rows.
-        file: Written by `save_regions` or `save_tokens`, in MLX or torch.
+        model: Changed in place. Its layers may be quantized where the file has whole rows, whole
+            columns or blocks.
+        file: Written by `save_regions` or `save_tokens`, in MLX or torch. A dict of file to
+            strength makes each element `base + sum(strength * (saved - base))`.
         paths: The file's paths to this model's, as in `{"0": "layers.0"}`. A module's path
             stands for all that is under it.
         check_base: Whether the frozen values must be those that the regions were trained with.
@@ -78,4 +80,4 @@ def load_regions(
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    transfer.load_regions(Store(model), file, paths, check_base)
+    combining.load_regions(Store(model), file, paths, check_base)

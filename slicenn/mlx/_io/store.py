@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -16,7 +16,7 @@ from slicenn._core.files.manifest import File, Manifest
 from slicenn._core.partition import REST
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import as_index, owned
-from slicenn.mlx._storage.layout import amend
+from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.routes import store
 from slicenn.mlx._surgery.editor import Editor
 
@@ -31,11 +31,9 @@ class Store(Editor):
         store(module, (name,), values.astype(module[name].dtype))
 
     def exported(self, leaf: Leaf) -> mx.array:
-        if leaf.weight.quantized and leaf.name == REST:
-            raise SliceError(
-                f"{leaf.address}: it is selected, or has changed since its split, but these files "
-                "hold no packed rows. Select the named regions, or use save_weights()."
-            )
+        partition = leaf.weight.partition
+        if leaf.name == REST and partition.overlay:  # files have zeros in the holes
+            return storage_for(partition).cut(partition, partition, leaf.array)
         return leaf.array
 
     def write(self, file: File, contents: Manifest, tensors: Mapping[str, mx.array]) -> None:
@@ -53,12 +51,8 @@ class Store(Editor):
         mx.eval(tensors)
         return tensors
 
-    def check_fillable(self, weight: Weight, names: Sequence[str]) -> None:
-        if weight.quantized and REST in names:
-            raise SliceError(
-                "the file has values for rows that are packed here. Load it before quantizing, or "
-                "save only the named regions."
-            )
+    def check_fillable(self, weight: Weight) -> None:
+        weight.parts.layout.check_enabled()
 
     def fill(self, leaf: Leaf, fill: Fill, values: mx.array) -> None:
         weight, array = leaf.weight, mx.array(leaf.array)
@@ -69,9 +63,6 @@ class Store(Editor):
         else:
             array = mx.broadcast_to(values, array.shape)
         weight.set(leaf.name, owned(array))
-        if leaf.name == REST and weight.layout is not None:
-            # The base lacks these values, so a later save must hold them too.
-            amend(weight.module, weight.layout, origin=None)
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         """No adapter library for MLX asks."""

@@ -9,12 +9,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
+from slicenn._core.cells import Block, as_indices
 from slicenn._core.partition import Partition
 from slicenn._core.plan import product_plan
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.assemble import Joint, assemble, indices
-from slicenn.mlx._storage.layout import Parts
+from slicenn.mlx._storage.layout import Layout, Parts
 
 _THIN = 128  # rows; transposing the product of a wider block would cost more than it saves
 
@@ -39,7 +41,7 @@ def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
             f"{parts.layout.path}: an input of shape {x.shape} does not fit a weight of shape "
             f"{partition.shape}."
         )
-    out = _rows_over_rest(x, parts) if parts.rest.spans_base else _product(x, parts)
+    out = _over_packed(x, parts) if parts.rest.spans_base else _product(x, parts)
     return out if bias is None else out + bias
 
 
@@ -105,13 +107,43 @@ def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
     return _Plan(terms, joint, ordered[1:], [ordered.index(start) for start in starts])
 
 
-def _rows_over_rest(x: mx.array, parts: Parts) -> mx.array:
-    """The product of `rest`, with the regions' outputs written over it or appended."""
-    out, appended = parts.rest.times(x), []
-    for name, leaf in parts.regions().items():
-        share = x @ leaf.astype(out.dtype).T
-        if name in parts.layout.partition.carved_names:
-            out[..., indices(parts.layout)[name][0]] = share
+class _Patch(NamedTuple):
+    """A region that lies over a packed matrix. None means all outputs, or all inputs."""
+
+    outputs: Span | None
+    inputs: Span | None
+
+
+def _over_packed(x: mx.array, parts: Parts) -> mx.array:
+    """The packed product, without the inputs and outputs that regions hold, and then theirs.
+
+    Only the rows under a block are ever unpacked.
+    """
+    layout, rest, regions = parts.layout, parts.rest, parts.regions()
+    patches, kept = layout.cached(("packed", layout.off), lambda: _patches(layout))
+    out = rest.times(x if kept is None else mx.where(kept, x, 0))
+    for name, (outputs, inputs) in patches.items():
+        block = regions[name].astype(out.dtype)
+        if inputs is None:
+            out[..., outputs] = _times(x, block)
+        elif outputs is None:
+            out = mx.addmm(out, x[..., inputs], block.T)
         else:
-            appended.append(share)
-    return mx.concatenate([out, *appended], -1)
+            change = block - rest.rows(outputs)[:, inputs]
+            out[..., outputs] = out[..., outputs] + x[..., inputs] @ change.T
+    grown = [x @ regions[name].astype(out.dtype).T for name, _, _ in layout.partition.growth]
+    return mx.concatenate([out, *grown], -1) if grown else out
+
+
+def _patches(layout: Layout) -> tuple[dict[str, _Patch], mx.array | None]:
+    """The regions that are on, and which inputs none of them holds whole."""
+    partition, patches = layout.partition, {}
+    kept = np.ones(partition.base[1], bool)
+    for name in (name for name in partition.carved_names if name not in layout.off):
+        cells = partition.cells[name]
+        assert isinstance(cells, Block)
+        cut = cells.cut_axes(partition.base) or (0,)
+        patches[name] = _Patch(*(span(cells.axes[d]) if d in cut else None for d in (0, 1)))
+        if 0 not in cut:
+            kept[as_indices(cells.axes[1])] = False
+    return patches, None if kept.all() else mx.array(kept)

@@ -9,7 +9,7 @@ import mlx.core as mx
 from slicenn._core.partition import REST
 from slicenn._core.plan import lookup_plan
 from slicenn.mlx._kernels.linear import bundle
-from slicenn.mlx._storage.assemble import assemble, joint
+from slicenn.mlx._storage.assemble import assemble, indices, joint
 from slicenn.mlx._storage.layout import Parts
 
 
@@ -25,9 +25,14 @@ def lookup(ids: mx.array, parts: Parts) -> mx.array:
     rows, ids = partition.shape[0], ids.astype(mx.int64)
     ids = mx.where(ids < 0, ids + rows, ids)
     safe = mx.clip(ids, 0, rows - 1)
-    if partition.axis == 0:
+    over_rest = partition.holed or parts.rest.spans_base
+    if partition.cut_axis == 0:
         found = _by_rows(safe, parts, dtype)
-    elif partition.axis == 1:
+    elif partition.cut_axis == 1 and over_rest and not partition.growth:
+        found = parts.rest.rows(safe)
+        for name, leaf in parts.regions().items():
+            found[..., indices(parts.layout)[name][1]] = leaf[safe].astype(dtype)
+    elif partition.axis == 1 and not over_rest:
         found = joint(parts.layout)([leaf[safe].astype(dtype) for leaf in parts.leaves], -1)
     else:
         found = assemble(parts)[safe]

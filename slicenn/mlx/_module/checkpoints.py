@@ -16,7 +16,7 @@ from slicenn._core.model.weights import dtype_name
 from slicenn._core.selector import join
 from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
-from slicenn.mlx._storage.arrays import Arrays, checksum, owned
+from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
 from slicenn.mlx._storage.assemble import stock_arrays
 from slicenn.mlx._storage.layout import amend, layouts
 from slicenn.mlx._storage.routes import flat, store
@@ -49,6 +49,7 @@ def save_weights(stock: Method, model: nn.Module, file: File) -> None:
     arrays = flat(model.parameters())
     for weight in split:
         parts, keys = weight.parts, weight.parts.layout.keys
+        parts.layout.check_enabled()
         saved = stock_arrays(parts, weight.name)
         dtype = saved[weight.name].dtype
         saved |= {keys[name]: leaf for name, leaf in parts.regions().items() if leaf.dtype != dtype}
@@ -74,6 +75,7 @@ def load_weights(
     _check_leaves(given, current)
     dtypes, missing = {}, []
     for weight in split:
+        weight.parts.layout.check_enabled()
         keys = weight.parts.layout.keys.values()
         for place in weight.places:
             if place.path in given:
@@ -154,4 +156,7 @@ def set_dtype(
             store(weight.module, layout.routes[name], exact)
         if computes != parts.dtype:  # a cast is not training
             origin = None if parts.rest_changed() else checksum(weight.parts.leaves[0])
-            amend(weight.module, layout, dtype=dtype_name(computes), origin=origin)
+            first = {name: owned(x.astype(computes)) for name, x in layout.first.items()}
+            tail = {k: x.astype(computes) if can_train(x) else x for k, x in layout.tail.items()}
+            changes = {"origin": origin, "first": first, "tail": tail}
+            amend(weight.module, layout, dtype=dtype_name(computes), **changes)

@@ -60,7 +60,7 @@ class _Frozen(set[str]):
         super().update(layout.keys[REST] for layout in split if not layout.storage.can_train)
         if any("." in key for key in self):
             wrap(update)
-        story = repr((sorted(self), [layout.keys for layout in split]))
+        story = repr((sorted(self), [(layout.keys, sorted(layout.off)) for layout in split]))
         dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(story.encode()) >> 1)))
 
 

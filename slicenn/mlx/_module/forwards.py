@@ -18,7 +18,7 @@ from slicenn.mlx._storage.layout import Parts, layouts
 
 def _parts(layer: Any) -> Parts | None:
     layout = layouts(layer).get("weight")
-    return None if layout is None else layout.read(layer)
+    return None if layout is None else layout.values(layer)
 
 
 class _Linear:

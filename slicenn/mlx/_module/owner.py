@@ -7,9 +7,10 @@ with `Owner` in front. The leaves are its own parameters and it gains no child, 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -23,11 +24,12 @@ from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import QUANTIZED
 from slicenn.mlx._handle.handle import Handle, Outline
+from slicenn.mlx._module import origins
 from slicenn.mlx._module.checkpoints import follow_split_weights
 from slicenn.mlx._module.flags import set_flags, stop_watching
 from slicenn.mlx._module.forwards import forward_class
-from slicenn.mlx._storage.arrays import checksum
-from slicenn.mlx._storage.layout import Layout, amend, layouts
+from slicenn.mlx._storage.arrays import checksum, owned
+from slicenn.mlx._storage.layout import Layout, Parts, Passing, amend, layouts
 from slicenn.mlx._storage.rest import PackedRest
 from slicenn.mlx._storage.routes import Route, dotted, fetch, store
 
@@ -67,6 +69,8 @@ class Owner(nn.Module):
             return self._slicenn_assign(key, value)
         if old is not None and layout is not None:
             raise _would_discard(layout)
+        if ":rest" in key and value is not old and key.partition(":")[0] in layouts(self):
+            layouts(self)[key.partition(":")[0]].passing.verified = False
         # mlx-lm's `save` frees each parameter by putting an empty array in its place.
         if (
             old is not None
@@ -105,7 +109,8 @@ class Owner(nn.Module):
         fits = isinstance(value, mx.array) and value.shape == layout.partition.shape
         if layout.quantized or not fits or not mx.issubdtype(value.dtype, mx.inexact):
             raise _would_discard(layout)
-        parts = layout.read(self)
+        layout.check_enabled()
+        parts, layout.passing.verified = layout.read(self), False
         for region, leaf in parts.divided({name: value}, parts.regions())[0].items():
             store(self, layout.routes[region], mx.contiguous(leaf))
         if layout.dtype != dtype_name(value.dtype):
@@ -118,7 +123,8 @@ class Quantizable(Owner):
     def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
         """A quantized layer in which `rest` is packed and the regions are still floats."""
         split = layouts(self)
-        layer = super().to_quantized(*args, **kwargs)  # type: ignore[misc]
+        with _as_the_base(self):
+            layer = super().to_quantized(*args, **kwargs)  # type: ignore[misc]
         for name, layout in split.items():
             parts = layout.read(self)
             leaves = parts.named()
@@ -133,12 +139,38 @@ class Quantizable(Owner):
                     PackedRest.check(layout.partition)
             if name == "weight":
                 packed = PackedRest(layout.partition, layer, layer["weight"])
+                layout = _packed_layout(parts, packed)
                 layer.update(packed.shortened(layout.partition.base[0]))  # without grown rows
                 leaves[REST] = layer["weight"]
-                origin = None if parts.rest_changed() else checksum(leaves[REST])
-                layout = dataclasses.replace(layout, quantized=True, origin=origin)
             install(layer, layout, leaves, frozen)
         return layer
+
+
+@contextlib.contextmanager
+def _as_the_base(module: nn.Module) -> Iterator[None]:
+    """What is packed under a region must be its first values, if `unload` is to give the base."""
+    layout = layouts(module).get("weight")
+    if layout is None:
+        yield
+        return
+    layout.check_enabled()
+    layout.passing.off = frozenset(layout.first)
+    try:
+        yield
+    finally:
+        layout.passing.off = frozenset()
+
+
+def _packed_layout(parts: Parts, rest: PackedRest) -> Layout:
+    """The layout of a weight whose `rest`, with its grown rows, has just been packed."""
+    layout, partition = parts.layout, parts.layout.partition
+    first, rows = dict(layout.first), partition.base[0]
+    for name in first.keys() & partition.carved_names:
+        first[name] = owned(rest.read(partition.cells[name]))
+    tail = rest.between(rows, rows + partition.taken)
+    origin = None if parts.rest_changed() else checksum(rest.leaf[:rows])
+    changes: dict[str, Any] = {"origin": origin, "first": first, "tail": tail}
+    return dataclasses.replace(layout, quantized=True, passing=Passing(), **changes)
 
 
 def _layout_at(module: nn.Module, key: str) -> Layout | None:
@@ -178,6 +210,7 @@ def install(
         module, layout.route, layout, {layout.routes[n]: leaves[n] for n in layout.routes}
     )
     set_flags(module, gone, [layout.keys[name] for name in frozen])
+    origins.forget(module, dotted(layout.route))
 
 
 def install_plain(module: nn.Module, route: Route, array: mx.array, frozen: bool) -> None:

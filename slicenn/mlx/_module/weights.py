@@ -18,9 +18,11 @@ from slicenn._core.model.weights import Floats, Place, Reader, dtype_name
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import QUANTIZED, Packed
+from slicenn.mlx._module import origins
+from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._module.kinds import axis_letters, is_statistic
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.layout import Layout, Parts, layouts
+from slicenn.mlx._storage.layout import Layout, Parts, amend, layouts, switched_off
 from slicenn.mlx._storage.routes import Route, contents, dotted, fetch, flat, store
 
 
@@ -41,7 +43,7 @@ class Weight(core.Weight):
         return layouts(self.module).get(self.name)
 
     @property
-    def quantized(self) -> bool:
+    def packed(self) -> bool:
         return self.name == "weight" and isinstance(self.module, QUANTIZED)
 
     @property
@@ -50,7 +52,7 @@ class Weight(core.Weight):
         if self.layout is not None:
             return self.layout.read(self.module)
         partition, array, dtype = self.partition, self._whole, dtype_name(self.dtype)
-        layout = Layout(self.path, self.route, partition, dtype, {}, None, self.quantized)
+        layout = Layout(self.path, self.route, partition, dtype, {}, None, self.packed)
         trains = self.name not in frozen_keys(self.module)
         return Parts(layout, [array], (trains,), layout.storage(partition, self.module, array))
 
@@ -60,7 +62,7 @@ class Weight(core.Weight):
 
     @property
     def _unsplit(self) -> mx.array | Packed:
-        return Packed.of(self.module, self._whole) if self.quantized else self._whole
+        return Packed.of(self.module, self._whole) if self.packed else self._whole
 
     @property
     def shape(self) -> Shape:
@@ -85,8 +87,31 @@ class Weight(core.Weight):
     def letters(self, place: Place) -> str | None:
         return axis_letters(self.module)
 
-    def rest_changed(self) -> bool:
-        return self.layout is not None and self.parts.rest_changed()
+    def rest_changed(self, quick: bool = False) -> bool:
+        try:
+            if self.layout is None:
+                return origins.changed(self.module, self.name, self._whole)
+            return self.parts.rest_changed(quick)
+        except ValueError:
+            if quick:  # under `mx.compile`, arrays have no values to compare
+                return False
+            raise
+
+    def note_origin(self) -> None:
+        if self.layout is None and can_train(self._whole):
+            origins.note(self.module, self.name, self._whole)
+
+    def note_changed(self) -> None:
+        if self.layout is None:
+            origins.note_changed(self.module, self.name)
+        else:
+            amend(self.module, self.layout, origin=None)
+
+    def switch_off(self, names: frozenset[str]) -> None:
+        layout = self.parts.layout
+        layout.passing.off = names
+        (switched_off.add if names else switched_off.discard)(layout.passing)
+        set_flags(self.module)
 
     def rest_reader(self) -> Reader | None:
         rest = self.parts.rest.leaf
@@ -96,7 +121,7 @@ class Weight(core.Weight):
             part = part.real + part.imag if part.dtype == mx.complex64 else part
             return np.asarray(part.astype(mx.float32))
 
-        return None if self.quantized else read
+        return None if self.packed else read
 
 
 Leaf = core.Leaf[Weight]

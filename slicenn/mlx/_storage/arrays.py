@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from slicenn._core.cells import Axis, Cells, Indices
 
 Span = slice | mx.array  # positions along one axis
 Arrays = dict[str, mx.array]
+
+_CHUNK = 2**24  # elements at a time. MLX counts an axis in 32 bits, so no view may be too long
 
 
 def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
@@ -48,6 +53,16 @@ def can_train(array: mx.array) -> bool:
     return mx.issubdtype(array.dtype, mx.inexact)
 
 
-def checksum(array: mx.array) -> int:
-    """A checksum of the array's bits."""
-    return zlib.crc32(np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)).data)
+def to_numpy(array: mx.array) -> NDArray[Any]:
+    """With no loss of bits."""
+    return np.asarray(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+
+
+def checksum(array: mx.array, *casts: mx.Dtype) -> int:
+    """A checksum of the array's bits, after any casts. Pickles hold it, so it must never change."""
+    total, rows = 0, array if array.ndim else array[None]
+    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
+    for start in range(0, len(rows), step):
+        part = functools.reduce(mx.array.astype, casts, rows[start : start + step])
+        total = zlib.crc32(np.asarray(mx.contiguous(part).reshape(-1).view(mx.uint8)).data, total)
+    return total

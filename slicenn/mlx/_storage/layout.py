@@ -6,10 +6,12 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._storage.arrays import Arrays, checksum
@@ -17,6 +19,17 @@ from slicenn.mlx._storage.rest import Rest, storage_for
 from slicenn.mlx._storage.routes import Route, dotted, fetch
 
 T = TypeVar("T")
+
+
+@dataclasses.dataclass(eq=False)
+class Passing:
+    """What holds of a split weight for now, and is never copied."""
+
+    off: frozenset[str] = frozenset()  # the regions that are disabled
+    verified: bool = False  # `rest` was found unchanged, and has not been assigned since
+
+
+switched_off: WeakSet[Passing] = WeakSet()  # of the weights inside a `disabled` block
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,9 +49,25 @@ class Layout:
     stored: Mapping[str, str]  # the regions that asked for a dtype of their own
     origin: int | None  # the checksum of `rest` at the split; None once it is known to differ
     quantized: bool
+    first: Arrays = dataclasses.field(default_factory=dict)  # each region's first values
+    # The packed rows that a grown region has taken over, by the module's keys.
+    tail: Arrays = dataclasses.field(default_factory=dict)
+    passing: Passing = dataclasses.field(default_factory=Passing)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        self.check_enabled()
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[:-1]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"first": {}, "tail": {}, "passing": Passing()} | state)
+
+    @property
+    def off(self) -> frozenset[str]:
+        return self.passing.off
+
+    def check_enabled(self) -> None:
+        if self.off:
+            raise refusals.inside_disabled(self.path)
 
     @cached_property
     def routes(self) -> dict[str, Route]:
@@ -68,6 +97,14 @@ class Layout:
             tuple([self.keys[name] not in frozen for name in names]),
             self.storage(self.partition, module, fetch(module, next(iter(self.routes.values())))),
         )
+
+    def values(self, module: nn.Module) -> Parts:
+        """What the layer computes with: its leaves, or the first values of those that are off."""
+        parts = self.read(module)
+        for number, name in enumerate(self.partition.names if self.off else ()):
+            if name in self.off:
+                parts.leaves[number] = self.first[name].astype(parts.leaves[number].dtype)
+        return parts
 
     def leaf_dtype(self, name: str, weight_dtype: mx.Dtype) -> mx.Dtype:
         if name not in self.stored:
@@ -117,11 +154,14 @@ class Parts(NamedTuple):
             arrays[name] = arrays[name].astype(self.layout.leaf_dtype(name, dtype))
         return arrays, dtype
 
-    def rest_changed(self) -> bool:
+    def rest_changed(self, quick: bool = False) -> bool:
         """Whether `rest` differs from what it was at the split."""
-        if REST not in self.layout.partition.names:
+        layout = self.layout
+        if REST not in layout.partition.names or (quick and layout.passing.verified):
             return False
-        return self.layout.origin is None or checksum(self.leaves[0]) != self.layout.origin
+        changed = layout.origin is None or checksum(self.leaves[0]) != layout.origin
+        layout.passing.verified = not (changed or self.trainable[0])
+        return changed
 
 
 def layouts(module: nn.Module) -> dict[str, Layout]:
@@ -131,5 +171,6 @@ def layouts(module: nn.Module) -> dict[str, Layout]:
 
 def amend(module: nn.Module, layout: Layout, **changes: Any) -> None:
     """Change what a layout records, but not its geometry."""
+    layout.passing.verified = False
     amended = {dotted(layout.route): dataclasses.replace(layout, **changes)}
     vars(module)["_slicenn_layouts"] = layouts(module) | amended

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
-from slicenn._core.cells import Cells, Shape
-from slicenn._core.errors import SliceError
+from slicenn._core.cells import Block, Cells, Shape, as_axis, as_indices
+from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.quantized import Packed
-from slicenn.mlx._storage.arrays import Arrays, Span, index, owned, refine
+from slicenn.mlx._storage.arrays import Arrays, Span, index, owned, refine, span
 
 
 class Rest(ABC):
@@ -56,8 +57,16 @@ class Rest(ABC):
         """The leaf once more regions have been cut out."""
         return owned(storage_for(after).cut(self.partition, after, self.leaf))
 
+    def share(self, values: mx.array) -> mx.array:
+        """The leaf for other values at the cells of `rest`."""
+        return self.cut(self.partition, self.partition, values)
+
     def shortened(self, rows: int) -> Arrays:
         """The module's arrays that must change if a region has taken over the last rows."""
+        return {}
+
+    def between(self, start: int, stop: int) -> Arrays:
+        """Those rows of the module's arrays, if first values would not give them back."""
         return {}
 
     def stock_shapes(self, name: str) -> dict[str, Shape]:
@@ -77,7 +86,7 @@ class Rest(ABC):
         (whole,), partition = stock.values(), self.partition
         leaves = {name: whole[index(cells)] for name, cells in partition.cells.items()}
         if REST in leaves:
-            leaves[REST] = self.cut(partition, partition, leaves[REST])
+            leaves[REST] = self.share(leaves[REST])
         wide = {name: refine(leaves[name], leaf) for name, leaf in exact.items() if name != REST}
         return leaves | wide, whole.dtype
 
@@ -105,8 +114,22 @@ class HoledRest(Rest):
         return base
 
 
+class OverlayRest(HoledRest):
+    """The leaf is the array that the weight was, so its holes hold the regions' first values."""
+
+    def carved(self, after: Partition) -> mx.array:
+        return self.leaf
+
+    def share(self, values: mx.array) -> mx.array:
+        """The holes stay as they are, so that the checksum tells only of other elements."""
+        values = mx.array(values)
+        for hole in (index(self.partition.cells[name]) for name in self.partition.holes):
+            values[hole] = self.leaf[hole]
+        return values
+
+
 class PackedRest(Rest):
-    """The leaf is a quantized layer's whole packed matrix. The regions' rows take precedence."""
+    """The leaf is a quantized layer's whole packed matrix. The regions take precedence."""
 
     can_train, spans_base = False, True
 
@@ -120,11 +143,7 @@ class PackedRest(Rest):
 
     @staticmethod
     def check(partition: Partition) -> None:
-        if partition.axis != 0:
-            raise SliceError(
-                "on a quantized layer, regions must be whole rows. Choose rows, or keep this layer "
-                "as floats."
-            )
+        refusals.check_packable(partition)
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -134,7 +153,8 @@ class PackedRest(Rest):
         return self.read(self.partition.cells[REST])
 
     def read(self, cells: Cells) -> mx.array:
-        return self.packed.rows(index(cells)[0])
+        assert isinstance(cells, Block)
+        return self.packed.rows(span(cells.axes[0]))[:, span(cells.axes[1])]
 
     def times(self, x: mx.array) -> mx.array:
         return self.packed.times(x)
@@ -146,37 +166,68 @@ class PackedRest(Rest):
         return self.leaf
 
     def shortened(self, rows: int) -> Arrays:
-        arrays = self.packed.arrays if self.packed.shape[0] > rows else {}
-        return {key: owned(array[:rows]) for key, array in arrays.items()}
+        return self.between(0, rows) if self.packed.shape[0] > rows else {}
+
+    def between(self, start: int, stop: int) -> Arrays:
+        arrays = self.packed.arrays if stop > start else {}
+        return {key: owned(array[start:stop]) for key, array in arrays.items()}
 
     def stock_shapes(self, name: str) -> dict[str, Shape]:
         rows = self.partition.shape[0]
         return {key: (rows, array.shape[1]) for key, array in self.packed.arrays.items()}
 
     def to_stock(self, name: str, regions: Arrays, whole: Callable[[], mx.array]) -> Arrays:
+        return self._repacked(regions)
+
+    def _repacked(self, regions: Arrays) -> Arrays:
         """Only rows that are new or changed are packed again."""
-        arrays = {key: mx.array(array) for key, array in self.packed.arrays.items()}
-        for region, leaf in regions.items():
-            fresh = self.packed.pack(leaf)
-            if region in self.partition.carved_names:
-                rows = index(self.partition.cells[region])[0]
-                same = (self.packed.rows(rows) == leaf).all(axis=1, keepdims=True)
-                for key, array in arrays.items():
-                    array[rows] = mx.where(same, array[rows], fresh[key])
-            else:
-                arrays = {key: mx.concatenate([array, fresh[key]]) for key, array in arrays.items()}
+        arrays, partition = dict(self.packed.arrays), self.partition
+        blocks = {name: _block(partition, name) for name in partition.carved_names}
+        if blocks:
+            touched = np.unique(np.concatenate([as_indices(b.axes[0]) for b in blocks.values()]))
+            rows = mx.array(touched)
+            old = self.packed.rows(rows).astype(mx.float32)
+            new = mx.array(old)
+            for name, block in blocks.items():
+                local = as_axis(np.searchsorted(touched, as_indices(block.axes[0])))
+                new[index(Block((local, block.axes[1])))] = regions[name]
+            same = (old == new).all(axis=1, keepdims=True)
+            for key, fresh in self.packed.pack(new).items():
+                arrays[key] = mx.array(arrays[key])
+                arrays[key][rows] = mx.where(same, arrays[key][rows], fresh)
+        for growth in partition.growth:
+            grown = self.packed.pack(regions[growth.name])
+            arrays = {key: mx.concatenate([array, grown[key]]) for key, array in arrays.items()}
         return arrays
 
     def from_stock(self, stock: Arrays, exact: Arrays) -> tuple[Arrays, mx.Dtype]:
+        """Packing moves a region's neighbours too, so a checkpoint of this base leaves it alone."""
         loaded, leaves = Packed(stock, self.packed.options), {}
-        for name in (name for name in self.partition.names if name != REST):
-            rows = loaded.rows(index(self.partition.cells[name])[0])
-            wide = exact.get(name, rows)
-            repacked = Packed(loaded.pack(wide), loaded.options).rows(slice(None))
-            leaves[name] = mx.where((repacked == rows).all(axis=1, keepdims=True), wide, rows)
+        names = [name for name in self.partition.names if name != REST]
+        if exact.keys() >= set(names) and loaded.dtype == self.dtype:
+            own = self._repacked(exact)
+            if all(mx.array_equal(own[key], array) for key, array in stock.items()):
+                kept = {f".{key}": array for key, array in self.packed.arrays.items()}
+                return {n: exact[n] for n in names} | {REST: kept.pop(".weight")} | kept, self.dtype
+        for name in names:
+            rows, columns = map(span, _block(self.partition, name).axes)
+            whole = loaded.rows(rows)
+            leaves[name] = whole[:, columns]
+            if name in exact and exact[name].shape == whole.shape:
+                repacked = Packed(loaded.pack(exact[name]), loaded.options).rows(slice(None))
+                same = (repacked == whole).all(axis=1, keepdims=True)
+                leaves[name] = mx.where(same, exact[name], whole)
         base = {f".{key}": array[: self.partition.base[0]] for key, array in stock.items()}
         return leaves | {REST: base.pop(".weight")} | base, loaded.dtype
 
 
+def _block(partition: Partition, name: str) -> Block:
+    cells = partition.cells[name]
+    assert isinstance(cells, Block)
+    return cells
+
+
 def storage_for(partition: Partition, quantized: bool = False) -> type[Rest]:
-    return PackedRest if quantized else HoledRest if partition.holed else BlockRest
+    if quantized or not partition.holed:
+        return PackedRest if quantized else BlockRest
+    return OverlayRest if partition.overlay else HoledRest

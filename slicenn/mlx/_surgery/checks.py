@@ -8,14 +8,16 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.model import refusals
+from slicenn._core.model import classes, refusals
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module.weights import ModelIndex, Weight
 from slicenn.mlx._storage.arrays import can_train
+from slicenn.mlx._storage.layout import layouts
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
+    index.check_enabled()
     holders: dict[int, list[Weight]] = {}
     for weight in index.weights if changing else ():
         holders.setdefault(id(_first(weight)), []).append(weight)
@@ -45,7 +47,7 @@ def _check_storage(weight: Weight) -> None:
             f"it is part of how a {type(module).__name__} is quantized. Regions need a layer of "
             "floats, or the weight of a QuantizedLinear or QuantizedEmbedding."
         )
-    if not weight.quantized and not can_train(array):
+    if not weight.packed and not can_train(array):
         raise SliceError(
             f"it is an array of {array.dtype}, not an ordinary floating-point parameter. Change "
             "it before it is quantized, or leave it out of that."
@@ -61,3 +63,15 @@ def check_dtype(dtype: mx.Dtype | None, weight_dtype: mx.Dtype) -> None:
         and dtype.size > weight_dtype.size
     ):
         raise refusals.narrow_dtype(dtype, weight_dtype, "MLX")
+
+
+def check_unpackable(weight: Weight, merging: Sequence[Weight]) -> None:
+    """Whether its layer can become a stock layer of floats."""
+    module = weight.module
+    if left := set(layouts(module)) - {other.name for other in merging if other.module is module}:
+        raise refusals.still_split(left.pop())
+    if classes.plain_class(type(module)) not in QUANTIZED:
+        raise SliceError(
+            f"a {type(module).__name__} has no stock layer of floats to become. Pass "
+            "requantize=True, or leave it split."
+        )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from numpy.typing import NDArray
 
 from slicenn._core.cells import Shape
 from slicenn._core.model import classes, refusals
@@ -16,10 +17,12 @@ from slicenn._core.partition import Partition
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
 from slicenn.mlx._module import owner
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, modules
+from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.assemble import assemble
+from slicenn.mlx._storage.layout import switched_off
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.routes import dotted
-from slicenn.mlx._surgery import checks, rebuild
+from slicenn.mlx._surgery import checks, rebuild, sizes, undo
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._training.freezing import set_trainable
 
@@ -39,6 +42,7 @@ class Editor:
     ) -> None:
         self.index = _nearby(model, path) or ModelIndex(model)
         self.optimizers = OptimizerSync(optimizer)
+        self._unpacked: list[nn.Module] = []  # layers that are to become stock ones of floats
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
         checks.check_changeable(self.index, weights)
@@ -47,10 +51,25 @@ class Editor:
         checks.check_dtype(dtype, weight.dtype)
 
     def check_partition(self, weight: Weight, after: Partition) -> None:
-        storage_for(after, weight.quantized).check(after)
+        storage_for(after, weight.packed).check(after)
 
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "mlx.nn") in (nn.Module, nn.Sequential)
+
+    def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
+        if not self.requantize:
+            checks.check_unpackable(weight, merging)
+
+    def values(self, weight: Weight) -> mx.array:
+        return mx.array(
+            weight.parts.floats()[0] if weight.layout is None else assemble(weight.parts)
+        )
+
+    def to_numpy(self, values: mx.array) -> NDArray[Any]:
+        return to_numpy(mx.array(values))
+
+    def from_numpy(self, values: NDArray[Any]) -> mx.array:
+        return mx.array(values)
 
     def mean(self, weight: Weight, axis: int) -> mx.array:
         """Outputs always lie along axis 0."""
@@ -86,10 +105,26 @@ class Editor:
         rebuild.append(weight, after, values, dtype, self.optimizers)
 
     def join(self, weight: Weight) -> None:
-        rebuild.join(weight, self.requantize, self.optimizers)
+        if weight.packed and not self.requantize:
+            self._unpacked.append(weight.module)
+        undo.join(weight, self.requantize, self.optimizers)
+
+    def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
+        undo.dissolve(weight, after, restore, self.optimizers)
+
+    def remember(self, leaf: Leaf) -> None:
+        rebuild.remember(leaf.weight, leaf.name)
+
+    def forget(self, weight: Weight) -> None:
+        weight.parts.layout.first.clear()
+
+    def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
+        sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
         owner.release(module)
+        while self._unpacked:
+            undo.dequantized(self._unpacked.pop())
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)
@@ -97,7 +132,7 @@ class Editor:
 
 def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
     """The weights of the layer at `path` alone, if nothing else leads to them or hides them."""
-    if not (isinstance(model, nn.Module) and path and is_exact(path)):
+    if not (isinstance(model, nn.Module) and path and is_exact(path)) or switched_off:
         return None
     node: Any = model
     layer, steps, depth = model, path.split("."), 0

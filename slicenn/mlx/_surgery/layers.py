@@ -13,7 +13,6 @@ from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.owner import Owner, Quantizable
 from slicenn.mlx._storage.arrays import can_train
 from slicenn.mlx._surgery.editor import Editor
-from slicenn.mlx._surgery.verbs import split
 
 
 class SlicedLinear(Quantizable, LinearForward):
@@ -51,7 +50,7 @@ class SlicedLinear(Quantizable, LinearForward):
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
-        return split_layer(Editor, copied_as(cls, LINEARS, layer), regions)
+        return split_layer(Editor, copied_as(cls, LINEARS, layer), regions, fresh=False)
 
 
 class SlicedEmbedding(Quantizable, EmbeddingForward):
@@ -84,7 +83,7 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
-        return split_layer(Editor, copied_as(cls, EMBEDDINGS, layer), regions)
+        return split_layer(Editor, copied_as(cls, EMBEDDINGS, layer), regions, fresh=False)
 
 
 class SlicedTensor(Owner):
@@ -109,7 +108,7 @@ class SlicedTensor(Owner):
             raise SliceError(
                 f"weight: {self.weight.dtype} cannot train. Pass tensor.astype(mx.float32)."
             )
-        split(self, "weight", regions)
+        split_layer(Editor, self, regions)
 
     def __call__(self) -> mx.array:
         return mx.array(self.weight)

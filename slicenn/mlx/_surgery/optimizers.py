@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from mlx.optimizers import MultiOptimizer, Optimizer
 from slicenn._core.errors import SliceError
 from slicenn._core.model import optimizers as core
 from slicenn._core.model.optimizers import Seat, is_shared
+from slicenn._core.model.weights import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
 from slicenn.mlx._training.groups import Grouped
@@ -94,18 +96,19 @@ class _Nested:
 
 
 class _Removed(NamedTuple):
-    """What one optimizer had for some leaves, the first of which was of `dtype`."""
+    """What one optimizer had for some leaves. The others follow the one numbered `lead`."""
 
     book: _Flat | _Nested
     group: Optimizer | None
     states: list[State]
-    dtype: mx.Dtype
+    lead: int
+    dtype: mx.Dtype  # of the lead
 
-    def give(self, leaf: Leaf, share: Callable[[list[mx.array]], mx.array]) -> None:
-        """Put in `leaf`. Its per-element state is a `share` of the old leaves'."""
-        state = dict(self.states[0])
+    def give(self, leaf: Leaf, share: Callable[[list[Any]], mx.array]) -> None:
+        """Put in `leaf`. Its per-element state is a `share` of the old leaves', some maybe None."""
+        state = dict(self.states[self.lead])
         for key in (key for key, value in state.items() if not is_shared(value)):
-            part = share([old[key] for old in self.states])
+            part = share([old.get(key) for old in self.states])
             state[key] = owned(part.astype(leaf.array.dtype) if part.dtype == self.dtype else part)
         self.book.put(leaf, self.group, state)
 
@@ -130,15 +133,35 @@ class OptimizerSync(core.OptimizerSync[Weight]):
     def _holding(self, leaf: Leaf) -> list[_Flat | _Nested]:
         return [book for book in self._books if book.holds(leaf)]
 
-    def remove(self, leaves: Sequence[Leaf]) -> list[_Removed]:
+    def has_vacancy(self, leaf: Leaf) -> bool:
+        return any(isinstance(o, Grouped) and leaf.address in o.vacant for o in self.optimizers)
+
+    def remove(self, leaves: Sequence[Leaf], lead: int = 0) -> list[_Removed]:
         """Take out leaves that are about to be replaced."""
-        removed = []
-        for book in self._holding(leaves[0]):
+        removed, first = [], leaves[lead]
+        for book in self._holding(first):
             states = [book.state(leaf) if can_train(leaf.array) else {} for leaf in leaves]
-            removed.append(_Removed(book, book.group(leaves[0]), states, leaves[0].array.dtype))
-            for leaf in leaves:
-                book.remove(leaf)
+            removed.append(_Removed(book, book.group(first), states, lead, first.array.dtype))
+        for book, leaf in itertools.product(self._books, leaves):
+            book.remove(leaf)
         return removed
+
+    def vacate(self, leaf: Leaf) -> None:
+        """Take out a region. A later one of its address takes its group."""
+        for book in self._holding(leaf):
+            if isinstance(book, _Flat) and (group := book.group(leaf)) is not None:
+                book.optimizer.vacant[leaf.address] = group
+            book.remove(leaf)
+
+    def seat(self, leaf: Leaf) -> None:
+        """Give a new region its predecessor's group, or else see that it is in some group."""
+        for book in (book for book in self._books if isinstance(book, _Flat)):
+            group = book.optimizer.vacant.pop(leaf.address, None)
+            if group is None and leaf.weight.partition.overlay and book.group(leaf) is None:
+                group = next(filter(None, map(book.group, leaves_of(leaf.weight))), None)
+            if group is not None:
+                book.remove(leaf)
+                book.put(leaf, group, {})
 
     def add(self, source: Leaf, new: Leaf) -> None:
         """Put `new` in the groups of `source`, with fresh state."""

@@ -1,4 +1,4 @@
-"""Replacing one weight's leaves. Every check has passed by the time anything here runs."""
+"""Giving one weight more leaves. Every check has passed by the time anything here runs."""
 
 from __future__ import annotations
 
@@ -11,13 +11,10 @@ import mlx.nn as nn
 
 from slicenn._core.model.weights import dtype_name, leaves_of
 from slicenn._core.partition import REST, Partition
-from slicenn.mlx._compat.quantized import COMPANIONS, become_floats
-from slicenn.mlx._module.flags import set_flags
-from slicenn.mlx._module.owner import install, install_plain, release
+from slicenn.mlx._module.owner import install
 from slicenn.mlx._module.weights import Leaf, Weight
-from slicenn.mlx._storage import assemble
-from slicenn.mlx._storage.arrays import checksum, index, owned
-from slicenn.mlx._storage.layout import Parts
+from slicenn.mlx._storage.arrays import Arrays, checksum, index, owned
+from slicenn.mlx._storage.layout import Parts, Passing, amend
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._surgery.optimizers import OptimizerSync
 
@@ -36,16 +33,19 @@ def carve(
         return states[0][index(before.within_rest(after.cells[name]))]
 
     made = {name: parts.rest.read(after.cells[name]) for name in fresh}
-    made = {name: owned(x if dtype is None else x.astype(dtype)) for name, x in made.items()}
+    first = {name: owned(part) for name, part in made.items()}
+    made = {name: owned(x.astype(dtype or x.dtype)) for name, x in first.items()}
     if REST in after.names:
         made[REST] = parts.rest.carved(after)
     origin = None if weight.rest_changed() or REST not in made else checksum(made[REST])
     # Packed rows are frozen because they cannot train. Floats cut from them can.
     frozen = set(fresh) if parts.rest.can_train and not parts.trainable[0] else set()
     removed = optimizers.remove(leaves_of(weight)[:1])
-    _replace(weight, parts, after, made, frozen, dtype, origin)
+    replace(weight, parts, after, made, frozen, dtype, origin, first, parts.layout.tail)
     for held, name in itertools.product(removed, made):
         held.give(Leaf(weight, name), functools.partial(cut, name))
+    for name in fresh:
+        optimizers.seat(Leaf(weight, name))
 
 
 def append(
@@ -57,64 +57,76 @@ def append(
 ) -> None:
     """Add `values` as the region that `after` has grown by."""
     parts, name, was_split = weight.parts, after.names[-1], weight.layout is not None
-    origin = parts.layout.origin if was_split else checksum(parts.leaves[0])
+    origin, tail = parts.layout.origin, parts.layout.tail
+    if not (was_split or weight.rest_changed()):
+        origin = checksum(parts.leaves[0])
+    first = mx.array(values.astype(parts.dtype))
+    if name in parts.layout.first:  # it takes over the end of the base
+        first[_entries(after, name, 0, after.taken)] = parts.layout.first[name]
     source, made = optimizers.source_for_growth(weight), {name: owned(values)}
     if kept := parts.rest.shortened(after.base[0]):  # as when tokens take a table's spare rows
-        made[REST] = kept.pop("weight")
+        made[REST], tail = (
+            kept.pop("weight"),
+            parts.rest.between(after.base[0], len(parts.rest.leaf)),
+        )
         origin = None if parts.rest_changed() else checksum(made[REST])
         weight.module.update(kept)
     removed = [] if was_split else optimizers.remove([source])
-    _replace(weight, parts, after, made, set(), dtype, origin)
+    replace(weight, parts, after, made, set(), dtype, origin, {name: owned(first)}, tail)
     for held in removed:
         held.give(Leaf(weight, REST), lambda states: states[0])
     optimizers.add(Leaf(weight, source.name), Leaf(weight, name))
-    if isinstance(weight.module, nn.QuantizedEmbedding) and weight.quantized:
-        weight.module.num_embeddings = after.shape[0]
+    set_sizes(weight)
 
 
-def join(weight: Weight, requantize: bool | None, optimizers: OptimizerSync) -> None:
-    """Replace the leaves by one ordinary parameter."""
-    module, parts = weight.module, weight.parts
-    removed = optimizers.remove(leaves_of(weight))
-    if weight.quantized and requantize:
-        arrays = assemble.stock_arrays(parts, weight.name)
-        mx.eval(arrays)
-        install_plain(module, weight.route, arrays.pop("weight"), frozen=True)
-        module.update(arrays)
-    else:
-        whole = owned(assemble.assemble(parts))
-        install_plain(module, weight.route, whole, frozen=not any(parts.trainable))
-    for held in removed:
-        held.give(Leaf(weight, None), lambda old: assemble.join(parts.layout, old, old[0].dtype))
+def remember(weight: Weight, name: str) -> None:
+    """Take a grown region's values as its first ones, but for those that were the base's."""
+    layout, partition = weight.parts.layout, weight.partition
+    if name in layout.first:
+        first = mx.array(layout.first[name])
+        new = _entries(partition, name, partition.taken * (name == partition.growth[0].name), None)
+        first[new] = weight.array(name)[new]
+        amend(weight.module, layout, first=layout.first | {name: owned(first)})
 
 
-def dequantized(module: nn.Module) -> None:
-    """Make a quantized layer, whose weight is floats by now, the stock layer of floats."""
-    set_flags(module, COMPANIONS)
-    release(module)
-    become_floats(module)
+def _entries(partition: Partition, name: str, start: int, stop: int | None) -> tuple[slice, ...]:
+    """Some of a grown region's entries, as an index of its leaf."""
+    axis = next(growth.axis for growth in partition.growth if growth.name == name)
+    return (*[slice(None)] * axis, slice(start, stop))
 
 
-def _replace(
+def set_sizes(weight: Weight) -> None:
+    if isinstance(weight.module, nn.QuantizedEmbedding) and weight.packed:
+        weight.module.num_embeddings = weight.shape[0]
+
+
+def replace(
     weight: Weight,
     parts: Parts,
     after: Partition,
-    made: dict[str, mx.array],
+    made: Arrays,
     frozen: set[str],
     dtype: mx.Dtype | None,
     origin: int | None,
+    first: Arrays,
+    tail: Arrays,
 ) -> None:
+    """Give the weight the partition `after`. What is not among the arguments stays as it is."""
     old, leaves = parts.layout, parts.named()
     frozen = frozen | {name for name, on in zip(leaves, parts.trainable, strict=True) if not on}
     if REST in old.routes:  # a packed matrix stays even if regions cover all of it
         leaves[REST] = parts.rest.leaf
     wide = {} if dtype is None else {name: dtype_name(dtype) for name in made if name != REST}
+    known = old.first | first if REST in after.cells or old.quantized else {}
     layout = dataclasses.replace(
         old,
         path=weight.path,
         partition=after,
         dtype=dtype_name(parts.dtype),
-        stored={**old.stored, **wide},
+        stored={name: kind for name, kind in {**old.stored, **wide}.items() if name in after.cells},
         origin=origin,
+        first={name: mx.array(values) for name, values in known.items() if name in after.cells},
+        tail=tail,
+        passing=Passing(),
     )
     install(weight.module, layout, leaves | made, frozen & set(after.names))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.errors import SliceError, about
 from slicenn._core.index import Array
-from slicenn._core.model import surgery
+from slicenn._core.model import choosing, surgery, undoing
+from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
-from slicenn.mlx._compat.quantized import QUANTIZED
-from slicenn.mlx._module.weights import Weight
-from slicenn.mlx._storage.layout import layouts
-from slicenn.mlx._surgery import rebuild
+from slicenn.mlx._module.weights import ModelIndex
+from slicenn.mlx._surgery.choosing import Chooser
 from slicenn.mlx._surgery.editor import Editor
 from slicenn.mlx._surgery.optimizers import Optimizers
 
@@ -24,8 +24,9 @@ Init = Array | Sequence[object] | float | Callable[[mx.array], Array] | None
 def split(
     model: nn.Module,
     path: str,
-    regions: Mapping[str, RegionLike],
+    regions: Mapping[str, RegionLike | Callable[[mx.array], RegionLike]],
     *,
+    overlay: bool = False,
     dtype: mx.Dtype | None = None,
     optimizer: Optimizers = None,
 ) -> None:
@@ -40,14 +41,17 @@ def split(
 
     Outputs and gradients stay as they were, and the leaves are frozen if the parameter was. A
     second split takes its regions from `rest`. On a quantized layer the regions must be whole
-    rows: they become trainable floats, and `rest` stays packed.
+    rows, whole columns or blocks: they become trainable floats, and `rest` stays packed.
 
     Args:
         model: Changed in place.
         path: The dotted path of a parameter, or of a linear, convolution or embedding layer
             (`""` for the model itself); globs are allowed. For a layer, regions of whole output
             units take their bias entries with them.
-        regions: Name to region, in MLX's layout of the weight.
+        regions: Name to region, in MLX's layout of the weight, or to a function of the weight that
+            returns one.
+        overlay: Whether the regions lie over the weight, whose array `rest` then is. A later split
+            follows the first.
         dtype: A wider dtype to store these regions in. The layer computes as before.
         optimizer: One or a list, to carry the parameter's group and state over to its leaves.
 
@@ -55,7 +59,42 @@ def split(
         SliceError: If the path or a region does not fit, regions overlap, another module holds the
             same array, or an optimizer's state cannot be divided.
     """
-    surgery.split(Editor(model, optimizer, path), path, regions, dtype)
+    surgery.split(Editor(model, optimizer, path), path, regions, dtype, overlay)
+
+
+def choose(
+    model: nn.Module,
+    *paths: str,
+    share: float = 0.02,
+    unit: Unit = "inputs",
+    by: By = "random",
+    loss: Callable[[Any, Any], mx.array] | None = None,
+    batches: Iterable[Any] | None = None,
+    name: str = "chosen",
+    seed: int = 0,
+    dtype: mx.Dtype | None = None,
+    optimizer: Optimizers = None,
+) -> None:
+    """Make a share of each weight a trainable, overlaid region. Nothing is frozen.
+
+    Examples:
+        >>> from slicenn.mlx import choose, summary, train_only
+        >>> model = nn.Sequential(nn.QuantizedLinear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+        >>> choose(model, share=1 / 32)
+        >>> train_only(model, "chosen")
+        >>> summary(model).trainable
+        74
+
+    The arguments are those of `slicenn.torch.choose`, and one seed makes one choice in both. The
+    default paths are all linear layers and mlx-lm's `SwitchLinear`, but for the output head.
+
+    Raises:
+        SliceError: If `share` is not in (0, 1], there is no linear layer, the name is taken,
+            scores have the wrong shape or are not finite, or the loss reaches no weight. Also
+            where `split` does.
+    """
+    editor = Chooser(model, optimizer)
+    choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
 
 
 def grow(
@@ -118,42 +157,58 @@ def merge(
 
     Args:
         model: Changed in place.
-        path: Merge only this parameter, or what is under this module; globs are allowed.
-        optimizer: One or a list. It must hold a weight's leaves in one group, equally far along.
+        path: Merge only this parameter, or what is under this module; globs are allowed. Given a
+            selector of regions, only those return to `rest`, which keeps its flag.
+        optimizer: One or a list. A weight's leaves that train must be in one group, equally far
+            along.
         requantize: Required for a quantized layer. `False` makes it a layer of floats. `True`
-            packs the regions' rows, which loses precision, and leaves the other rows as they are.
+            packs the rows that regions have changed, which loses precision, and leaves the others.
 
     Raises:
         SliceError: If the path matches nothing, a quantized layer lacks `requantize`, or the
             optimizer treats a weight's leaves differently.
     """
-    editor = Editor(model, optimizer, path)
-    chosen, editor.requantize = surgery.to_merge(editor.index, path), requantize
-    merging = [weight for weight in chosen if weight.layout is not None]
-    packed = [weight for weight in merging if weight.quantized]
-    for weight in packed:
-        with about(weight.path):
-            _check_choice(weight, requantize, merging)
-    surgery.merge(editor, chosen)
-    for weight in () if requantize else packed:
-        rebuild.dequantized(weight.module)
+    undoing.merge(Editor(model, optimizer, path), path, requantize)
 
 
-def _check_choice(weight: Weight, requantize: bool | None, merging: list[Weight]) -> None:
-    if not isinstance(requantize, bool):
-        raise SliceError(
-            "it is quantized, and its regions are floats. Pass requantize=False to make the whole "
-            "layer floats, or requantize=True to pack the regions' rows with some loss."
-        )
-    module = weight.module
-    left = set(layouts(module)) - {other.name for other in merging if other.module is module}
-    if not requantize and left:
-        raise SliceError(
-            f"its layer would change class while {left.pop()!r} is still split. Give the layer's "
-            "path."
-        )
-    if not requantize and module._slicenn_plain not in QUANTIZED:
-        raise SliceError(
-            f"a {type(module).__name__} has no stock layer of floats to become. Pass "
-            "requantize=True, or leave it split."
-        )
+def unload(model: nn.Module, *selectors: str) -> None:
+    """Remove regions, and put back what was under them, bit for bit. The default is all of them.
+
+    Examples:
+        >>> from slicenn.mlx import grow, unload
+        >>> table = nn.QuantizedEmbedding(100, 64)
+        >>> grow(table, "", 2)
+        >>> unload(table, "new")
+        >>> type(table) is nn.QuantizedEmbedding, table.num_embeddings
+        (True, 100)
+
+    Grown entries go, last first, and a model's `vocab_size` follows. A tokenizer is not touched.
+
+    Raises:
+        SliceError: If a region has no first values, a later growth stays, or something other than
+            regions has been trained or loaded.
+    """
+    undoing.unload(Editor(model), selectors)
+
+
+def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
+    """A block in which the model computes with these regions' first values, or with those of all.
+
+    Examples:
+        >>> from slicenn.mlx import at, disabled, leaf, split
+        >>> layer = nn.Linear(4, 4, bias=False)
+        >>> stock = layer.weight
+        >>> split(layer, "", {"top": at[:1]})
+        >>> leaf(layer, "top")[:] = 1
+        >>> with disabled(layer):
+        ...     mx.array_equal(layer.weight, stock).item()
+        True
+
+    Blocks nest, and may stand inside a loss function. A step that was compiled outside the block
+    notices it, provided that it captures `model.state`.
+
+    Raises:
+        SliceError: If a region has no first values, or something other than regions has been
+            trained or loaded. Inside the block, saving or changing regions raises it.
+    """
+    return undoing.disabled(ModelIndex(model), selectors)

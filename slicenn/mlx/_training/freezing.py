@@ -109,6 +109,8 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
     """Check, then set the flags; `train` prevails. Every verb that sets them goes through here."""
     for each in (each for each in train if not can_train(each.array)):
         raise refusals.cannot_train(each.address, each.array.dtype)
+    for each in (each for each in train if each.region is None):
+        each.weight.note_origin()
     wanted = dict.fromkeys(frozen, False) | dict.fromkeys(train, True)
     # `freeze(keys="encoder")` hides a whole child, list or dict. Its arrays get flags of their own.
     hiding = [(m, keys) for m in index.modules().values() if (keys := _hidden_containers(m))]

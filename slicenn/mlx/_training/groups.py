@@ -76,6 +76,7 @@ class Grouped(Optimizer):
         self._model = model
         self._inners = list({id(inner): inner for inner in inners}.values())
         self._members: dict[str, Member] = {}  # by each key in the flattened parameters
+        self.vacant: dict[str, Optimizer] = {}  # the group of each merged region, by its address
         # One lasting dict, so that a compiled step which captured it sees every later change.
         self._state: dict[str, Any] = {"groups": []}
 

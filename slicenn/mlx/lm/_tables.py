@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage.assemble import assemble
+from slicenn.mlx._surgery.sizes import set_vocabulary_size
 
 # mlx-lm's models have no accessor for these layers, but keep to a few names. The likeliest lead.
 _EMBEDDINGS = (
@@ -78,10 +79,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             )
 
     def follow(self, size: int) -> None:
-        for settings in (s for module in self._modules.values() for s in _settings(module)):
-            for name, value in settings.items():
-                if "vocab_size" in str(name) and type(value) is int and value == self.size:
-                    settings[name] = size
+        set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
         parts = table.weight.parts
@@ -117,14 +115,3 @@ def _is_matrix(weight: Weight) -> bool:
     if isinstance(weight.module, LINEARS + EMBEDDINGS):
         return isinstance(weight.module, LINEARS)
     return len(weight.shape) == 2
-
-
-def _settings(holder: object) -> Iterator[dict[Any, Any]]:
-    """A module's plain attributes, and those of its `args`, with the configs nested in them."""
-    if isinstance(holder, nn.Module) or dataclasses.is_dataclass(holder):
-        holder = vars(holder)
-    if isinstance(holder, dict):
-        yield holder
-        for name, value in list(holder.items()):
-            if not str(name).startswith("_"):
-                yield from _settings(value)

@@ -81,6 +81,11 @@ def only_inspects_pointer() -> bool:
     return (merging or _frame("transformers", "_can_use_grouped_mm")) is not None
 
 
+def serializing() -> bool:
+    """safetensors reads a tensor's memory by its address, and writes none of it."""
+    return _frame("safetensors", "save_file", "save", "save_model") is not None
+
+
 def resizing_embeddings() -> bool:
     """`resize_token_embeddings` gives a layer its weight's one flag, even if the size is kept."""
     return _frame("transformers", "_resize_token_embeddings") is not None

@@ -170,3 +170,8 @@ def inside_function_forward() -> bool:
 def transforming() -> bool:
     """Whether `vmap` or another `torch.func` transform is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode sees each operation, and so may be recording them."""
+    return torch._C._len_torch_dispatch_stack() > 0

@@ -13,6 +13,7 @@ from numbers import Integral
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,13 @@ _VIEWS = (
     | _named(Tensor, f"__getitem__ view expand contiguous {_RESHAPES} chunk split unbind")
     | _named(torch, f"{_RESHAPES} chunk split unbind")
 )
+_MEMORY = _named(Tensor, "data_ptr untyped_storage")
+# They write nothing but their first argument, and give the same values each time.
+_SETTERS = (
+    _named(Tensor, "fill_ zero_ copy_ __setitem__ fill_diagonal_ masked_fill_ masked_scatter_")
+    | _named(Tensor, "index_fill_ index_copy_ index_put_ scatter_ put_")
+    | {torch.nn.init.constant_}
+)
 _BY_SHAPE: dict[Function, Function] = {
     Tensor.view_as: Tensor.view,
     Tensor.reshape_as: Tensor.reshape,
@@ -76,6 +84,8 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     handles = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
     if func is Tensor.data_ptr and callers.only_inspects_pointer():
         return handles[0].source.leaves[0].data_ptr()
+    if func in _MEMORY and not handles[0].requires_grad and callers.serializing():
+        return func(_pinned(handles[0]))
     if func in _REFUSED:
         raise handles[0].source.refusal(_REFUSED[func])
     if func in _BY_SHAPE:
@@ -85,6 +95,12 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
         if result is not NotImplemented:
             return result
     return _on_copies(func, args, kwargs, handles)
+
+
+def _pinned(handle: Proxy) -> Tensor:
+    """Its values in memory that stays where it is for as long as the handle lives."""
+    values = handle.value().detach()
+    return vars(handle).setdefault("pinned", values.clone()).copy_(values)
 
 
 def shell_of(tensor: Tensor) -> Tensor:
@@ -117,7 +133,7 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) ->
     """A common view, worked out from the shape alone."""
     if func not in _VIEWS or len(handles) != 1 or not args or args[0] is not handles[0]:
         return NotImplemented
-    handle, rest = handles[0], args[1:]
+    handle, (rest, kwargs) = handles[0], _as_they_are(args[1:], kwargs)
     if func is Tensor.__getitem__:
         keys = rest[0] if isinstance(rest[0], tuple) else rest
         if not all(map(_is_basic, keys)):
@@ -138,7 +154,7 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) ->
         and type(rest[0]) is int
         and type(source) is Source
         and not handle.views
-        and source.layout.axis == 0
+        and Slab.exists(source.layout)
     ):
         slab = Slab.of(source, rest[0])
         return handle.make(slab, result, (), handle.tracked and torch.is_grad_enabled(), False)
@@ -151,6 +167,11 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) ->
     return _as_views(
         handle, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed
     )
+
+
+def _as_they_are(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Copies of any lists among them, for a view that is worked out again at each use."""
+    return internals.tree_map_only(np.ndarray, np.copy, (args, kwargs))
 
 
 def _is_basic(key: object) -> bool:
@@ -224,6 +245,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy])
 
     written = [s for s, copy in copies.items() if internals.version(copy) != before[s][0]]
     for source in written:
+        source.check_writable()
         if internals.history(copies[source]) is not before[source][1]:
             raise source.refusal(
                 "autograd cannot record a write to a weight. Write under torch.no_grad()."
@@ -233,17 +255,28 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy])
                 "a split weight cannot be reshaped in place. Use grow(), or merge() first."
             )
     for source in written:
-        source.write(copies[source])
+        is_plain = len(sources) == 1 and func in _SETTERS and source.layout.stored
+        source.write(
+            copies[source], _set_by(func, args, kwargs, copies[source]) if is_plain else None
+        )
 
     for handle in handles:
         if result is values[id(handle)]:
             return handle
     if len(values) > 1 or written:
         return result
-    whole = copies[handles[0].source]
+    whole, (args, kwargs) = copies[handles[0].source], _as_they_are(args, kwargs)
     return _as_views(
         handles[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t), None
     )
+
+
+@torch.no_grad()
+def _set_by(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> Tensor:
+    """Which elements a setter gives a value of its own, which may be the one that they had."""
+    unknown = torch.full_like(like, torch.nan)
+    _call(func, args, kwargs, lambda handle: handle.value(unknown))
+    return ~unknown.isnan()
 
 
 def _without_overlaps(handles: list[Proxy]) -> dict[Source, Source]:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
+from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals
 from slicenn.torch._compat.ddp import check_flags
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM
@@ -82,6 +83,7 @@ class Handle(Proxy):
                 return
             values = values.value()
         if self.is_whole:
+            self.source.check_writable()
             self._leave_old_values_behind()
         self.data.copy_(values.detach())
 
@@ -103,10 +105,11 @@ class Handle(Proxy):
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.source.check_current()
         if self.is_whole:
-            check_flags(
-                [(self.source.layout.path, leaf, requires_grad) for leaf in self.source.leaves]
-            )
-            for leaf in self.source.leaves:
+            layout = self.source.layout
+            layout.check_enabled()
+            floats = self.source.leaves[layout.format is not None :]
+            check_flags([(layout.path, leaf, requires_grad) for leaf in floats])
+            for leaf in floats:
                 leaf.requires_grad_(requires_grad)
         elif requires_grad != self.requires_grad:
             raise self.source.refusal(
@@ -137,7 +140,8 @@ class Handle(Proxy):
             if values is None or not leaf.requires_grad:
                 leaf.grad = None
             else:
-                leaf.grad = owned(take(layout, values, name), values, leaf.dtype)
+                part = layout.rest.own_share(values) if name == REST else take(layout, values, name)
+                leaf.grad = owned(part, values, leaf.dtype)
 
     @property
     def is_leaf(self) -> bool:  # type: ignore[override]

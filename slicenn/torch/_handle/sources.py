@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from slicenn._core.cells import Block, as_indices
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, dense, refine, touch, write
+from slicenn.torch._storage.assemble import assemble, dense, keeping_bits, touch, write
 from slicenn.torch._storage.layout import Layout, Leaves
 
 
@@ -26,9 +28,9 @@ class Source:
         """A new tensor with the current values."""
         return assemble(self.layout, self.leaves).contiguous()
 
-    def write(self, values: Tensor) -> None:
-        """Store what `read` gave, after an edit."""
-        write(self.layout, self._targets(), values)
+    def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
+        """Store what `read` gave, after an edit. `set_anew` is as for `assemble.write`."""
+        write(self.layout, self._targets(), values, set_anew)
 
     def _targets(self) -> Leaves:
         return [leaf.data for leaf in self.leaves] if self.quiet else self.leaves
@@ -56,6 +58,14 @@ class Source:
                 "it from the layer again."
             )
 
+    def check_writable(self) -> None:
+        self.layout.check_enabled()
+        if self.layout.format is not None:
+            raise self.refusal(
+                "it is quantized outside its regions, so it cannot be written as a whole. Write "
+                "to the regions, from leaves(), or merge() first."
+            )
+
     def check_readable(self) -> None:
         self.check_current()
         if is_sharded(self.leaves[0]):
@@ -79,10 +89,15 @@ class Gradient(Source):
         grads = [None if grad is None else grad.to_dense() for grad in self.grads]
         return dense(self.layout.partition, grads, self.layout.weight_dtype(self.leaves))
 
-    def write(self, values: Tensor) -> None:
+    def check_writable(self) -> None:
+        """Gradients are floats, whatever the weight is."""
+
+    def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
         if any(grad is not None and grad.is_sparse for grad in self.grads):
             raise self.refusal("its gradient is sparse. Edit each leaf's .grad, from leaves().")
-        write(self.layout, self.grads, values)
+        write(self.layout, self.grads, values, set_anew)
+        if self.layout.holes is not None and self.grads[0] is not None:
+            self.grads[0].copy_(self.layout.rest.own_share(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +109,16 @@ class Slab(Source):
     row: int  # in that leaf
 
     @classmethod
+    def exists(cls, layout: Layout) -> bool:
+        """Whether an entry can be read without the others."""
+        experts = layout.holes is not None and len(layout.shape) > 2 and layout.base == layout.shape
+        return layout.format is None and (layout.cut_axis == 0 or experts)
+
+    @classmethod
     def of(cls, whole: Source, index: int) -> Slab:
+        if whole.layout.cut_axis != 0:
+            index %= whole.layout.shape[0]
+            return _Overlaid(whole.layout, whole.leaves, index, 0, index, quiet=whole.quiet)
         plan = whole.layout.plan(plans.lookup_by_leaf, whole.leaves)
         assert plan is not None
         group, row = plan.host_table[index].tolist()
@@ -116,6 +140,33 @@ class Slab(Source):
         return self.touch_others(self.view().clone(memory_format=torch.contiguous_format))
 
     @torch.no_grad()
-    def write(self, values: Tensor) -> None:
+    def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
         target = self._targets()[self.leaf][self.row]
-        target.copy_(refine(values, target))
+        target.copy_(keeping_bits(values, target, set_anew, lambda mask: mask))
+
+
+class _Overlaid(Slab):
+    """One entry of an overlay whose regions cut across the entries."""
+
+    def view(self) -> Tensor:
+        out = self.leaves[0][self.index].clone()
+        regions = zip(self.layout.partition.cells.values(), self.leaves, strict=True)
+        for cells, leaf in list(regions)[1:]:
+            if isinstance(cells, Block):
+                for row in np.flatnonzero(as_indices(cells.axes[0]) == self.index).tolist():
+                    out[Block(cells.axes[1:]).key()] = leaf[row].to(out.dtype)
+            else:
+                first = self.index * out.numel()
+                start, stop = np.searchsorted(cells.flat, [first, first + out.numel()]).tolist()
+                key = np.unravel_index(cells.flat[start:stop] - first, out.shape)
+                out[tuple(map(np.array, key))] = leaf[start:stop].to(out.dtype)
+        return out
+
+    @torch.no_grad()
+    def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
+        whole = self.widened().read()
+        whole[self.index], mask = values, None
+        if set_anew is not None:
+            mask = torch.zeros_like(whole, dtype=torch.bool)
+            mask[self.index] = set_anew
+        self.widened().write(whole, mask)

@@ -72,7 +72,7 @@ def _rows(weight: Argument, ids: Argument) -> Tensor:
     if _whole(weight) is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
         return NotImplemented
     layout, leaves = weight.source.layout, weight.source.leaves
-    if layout.axis != 0:
+    if layout.cut_axis != 0 or layout.format is not None:
         return NotImplemented
     ids = torch.where(ids < 0, ids + layout.shape[0], ids).to(leaves[0].device)
     rows = lookup.lookup(ids, layout, [leaf.flatten(1) for leaf in leaves], lookup.Options())
@@ -87,7 +87,7 @@ def _by_expert(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`F.grouped_mm`, expert by expert. Reading `offs` would make a GPU wait, so that assembles."""
-    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.layout.axis == 0):
+    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.layout.cut_axis == 0):
         return NotImplemented
     whole = mat2.source
     if offs is None or not offs.is_cpu or offs.shape != whole.layout.shape[:1]:

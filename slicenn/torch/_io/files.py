@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from slicenn._core.files import transfer
+from slicenn._core.files import combining, transfer
 from slicenn._core.files.manifest import File
 from slicenn.torch._io.store import Store
 
@@ -32,8 +32,8 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
         model: Left as it is.
         file: Its folder must exist.
         selectors: The leaves to save. The default is every named region, every other trainable
-            leaf, any `rest` that has changed since its split, and normalisation layers' running
-            statistics.
+            leaf, whatever training, a merge or a file is known to have changed, and
+            normalisation layers' running statistics.
 
     Raises:
         SliceError: If there is nothing to save, a selector matches nothing, a weight has no values,
@@ -45,7 +45,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
 def load_regions(
     model: nn.Module,
-    file: File,
+    file: File | Mapping[File, float],
     *,
     paths: Mapping[str, str] | None = None,
     check_base: bool = True,
@@ -69,7 +69,9 @@ def load_regions(
 
     Args:
         model: Changed in place.
-        file: From `save_regions` or `save_tokens`, of either back end.
+        file: From `save_regions` or `save_tokens`, of either back end, or a trainer's folder.
+            Several go in a dict of file to strength: each element becomes
+            `base + sum(strength * (saved - base))`, and grown entries load as saved.
         paths: Saved path to this model's, for parameters or for the modules above them.
         check_base: Whether to refuse a model whose `rest` is not the one that was left out.
 
@@ -77,4 +79,4 @@ def load_regions(
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    transfer.load_regions(Store(model), file, paths, check_base)
+    combining.load_regions(Store(model), file, paths, check_base)

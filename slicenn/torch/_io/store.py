@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import safetensors.torch
 import torch
@@ -19,7 +19,6 @@ from slicenn._core.selector import join
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file
 from slicenn.torch._module.weights import Leaf, Weight, modules
-from slicenn.torch._storage.layout import CHANGED
 from slicenn.torch._surgery.editor import Editor
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -42,7 +41,9 @@ class Store(Editor):
     def exported(self, leaf: Leaf) -> Tensor:
         with about(leaf.weight.path):
             leaf.weight.check_has_values()
-        return gathered(leaf.array.detach())
+        layout, values = leaf.weight.layout, gathered(leaf.array.detach())
+        is_overlaid = leaf.name == REST and layout is not None and layout.holes is not None
+        return layout.rest.own_share(values) if layout and is_overlaid else values
 
     def write(self, file: File, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
         def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
@@ -59,11 +60,11 @@ class Store(Editor):
     def read(self, file: File, contents: Manifest) -> dict[str, Tensor]:
         return safetensors.torch.load_file(file)
 
-    def check_fillable(self, weight: Weight, names: Sequence[str]) -> None:
+    def check_fillable(self, weight: Weight) -> None:
         weight.check_has_values()
 
     def fill(self, leaf: Leaf, fill: Fill, values: Tensor) -> None:
-        target, layout = leaf.array, leaf.weight.layout
+        target = leaf.array
         with torch.inference_mode(target.is_inference()), torch.no_grad():
             values = values if fill.key is None else values.permute(fill.order)
             values = values[fill.pick].to(target.device, target.dtype)
@@ -73,8 +74,6 @@ class Store(Editor):
                 target.copy_(sharded_like(whole.contiguous(), target))
             else:
                 target[fill.into] = values
-        if leaf.name == REST and layout is not None:
-            layout.origin = CHANGED  # the base lacks these values, so a later save needs them
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:

@@ -54,7 +54,7 @@ def _fill(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor
             (out.scatter_ if fresh else out.scatter_add_)(1, index, product)
         else:
             target = restrict(out, 1, writes)
-            if dtype != x.dtype:
+            if dtype != x.dtype or not (target.is_contiguous() or _writes_strided(target)):
                 (target.copy_ if fresh else target.add_)(source @ block.t())
             elif fresh:
                 torch.mm(source, block.t(), out=target)
@@ -62,6 +62,11 @@ def _fill(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor
                 torch.addmm(target, source, block.t(), out=target)
         fresh = tiled
     return out.to(x.dtype)
+
+
+def _writes_strided(out: Tensor) -> bool:
+    """Before macOS 26, MPS puts wrong values into an `out=` that is not contiguous."""
+    return out.is_cpu or out.is_cuda
 
 
 def _spans(plan: Product) -> list[tuple[Span | None, Span | None]]:

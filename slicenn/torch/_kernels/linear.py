@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
+from slicenn.torch._kernels import overlay
 from slicenn.torch._kernels.blocks import BlockMatmul, sum_products
-from slicenn.torch._kernels.scattered import add_scattered
+from slicenn.torch._kernels.scattered import add_scattered, has_sparse_kernels
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, bundle, restrict, stitch
 from slicenn.torch._storage.layout import Layout, Leaves
@@ -27,6 +28,10 @@ def linear(
     x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int = 0
 ) -> Tensor:
     """`F.linear` for a 2-D split weight that has its outputs along `out_axis`."""
+    if layout.holes is not None and _fits(x, layout.shape[1 - out_axis]):
+        y = overlay.product(x, layout, leaves, bias, out_axis)
+        if y is not None:
+            return y
     if (
         layout.tiles is not None
         and _is_one_vector(x, layout.shape[1 - out_axis])
@@ -37,8 +42,8 @@ def linear(
     plain = internals.tracing() or x.is_complex()  # the custom derivatives are for real numbers
     if (
         plan is None
-        or not _fits(x, plan)
-        or (plain and plan.scattered)
+        or not _fits(x, plan.inputs)
+        or (plan.scattered and (plain or not has_sparse_kernels(x)))
         or not layout.rest.has_own_product(leaves[0])
     ):
         weight = assemble(layout, leaves)
@@ -65,9 +70,10 @@ def linear(
 
 
 def _is_one_vector(x: Tensor, inputs: int) -> bool:
-    """Whether this is a step of decoding, where every call into torch shows in the time."""
+    """Whether this is a step of decoding on a CPU, where the cost of every call shows."""
     return (
         not (internals.tracing() or torch.is_grad_enabled() or internals.any_autocast())
+        and x.is_cpu
         and x.numel() == inputs
         and x.dtype in (torch.float32, torch.float64)
         and _is_strided(x)
@@ -96,7 +102,7 @@ def _add_product(y: Tensor, block: Tensor, vector: Tensor) -> None:
 
     On AMD processors MKL gives a product with a vector one thread, but shares out a batch.
     """
-    large = block.numel() >= MANY_ELEMENTS and block.is_cpu and block.is_contiguous()
+    large = block.numel() >= MANY_ELEMENTS and block.is_contiguous()
     bands = math.gcd(y.numel(), torch.get_num_threads()) if large else 1
     if bands == 1:
         y.addmv_(block, vector)
@@ -109,9 +115,9 @@ def _is_strided(x: Tensor) -> bool:
     return not x.is_nested and x.layout == torch.strided and x.dim() > 0
 
 
-def _fits(x: Tensor, plan: Product) -> bool:
+def _fits(x: Tensor, inputs: int) -> bool:
     """Whether `x` is an ordinary input. Others get the stock operation, and so its errors."""
-    return _is_strided(x) and x.shape[-1] == plan.inputs
+    return _is_strided(x) and x.shape[-1] == inputs
 
 
 def _autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype | None:

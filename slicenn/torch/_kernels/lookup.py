@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, bundle, dense, stitch, write
+from slicenn.torch._storage.assemble import assemble, bundle, dense, stitch, without_autocast, write
 from slicenn.torch._storage.layout import Layout, Leaves
 
 
@@ -26,7 +26,7 @@ class Options(NamedTuple):
 
 def lookup(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Tensor:
     """`F.embedding` for a 2-D split weight. An id out of range fails as it does there."""
-    if layout.axis == 0 and not ids.is_nested:
+    if layout.cut_axis == 0 and not ids.is_nested:
         if options.max_norm is not None or options.sparse:
             return _by_hits_untraced(ids, layout, leaves, options)
         tracing = internals.tracing() or ids.is_meta
@@ -37,13 +37,27 @@ def lookup(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Ten
     if options.max_norm is not None:
         _renormalize(ids, layout, leaves, options)
         options = options._replace(max_norm=None)
-    if layout.axis != 1:
-        return F.embedding(ids, assemble(layout, leaves), *options)
+    if layout.cut_axis != 1:
+        # A gradient that is sparse cannot pass through the assembly.
+        return F.embedding(ids, assemble(layout, leaves), *options._replace(sparse=False))
     dtype = layout.weight_dtype(leaves)
     parts = [F.embedding(ids, leaf, *options).to(dtype) for leaf in leaves]
+    if layout.holes is not None:
+        return _over_columns(parts, layout.plan(plans.overlay, leaves))
     joint = layout.plan(plans.assembly, leaves).stitch
     assert joint is not None
     return stitch(parts, joint, -1)
+
+
+def _over_columns(parts: list[Tensor], plan: plans.Overlay) -> Tensor:
+    """What was read from an overlay's `rest`, with what was read from its regions over it."""
+    out = parts[0]
+    with without_autocast(out):
+        for patch in plan.patches:
+            assert patch.index is not None
+            found = torch.cat([parts[number] for number in patch.leaves], -1)
+            out = out.index_copy(-1, patch.index.to(out.device), found)
+        return torch.cat([out, *(parts[number] for number, _ in plan.grown)], -1)
 
 
 def _table(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -86,7 +100,7 @@ def _by_hits(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> T
     # unless an option would notice those extra reads.
     exact = in_place or options.scale_grad_by_freq
     if exact:
-        out = leaves[0].new_empty((len(row), leaves[0].shape[1]), dtype=dtype)
+        out = torch.empty((len(row), leaves[0].shape[1]), dtype=dtype, device=leaves[0].device)
     else:
         out = read(0, row * (group == 0))
     for number in range(0 if exact else 1, len(plan.groups)):
@@ -101,6 +115,6 @@ _by_hits_untraced = internals.never_compiled(_by_hits)
 @internals.never_compiled
 def _renormalize(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> None:
     """Apply `max_norm` to rows that are spread over several leaves."""
-    whole = dense(layout.partition, leaves, layout.weight_dtype(leaves))
+    whole = dense(layout.partition, layout.floats(leaves), layout.weight_dtype(leaves))
     F.embedding(ids, whole, max_norm=options.max_norm, norm_type=options.norm_type)
-    write(layout, leaves, whole)
+    write(layout, leaves if layout.format is None else [None, *leaves[1:]], whole)

@@ -13,6 +13,8 @@ from slicenn.torch._storage.plans import Rows, Scattered
 
 # The points read features in no order, so a CPU takes only as many inputs as its cache can hold.
 _CPU_BATCH = 128
+# From this share of a matrix on, a dense product is the quicker way to the points' gradient.
+_DENSE = 1 / 8
 
 
 def add_scattered(y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tensor:
@@ -20,6 +22,30 @@ def add_scattered(y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tens
     if len(x) == 0:
         return y + values[:0].sum()
     return _AddScattered.apply(y, x, values, plan)
+
+
+def has_sparse_kernels(tensor: Tensor) -> bool:
+    """Older releases of torch have no embedding bag for MPS."""
+    return tensor.device.type in ("cpu", "cuda")
+
+
+def sampled_gradient(down: Tensor, across: Tensor, points: Rows) -> Tensor:
+    """`(down.T @ across)[rows, columns]`, with no matrix of that size if the points are few."""
+    if (
+        not (has_sparse_kernels(down) and len(down))
+        or len(points.rows) >= _DENSE * down.shape[1] * across.shape[1]
+        or torch.is_grad_enabled()
+        or internals.tracing()
+        or internals.is_batched(down)
+        or internals.is_batched(across)
+    ):
+        return (down.t() @ across)[points.rows, points.columns]
+    places = (points.rows, points.starts, points.columns)
+    first, *others = (
+        internals.sampled_products(_by_feature(a), _by_feature(b), *places)
+        for a, b in zip(_batches(down), _batches(across), strict=True)
+    )
+    return sum(others, first)
 
 
 def _batches(x: Tensor) -> tuple[Tensor, ...]:
@@ -40,7 +66,7 @@ def _sorted(values: Tensor, points: Rows) -> Tensor:
 
 
 def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
-    """A sparse matrix times `table`, transposed. An embedding bag does that on every device."""
+    """A sparse matrix times `table`, transposed. That is what an embedding bag does."""
     sums = F.embedding_bag(
         points.columns, table, points.starts, mode="sum", per_sample_weights=weights
     )

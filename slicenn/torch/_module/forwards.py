@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.libraries import conv1d_class
+from slicenn.torch._compat.quantized import packed_linear_class
 from slicenn.torch._kernels import conv, linear, lookup
 from slicenn.torch._module.kinds import CONVOLUTIONS
 from slicenn.torch._storage import plans
@@ -27,7 +28,7 @@ def _weight_slot(layer: nn.Module) -> Slot | None:
 
 def _bias(layer: Any) -> Tensor | None:
     slot = layer._slicenn_slots.get("bias")
-    return layer.bias if slot is None else assemble(slot.layout, slot.leaves(layer))
+    return layer.bias if slot is None else assemble(slot.layout, slot.values(layer))
 
 
 class LinearForward(nn.Linear):
@@ -37,7 +38,7 @@ class LinearForward(nn.Linear):
         slot = _weight_slot(self)
         if slot is None:
             return nn.Linear.forward(self, input)
-        return linear.linear(input, slot.layout, slot.leaves(self), _bias(self))
+        return linear.linear(input, slot.layout, slot.values(self), _bias(self))
 
 
 class EmbeddingForward(nn.Embedding):
@@ -50,7 +51,7 @@ class EmbeddingForward(nn.Embedding):
         options = lookup.Options(
             self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )
-        return lookup.lookup(input, slot.layout, slot.leaves(self), options)
+        return lookup.lookup(input, slot.layout, slot.values(self), options)
 
 
 @functools.cache
@@ -63,9 +64,21 @@ def _conv_forward(stock: Any) -> type:
             if slot is None or self.groups != 1 or not internals.convolves_as(self, stock):
                 return stock.forward(self, input)
             operation = functools.partial(internals.convolve, self)
-            return conv.convolve(operation, input, slot.layout, slot.leaves(self), _bias(self), 0)
+            return conv.convolve(operation, input, slot.layout, slot.values(self), _bias(self), 0)
 
     return ConvForward
+
+
+@functools.cache
+def _packed_forward(stock: Any) -> type:
+    class PackedForward(stock):
+        def forward(self, x: Tensor) -> Tensor:
+            slot = _weight_slot(self)
+            if slot is None:
+                return (stock if isinstance(self, stock) else nn.Linear).forward(self, x)
+            return linear.linear(x, slot.layout, slot.values(self), _bias(self))
+
+    return PackedForward
 
 
 @functools.cache
@@ -77,13 +90,15 @@ def _conv1d_forward(stock: Any) -> type:
             slot = _weight_slot(self)
             if slot is None:
                 return stock.forward(self, x)
-            return linear.linear(x, slot.layout, slot.leaves(self), _bias(self), 1)
+            return linear.linear(x, slot.layout, slot.values(self), _bias(self), 1)
 
     return Conv1DForward
 
 
 def forward_class(cls: type) -> type | None:
     """The class to put between `cls` and the stock layer that it derives from, if there is one."""
+    if packed := packed_linear_class(cls):
+        return _packed_forward(packed)
     for tuned in (LinearForward, EmbeddingForward, internals.UncachedRNN):
         if issubclass(cls, tuned.__bases__):
             return tuned

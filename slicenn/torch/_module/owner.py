@@ -19,8 +19,9 @@ from slicenn._core.model import classes
 from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
+from slicenn.torch._compat.quantized import Torchao, format_of
 from slicenn.torch._handle.handle import Handle, weight_handle
-from slicenn.torch._module import state_dict, trainers
+from slicenn.torch._module import quantizing, state_dict, trainers
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.unsaved import warn_if_unsaved
 from slicenn.torch._storage import plans
@@ -43,9 +44,11 @@ class Owner(nn.Module):
         if slot is None:
             return super().__getattr__(name)
         if internals.tracing():
-            return assemble(slot.layout, slot.leaves(self))
+            return assemble(slot.layout, slot.values(self))
+        if slot.keys[0] not in internals.own_parameters(self) and slot.keys[0] not in vars(self):
+            raise AttributeError(name)  # DataParallel is still making this replica
         tying.intercept(Handle, _check_tie, _tie)
-        return weight_handle(slot.layout, slot.leaves(self))
+        return weight_handle(slot.layout, slot.values(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._slicenn_slots:
@@ -101,6 +104,8 @@ class Owner(nn.Module):
         unchanged = []
         for slot in self._slicenn_slots.values():
             layout, leaves = slot.layout, slot.leaves(self)
+            if layout.holes is not None:
+                layout.holes.forget()
             dtype = layout.weight_dtype(leaves)
             layout.dtype = fn(torch.empty(0, dtype=dtype, device=leaves[0].device)).dtype
             for name, leaf in zip(layout.names, leaves, strict=True):
@@ -124,6 +129,11 @@ class Owner(nn.Module):
         super()._apply(convert if wide else fn, recurse)
         for slot in unchanged:  # a cast is not training
             slot.layout.origin = slot.layout.rest.checksum(slot.leaves(self)[0])
+        for slot in self._slicenn_slots.values():
+            layout, device = slot.layout, slot.leaves(self)[0].device
+            for name, values in layout.first.items():
+                dtype = layout.dtype if layout.format is None else values.dtype
+                layout.first[name] = values.to(values.device if values.is_meta else device, dtype)
         _prime(self)
         return self
 
@@ -190,6 +200,8 @@ def _owner_class(plain: type) -> type[nn.Module]:
 def _store(module: nn.Module, name: str, slot: Slot | None, parameters: dict[str, Tensor]) -> None:
     """Put `parameters` where the weight `name` stood, keeping the order of the others."""
     table, others = internals.own_parameters(module), dict(slots(module))
+    if name in others:
+        others[name].layout.owners.pop(id(module), None)
     old = others.pop(name).keys if name in others else (name,)
     items = list(table.items())
     place = list(table).index(old[0]) if old[0] in table else len(items)
@@ -205,6 +217,7 @@ def _store(module: nn.Module, name: str, slot: Slot | None, parameters: dict[str
 
 def _prime(module: nn.Module) -> None:
     for name, slot in slots(module).items():
+        slot.layout.owners[id(module)] = module
         tuned = getattr(type(module), "_slicenn_plans", ()) if name == "weight" else ()
         slot.layout.prime((plans.assembly, *tuned), slot.leaves(module)[0].device)
 
@@ -225,8 +238,13 @@ def _assign(module: Owner, name: str, value: object) -> None:
         filled = [nn.Parameter(p, old.requires_grad) for p, old in zip(parts, leaves, strict=True)]
         for leaf in filled:
             vars(leaf).update(vars(value))
-        layout.origin = layout.rest.checksum(filled[0])
+        layout.origin = None
+        layout.note_loaded(filled)
         install(module, name, layout, filled)
+    elif isinstance(value, Tensor) and isinstance(format_of(module, name, value), Torchao):
+        if repacked := quantizing.over_packed(layout, leaves, value):
+            install(module, name, *repacked)
+            layout.retired[id(leaves[0])] = leaves[0]
     else:
         raise SliceError(
             f"{layout.path}: assigning to it would discard its regions. To set its values, use "

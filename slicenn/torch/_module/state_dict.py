@@ -16,7 +16,15 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
-from slicenn.torch._storage.assemble import assemble, dense, owned, refine, take
+from slicenn.torch._storage.assemble import (
+    assemble,
+    can_be_whole,
+    dense,
+    filled,
+    owned,
+    refine,
+    take,
+)
 from slicenn.torch._storage.layout import Layout, Leaves, Slot
 
 State = dict[str, Any]
@@ -28,6 +36,7 @@ class _Trail:
 
     saved: tuple[str, int, weakref.ref[Tensor]] | None = None  # key, first leaf's id, entry
     watched: tuple[Tensor, int] | None = None  # what shares that entry's version, and the version
+    exposed: bool = False
     # The `missing` list, which is one object throughout a call, and the leaves that it loaded.
     loaded: tuple[list[str], list[weakref.ref[nn.Parameter]]] | None = None
 
@@ -41,13 +50,20 @@ def _trail(layout: Layout) -> _Trail:
 
 def entries(module: Any, own: State, destination: State, prefix: str, keep_vars: bool) -> State:
     """`own`, a module's entries, in the format that the caller needs, or else in the module's."""
-    purpose = callers.state_dict_purpose()
+    purpose, slots = callers.state_dict_purpose(), module._slicenn_slots.values()
+    for slot in slots:
+        slot.layout.check_enabled()
     if _by_leaf(module, purpose):
         return own
-    found = with_dense_keys(module, own, destination, prefix, keep_vars)
+    found = with_dense_keys(module, own, destination, prefix, keep_vars, purpose is not None)
     if purpose != "export":
         return found
-    wide = {prefix + key for slot in module._slicenn_slots.values() for key in slot.keys}
+    for slot in (slot for slot in slots if slot.layout.format is not None):
+        raise SliceError(
+            f"{slot.layout.path}: it is quantized, so a stock checkpoint has no place for its "
+            "regions. Call merge() with requantize= first, or use save_regions()."
+        )
+    wide = {prefix + key for slot in slots for key in slot.keys}
     return {key: value for key, value in found.items() if key not in wide}
 
 
@@ -56,32 +72,51 @@ def _by_leaf(module: Any, purpose: callers.Purpose | None) -> bool:
 
 
 def with_dense_keys(
-    module: Any, own: State, destination: State, prefix: str, keep_vars: bool
+    module: Any, own: State, destination: State, prefix: str, keep_vars: bool, for_disk: bool
 ) -> State:
     """`own`, a module's entries, with each split weight's leaves replaced by the whole weight.
 
-    A leaf stored wider than its weight keeps its entry too, under the first owner.
+    A leaf stored wider than its weight keeps its entry too, under the first owner. So does each
+    region of a quantized weight, whose own entry is the packed base.
     """
     replacements: dict[str, State] = {}
     for name, slot in module._slicenn_slots.items():
         layout, leaves = slot.layout, slot.leaves(module)
         keys = [prefix + key for key in slot.keys]
+        if layout.format is not None:
+            replacements[keys[0]] = {prefix + name: own[keys[0]]}
+            continue
         whole = _already_saved(layout, leaves, destination)
         wide = {}
         if whole is None:
-            dtype = layout.weight_dtype(leaves)
-            if keep_vars and not is_sharded(leaves[0]):
-                whole = assemble(layout, leaves)
-            else:
-                parts = [gathered(leaf.detach()) for leaf in leaves]
-                whole = sharded_like(dense(layout.partition, parts, dtype), leaves[0])
-            wide = {key: own[key] for key in keys if own[key].dtype != dtype}
+            whole = _whole(layout, leaves, keep_vars, for_disk)
+            wide = {key: own[key] for key in keys if own[key].dtype != whole.dtype}
             _trail(layout).saved = (prefix + name, id(leaves[0]), weakref.ref(whole))
             _watch_for_writes(layout, whole)
         replacements |= {key: {} for key in keys} | {keys[0]: {prefix + name: whole, **wide}}
     return {
         k: v for key, value in own.items() for k, v in replacements.get(key, {key: value}).items()
     }
+
+
+def _whole(layout: Layout, leaves: Leaves, keep_vars: bool, for_disk: bool) -> Tensor:
+    if keep_vars and not is_sharded(leaves[0]):
+        return assemble(layout, leaves)
+    if can_be_whole(layout, leaves):
+        _trail(layout).exposed = True
+        with torch.no_grad():
+            return filled(layout, leaves).data
+    parts = [gathered(leaf.detach()) for leaf in leaves]
+    whole = dense(layout.partition, parts, layout.weight_dtype(leaves))
+    if is_sharded(leaves[0]):
+        return sharded_like(whole, leaves[0])
+    # What goes to disk need not wait on the device, beside a copy of every other split weight.
+    return whole.cpu() if for_disk and not whole.is_meta else whole
+
+
+def is_exposed(layout: Layout) -> bool:
+    """Whether a state dict may share the memory of this overlay's `rest`."""
+    return layout in _trails and _trails[layout].exposed
 
 
 def _already_saved(layout: Layout, leaves: Leaves, destination: State) -> Tensor | None:
@@ -139,8 +174,15 @@ class _Load:
         self.report_as: list[str] | None = None  # in place of the leaves' keys, if they are missing
 
     def prepare(self, state: State, assign: bool, errors: list[str]) -> None:
+        self.layout.check_enabled()
         self._check_distributed_checkpoint(state)
+        if self.layout.holes is not None:
+            self.layout.holes.forget()
         whole = state.pop(self.dense_key, None)
+        if whole is not None and self.layout.format is not None:
+            self._check_geometry(state)
+            state[self.keys[0]] = whole
+            return
         if whole is None:
             self._check_geometry(state)
             self.found = all(key in state for key in self.keys)
@@ -163,20 +205,25 @@ class _Load:
         if self.found:
             trail, leaves = _trail(layout), self.slot.leaves(self.module)
             trail.watched, trail.loaded = None, (self.missing, list(map(weakref.ref, leaves)))
-            if layout.origin is None and REST in layout.names:
-                layout.origin = layout.rest.checksum(leaves[0])
+            layout.note_loaded(leaves)
 
     def _parts(self, whole: Tensor, state: State, assign: bool) -> list[Tensor]:
         """Each leaf's values. The dense entry wins; a wide entry only adds bits that it lacks."""
         layout, tied = self.layout, self._loaded_by_a_tied_owner()
         leaves, whole, parts = self.slot.leaves(self.module), gathered(whole), []
+        if can_be_whole(layout, leaves) and internals.share_storage(whole, leaves[0]):
+            filled(layout, leaves)  # a stock entry that shares its memory is always up to date
+            layout.holes.forget()  # type: ignore[union-attr]
         for number, (name, key) in enumerate(zip(layout.names, self.keys, strict=True)):
             part = take(layout, whole, name)
             exact = state.get(key, tied[number] if tied else None)
             if exact is not None and exact.shape == part.shape and exact.itemsize > part.itemsize:
                 part = refine(part, gathered(exact))
             if assign:
-                part = owned(part, whole, layout.leaf_dtype(name, whole.dtype))
+                as_it_is = name == REST and layout.holes is not None and part.shape == whole.shape
+                part = (
+                    part if as_it_is else owned(part, whole, layout.leaf_dtype(name, whole.dtype))
+                )
             parts.append(sharded_like(part, leaves[number]))
         if assign:
             layout.dtype = whole.dtype

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from slicenn._core.cells import Shape
 from slicenn._core.errors import SliceError, suggest
@@ -18,9 +19,13 @@ from slicenn._core.selector import join
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import gathered, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
+from slicenn.torch._compat.quantized import Format, format_of
+from slicenn.torch._module import origins, state_dict
 from slicenn.torch._module.kinds import layer_kind
 from slicenn.torch._module.owner import slots
-from slicenn.torch._storage.layout import Layout
+from slicenn.torch._storage.assemble import can_be_whole, filled
+from slicenn.torch._storage.checksums import CHANGED
+from slicenn.torch._storage.layout import Layout, switched_off
 
 
 @dataclass(eq=False)
@@ -49,14 +54,38 @@ class Weight(core.Weight):
         return internals.own_parameters(self.places[0].module)[self.keys[0]]
 
     @property
+    def format(self) -> Format | None:
+        """How it is quantized, if it is."""
+        (module, name, _), layout = self.places[0], self.layout
+        return format_of(module, name, self.first) if layout is None else layout.format
+
+    @property
+    def packed(self) -> bool:
+        return self.format is not None
+
+    @property
+    def needs_overlay(self) -> bool:
+        return self.packed
+
+    @property
+    def floats(self) -> list[Tensor]:
+        """Its leaves, with a packed one unpacked."""
+        first, *others = self.leaves
+        return [first if self.format is None else self.format.unpack(first), *others]
+
+    @property
     def shape(self) -> Shape:
         if nn.parameter.is_lazy(self.first):
             raise SliceError("it has no shape yet. Run the model once, then try again.")
-        return tuple(self.first.shape) if self.layout is None else self.layout.shape
+        if self.layout is not None:
+            return self.layout.shape
+        return tuple(self.first.shape) if self.format is None else self.format.shape(self.first)
 
     @property
     def dtype(self) -> torch.dtype:
-        layout = self.layout
+        layout, format = self.layout, self.format
+        if format is not None:
+            return format.dtype(self.first)
         return (
             self.first.dtype
             if layout is None or not layout.stored
@@ -71,11 +100,39 @@ class Weight(core.Weight):
         kind = layer_kind(place.module.__class__)
         return None if kind is None else kind.letters
 
-    def rest_changed(self) -> bool:
-        return self.layout is not None and self.layout.rest_changed(self.first)
+    def rest_changed(self, quick: bool = False) -> bool:
+        layout = self.layout
+        if layout is None:
+            return any(origins.changed(p.module, p.name, self.first) for p in self.places)
+        return REST in layout.numbers and layout.rest_changed(self.first, quick)
+
+    def note_origin(self) -> None:
+        """It may be about to train."""
+        if self.layout is None:
+            origins.note(*self.places[0][:2], self.first)
+        else:
+            self.layout.verified = None
+
+    def note_changed(self) -> None:
+        """The base lacks the values of `rest`, so a later save needs them."""
+        if self.layout is None:
+            origins.note_changed(*self.places[0][:2])
+        else:
+            self.layout.origin = CHANGED
+
+    def switch_off(self, names: frozenset[str]) -> None:
+        layout = self.layout
+        assert layout is not None
+        layout.off = names
+        (switched_off.add if names else switched_off.discard)(layout)
+        if not names and state_dict.is_exposed(layout) and can_be_whole(layout, self.leaves):
+            with torch.no_grad():
+                filled(layout, self.leaves)
 
     def rest_reader(self) -> Reader | None:
         self.check_has_values()
+        if self.packed:
+            return None
         rest = gathered(self.array(REST).detach())
 
         def read(axis: int, start: int, stop: int) -> Floats:
@@ -109,13 +166,23 @@ class ModelIndex(core_index.ModelIndex[Weight]):
     def trains(self, leaf: Leaf) -> bool:
         return leaf.array.requires_grad
 
+    @cached_property
+    def _adapters(self) -> set[str]:
+        return {name for _, m in modules(self.model) for name in vars(m).get("peft_config", ())}
+
+    def is_adapter(self, weight: Weight) -> bool:
+        """PEFT keeps each of its own parameters under the name of its adapter."""
+        return not self._adapters.isdisjoint(weight.path.split("."))
+
     def why_no_parameter(self, path: str) -> str | None:
         own, _, name = path.rpartition(".")
         if not isinstance(getattr(self.modules().get(own), name, None), torch.Tensor):
             return None
+        if hasattr(self.modules()[own], f"{name}_mask"):
+            return "it is pruned. Make that lasting with torch.nn.utils.prune.remove() first."
         return (
-            "it is a buffer or a computed tensor (as under weight_norm, pruning or quantization), "
-            f"not a parameter. {suggest(path, (p for w in self.weights for p in w.paths))}"
+            "it is a buffer or a computed tensor (as under weight_norm or quantization), not a "
+            f"parameter. {suggest(path, (p for w in self.weights for p in w.paths))}"
         )
 
 
@@ -138,6 +205,17 @@ def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for name, child in reversed(internals.own_children(module).items()):
             if child is not None and id(child) not in above:
                 pending.append((path if wraps(module, name) else join(path, name), child, above))
+
+
+def modules_above(module: nn.Module, path: str) -> Iterator[nn.Module]:
+    """The modules on the way to `path`, outermost first."""
+    yield module
+    children, (step, _, further) = internals.own_children(module), path.partition(".")
+    for name in (*WRAPPED_NAMES, step):
+        child, is_wrapped = children.get(name), wraps(module, name)
+        if child is not None and (is_wrapped or name == step):
+            yield from modules_above(child, path if is_wrapped else further)
+            return
 
 
 def _modules_at(module: nn.Module, path: str, below: str) -> Iterator[tuple[str, nn.Module]]:

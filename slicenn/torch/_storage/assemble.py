@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
+from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Partition
+from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._storage import plans
+from slicenn.torch._storage.holes import is_writable
 from slicenn.torch._storage.layout import Layout, Leaves
 from slicenn.torch._storage.plans import Span, Stitch
+
+_IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
 def assemble(layout: Layout, leaves: Leaves) -> Tensor:
     """A new tensor holding the weight, made with operations that every transform supports."""
     if layout.tiles is not None:
-        return torch.cat([leaves[number] for number in layout.tiles[0]], layout.axis or 0)
+        return cat([leaves[number] for number in layout.tiles[0]], layout.axis or 0)
     plan, dtype = layout.plan(plans.assembly, leaves), layout.weight_dtype(leaves)
-    parts = [leaf.to(dtype) for leaf in leaves]
+    parts = [leaf.to(dtype) for leaf in layout.floats(leaves)]
     if plan.stitch is not None:
         return stitch(parts, plan.stitch, plan.axis or 0)
     ground, placed = layout.rest.ground(parts)
-    places = torch.cat([sum(offsets[1:], offsets[0]).flatten() for offsets in plan.offsets])
-    values = torch.cat([part.flatten() for part in placed])
-    return ground.flatten().index_put((places.to(ground.device),), values).view(layout.shape)
+    with without_autocast(ground):
+        places = torch.cat([sum(offsets[1:], offsets[0]).flatten() for offsets in plan.offsets])
+        values = torch.cat([part.flatten() for part in placed])
+        return ground.flatten().index_put((places.to(ground.device),), values).view(layout.shape)
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """Autocast promotes what is joined, and refuses tensors of the other half dtype."""
+    device = tensor.device.type
+    if tensor.is_meta or not torch.is_autocast_enabled(device):
+        return nullcontext()
+    return torch.autocast(device, enabled=False)
+
+
+def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
+    with without_autocast(parts[0]):
+        return torch.cat(list(parts), dim)
 
 
 def stitch(parts: Sequence[Tensor], plan: Stitch, dim: int) -> Tensor:
@@ -36,7 +60,7 @@ def stitch(parts: Sequence[Tensor], plan: Stitch, dim: int) -> Tensor:
             for part, sizes in zip(parts, plan.sizes, strict=True)
         ]
         parts = [pieces[part][piece] for part, piece in plan.order]
-    joined = torch.cat(list(parts), dim)
+    joined = cat(parts, dim)
     return joined if plan.gather is None else pick(joined, dim, plan.gather)
 
 
@@ -58,7 +82,34 @@ def bundle(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype)
     if len(numbers) == 1:
         leaf = leaves[numbers[0]]
         return leaf if leaf.dtype == dtype else leaf.to(dtype)
-    return torch.cat([leaves[number].to(dtype) for number in numbers], dim)
+    return cat([leaves[number].to(dtype) for number in numbers], dim)
+
+
+def patch_values(leaves: Leaves, plan: plans.Overlay) -> list[Tensor]:
+    """What each patch of an overlay holds. A lone leaf keeps its dtype."""
+    return [
+        leaves[patch.leaves[0]]
+        if len(patch.leaves) == 1
+        else cat([leaves[number] for number in patch.leaves], patch.axis or 0)
+        for patch in plan.patches
+    ]
+
+
+def filled(layout: Layout, leaves: Leaves) -> Tensor:
+    """The memory of an overlay's `rest`, with the regions written into it. Autograd must be off."""
+    rest, holes = leaves[0], layout.holes
+    assert holes is not None
+    if not holes.hold(leaves):
+        plan = layout.plan(plans.overlay, leaves)
+        holes.write(rest, plan, patch_values(leaves, plan))
+        holes.watch(leaves, plan)
+    return rest.detach() if rest.requires_grad else rest
+
+
+def can_be_whole(layout: Layout, leaves: Leaves) -> bool:
+    """Whether `filled` gives the whole weight."""
+    is_overlay = layout.holes is not None and layout.format is None
+    return is_overlay and layout.base == layout.shape and is_writable(leaves[0])
 
 
 def touch(result: Tensor, leaves: Leaves) -> Tensor:
@@ -69,15 +120,17 @@ def touch(result: Tensor, leaves: Leaves) -> Tensor:
     if not torch.is_grad_enabled():
         return result
     nothing = [leaf[:0].sum().to(result.dtype) for leaf in leaves if leaf.requires_grad]
-    return result + torch.stack(nothing).sum() if nothing else result
+    # Adding zero would turn -0.0 into 0.0.
+    return result - cat([part[None] for part in nothing], 0).sum() if nothing else result
 
 
 @torch.no_grad()
 def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
     """The values that `assemble` gives, with one allocation and no graph. A None part is zeros."""
     whole = next(part for part in parts if part is not None).new_empty(partition.shape, dtype=dtype)
-    for cells, part in zip(partition.cells.values(), parts, strict=True):
-        whole[cells.key()] = 0 if part is None else part.to(dtype)
+    with without_autocast(whole):
+        for cells, part in zip(partition.cells.values(), parts, strict=True):
+            whole[cells.key()] = 0 if part is None else part.to(dtype)
     return whole
 
 
@@ -98,12 +151,40 @@ def refine(values: Tensor, exact: Tensor) -> Tensor:
     if exact.dtype == values.dtype:
         return values
     exact = exact.to(values.device)
-    return torch.where(exact.to(values.dtype) == values, exact, values)
+    same = exact.to(values.dtype) == values
+    if not values.is_complex():
+        same &= exact.signbit() == values.signbit()
+    return torch.where(same, exact, values)
 
 
 @torch.no_grad()
-def write(layout: Layout, parts: Sequence[Tensor | None], whole: Tensor) -> None:
-    """Copy an edited weight into its leaves. A wide leaf keeps its bits where nothing changed."""
+def write(
+    layout: Layout, parts: Sequence[Tensor | None], whole: Tensor, set_anew: Tensor | None = None
+) -> None:
+    """Copy an edited weight into its leaves.
+
+    A wide leaf keeps its further bits where nothing changed, unless the mask `set_anew` says that
+    the value was written all the same.
+    """
     for name, part in zip(layout.names, parts, strict=True):
         if part is not None:
-            part.copy_(refine(take(layout, whole, name), part))
+            values = take(layout, whole, name)
+            part.copy_(keeping_bits(values, part, set_anew, partial(take, layout, name=name)))
+
+
+def keeping_bits(
+    values: Tensor, old: Tensor, set_anew: Tensor | None, share: Callable[[Tensor], Tensor]
+) -> Tensor:
+    if set_anew is None or old.dtype == values.dtype:
+        return refine(values, old)
+    return torch.where(share(set_anew), values, refine(values, old))
+
+
+def to_numpy(values: Tensor) -> NDArray[Any]:
+    """With no loss of bits. It may share the tensor's memory."""
+    if nn.parameter.is_lazy(values) or values.is_meta:
+        raise SliceError("it has no values yet. Load or run the model first.")
+    values = gathered(values.detach()).cpu().to_dense()
+    if values.is_floating_point() and values.dtype not in _IN_NUMPY:
+        values = values.float()  # which holds bfloat16 and the 8-bit formats exactly
+    return np.from_dlpack(values.resolve_conj().resolve_neg())

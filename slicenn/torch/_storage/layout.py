@@ -4,24 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import internals
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._compat.quantized import Format
 from slicenn.torch._storage import plans
+from slicenn.torch._storage.checksums import CHANGED
+from slicenn.torch._storage.holes import Holes
 from slicenn.torch._storage.rest import storage_for
 
 Leaves = Sequence[Tensor]
 CPU = torch.device("cpu")
-CHANGED = -1  # an `origin` that no checksum equals
+
+switched_off: WeakSet[Layout] = WeakSet()  # those inside a `disabled` block
+_PICKLED = ("path", "partition", "dtype", "stored", "origin", "first", "format")
 
 
 class Layout:
-    """Shared by all owners of one split weight. It holds no values.
+    """Shared by all owners of one split weight. It holds no values but the regions' first ones.
 
     Indices live here and not in buffers, which `to_empty`, `from_pretrained` and weight
     averaging would overwrite.
@@ -34,18 +41,27 @@ class Layout:
         dtype: torch.dtype,
         stored: dict[str, torch.dtype],
         origin: int | None,
+        first: dict[str, Tensor],
+        format: Format | None,
     ) -> None:
         self.path = path  # as it was at the split; for messages only
         self.partition = partition
         self.dtype = dtype  # consulted only when every leaf is in `stored`
         self.stored = stored  # the regions that asked for a dtype of their own
         self.origin = origin  # the checksum of `rest` at the split; None if it was on `meta`
+        self.first = first  # each region's first values; on `meta` until some are loaded
+        self.format = format  # of a quantized `rest`
         self._reset()
 
     def _reset(self) -> None:
         partition = self.partition
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
-        self.axis, self.rest = partition.axis, storage_for(partition)
+        self.axis, self.cut_axis = partition.axis, partition.cut_axis
+        self.rest = storage_for(partition, self.format)
+        self.holes = Holes() if partition.overlay and partition.holed else None
+        self.off: frozenset[str] = frozenset()  # the regions that are disabled
+        self.owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.verified: object = None  # the state in which `rest` was last found unchanged
         self.numbers = {name: number for number, name in enumerate(self.names)}
         # Set if joining the leaves in some order, with no cast, gives the weight.
         self.tiles = None if self.stored else tiles(partition)
@@ -53,19 +69,22 @@ class Layout:
         # that `to_empty` untied still share one.
         self.retired: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._anchor = next((i for i, n in enumerate(self.names) if n not in self.stored), None)
-        self._by_flags = self.axis is not None and len(self.names) > FEW_LEAVES
+        self._by_flags = self.cut_axis is not None and len(self.names) > FEW_LEAVES
         self._primed: dict[torch.device, dict[str, Any]] = {}
         self._cache: dict[tuple[object, torch.device, plans.Flags], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("path", "partition", "dtype", "stored", "origin")}
+        self.check_enabled()
+        return {key: vars(self)[key] for key in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"first": {}, "format": None} | state)
         self._reset()
 
     def weight_dtype(self, leaves: Leaves) -> torch.dtype:
         """The dtype that the layer computes in."""
+        if self.format is not None:
+            return self.format.dtype(leaves[0])
         if self._anchor is not None:
             return leaves[self._anchor].dtype
         # FSDP's mixed precision narrows the leaves without telling their owner.
@@ -78,10 +97,43 @@ class Layout:
             else weight_dtype
         )
 
-    def rest_changed(self, rest: Tensor) -> bool:
+    def floats(self, leaves: Leaves) -> Leaves:
+        """The leaves, with `rest` unpacked if need be."""
+        return leaves if self.format is None else [self.rest.floats(leaves[0]), *leaves[1:]]
+
+    def rest_changed(self, rest: Tensor, quick: bool = False) -> bool:
         """Whether `rest` differs from what it was at the split. If that is unknown, it does."""
         assert REST in self.names
-        return self.origin in (None, CHANGED) or self.rest.checksum(rest) != self.origin
+        if self.origin is None or self.origin == CHANGED:
+            return True
+        state = (id(rest), self.origin, rest.is_inference() or internals.version(rest))
+        if quick and state == self.verified and not rest.requires_grad:
+            return False
+        same = self.rest.matches(rest, self.origin)
+        self.verified = state if same and not rest.requires_grad else None
+        return not same
+
+    def note_loaded(self, leaves: Leaves) -> None:
+        """The leaves have been given a checkpoint's values, which may be their first."""
+        if REST not in self.names:
+            return
+        if self.origin is None:
+            self.origin = self.rest.checksum(leaves[0])
+        dtype = self.weight_dtype(leaves)
+        waiting = [name for name, values in self.first.items() if values.is_meta]
+        with torch.inference_mode(False), torch.no_grad():
+            for name in waiting:
+                self.first[name] = gathered(leaves[self.numbers[name]].detach()).to(
+                    dtype, copy=True
+                )
+            if self.format is not None and self.partition.holes:
+                whole = self.rest.floats(leaves[0])  # a product subtracts what is under a region
+                for name in self.partition.holes:
+                    self.first[name] = whole[self.partition.cells[name].key()].clone()
+
+    def check_enabled(self) -> None:
+        if self.off:
+            raise refusals.inside_disabled(self.path)
 
     def plan(self, planner: plans.Planner[plans.P], leaves: Leaves) -> plans.P:
         """The planner's plan for these leaves, built once for each device."""
@@ -96,6 +148,7 @@ class Layout:
 
     def prime(self, planners: Sequence[plans.Planner[object]], device: torch.device) -> None:
         """Build plans ahead of use, since a compiler can read them but cannot make them."""
+        planners = planners if self.holes is None else [*planners, plans.overlay]
         for place in (CPU, device):
             built = {planner.__name__: self._build(planner, place, None) for planner in planners}
             self._primed.setdefault(place, {}).update(built)
@@ -132,3 +185,13 @@ class Slot:
         if self.keys[0] not in table:  # DataParallel's replicas keep plain attributes
             table = module.__dict__
         return [table[key] for key in self.keys]
+
+    def values(self, module: nn.Module) -> Leaves:
+        """What the layer computes with: its leaves, or the first values of those that are off."""
+        layout, leaves = self.layout, self.leaves(module)
+        if not layout.off:
+            return leaves
+        return [
+            layout.first[name].to(leaf.device, leaf.dtype) if name in layout.off else leaf
+            for name, leaf in zip(layout.names, leaves, strict=True)
+        ]

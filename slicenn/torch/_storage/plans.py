@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from slicenn._core import plan as core
-from slicenn._core.cells import Axis, Indices
+from slicenn._core.cells import Axis, Block, Cells, Indices, Shape, as_indices
 from slicenn._core.partition import Partition
 
 Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
@@ -104,6 +104,27 @@ class Lookup:
     host_table: Indices
 
 
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Some leaves that lie over the `rest` of an overlay, joined along the axis that is cut."""
+
+    leaves: tuple[int, ...]
+    key: tuple[slice | Tensor, ...]  # of a block, in `rest`
+    spans: tuple[Span | None, ...]  # of a block, for each axis
+    axis: int | None  # set if it is whole slices along that axis
+    index: Tensor | None  # those slices' positions, or the flat places of points
+    points: Rows | None  # in a matrix, by its first axis
+
+
+@dataclass(frozen=True, eq=False)
+class Overlay:
+    patches: tuple[Patch, ...]
+    axis: int | None  # set if every patch is whole slices along that axis
+    has_points: bool
+    grown: tuple[tuple[int, int], ...]  # each grown leaf's number and axis
+    probes: tuple[int, ...]  # the flat places of a few entries under the regions
+
+
 P = TypeVar("P")
 Planner = Callable[[Partition, torch.device, Flags], P]
 
@@ -116,6 +137,29 @@ def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assemb
         tuple(_tensor(o, device) for o in cells.offsets(partition.shape)) for cells in placed
     )
     return Assembly(None, None, tuple(offsets))
+
+
+def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay:
+    found, base = core.patches(partition, flags), partition.base
+    patches = tuple(_patch(leaves, cells, base, device) for leaves, cells in found)
+    axes = {patch.axis for patch in patches} or {0}
+    grown = tuple((partition.names.index(name), axis) for name, axis, _ in partition.growth)
+    ends = (sum(int(o.flat[end]) for o in c.offsets(base)) for _, c in found for end in (0, -1))
+    has_points = any(not patch.spans for patch in patches)
+    return Overlay(patches, axes.pop() if len(axes) == 1 else None, has_points, grown, tuple(ends))
+
+
+def _patch(leaves: tuple[int, ...], cells: Cells, base: Shape, device: torch.device) -> Patch:
+    if not isinstance(cells, Block):
+        where = cells.key()
+        points = _rows(where[0], where[1], base[0], device) if len(base) == 2 else None
+        return Patch(leaves, (), (), None, _tensor(cells.offsets(base)[0], device), points)
+    key = tuple(k if isinstance(k, slice) else _tensor(k, device) for k in cells.key())
+    cut = cells.cut_axes(base)
+    spans = tuple(_span(a if d in cut else None, device) for d, a in enumerate(cells.axes))
+    if len(cut) != 1:
+        return Patch(leaves, key, spans, None, None, None)
+    return Patch(leaves, key, spans, cut[0], _tensor(as_indices(cells.axes[cut[0]]), device), None)
 
 
 def product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
@@ -139,7 +183,7 @@ def lookup_by_leaf(partition: Partition, device: torch.device, flags: Flags) -> 
 def _lookup(
     partition: Partition, device: torch.device, flags: Flags, bundle: bool
 ) -> Lookup | None:
-    if partition.axis != 0:
+    if partition.cut_axis != 0:
         return None
     plan = core.lookup_plan(partition, flags, bundle=bundle)
     return Lookup(plan.groups, _tensor(plan.table, device), plan.table)
@@ -166,7 +210,8 @@ def _stitch(axes: list[Axis], device: torch.device) -> Stitch:
 def _product(
     partition: Partition, out_axis: int, device: torch.device, flags: Flags
 ) -> Product | None:
-    plan = core.product_plan(partition, out_axis, flags)
+    overlaid = partition.overlay and partition.holed
+    plan = None if overlaid else core.product_plan(partition, out_axis, flags)
     if plan is None:
         return None
     outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._compat.quantized import Format
+from slicenn.torch._storage import checksums
 
 
 class Rest(ABC):
@@ -38,12 +39,25 @@ class Rest(ABC):
         """Whether a product with the leaf as it lies gives it the right gradient."""
         return True
 
+    def floats(self, leaf: Tensor) -> Tensor:
+        """The values that the leaf stands for."""
+        return leaf
+
+    def own_share(self, whole: Tensor) -> Tensor:
+        """As `share`, with zeros in any holes, as a gradient and optimizer state need."""
+        return self.share(whole)
+
     def checksum(self, leaf: Tensor) -> int | None:
         """A checksum of the leaf's bits, or None if it has no values. Every rank must call it."""
+        return None if leaf.is_meta else checksums.crc(gathered(leaf.detach()))
+
+    def matches(self, leaf: Tensor, origin: int) -> bool:
+        """Whether the leaf has that checksum, or had it before someone widened its `.data`."""
         if leaf.is_meta:
-            return None
-        bits = gathered(leaf.detach()).cpu().contiguous().view(-1).view(torch.uint8)
-        return zlib.crc32(np.from_dlpack(bits).data)  # `.numpy()` would pin the storage's size
+            return False
+        values = gathered(leaf.detach())
+        earlier = map(checksums.crc, checksums.narrower(values))
+        return checksums.crc(values) == origin or origin in earlier
 
 
 class BlockRest(Rest):
@@ -89,5 +103,60 @@ class HoledRest(Rest):
         return base
 
 
-def storage_for(partition: Partition) -> Rest:
-    return (HoledRest if partition.holed else BlockRest)(partition)
+class OverlayRest(HoledRest):
+    """The leaf is the weight's own memory. Its holes hold the regions' values of some time.
+
+    `overlay.py` brings them up to date for a product. Nothing else may depend on them.
+    """
+
+    def share(self, whole: Tensor) -> Tensor:
+        return whole[self.partition.cells[REST].key()]
+
+    def own_share(self, whole: Tensor) -> Tensor:
+        return super().share(whole)
+
+    def checksum(self, leaf: Tensor) -> int | None:
+        with self._without_holes(leaf) as values:
+            return super().checksum(values)
+
+    def matches(self, leaf: Tensor, origin: int) -> bool:
+        with self._without_holes(leaf) as values:
+            return super().matches(values, origin)
+
+    @contextmanager
+    def _without_holes(self, leaf: Tensor) -> Iterator[Tensor]:
+        """The leaf with zeros in its holes for a while, which spares a copy of it."""
+        keys = [self.partition.cells[hole].key() for hole in self.partition.holes]
+        with torch.inference_mode(leaf.is_inference()), torch.no_grad():
+            values = gathered(leaf.data)
+            kept = [values[key].clone() for key in keys]
+            try:
+                yield self._emptied(values)
+            finally:
+                for key, part in zip(keys, kept, strict=True):
+                    values[key] = part
+
+
+class PackedRest(HoledRest):
+    """The leaf is a quantized weight, which is never written to. The regions take precedence."""
+
+    def __init__(self, partition: Partition, format: Format) -> None:
+        super().__init__(partition)
+        self.format = format
+
+    def floats(self, leaf: Tensor) -> Tensor:
+        return self.format.unpack(leaf)
+
+    def checksum(self, leaf: Tensor) -> int | None:
+        return super().checksum(self.format.bits(leaf))
+
+    def matches(self, leaf: Tensor, origin: int) -> bool:
+        return self.checksum(leaf) == origin
+
+
+def storage_for(partition: Partition, format: Format | None = None) -> Rest:
+    if format is not None:
+        return PackedRest(partition, format)
+    if not partition.holed:
+        return BlockRest(partition)
+    return (OverlayRest if partition.overlay else HoledRest)(partition)

@@ -10,8 +10,8 @@ from torch.nn.utils import parametrize
 
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.model import refusals
-from slicenn._core.partition import Partition
-from slicenn.torch._compat import heap, internals
+from slicenn._core.partition import REST, Partition
+from slicenn.torch._compat import heap, internals, quantized
 from slicenn.torch._compat.ddp import check_unwrapped
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._compat.libraries import is_offloaded
@@ -28,10 +28,13 @@ def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] =
 
 
 def may_share_memory(weight: Weight) -> bool:
+    if weight.packed:
+        return False
     return not (_is_ordinary(weight.first) and internals.has_its_memory_to_itself(weight.first))
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight], sync: OptimizerSync) -> None:
+    index.check_enabled()
     sharing = _sharing_memory(index) if any(map(may_share_memory, changing)) else {}
     for weight in changing:
         with about(weight.path):
@@ -80,12 +83,19 @@ def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
         raise refusals.narrow_dtype(dtype, weight_dtype, "torch")
 
 
-def check_sparse(weight: Weight, after: Partition) -> None:
+def check_partition(weight: Weight, after: Partition) -> None:
+    if weight.packed:
+        refusals.check_packable(after)
+        if REST not in after.cells:
+            raise SliceError(
+                "it is quantized, and the regions would cover all of it. Leave some of it out, or "
+                "keep this layer as floats."
+            )
     for module, _, _ in weight.places:
         if (
             isinstance(module, nn.Embedding | nn.EmbeddingBag)
             and module.sparse
-            and (after.axis is None or isinstance(module, nn.EmbeddingBag))
+            and (after.cut_axis is None or isinstance(module, nn.EmbeddingBag))
         ):
             raise SliceError(
                 "sparse gradients need an nn.Embedding with regions of whole rows, or of whole "
@@ -106,7 +116,14 @@ def _check_storage(weight: Weight) -> None:
             "it is sharded. Split and grow before fully_shard(). For a merged model, load "
             "the full state dict into a stock one."
         )
-    if not _is_ordinary(leaf) or not (leaf.is_floating_point() or leaf.is_complex()):
+    module, format = weight.places[0].module, weight.format
+    if format is not None:
+        format.check(leaf)
+        if len(weight.shape) != 2:
+            raise quantized.unsupported(f"{len(weight.shape)}-D {type(leaf).__name__}")
+    elif leaf.itemsize == 1 and any("scale" in name for name in dir(module)):
+        raise quantized.unsupported(type(module).__name__)
+    elif not _is_ordinary(leaf) or not (leaf.is_floating_point() or leaf.is_complex()):
         raise SliceError(
             f"it is a {type(leaf).__name__} of {leaf.dtype}, not an ordinary floating-point "
             "parameter. Change it before it is quantized or sharded, or leave it out of that."

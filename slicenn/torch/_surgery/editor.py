@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from slicenn._core.cells import Shape
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.index import is_exact
 from slicenn._core.partition import Partition
-from slicenn.torch._compat.distributed import is_distributed
+from slicenn.torch._compat import configs
+from slicenn.torch._compat.distributed import gathered, is_distributed
+from slicenn.torch._compat.quantized import Format, Torchao
 from slicenn.torch._module import owner
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
-from slicenn.torch._storage.assemble import dense
-from slicenn.torch._surgery import checks, rebuild
+from slicenn.torch._storage.assemble import dense, to_numpy
+from slicenn.torch._storage.layout import switched_off
+from slicenn.torch._surgery import checks, rebuild, sizes, undo
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
 
@@ -38,6 +45,7 @@ class Editor:
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
     )
+    requantize: bool | None = None
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
@@ -46,11 +54,12 @@ class Editor:
         self.index = self._nearby(model, path) or ModelIndex(model)
         # Weights that are split now follow those already split, if these agree.
         owners = [m for _, m in modules(model) if owner.slots(m)] if owner.in_regions_format else []
+        self._unpacked: dict[nn.Module, Format] = {}  # layers that are to become stock ones
         self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
 
     def _nearby(self, model: nn.Module, path: str | None) -> ModelIndex | None:
         """The weights at `path` alone, if they cannot be tied to anything elsewhere."""
-        if path is None or not is_exact(path) or is_distributed():
+        if path is None or not is_exact(path) or is_distributed() or switched_off:
             return None
         index = ModelIndex(model, path)
         shared = (
@@ -66,14 +75,33 @@ class Editor:
         checks.check_dtype(dtype, weight.dtype)
 
     def check_partition(self, weight: Weight, after: Partition) -> None:
-        checks.check_sparse(weight, after)
+        checks.check_partition(weight, after)
 
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "torch.nn") in _CONTAINERS
 
+    def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
+        module, format = weight.places[0].module, weight.format
+        assert format is not None
+        format.check_merge(weight.first, bool(self.requantize), classes.plain_class(type(module)))
+        merged = {p.name for other in merging for p in other.places if p.module is module}
+        if not self.requantize and (left := set(owner.slots(module)) - merged):
+            raise refusals.still_split(left.pop())
+
+    @torch.no_grad()
+    def values(self, weight: Weight) -> Tensor:
+        parts = [gathered(part.detach()) for part in weight.floats]
+        return parts[0] if weight.layout is None else dense(weight.partition, parts, weight.dtype)
+
+    def to_numpy(self, values: Tensor) -> NDArray[Any]:
+        return to_numpy(torch.as_tensor(values))
+
+    def from_numpy(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.array(values))
+
     @torch.no_grad()
     def mean(self, weight: Weight, axis: int) -> Tensor:
-        partition, parts = weight.partition, list[Tensor](weight.leaves)
+        partition, parts = weight.partition, weight.floats
         if partition.axis != axis and len(parts) > 1:
             parts = [dense(partition, parts, weight.dtype)]
         elif len(parts) > 2 and partition.count(partition.names[0]) > math.prod(weight.shape) / 2:
@@ -103,10 +131,46 @@ class Editor:
         self._keep_format(weight)
 
     def join(self, weight: Weight) -> None:
-        rebuild.join(weight, self.optimizers)
+        format = weight.format
+        if format is None:
+            undo.join(weight, self.optimizers)
+        elif self.requantize:
+            undo.unpack(weight, None, self.optimizers)
+        else:
+            self._unpacked |= {place.module: format for place in weight.places}
+            undo.unpack(weight, self._float_dtype(weight), self.optimizers)
+
+    def _float_dtype(self, weight: Weight) -> torch.dtype:
+        """bitsandbytes' layers take inputs of any dtype, so the rest of the model must tell."""
+        if isinstance(weight.format, Torchao):
+            return weight.dtype
+        return self._model_dtype or weight.dtype
+
+    @cached_property
+    def _model_dtype(self) -> torch.dtype | None:
+        weights = ModelIndex(self.index.model).weights
+        return next((w.dtype for w in weights if w.dtype.is_floating_point and not w.packed), None)
+
+    def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
+        undo.dissolve(weight, after, restore, self.optimizers)
+
+    def remember(self, leaf: Leaf) -> None:
+        rebuild.remember(leaf.weight, leaf.name)
+
+    def forget(self, weight: Weight) -> None:
+        if weight.layout is not None:
+            weight.layout.first.clear()
+
+    def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
+        sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
         owner.release(module)
+        if (format := self._unpacked.pop(module, None)) is not None:
+            format.become_floats(module)
+            if not (self._unpacked or any(w.packed for w in ModelIndex(self.index.model).weights)):
+                for _, each in modules(self.index.model):
+                    configs.forget_quantization(each)
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(train, frozen)
@@ -118,11 +182,11 @@ class Editor:
 
 @rebuild.makes_leaves
 def _new_values(weight: Weight, shape: Shape, dtype: torch.dtype, init: object) -> Tensor:
-    values = weight.first.new_zeros(shape, dtype=dtype)
+    values = torch.zeros(shape, dtype=dtype, device=weight.first.device)
     if callable(init):
         returned = init(values)
         # A function such as `torch.randn_like` returns its values, and fills nothing.
-        fresh = isinstance(returned, Tensor) and returned is not values
+        fresh = returned is not None and returned is not values
         init = returned if fresh and (values.is_meta or not values.any()) else None
     return values if init is None else _filled(values, init)
 

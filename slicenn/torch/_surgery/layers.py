@@ -12,7 +12,6 @@ from slicenn.torch._module.forwards import EmbeddingForward, LinearForward
 from slicenn.torch._module.owner import Owner, slots
 from slicenn.torch._storage.assemble import assemble
 from slicenn.torch._surgery.editor import Editor
-from slicenn.torch._surgery.verbs import split
 
 
 class SlicedLinear(Owner, LinearForward):
@@ -53,7 +52,7 @@ class SlicedLinear(Owner, LinearForward):
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
-        return split_layer(Editor, copied_as(cls, (nn.Linear,), layer), regions)
+        return split_layer(Editor, copied_as(cls, (nn.Linear,), layer), regions, fresh=False)
 
 
 class SlicedEmbedding(Owner, EmbeddingForward):
@@ -117,7 +116,7 @@ class SlicedEmbedding(Owner, EmbeddingForward):
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
-        return split_layer(Editor, copied_as(cls, (nn.Embedding,), layer), regions)
+        return split_layer(Editor, copied_as(cls, (nn.Embedding,), layer), regions, fresh=False)
 
 
 class SlicedTensor(Owner):
@@ -143,8 +142,8 @@ class SlicedTensor(Owner):
         if not (values.is_floating_point() or values.is_complex()):
             raise SliceError(f"weight: {values.dtype} cannot train. Pass tensor.float().")
         self.weight = nn.Parameter(values)
-        split(self, "weight", regions)
+        split_layer(Editor, self, regions)
 
     def forward(self) -> Tensor:
         slot = slots(self).get("weight")
-        return self.weight if slot is None else assemble(slot.layout, slot.leaves(self))
+        return self.weight if slot is None else assemble(slot.layout, slot.values(self))

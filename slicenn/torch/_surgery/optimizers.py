@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from slicenn._core.model import optimizers as core
-from slicenn._core.model.optimizers import Seat, is_per_element
+from slicenn._core.model.optimizers import JOINT, Seat, is_per_element
+from slicenn._core.partition import REST
 from slicenn.torch._module.weights import Leaf, Weight
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Group = dict[str, Any]
+# In a group: the address of each region that was merged out of it, and the place that it had.
+_VACANT = "vacant_regions"
 
 
 class OptimizerSync(core.OptimizerSync[Weight]):
@@ -44,9 +47,44 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         seats = []
         for optimizer, group in self._holding(leaf.array):
             joint = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS)
-            state = {"history": []} if joint else optimizer.state.get(leaf.array, {})
+            state = {JOINT: []} if joint else optimizer.state.get(leaf.array, {})
             seats.append(Seat(optimizer, group, state))
         return seats
+
+    def has_vacancy(self, leaf: Leaf) -> bool:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return any(leaf.address in group.get(_VACANT, ()) for group in groups)
+
+    def remove(self, leaf: Tensor, address: str | None = None) -> None:
+        """Take a leaf out. With its `address`, a later region of that address takes its place."""
+        for optimizer, group in self._holding(leaf):
+            optimizer.state.pop(leaf, None)
+            place = [id(p) for p in group["params"]].index(id(leaf))
+            self._swap(optimizer, group, [leaf], {})
+            for vacant in sorted(group.get(_VACANT, {}).values()):
+                place += vacant <= place
+            if address is not None:
+                group.setdefault(_VACANT, {})[address] = place
+
+    def seat(self, leaf: Leaf) -> None:
+        """Give a new region its predecessor's place, or else see that it is in some group."""
+        new = leaf.array
+        for optimizer, groups in zip(self.optimizers, self._groups, strict=True):
+            for group in (g for g in optimizer.param_groups if leaf.address in g.get(_VACANT, ())):
+                if id(new) in groups:
+                    optimizer.state.pop(new, None)
+                    self._swap(optimizer, groups[id(new)], [new], {})
+                place = group[_VACANT].pop(leaf.address)
+                place -= sum(vacant < place for vacant in group[_VACANT].values())
+                group["params"].insert(place, new)
+                group.get("param_names", []).insert(place, leaf.address)
+                groups[id(new)] = group
+                _start(optimizer, group, new)
+                if not group[_VACANT]:
+                    del group[_VACANT]
+        siblings = [other for other in leaf.weight.leaves if self._holding(other)]
+        if leaf.weight.partition.overlay and siblings and not self._holding(new):
+            self.add(siblings[0], leaf.name, new)
 
     def divide(
         self, old: Tensor, new: dict[str, Tensor], cut: Callable[[Tensor, str], Tensor]
@@ -56,37 +94,52 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             state = optimizer.state.pop(old, {})
             for name, leaf in new.items() if state else ():
                 optimizer.state[leaf] = {
-                    key: _like(cut(value, name), value, old, leaf)
+                    key: _like(cut(value.to_dense(), name), value, old, leaf)
                     if is_per_element(value, old)
                     else copy.deepcopy(value)
                     for key, value in state.items()
                 }
             self._swap(optimizer, group, [old], new)
 
+    def rename(self, old: Tensor, new: Tensor) -> None:
+        """Replace `old` by a `rest` of the same shape, whatever its state is like."""
+        for optimizer, group in self._holding(old):
+            if old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
+            self._swap(optimizer, group, [old], {REST: new})
+
     def join(
         self, old: Sequence[Tensor], new: Tensor, joined: Callable[[list[Any], torch.dtype], Tensor]
     ) -> None:
-        """Replace `old` by `new`, whose per-element state is `joined(states, dtype)`."""
-        for optimizer, group in self._holding(old[0]):
+        """Replace `old` by `new`, whose per-element state is `joined(states, dtype)`.
+
+        It goes where the leaves are that train or have state, as the checks have found them alike.
+        """
+        has_state = [any(o.state.get(leaf) for o, _ in self._holding(leaf)) for leaf in old]
+        pairs = zip(old, has_state, strict=True)
+        lead = next((leaf for leaf, found in pairs if found or leaf.requires_grad), old[0])
+        for optimizer, group in self._holding(lead):
             states = [optimizer.state.pop(leaf, {}) for leaf in old]
             for leaf, state in zip(old, states, strict=True):
                 for key, value in state.items():
                     if is_per_element(value, leaf) and optimizer.state[new].get(key) is None:
-                        whole = joined([s.get(key) for s in states], value.dtype)
-                        optimizer.state[new][key] = _like(whole, value, leaf, new)
+                        parts = [
+                            s.get(key) if s.get(key) is None else s[key].to_dense() for s in states
+                        ]
+                        optimizer.state[new][key] = _like(
+                            joined(parts, value.dtype), value, leaf, new
+                        )
                     else:
                         optimizer.state[new].setdefault(key, value)
-            self._swap(optimizer, group, old, {"": new})
+            self._swap(optimizer, group, [lead], {None if lead is new else "": new})
+        for leaf in (leaf for leaf in old if leaf is not new):
+            self.remove(leaf)
 
     def add(self, source: Tensor, name: str, new: Tensor) -> None:
         """Put `new` in the groups of `source`, with fresh state."""
         for optimizer, group in self._holding(source):
             self._swap(optimizer, group, [source], {None: source, name: new})
-            if "initial_accumulator_value" in group:  # Adagrad makes its state in its constructor
-                options = {
-                    k: group[k] for k in ("initial_accumulator_value", "fused") if k in group
-                }
-                optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
+            _start(optimizer, group, new)
 
     def arrange(self, leaves: Sequence[Tensor]) -> None:
         """Order one weight's leaves as the model does. A saved optimizer is matched by order."""
@@ -120,12 +173,20 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             for place in reversed(places[1:]):
                 del column[place]
             column[places[0] : places[0] + 1] = values
-        self._groups[self.optimizers.index(optimizer)].update(
-            {id(leaf): group for leaf in new.values()}
-        )
+        groups = self._groups[[id(o) for o in self.optimizers].index(id(optimizer))]
+        for key in gone:
+            del groups[key]
+        groups.update({id(leaf): group for leaf in new.values()})
+
+
+def _start(optimizer: Optimizer, group: Group, new: Tensor) -> None:
+    if "initial_accumulator_value" in group:  # Adagrad makes its state in its constructor
+        options = {k: group[k] for k in ("initial_accumulator_value", "fused") if k in group}
+        optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
 
 
 def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """`part` of `state`, laid out like `new`, and in its dtype if `state` had `old`'s."""
     dtype = new.dtype if state.dtype == old.dtype else state.dtype
-    return torch.empty_like(new, dtype=dtype, device=part.device).copy_(part)
+    made = torch.empty_like(new, dtype=dtype, device=part.device).copy_(part)
+    return made.to_sparse(state.sparse_dim()) if state.is_sparse else made

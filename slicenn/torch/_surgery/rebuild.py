@@ -1,21 +1,24 @@
-"""Replacing one weight's leaves. Every check has passed by the time anything here runs."""
+"""Giving one weight more leaves. Every check has passed by the time anything here runs."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.cells import Shape
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.stale import expect, retire
+from slicenn.torch._module import origins
 from slicenn.torch._module.kinds import layer_kind
-from slicenn.torch._module.owner import install, install_plain
-from slicenn.torch._module.weights import Weight
-from slicenn.torch._storage.assemble import dense, owned
-from slicenn.torch._storage.layout import CHANGED, Layout
+from slicenn.torch._module.owner import install
+from slicenn.torch._module.weights import Leaf, Weight
+from slicenn.torch._storage.assemble import owned
+from slicenn.torch._storage.checksums import CHANGED
+from slicenn.torch._storage.layout import Layout
 from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._surgery.checks import is_held_elsewhere
 from slicenn.torch._surgery.optimizers import OptimizerSync
@@ -42,8 +45,9 @@ def carve(
     weight: Weight, after: Partition, dtype: torch.dtype | None, optimizers: OptimizerSync
 ) -> None:
     """Cut the regions that are new in `after` out of `rest`."""
-    before, source = weight.partition, weight.first
-    rest, fresh = storage_for(after), [name for name in after.names if name not in before.cells]
+    before, source, format = weight.partition, weight.first, weight.format
+    rest, values = storage_for(after, format), weight.floats[0]
+    fresh = [name for name in after.names if name not in before.cells]
 
     def cut(tensor: Tensor, name: str) -> Tensor:
         """A leaf's share of a tensor that is laid out as the old `rest`."""
@@ -52,17 +56,30 @@ def carve(
         return tensor[before.within_rest(after.cells[name]).key()]
 
     made = {}
-    for name in (name for name in after.names if name == REST or name in fresh):
-        stored = source.dtype if name == REST or dtype is None else dtype
-        made[name] = _successor(owned(cut(source, name), source, stored), [source])
-        if source.grad is not None:
-            _set_grad(made[name], cut(source.grad.to_dense(), name), source.grad.is_sparse)
+    if format is not None:
+        made[REST] = source
+    elif REST in after.cells:
+        kept = source.detach() if after.overlay else owned(cut(source, REST), source, source.dtype)
+        made[REST] = successor(kept, [source])
+    for name in fresh:
+        part = owned(cut(values, name), values, dtype or values.dtype)
+        # Packed values are frozen because they cannot train. Floats cut from them can.
+        made[name] = successor(part, [source]) if format is None else nn.Parameter(part)
+    if source.grad is not None:
+        for name, leaf in made.items():
+            set_grad(leaf, cut(source.grad.to_dense(), name), source.grad.is_sparse)
     changed = not source.is_meta and weight.rest_changed()
     origin = CHANGED if changed or REST not in made else rest.checksum(made[REST])
     optimizers.divide(source, dict(made), cut)
-    _replace(weight, after, made, dict.fromkeys(fresh, dtype), origin)
+    first = {
+        name: made[name].detach().to(values.dtype, copy=True) for name in fresh if REST in made
+    }
+    replace(weight, after, made, dict.fromkeys(fresh, dtype), origin, first)
+    for name in fresh if optimizers.optimizers else ():
+        optimizers.seat(Leaf(weight, name))
     optimizers.arrange(weight.leaves)
-    retire(source, weight.path)
+    if format is None:
+        retire(source, weight.path)
 
 
 @makes_leaves
@@ -74,50 +91,46 @@ def append(
     optimizers: OptimizerSync,
 ) -> None:
     """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
-    name, layout = after.names[-1], weight.layout
+    name, layout, format = after.names[-1], weight.layout, weight.format
     unknown_holder = layout is not None and is_held_elsewhere(weight, optimizers, weight.keys)
     source = optimizers.source_for_growth(weight).array
-    made = {name: _successor(values, [source])}
+    made = {name: successor(values, [source]) if format is None else nn.Parameter(values)}
     made[name].requires_grad = True
-    if layout is None:
+    if layout is not None:
+        origin = layout.origin
+    else:
+        changed = weight.rest_changed()
+        origin = CHANGED if changed else storage_for(after, format).checksum(source)
+    if layout is None and format is None:
         # The same memory under a new parameter, so that an optimizer left behind is noticed.
-        made[REST] = _successor(source.detach(), [source])
+        made[REST] = successor(source.detach(), [source])
         made[REST].grad = source.grad
-        optimizers.divide(source, {REST: made[REST]}, lambda state, _: state)
+        optimizers.rename(source, made[REST])
         retire(source, weight.path)
         source = made[REST]
     optimizers.add(source, name, made[name])
     if unknown_holder:
         expect(made[name], weight.leaves, weight.path)
-    origin = storage_for(after).checksum(source) if layout is None else layout.origin
-    _replace(weight, after, made, {name: dtype}, origin)
+    first = values.detach().to(weight.dtype, copy=True)
+    if layout is not None and name in layout.first:  # it takes over the end of the base
+        first.narrow(after.growth[-1].axis, 0, after.taken).copy_(layout.first[name])
+    replace(weight, after, made, {name: dtype}, origin, {name: first})
     optimizers.arrange(weight.leaves)
-    axis = after.growth[-1].axis
-    for module, attribute, _ in weight.places:
-        kind = layer_kind(module.__class__)
-        if kind is not None and attribute == "weight":
-            setattr(module, kind.sizes[axis], after.shape[axis])
 
 
 @makes_leaves
-def join(weight: Weight, optimizers: OptimizerSync) -> None:
-    """Replace the leaves by one ordinary parameter."""
-    layout, partition, leaves, dtype = weight.layout, weight.partition, weight.leaves, weight.dtype
-    assert layout is not None
-    whole = _successor(dense(partition, leaves, dtype), leaves)
-    grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
-    if grads:
-        parts = [None if leaf.grad is None else leaf.grad.to_dense() for leaf in leaves]
-        _set_grad(whole, dense(partition, parts, dtype), grads[0].is_sparse)
-    optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
-    for module, name, _ in weight.places:
-        install_plain(module, name, whole)
-    layout.retired[id(leaves[0])] = leaves[0]
-    for leaf in leaves:
-        retire(leaf, weight.path)
+def remember(weight: Weight, name: str) -> None:
+    """Take a grown region's values as its first ones, but for those that were the base's."""
+    layout, growth = weight.layout, weight.partition.growth
+    if layout is not None and name in layout.first:
+        axis = next(each.axis for each in growth if each.name == name)
+        taken = weight.partition.taken if name == growth[0].name else 0
+        first, values = layout.first[name], weight.array(name)
+        length = values.shape[axis] - taken
+        first.narrow(axis, taken, length).copy_(values.narrow(axis, taken, length))
 
 
-def _successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
+def successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
     """A parameter with its sources' `requires_grad`, memory format, and marks from libraries."""
     for dims, last in ((4, torch.channels_last), (5, torch.channels_last_3d)):
         ordered = (s.is_contiguous(memory_format=last) and not s.is_contiguous() for s in sources)
@@ -128,24 +141,40 @@ def _successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
     return parameter
 
 
-def _set_grad(parameter: nn.Parameter, values: Tensor, sparse: bool) -> None:
+def set_grad(parameter: nn.Parameter, values: Tensor, sparse: bool) -> None:
     grad = torch.empty_like(parameter).copy_(values)
     parameter.grad = grad.to_sparse(1) if sparse else grad
 
 
-def _replace(
+def replace(
     weight: Weight,
     after: Partition,
-    made: dict[str, nn.Parameter],
-    dtypes: dict[str, torch.dtype | None],
+    made: Mapping[str, nn.Parameter],
+    dtypes: Mapping[str, torch.dtype | None],
     origin: int | None,
+    first: Mapping[str, Tensor],
 ) -> None:
-    old, first = weight.layout, weight.first
-    stored = {} if old is None else dict(old.stored)
+    """Give the weight the partition `after`. What is not among the arguments stays as it is."""
+    old, anchor = weight.layout, weight.first
+    stored = {} if old is None else {n: d for n, d in old.stored.items() if n in after.cells}
     stored |= {name: dtype for name, dtype in dtypes.items() if dtype is not None}
-    leaves = dict(zip(weight.partition.names, weight.leaves, strict=True)) | made
-    layout = Layout(weight.path, after, weight.dtype, stored, origin)
+    known = {**({} if old is None else old.first), **first} if REST in after.cells else {}
+    known = {name: values for name, values in known.items() if name in after.cells}
+    leaves = {**dict(zip(weight.partition.names, weight.leaves, strict=True)), **made}
+    layout = Layout(weight.path, after, weight.dtype, stored, origin, known, weight.format)
     for module, name, _ in weight.places:
         install(module, name, layout, [leaves[region] for region in after.names])
+        origins.forget(module, name)
     if old is not None:
-        old.retired[id(first)] = first
+        old.retired[id(anchor)] = anchor
+    if after.growth or (old is not None and old.shape != after.shape):
+        set_sizes(weight, after.shape)
+
+
+def set_sizes(weight: Weight, shape: Shape) -> None:
+    """A grouped convolution's weight has only a share of its inputs, and never grows."""
+    for module, attribute, _ in weight.places:
+        kind = layer_kind(module.__class__)
+        if kind is not None and attribute == "weight" and getattr(module, "groups", 1) == 1:
+            for name, size in zip(kind.sizes, shape, strict=False):
+                setattr(module, name, size)

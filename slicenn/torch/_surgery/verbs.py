@@ -1,19 +1,22 @@
-"""`split`, `grow` and `merge`, and the state dict format."""
+"""The verbs that make and remove regions, and the state dict format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.index import Array
-from slicenn._core.model import surgery
+from slicenn._core.model import choosing, surgery, undoing
+from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.torch._module.owner import set_format, slots
-from slicenn.torch._module.weights import modules
+from slicenn.torch._module.weights import ModelIndex, modules
+from slicenn.torch._surgery.choosing import Chooser
 from slicenn.torch._surgery.editor import Editor
 from slicenn.torch._surgery.optimizers import Optimizers
 
@@ -23,8 +26,9 @@ Init = Array | Sequence[object] | float | Callable[[Tensor], object] | None
 def split(
     model: nn.Module,
     path: str,
-    regions: Mapping[str, RegionLike],
+    regions: Mapping[str, RegionLike | Callable[[Tensor], RegionLike]],
     *,
+    overlay: bool = False,
     dtype: torch.dtype | None = None,
     optimizer: Optimizers = None,
 ) -> None:
@@ -45,7 +49,10 @@ def split(
         path: Dotted, and may hold globs. It names parameters, or linear, convolution and
             embedding layers (`""` is the model itself). A layer means its weight, and its bias
             follows the regions that are whole output units.
-        regions: Name to region.
+        regions: Name to region, or to a function of the weight that returns one.
+        overlay: Whether the regions lie over the weight. `rest` then keeps its memory and shape,
+            and a layer costs one product however the regions are scattered. A later split
+            follows the first, and a quantized weight's regions are always overlays.
         dtype: How these regions are stored, if wider than the weight. The layer still computes
             in the weight's dtype.
         optimizer: One or a list. The leaves take the old parameter's group and state.
@@ -55,7 +62,58 @@ def split(
             sharded, wrapped by DDP, hooked, or tied to a module outside `model`; or if an
             optimizer's state cannot be divided.
     """
-    surgery.split(Editor(model, optimizer, path), path, regions, dtype)
+    surgery.split(Editor(model, optimizer, path), path, regions, dtype, overlay)
+
+
+def choose(
+    model: nn.Module,
+    *paths: str,
+    share: float = 0.02,
+    unit: Unit = "inputs",
+    by: By = "random",
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    batches: Iterable[Any] | None = None,
+    name: str = "chosen",
+    seed: int = 0,
+    dtype: torch.dtype | None = None,
+    optimizer: Optimizers = None,
+) -> None:
+    """Make a share of each weight a trainable, overlaid region. Nothing is frozen.
+
+    Examples:
+        >>> from slicenn import choose, summary, train_only
+        >>> model = nn.Sequential(nn.Linear(100, 50), nn.ReLU(), nn.Linear(50, 10))
+        >>> choose(model, share=0.1)
+        >>> train_only(model, "chosen")
+        >>> summary(model).trainable
+        550
+
+    Args:
+        model: Changed in place.
+        paths: As for `split`. The default is every linear layer and all fused experts, but for
+            the output head and whatever is tied to an embedding.
+        share: Of each weight, rounded, and at least one unit. It is taken from what no region
+            holds yet.
+        unit: `"inputs"`, `"outputs"` or `"elements"`. A bias follows its outputs.
+        by: `"random"`, `"magnitude"`, `"gradient"`, or a function of the weight that scores each
+            element. A unit's score is the norm of its elements', and the highest win.
+        loss: For `"gradient"`: `loss(model, batch)` gives one number. It runs in eval mode, up to
+            eight times a batch, so that only some gradients are held at once. Ranks add theirs up.
+        batches: For `"gradient"`.
+        name: The regions' name.
+        seed: It gives the same choice on every rank, run and back end.
+        dtype: How the regions are stored. The default is fp32 in a half-precision or quantized
+            weight.
+        optimizer: One or a list. A region takes the group of a merged one of its name, or else
+            that of its weight.
+
+    Raises:
+        SliceError: If `share` is not in (0, 1], there is no linear layer, the name is taken,
+            scores have the wrong shape or are not finite, or the loss reaches no weight. Also
+            where `split` does.
+    """
+    editor = Chooser(model, optimizer)
+    choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
 
 
 def grow(
@@ -99,7 +157,13 @@ def grow(
     surgery.grow(Editor(model, optimizer, path), path, count, name, axis, init, dtype)
 
 
-def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = None) -> None:
+def merge(
+    model: nn.Module,
+    path: str | None = None,
+    *,
+    optimizer: Optimizers = None,
+    requantize: bool | None = None,
+) -> None:
     """Turn split weights back into plain parameters, and their layers into the original classes.
 
     Examples:
@@ -115,15 +179,62 @@ def merge(model: nn.Module, path: str | None = None, *, optimizer: Optimizers = 
     Args:
         model: Changed in place.
         path: A parameter, or a module with all that is beneath it; it may hold globs. The
-            default is the whole model.
-        optimizer: One or a list. The leaves of a weight must share a group and a step count.
+            default is the whole model. Given a selector of regions, such as a name, only those
+            return to `rest`, with their trained values, and `rest` keeps its flag.
+        optimizer: One or a list. The leaves of a weight that train must share a group and a step
+            count.
+        requantize: Required for a quantized layer. `False` makes it a layer of floats, and `True`
+            packs it again, with some loss.
 
     Raises:
         SliceError: If the path matches nothing, the weight is sharded, wrapped or tied outside
-            `model`, or the optimizer treats its leaves differently.
+            `model`, a quantized layer lacks `requantize`, or the optimizer treats a weight's
+            leaves differently.
     """
-    editor = Editor(model, optimizer, path)
-    surgery.merge(editor, surgery.to_merge(editor.index, path))
+    undoing.merge(Editor(model, optimizer, path), path, requantize)
+
+
+def unload(model: nn.Module, *selectors: str) -> None:
+    """Remove regions, and put back what was under them, bit for bit. The default is all of them.
+
+    Examples:
+        >>> from slicenn import grow, unload
+        >>> head = nn.Linear(8, 10)
+        >>> grow(head, "", 2)
+        >>> unload(head, "new")
+        >>> head
+        Linear(in_features=8, out_features=10, bias=True)
+
+    Grown entries go, last first, and a model's config follows. A tokenizer is not touched.
+
+    Raises:
+        SliceError: If a region has no first values, a later growth stays, or something other than
+            regions has been trained or loaded. Also where `merge` does.
+    """
+    undoing.unload(Editor(model), selectors)
+
+
+def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
+    """A block in which the model computes with these regions' first values, or with those of all.
+
+    Examples:
+        >>> from slicenn import at, disabled, leaf, split
+        >>> layer = nn.Linear(4, 4, bias=False)
+        >>> stock = layer.weight.detach().clone()
+        >>> split(layer, "", {"top": at[:1]})
+        >>> _ = nn.init.ones_(leaf(layer, "top"))
+        >>> with disabled(layer):
+        ...     torch.equal(layer.weight, stock)
+        True
+
+    First values are what the weight held when it was split, or what grown entries started as.
+    Blocks nest, and one may stand between a forward pass and its backward pass.
+
+    Raises:
+        SliceError: If a region has no first values, or something other than regions has been
+            trained or loaded. Inside the block, saving or changing regions raises it.
+    """
+    return undoing.disabled(ModelIndex(model), selectors)
 
 
 def set_state_dict_format(model: nn.Module, format: Literal["dense", "regions"]) -> None:
@@ -138,9 +249,9 @@ def set_state_dict_format(model: nn.Module, format: Literal["dense", "regions"])
         >>> list(vector.state_dict()) == [name for name, _ in vector.named_parameters()]
         True
 
-    `"dense"`, the default, has the stock layer's keys, and each entry is a copy. `"regions"` has
-    one live entry for each leaf, which in-place averaging and sharded checkpoints need. Weights
-    that are split later follow the others.
+    `"dense"`, the default, has the stock layer's keys, and the entry of a plain split is a copy,
+    on the weight's device. `"regions"` copies nothing. It has one live entry for each leaf, which
+    in-place averaging and sharded checkpoints need. Weights that are split later follow the others.
 
     Raises:
         SliceError: For another format, or for `"regions"` in a model with no split weight.

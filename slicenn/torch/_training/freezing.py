@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from slicenn._core.model import refusals
+from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat.ddp import check_flags
 from slicenn.torch._compat.internals import recheck_when_compiled
@@ -69,8 +70,8 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
     """Let the selected leaves train. The optimizer must hold them; `param_groups` sees to that.
 
     Raises:
-        SliceError: If a selector matches nothing, or a leaf cannot train: it holds integers, or was
-            frozen when DDP wrapped it.
+        SliceError: If a selector matches nothing, or a leaf cannot train: it is quantized or holds
+            integers, or was frozen when DDP wrapped it.
     """
     set_trainable(select_some(ModelIndex(model).leaves(), selectors, "unfreeze"), [])
 
@@ -98,11 +99,15 @@ def train_only(model: nn.Module, *selectors: str) -> None:
 def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     """Check, then set the flags. Every verb that changes what trains goes through here."""
     for each in train:
+        if each.name == REST and each.weight.packed:
+            raise refusals.packed_cannot_train(each.address)
         if not (each.array.is_floating_point() or each.array.is_complex()):
             raise refusals.cannot_train(each.address, each.array.dtype)
     check_flags([(x.address, x.array, share is train) for share in (train, frozen) for x in share])
     for each in train:
         each.array.requires_grad = True
+        if each.name == REST:
+            each.weight.note_origin()
     for each in frozen:
         each.array.requires_grad = False
         each.array.grad = None

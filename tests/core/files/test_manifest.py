@@ -97,7 +97,7 @@ def test_foreign_and_newer_files(file):
         (None, "not one that save_regions"),
         ({"slicenn": "{"}, "not JSON"),
         ({"slicenn": "[" * 100_000}, "not JSON"),
-        ({"slicenn": json.dumps(body | {"version": 2, "weights": 0})}, "version 2.*Upgrade"),
+        ({"slicenn": json.dumps(body | {"version": 3, "weights": 0})}, "version 3.*Upgrade"),
     ]:
         save_file(tensors, file, metadata)
         with pytest.raises(SliceError, match=message):

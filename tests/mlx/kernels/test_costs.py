@@ -70,4 +70,5 @@ def test_leaves_do_not_keep_the_old_weight_alive(region):
     table.apply(lambda leaf: leaf + 1 if len(leaf) >= SIZE // 2 else leaf)  # as a step would
     mx.eval(table.parameters())
     mx.synchronize()
-    assert mx.get_active_memory() - before < WEIGHT / 8
+    first_values = snn.leaf(table, "part").nbytes
+    assert mx.get_active_memory() - before - first_values < WEIGHT / 8

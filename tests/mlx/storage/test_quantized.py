@@ -106,7 +106,10 @@ def test_packed_rows_never_wake(table):
 @pytest.mark.parametrize(
     ("message", "call"),
     [
-        ("weight: .* must be whole rows", lambda t, _: snn.split(t, "", {"left": at[:-1, :32]})),
+        (
+            "weight: .* must be whole rows",
+            lambda t, _: snn.split(t, "", {"two": at[0, 0] | at[1, 1]}),
+        ),
         ("weight: .* must be whole rows", lambda t, _: snn.grow(t, "", 64, name="more", axis=1)),
         ("scales: it is part of how", lambda t, _: snn.split(t, "scales", {"top": at[0]})),
         ("weight: it is partly packed", lambda t, _: t.weight.T),
@@ -143,8 +146,9 @@ def test_quantizing_after_a_split_packs_rest_alone():
     assert MLX.trainable(model) == flags
 
 
-def test_quantizing_raises_for_what_is_not_rows():
-    model = nn.Sequential(nn.Linear(64, 64), snn.SlicedLinear(64, 4, regions={"left": at[:, :8]}))
+def test_quantizing_raises_for_single_elements():
+    points = {"two": at[0, 0] | at[1, 1]}
+    model = nn.Sequential(nn.Linear(64, 64), snn.SlicedLinear(64, 4, regions=points))
     before = MLX.everything(model)
     with pytest.raises(
         SliceError, match="weight: on a quantized layer, regions must be whole rows"

@@ -1,0 +1,144 @@
+"""Loading several files at once, each with a strength: `base + sum(strength * (saved - base))`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slicenn._core.cells import Block, Cells, flat_places
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files import loading, manifest, transfer
+from slicenn._core.files.loading import Fill, Load, Paths, WeightInfo
+from slicenn._core.files.manifest import File, Manifest, Record
+from slicenn._core.grid import cover
+from slicenn._core.model.weights import Values, W
+from slicenn._core.partition import REST
+from slicenn._core.steps import steps_to
+
+
+class _Source(NamedTuple):
+    """What one file holds for one weight."""
+
+    strength: float
+    contents: Manifest
+    record: Record
+    tensors: Mapping[str, Values]
+
+
+class _Piece(NamedTuple):
+    """One saved leaf, with its axes in the model's order."""
+
+    strength: float
+    cells: Cells
+    values: NDArray[Any]
+    trainable: bool
+
+
+def load_regions(
+    store: transfer.Store[W], file: File | Mapping[File, float], paths: Paths, check_base: bool
+) -> None:
+    if not isinstance(file, Mapping):
+        return transfer.load_regions(store, file, paths, check_base)
+    if not file or not all(isinstance(s, numbers.Real) and math.isfinite(s) for s in file.values()):
+        raise SliceError("give each file a finite strength, as in {'a.safetensors': 0.5}.")
+    infos, kept = list(map(loading.describe, store.index.weights)), store.statistics()
+    shapes = {path: tuple(array.shape) for path, (_, array) in kept.items()}
+    sources: dict[WeightInfo[W], list[_Source]] = {}
+    statistics: dict[str, Values] = {}
+    for each, strength in file.items():
+        each = manifest.located(each)
+        found = manifest.read(each)
+        pairs, tensors = loading.paired(found, infos, paths), store.read(each, found)
+        for record, info in pairs:
+            sources.setdefault(info, []).append(_Source(float(strength), found, record, tensors))
+        keys = loading.plan_statistics(found, shapes, paths)
+        statistics |= {path: tensors[key] for path, key in keys.items()}
+    loads, combined = [], dict[str, Values]()
+    for info, found_in in sources.items():
+        with about(info.paths[0]):
+            loads.append(_plan(store, info, found_in, check_base, combined))
+    transfer.check_loads(store, loads)
+    transfer.run_loads(store, loads, combined)
+    for path, values in statistics.items():
+        store.set_statistic(kept[path][0], path.rpartition(".")[2], values)
+    store.follow_sizes({load.info.weight: load.info.shape for load in loads})
+
+
+def _plan(
+    store: transfer.Store[W],
+    info: WeightInfo[W],
+    sources: Sequence[_Source],
+    check_base: bool,
+    tensors: dict[str, Values],
+) -> Load:
+    """The load of one weight. What its fills read is added to `tensors`."""
+    pieces: dict[str, list[_Piece]] = {}
+    grown, dtypes = set[str](), dict[str, str]()
+    for strength, contents, record, saved in sources:
+        order = loading.fitting_order(record, info)
+        if check_base:
+            loading.check_same_base(contents, record, info)
+        grown.update(growth.name for growth in record.growth)
+        for name in (n for n in (REST, *loading.needed(record, info, order)) if n in record.saved):
+            whole = loading.Placed(name, Block.whole(info.shape))
+            _, cells, pick = whole if name == REST else loading.in_place(record, name, order)
+            if name != REST:
+                dtypes |= loading.wide_dtype(contents, record, name, info, name)
+            values = store.to_numpy(saved[record.key(name)])
+            values = (values.transpose(order) if isinstance(cells, Block) else values)[pick]
+            pieces.setdefault(name, []).append(_Piece(strength, cells, values, record.saved[name]))
+    if REST in pieces and (info.split or any(source.record.regions for source in sources)):
+        raise SliceError(
+            "a file holds its 'rest', which cannot be combined with regions. Save the regions "
+            "alone, or load that file by itself."
+        )
+    united = {name: _united(info, name, found, name in grown) for name, found in pieces.items()}
+    start = info.partition.overlaid(any(source.record.overlay for source in sources))
+    steps = steps_to(start, {name: cells for name, cells in united.items() if name != REST})
+    fills = []
+    for name, found in pieces.items():
+        key, cells = f"{info.paths[0]}:{name}", united[name]
+        total = found[-1].values if name in grown else _sum(store, info, name, cells, found)
+        tensors[key] = store.from_numpy(total)
+        fills.append(Fill(name, key, any(p.trainable for p in found), tuple(range(total.ndim))))
+    return Load(info, steps, fills, dtypes)
+
+
+def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Cells:
+    if all(piece.cells == pieces[0].cells for piece in pieces):
+        if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
+            warnings.warn(
+                f"{info.paths[0]}: several files hold the grown region {name!r}, which has no "
+                "base to combine them over. The last file's values are loaded.",
+                stacklevel=2,
+            )
+        return pieces[0].cells
+    if grown:
+        raise SliceError(f"the files grew it differently as {name!r}. Load them one by one.")
+    return cover(info.shape, [piece.cells for piece in pieces])[0].cells()
+
+
+def _sum(
+    store: transfer.Store[W], info: WeightInfo[W], name: str, cells: Cells, pieces: Sequence[_Piece]
+) -> NDArray[Any]:
+    weight = info.weight
+    if name != REST and name in info.partition.cells:
+        base = store.to_numpy(weight.first_values(name))
+    elif name == REST and weight.rest_changed():
+        raise SliceError("it has changed, so its base is lost. Load into a fresh model.")
+    else:
+        base = store.to_numpy(store.values(weight))[cells.key()]
+    base = base.astype(np.result_type(base, np.float64)).ravel()
+    total, places = base.copy(), flat_places(cells, info.shape).ravel()
+    ascending = np.argsort(places)
+    for strength, own, values, _ in pieces:
+        wanted = flat_places(own, info.shape).ravel()
+        inside = ascending[np.searchsorted(places, wanted, sorter=ascending)]
+        total[inside] += strength * (values.ravel() - base[inside])
+    return total.reshape(cells.shape)

@@ -1,0 +1,234 @@
+"""`choose`: one overlaid region in each weight, picked at random or by a score."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from slicenn._core.cells import Cells, Mask, as_axis, mix, slab
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.grid import Grid, cover
+from slicenn._core.model import surgery
+from slicenn._core.model.editor import Editor
+from slicenn._core.model.weights import DType, Leaf, Module, Values, W, dtype_name
+from slicenn._core.partition import REST, check_name
+from slicenn._core.region import Resolved
+from slicenn._core.selector import flatten
+
+Unit = Literal["inputs", "outputs", "elements"]
+By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
+Loss = Callable[[Module, Any], Values]
+
+_HEADS = {"lm_head", "embed_out", "output", "head", "classifier", "score", "qa_outputs"}
+_PASSES = 8  # gradients are taken for about this share of the weights at a time
+
+
+class Chooser(Editor[W], Protocol[W]):
+    """An editor that can also find the linear layers, and take their gradients."""
+
+    def is_linear(self, weight: W) -> bool:
+        """Whether only linear layers own it, and none of them is known to be the output head."""
+
+    def expert_letters(self, weight: W) -> str | None:
+        """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
+
+    def gradients(
+        self, weights: Sequence[W], loss: Loss, batches: Iterable[Any]
+    ) -> Mapping[W, NDArray[Any]]:
+        """The gradients summed over the batches, of those weights that the loss reaches."""
+
+
+class _Want(NamedTuple):
+    """How much to choose of one weight, and from where."""
+
+    axis: int | None  # None for single elements
+    order: list[int]  # the weight's axes in an order that does not depend on the back end
+    units: int
+
+
+def choose(
+    editor: Chooser[W],
+    paths: Sequence[str],
+    share: float,
+    unit: Unit,
+    by: By,
+    loss: Loss | None,
+    batches: Iterable[Any] | None,
+    name: str,
+    seed: int,
+    dtype: DType | None,
+) -> None:
+    _check_options(share, unit, by, loss, batches, seed)
+    check_name(name)
+    targets = _targets(editor, flatten(paths))
+    editor.check_changeable(list(targets))
+    wants = {}
+    for weight in targets:
+        with about(weight.path):
+            wants[weight] = _want(editor, weight, share, unit, name, dtype)
+    cuts = []
+    for weight, scores in _scores(editor, list(targets), by, loss, batches):
+        with about(weight.path):
+            cells = _best(weight, wants[weight], scores, operator.index(seed))
+        narrow = weight.packed or dtype_name(weight.dtype) in ("float16", "bfloat16")
+        stored = editor.dtypes["F32"] if dtype is None and narrow else dtype
+        cuts.append(surgery.Cut(weight, targets[weight], {name: Resolved(cells)}, stored))
+    made = surgery.carve(editor, cuts, overlay=True)
+    editor.set_trainable([Leaf(weight, name) for weight in made], [])
+    for weight in editor.index.weights:
+        if weight.split is None and editor.index.trains(Leaf(weight, None)):
+            weight.note_origin()
+
+
+def _check_options(
+    share: object, unit: object, by: object, loss: object, batches: object, seed: object
+) -> None:
+    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+        raise SliceError(f"share is {share!r}. Give a number above 0 and up to 1, as in 0.02.")
+    if unit not in ("inputs", "outputs", "elements"):
+        raise SliceError(f"unit is {unit!r}. Use 'inputs', 'outputs' or 'elements'.")
+    if not (callable(by) or (isinstance(by, str) and by in ("random", "magnitude", "gradient"))):
+        raise SliceError(
+            f"by is a {type(by).__name__} that names no method. Use 'random', 'magnitude', "
+            "'gradient', or a function of the weight that scores each element."
+        )
+    if by == "gradient" and not (callable(loss) and isinstance(batches, Iterable)):
+        raise SliceError("by='gradient' needs batches, and loss, a function of model and batch.")
+    if by == "gradient" and (isinstance(batches, Mapping | str) or hasattr(batches, "shape")):
+        raise SliceError(f"batches is one {type(batches).__name__}. Pass a list, as in [batch].")
+    if by != "gradient" and not (loss is None and batches is None):
+        raise SliceError("loss and batches are for by='gradient'. Pass that, or leave them out.")
+    if not hasattr(seed, "__index__"):
+        raise SliceError(f"seed is {seed!r}. Give an integer.")
+
+
+def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
+    index, found = editor.index, dict[W, bool]()
+    for path in paths:
+        found |= index.targets(path)
+    for weight in () if paths else index.weights:
+        layer = weight.places[0].module_path.split(".")
+        is_head = layer[-1] in _HEADS and not any(map(str.isdecimal, layer))
+        is_linear = editor.is_linear(weight) and not (is_head or index.is_adapter(weight))
+        if is_linear or editor.expert_letters(weight):
+            found[weight] = is_linear
+    if not found:
+        raise SliceError(
+            "the model has no linear layer but its output head, or those tied to an embedding. "
+            "Pass the paths of the weights to choose from."
+        )
+    return found
+
+
+def _want(
+    editor: Chooser[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
+) -> _Want:
+    partition, first = weight.partition, weight.places[0]
+    if name in partition.cells:
+        raise SliceError(f"it has a region {name!r} already. Pass name=, or merge() that first.")
+    editor.check_dtype(weight, dtype)
+    if not editor.optimizers.has_vacancy(Leaf(weight, name)):
+        editor.optimizers.source_for_growth(weight)
+    if weight.packed and unit == "elements":
+        raise SliceError("it is quantized, so choose whole inputs or outputs of it.")
+    letters = editor.expert_letters(weight) or (first.name == "weight" and weight.letters(first))
+    letters = (letters or "OI").ljust(len(partition.shape))[: len(partition.shape)]
+    order = sorted(range(len(letters)), key=lambda axis: "EOIDHW ".index(letters[axis]))
+    axis = None if unit == "elements" else letters.find(unit[0].upper())
+    if axis == -1:
+        raise SliceError(f"a vector has no {unit}. Use unit='outputs' or 'elements'.")
+    size = math.prod(partition.shape) if axis is None else partition.shape[axis]
+    count = max(1, round(share * size))
+    free = size - np.count_nonzero(_taken(weight, axis))
+    if free < count:
+        raise SliceError(f"only {free:,} of its {unit} are in no region. Give a smaller share.")
+    return _Want(axis, order, count)
+
+
+def _taken(weight: W, axis: int | None) -> Mask | bool:
+    """The units, or elements, that a region holds some of."""
+    if weight.split is None:
+        return False
+    regions = [cells for name, cells in weight.split.cells.items() if name != REST]
+    grid = cover(weight.shape, regions)[0]
+    if axis is None:
+        return grid.mask()
+    return np.asarray(grid.table.any(tuple(d for d in range(grid.table.ndim) if d != axis)))[
+        grid.classes[axis]
+    ]
+
+
+def _scores(
+    editor: Chooser[W], weights: list[W], by: By, loss: Loss | None, batches: Iterable[Any] | None
+) -> Iterator[tuple[W, NDArray[Any] | None]]:
+    """Each weight, with a score for each element; None for a random choice."""
+    if by == "gradient":
+        assert loss is not None and batches is not None
+        yield from _gradients(editor, weights, loss, list(batches))
+        return
+    for weight in weights:
+        with about(weight.path):
+            scores = None if by == "random" else editor.values(weight)
+            if callable(by):
+                scores = by(scores)
+                if getattr(scores, "shape", None) != weight.shape:
+                    given = getattr(scores, "shape", type(scores).__name__)
+                    raise SliceError(f"by gave {given}. Return scores of shape {weight.shape}.")
+        scores = scores if isinstance(scores, np.ndarray | None) else editor.to_numpy(scores)
+        yield weight, np.abs(scores) if by == "magnitude" and scores is not None else scores
+
+
+def _gradients(
+    editor: Chooser[W], weights: list[W], loss: Loss, batches: list[Any]
+) -> Iterator[tuple[W, NDArray[Any] | None]]:
+    if not batches:
+        raise SliceError("batches is empty. Give at least one.")
+    sizes = np.array([math.prod(weight.shape) for weight in weights])
+    passes = (np.cumsum(sizes) - sizes // 2) * _PASSES // (sizes.sum() + 1)
+    unreached = []
+    for number in tqdm(np.unique(passes), "Taking gradients", leave=False, disable=None):
+        share = [weight for weight, own in zip(weights, passes, strict=True) if own == number]
+        found = dict(editor.gradients(share, loss, batches))
+        unreached += [weight.path for weight in share if weight not in found]
+        yield from ((w, np.abs(found.pop(w)) if w in found else None) for w in share)
+    if len(unreached) == len(weights):
+        raise SliceError("the loss reaches none of the weights. Compute it from the model given.")
+    if unreached:
+        warnings.warn(
+            f"the loss does not reach {listing(unreached, 3)}, so the choice there is random. "
+            "Pass paths to leave them out.",
+            stacklevel=2,
+        )
+
+
+def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Cells:
+    axis, order, count = want
+    shape = weight.shape
+    if scores is None:
+        # MLX's `Sequential` puts "layers" into a path, where torch's has nothing.
+        path = ".".join(part for part in weight.path.split(".") if part != "layers")
+        start = int(mix(np.array([zlib.crc32(f"{seed} {path}".encode())]))[0] >> np.uint64(2))
+        drawn = [shape[d] for d in order] if axis is None else [shape[axis]]
+        scores = mix(start + np.arange(math.prod(drawn))).reshape(drawn).astype(np.float64)
+        scores = scores.transpose(np.argsort(order)) if axis is None else scores
+    elif scores.dtype.kind not in "biuf" or not np.isfinite(scores).all():
+        raise SliceError("its scores are not all finite real numbers. Check the weight and loss.")
+    elif axis is not None:
+        across = tuple(d for d in range(len(shape)) if d != axis)
+        scores = np.square(scores, dtype=np.float64).sum(across)
+    ranked = np.where(_taken(weight, axis), -np.inf, scores).ravel()
+    least = np.partition(ranked, -count)[-count]
+    best = ranked > least
+    best[np.flatnonzero(ranked == least)[: count - np.count_nonzero(best)]] = True
+    if axis is None:
+        return Grid.of_mask(best.reshape(shape)).cells()
+    return slab(shape, axis, as_axis(np.flatnonzero(best)))

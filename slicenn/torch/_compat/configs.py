@@ -1,0 +1,125 @@
+"""The configs of transformers' and diffusers' models: their sizes, and empty models from them."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from slicenn._core.model.classes import plain_class
+from slicenn.torch._compat.libraries import ancestor
+
+Field = tuple[str, ...]  # the way from a config, through those nested in it, to one size
+Sizes = Mapping[Field, int]
+
+
+class Config(ABC):
+    """The config of one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        cls = type(model)
+        self.cls: Any = plain_class(cls) if hasattr(cls, "_slicenn_plain") else cls
+
+    @abstractmethod
+    def sizes(self) -> Sizes:
+        """Every field that holds an integer."""
+
+    @abstractmethod
+    def set(self, sizes: Sizes) -> None: ...
+
+    @abstractmethod
+    def _build(self, sizes: Sizes) -> nn.Module: ...
+
+    def empty_model(self, sizes: Sizes) -> nn.Module | None:
+        """What it would describe with these sizes, on `meta`. None if it would build nothing."""
+        try:
+            with torch.device("meta"), torch.random.fork_rng([]), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the user has had them once
+                return self._build(sizes)
+        except Exception:  # whatever a class raises that needs more, or checks its sizes
+            return None
+
+
+class _Transformers(Config):
+    def sizes(self) -> Sizes:
+        found: dict[Field, int] = {}
+        for way, config in _nested(self.model.config, ()):
+            found |= {(*way, name): v for name, v in vars(config).items() if type(v) is int}
+            if getattr(config, "id2label", None):
+                found[(*way, "num_labels")] = len(config.id2label)
+        return found
+
+    def set(self, sizes: Sizes) -> None:
+        """A model within the model may hold a copy of its part of the config."""
+        own, before = dict(_nested(self.model.config, ())), self.sizes()
+        held = [vars(module).get("config") for module in self.model.modules()]
+        for field, size in sizes.items():
+            config, name = own[field[:-1]], field[-1]
+            copies = [
+                c
+                for c in held
+                if type(c) is type(config) and getattr(c, name, None) == before[field]
+            ]
+            for each in {id(c): c for c in (config, *copies)}.values():
+                _set(each, name, size)
+
+    def _build(self, sizes: Sizes) -> nn.Module:
+        config = copy.deepcopy(self.model.config)
+        own = dict(_nested(config, ()))
+        for field, size in sizes.items():
+            _set(own[field[:-1]], field[-1], size)
+        return self.cls(config)
+
+
+def _nested(config: Any, way: Field) -> Iterator[tuple[Field, Any]]:
+    yield way, config
+    for name, value in vars(config).items():
+        if type(value).__name__.endswith("Config") and hasattr(value, "sub_configs"):
+            yield from _nested(value, (*way, name))
+
+
+def _set(config: Any, name: str, size: int) -> None:
+    if name != "num_labels":
+        setattr(config, name, size)
+        return
+    # Setting `num_labels` would drop the labels' names.
+    config.id2label = {i: config.id2label.get(i, f"LABEL_{i}") for i in range(size)}
+    config.label2id = {label: i for i, label in config.id2label.items()}
+
+
+class _Diffusers(Config):
+    def sizes(self) -> Sizes:
+        return {(name,): value for name, value in self.model.config.items() if type(value) is int}
+
+    def set(self, sizes: Sizes) -> None:
+        self.model.register_to_config(**self._changes(sizes))
+
+    def _build(self, sizes: Sizes) -> nn.Module:
+        return self.cls.from_config({**self.model.config, **self._changes(sizes)})
+
+    def _changes(self, sizes: Sizes) -> dict[str, object]:
+        """A config skips the fields that it lists as having their defaults."""
+        changes = {name: size for (name,), size in sizes.items()}
+        defaults = self.model.config.get("_use_default_values", ())
+        return {**changes, "_use_default_values": [n for n in defaults if n not in changes]}
+
+
+def config_of(module: nn.Module) -> Config | None:
+    if ancestor(type(module), "transformers", "PreTrainedModel"):
+        return _Transformers(module)
+    return _Diffusers(module) if ancestor(type(module), "diffusers", "ConfigMixin") else None
+
+
+def forget_quantization(module: Any) -> None:
+    """Have a model that holds only floats now save and load as such."""
+    quantizer = vars(module).get("hf_quantizer")
+    if hasattr(quantizer, "remove_quantization_config"):
+        quantizer.remove_quantization_config(module)
+        for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+            vars(module).pop(flag, None)

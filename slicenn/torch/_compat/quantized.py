@@ -1,0 +1,274 @@
+"""How bitsandbytes and torchao keep quantized weights. A new format is a subclass here.
+
+Neither library is imported unless a model holds its weights.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from slicenn._core.cells import Shape
+from slicenn._core.errors import SliceError
+from slicenn.torch._compat.libraries import ancestor
+
+_TORCHAO = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor", "AffineQuantizedTensor")
+_ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
+_SUPPORTED = "bitsandbytes' 4-bit or int8 linear layers, or torchao's weight-only formats"
+
+
+class Format(ABC):
+    """What to do with one packed parameter. It is passed in, since a model may replace it."""
+
+    casts_back = False  # whether the layer gives its output the dtype of its input
+
+    def shape(self, packed: Any) -> Shape:
+        return tuple(packed.shape)
+
+    def dtype(self, packed: Any) -> torch.dtype:
+        """What it unpacks to."""
+        return packed.dtype
+
+    def compute_dtype(self, x: Tensor) -> torch.dtype:
+        """What the layer casts this input to."""
+        return x.dtype
+
+    @abstractmethod
+    def unpack(self, packed: Any) -> Tensor:
+        """A new tensor of floats."""
+
+    @abstractmethod
+    def copied(self, packed: Any) -> Callable[[], Tensor]:
+        """What unpacks a copy of it, which is kept on the CPU if it can be."""
+
+    @abstractmethod
+    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+        """The stock layer's product."""
+
+    def bits(self, packed: Any) -> Tensor:
+        """An ordinary tensor that changes when its values do."""
+        return packed.detach()
+
+    @abstractmethod
+    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+        """A parameter to take the place of `packed`."""
+
+    @abstractmethod
+    def become_floats(self, layer: nn.Module) -> None:
+        """Make the layer, whose weight is floats by now, the stock layer of floats."""
+
+    def check(self, packed: Any) -> None:  # noqa: B027
+        """Raise if regions cannot lie over it."""
+
+    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:  # noqa: B027
+        """Raise if a layer of class `plain` cannot be packed again, or else become floats."""
+
+
+class _Bitsandbytes(Format):
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def check(self, packed: Any) -> None:
+        if not isinstance(self.layer, nn.Linear):
+            raise unsupported(type(self.layer).__name__)
+
+    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:
+        if not requantize and not plain.__module__.startswith("bitsandbytes"):
+            raise SliceError(
+                f"a {plain.__name__} has no stock layer of floats to become. Pass "
+                "requantize=True, or leave it split."
+            )
+
+    def become_floats(self, layer: nn.Module) -> None:
+        stock = vars(nn.Linear(1, 1, device="meta"))
+        for name in [name for name in vars(layer) if name not in stock and name[0] != "_"]:
+            if not callable(vars(layer)[name]):  # accelerate wraps `forward`
+                delattr(layer, name)
+        layer.__class__ = nn.Linear
+
+
+class FourBit(_Bitsandbytes):
+    """NF4 and FP4. Its parameter's shape, and perhaps its dtype, are those of the packing."""
+
+    casts_back = True
+
+    def state(self, packed: Any) -> Any:
+        """A parameter that was pickled or sharded has lost it, so the layer keeps it too."""
+        return getattr(packed, "quant_state", None) or getattr(self.layer, "quant_state", None)
+
+    def shape(self, packed: Any) -> Shape:
+        return tuple(self.state(packed).shape)
+
+    def dtype(self, packed: Any) -> torch.dtype:
+        return self.state(packed).dtype
+
+    def compute_dtype(self, x: Tensor) -> torch.dtype:
+        return self.layer.compute_dtype or x.dtype
+
+    def unpack(self, packed: Any) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(packed.detach(), self.state(packed))
+
+    def copied(self, packed: Any) -> Callable[[], Tensor]:
+        from bitsandbytes.functional import dequantize_4bit
+
+        state = copy.deepcopy(self.state(packed))
+        state.to("cpu")
+        return functools.partial(dequantize_4bit, packed.detach().to("cpu", copy=True), state)
+
+    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+        from bitsandbytes import matmul_4bit
+
+        bias = None if bias is None else bias.to(x.dtype)
+        return matmul_4bit(x, packed.detach().t(), bias=bias, quant_state=self.state(packed))
+
+    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+        from bitsandbytes.nn import Params4bit
+
+        state = self.state(packed)
+        return Params4bit(
+            values.to(state.dtype),
+            requires_grad=False,
+            blocksize=state.blocksize,
+            compress_statistics=state.nested,
+            quant_type=state.quant_type,
+            quant_storage=packed.dtype,
+            module=self.layer,
+        ).to(values.device)
+
+
+class EightBit(_Bitsandbytes):
+    """LLM.int8. Its scales move from the parameter to the layer at the first forward pass."""
+
+    def scales(self, packed: Any) -> Tensor:
+        own = getattr(packed, "SCB", None)
+        return (self.layer.state.SCB if own is None else own).to(packed.device)
+
+    def dtype(self, packed: Any) -> torch.dtype:
+        return torch.float32
+
+    def unpack(self, packed: Any) -> Tensor:
+        return packed.detach() * (self.scales(packed)[:, None] / 127)
+
+    def copied(self, packed: Any) -> Callable[[], Tensor]:
+        bits, scales = packed.detach().to("cpu", copy=True), self.scales(packed).cpu() / 127
+        return lambda: bits * scales[:, None]
+
+    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+        from bitsandbytes import MatmulLtState, matmul
+
+        state: Any = MatmulLtState()
+        state.CB, state.SCB, state.has_fp16_weights = packed.detach(), self.scales(packed), False
+        state.threshold, state.is_training = self.layer.state.threshold, self.layer.training
+        return matmul(x, packed, state=state, bias=None if bias is None else bias.to(x.dtype))
+
+    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+        from bitsandbytes.nn import Int8Params
+
+        self.layer.state.reset_grads()
+        return Int8Params(values.cpu(), requires_grad=False).to(values.device)
+
+
+class Torchao(Format):
+    """A tensor subclass that has the shape and dtype of the floats that it stands for."""
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed).__name__ in _TORCHAO:
+            return packed.detach().dequantize().to(packed.dtype)
+        return by_product(packed)
+
+    def copied(self, packed: Any) -> Callable[[], Tensor]:
+        kept = packed.detach().clone()
+        return functools.partial(self.unpack, kept.to("cpu") if self.can_pack(packed) else kept)
+
+    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+        return F.linear(x, packed.detach() if packed.requires_grad else packed, bias)
+
+    def bits(self, packed: Any) -> Tensor:
+        """Not the scales, which a cast of the model rounds."""
+        while hasattr(packed, "__tensor_flatten__"):
+            packed = getattr(packed, packed.__tensor_flatten__()[0][0])
+        return packed
+
+    def check(self, packed: Any) -> None:
+        name = type(packed).__name__
+        if name not in _TORCHAO and not name.startswith("Int4"):
+            raise unsupported(name)
+        if any(getattr(packed, option, None) is not None for option in _ACTIVATIONS):
+            raise unsupported(f"{name} that also quantizes or scales activations")
+
+    def can_pack(self, packed: Any) -> bool:
+        return type(packed).__name__ in _TORCHAO[:3]
+
+    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:
+        if requantize and not self.can_pack(packed):
+            raise SliceError(
+                f"a {type(packed).__name__} does not record how it was packed. Pass "
+                "requantize=False, then call torchao's quantize_()."
+            )
+
+    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+        from torchao.quantization import MappingType, PerGroup, PerRow, PerTensor
+
+        cls, (rows, columns) = type(packed), packed.block_size
+        zeros = getattr(packed, "zero_point", None)
+        mapping = MappingType["ASYMMETRIC" if zeros is not None and zeros.any() else "SYMMETRIC"]
+        by_row = PerRow() if columns == packed.shape[1] else PerGroup(columns)
+        granularity, values = PerTensor() if rows > 1 else by_row, values.to(packed.dtype)
+        if cls.__name__ == "Int8Tensor":
+            made = cls.from_hp(values, granularity, mapping_type=mapping)
+        elif cls.__name__ == "Float8Tensor":
+            made = cls.from_hp(values, packed.qdata.dtype, granularity)
+        else:
+            made = cls.from_hp(values, (rows, columns), packed.target_dtype, mapping_type=mapping)
+        return nn.Parameter(made, requires_grad=False)
+
+    def become_floats(self, layer: nn.Module) -> None:
+        vars(layer).pop("extra_repr", None)
+
+
+def by_product(packed: Tensor) -> Tensor:
+    """The values of a matrix that offers nothing but its product, as torchao's int4 formats."""
+    with torch.no_grad(), torch.autocast(packed.device.type, enabled=False):
+        identity = torch.eye(packed.shape[1], dtype=packed.dtype, device=packed.device)
+        return F.linear(identity, packed).t().contiguous()
+
+
+def format_of(layer: Any, name: str, parameter: Tensor) -> Format | None:
+    """How that parameter of the layer is packed, if it is."""
+    if type(parameter).__module__.startswith("torchao"):
+        return Torchao()
+    if name != "weight" or not is_bitsandbytes(type(layer)):
+        return None
+    if parameter.dtype == torch.int8:
+        return EightBit(layer)
+    state = FourBit(layer).state(parameter)
+    if getattr(state, "packing_format_for_cpu", False):
+        layer.state_dict()  # undoes the order that some processors put it in for decoding
+    return None if state is None else FourBit(layer)
+
+
+def is_bitsandbytes(cls: type) -> bool:
+    return any(base.__module__.startswith("bitsandbytes") for base in cls.__mro__)
+
+
+def packed_linear_class(cls: type) -> type | None:
+    """bitsandbytes' linear layer, if `cls` derives from one."""
+    return ancestor(cls, "bitsandbytes", "Linear4bit") or ancestor(
+        cls, "bitsandbytes", "Linear8bitLt"
+    )
+
+
+def unsupported(kind: str) -> SliceError:
+    return SliceError(
+        f"it is quantized as a {kind}, which cannot hold regions. Use {_SUPPORTED}, or keep this "
+        "layer as floats."
+    )

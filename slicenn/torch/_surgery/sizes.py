@@ -1,0 +1,99 @@
+"""Keeping a model's config true when its weights change shape.
+
+Which field a shape follows is found by trial: an empty model is built with that field changed,
+and must fit the real one better, and nowhere worse.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from slicenn._core.cells import Shape
+from slicenn._core.errors import listing
+from slicenn._core.selector import join
+from slicenn.torch._compat.configs import Config, Field, config_of
+from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above
+
+_OFFSET = 2  # a table may have this many more rows than its field says, as BART's of positions
+_Misfits = dict[tuple[str, int], tuple[int, int]]  # path and axis, to described and real size
+
+
+def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
+    """Bring along the outermost config above each weight that has changed shape."""
+    found: dict[nn.Module, tuple[Config, list[Weight]]] = {}
+    for weight in (weight for weight, shape in before.items() if weight.shape != shape):
+        configs = map(config_of, modules_above(model, weight.places[0].module_path))
+        if config := next(filter(None, configs), None):
+            found.setdefault(config.model, (config, []))[1].append(weight)
+    for config, weights in found.values():
+        if left := _follow(config, weights):
+            warnings.warn(
+                f"{listing(left, 3)}: no field of the {config.cls.__name__}'s config gives this "
+                "shape alone, so from_pretrained() will not load a saved copy. Grow the other "
+                "weights of that size too, or set the config yourself.",
+                stacklevel=5,
+            )
+
+
+def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
+    """Returns the paths of what the config does not describe even now."""
+    index = ModelIndex(config.model)
+    shapes = {path: weight.shape for weight in index.weights for path in weight.paths}
+    own = (index.at(*weight.places[0][:2]) for weight in weights)
+    paths = {path for weight in own if weight is not None for path in weight.paths}
+    stock = best = config.empty_model({})
+    if stock is None or best is None:
+        return sorted(paths)
+    wrong, chosen = _misfits(stock, shapes), dict[Field, int]()
+    for field, value in config.sizes().items():
+        for old, new in {sizes for sizes in wrong.values() if 0 <= sizes[0] - value <= _OFFSET}:
+            sizes = chosen | {field: value + new - old}
+            trial = config.empty_model(sizes)
+            if trial is not None and (left := _misfits(trial, shapes)).keys() < wrong.keys():
+                best, wrong, chosen = trial, left, sizes
+    config.set(chosen)
+    return sorted(paths & {path for path, _ in wrong}) + _update(config.model, stock, best)
+
+
+def _misfits(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Misfits:
+    return {
+        (path, axis): (described, real)
+        for path, parameter in empty.named_parameters(remove_duplicate=False)
+        for axis, (described, real) in enumerate(zip(parameter.shape, shapes.get(path, ())))  # noqa: B905
+        if described != real
+    }
+
+
+def _update(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
+    """Change the sizes and buffers that differ between two empty models. Returns what cannot."""
+    before, after, left = dict(modules(old)), dict(modules(new)), []
+    for path, module in modules(model):
+        if path not in before or path not in after:
+            continue
+        for name, value in vars(after[path]).items():
+            was = vars(before[path]).get(name)
+            if type(value) is int and value != was and vars(module).get(name) == was:
+                setattr(module, name, value)
+        for name, buffer in module.named_buffers(recurse=False):
+            shapes = [getattr(getattr(m[path], name, None), "shape", None) for m in (before, after)]
+            if shapes[0] == buffer.shape != shapes[1] and shapes[1] is not None:
+                resized = _resized(buffer, shapes[1])
+                left += [join(path, name)] if resized is None else []
+                setattr(module, name, buffer if resized is None else resized)
+    return left
+
+
+def _resized(buffer: Tensor, shape: Shape) -> Tensor | None:
+    """The buffer cut short, or else continued, if it is constant or counts up."""
+    if all(new <= old for new, old in zip(shape, buffer.shape, strict=True)):
+        return buffer[tuple(map(slice, shape))].clone()
+    flat = buffer.flatten()
+    if buffer.is_meta or not len(flat) or bool((flat == flat[0]).all()):
+        return buffer.new_zeros(shape) + flat[:1].sum().to(buffer.dtype)
+    if len(flat) == buffer.shape[-1] and bool((flat.diff() == 1).all()):
+        return (torch.arange(shape[-1]).to(buffer) + flat[0]).expand(shape).clone()
+    return None
