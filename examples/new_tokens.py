@@ -22,16 +22,20 @@ COLUMNS = ("token", "word", "answer", "use")
 
 def read_pairs(file):
     """The training pairs and the held-out pairs."""
-    with open(file, newline="", encoding="utf-8-sig") as lines:
-        rows = list(csv.DictReader(lines, restval="", skipinitialspace=True))
-    if rows and not set(COLUMNS) <= set(rows[0]):
-        raise ValueError(f"it needs the header {','.join(COLUMNS)} on its first line")
+    lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
+    lines = [line for line in lines if line.strip(' ,;\t"')] or [""]
+    delimiter = max(",;\t", key=lines[0].count)
+    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    header = [name.strip().lower() for name in header]
+    if rows and not set(COLUMNS) <= set(header):
+        raise ValueError(f"it needs the header {','.join(COLUMNS)} first, not {lines[0]!r}")
     pairs = {"train": [], "test": []}
-    for number, row in enumerate(rows, start=1):
-        pair = {column: row[column].strip() for column in COLUMNS}
-        if not all(pair.values()) or pair["use"] not in pairs:
+    for number, cells in enumerate(rows, start=1):
+        row = dict(zip(header, cells, strict=False))
+        pair = {column: row.get(column, "").strip() for column in COLUMNS}
+        if not all(pair.values()) or pair["use"].lower() not in pairs:
             raise ValueError(f"row {number} needs a token, word, answer and use (train or test)")
-        pairs[pair["use"]].append(pair)
+        pairs[pair.pop("use").lower()].append(pair)
     if not all(pairs.values()):
         raise ValueError("it needs both train and test rows")
     return pairs["train"], pairs["test"]

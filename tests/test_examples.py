@@ -76,6 +76,24 @@ def test_demo_refuses_bad_data(run, tmp_path, capsys, text):
     assert re.search(r"bad.csv: .*needs", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "token;word;answer;use\n<a>;b;c, d;train\n<a>;e;f;test\n",
+        "token\tword\tanswer\tuse\n<a>\tb\tc, d\ttrain\n<a>\te\tf\ttest",
+        '\nToken , WORD, Answer,Use\n\n<a>,b,"c, d",Train\n,,,\n<a>,e,f,test\n\n',
+    ],
+)
+def test_demo_reads_a_table_as_people_save_it(tmp_path, text):
+    read = runpy.run_path(str(EXAMPLES / "new_tokens.py"))["read_pairs"]
+    (tmp_path / "pairs.csv").write_text(text)
+    (train,), (test,) = read(tmp_path / "pairs.csv")
+    assert [list(train.values()), list(test.values())] == [["<a>", "b", "c, d"], ["<a>", "e", "f"]]
+    (tmp_path / "pairs.csv").write_text(f"My pairs\n{text}")
+    with pytest.raises(ValueError, match="not 'My pairs'"):
+        read(tmp_path / "pairs.csv")
+
+
 def test_demos_check_sees_one_changed_bit(tiny_model):
     check = runpy.run_path(str(EXAMPLES / "new_tokens.py"))["changed_outside"]
     model, stock = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))

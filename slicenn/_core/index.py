@@ -23,8 +23,9 @@ class Array(Protocol):
 
 
 IndexLike = SupportsIndex | slice | Sequence[int] | Array  # as a user gives one
-Index = int | slice | NDArray[Any]
+Index = int | slice | range | NDArray[Any]
 
+_LONG = 2**16  # a longer range is not spelled out until it is known to fit
 _ACCEPTED = "Use an integer, a slice, or a list, range or array of integers or booleans."
 
 
@@ -38,7 +39,12 @@ def as_array(value: object) -> NDArray[Any]:
         return array.copy()
     if array.dtype.kind in "iu" or array.size == 0:
         return array.astype(np.int64)
-    kind = f"{array.dtype} values" if array.dtype.kind == "f" else f"a {type(value).__name__}"
+    kind = f"{array.dtype} values" if array.dtype.kind in "fc" else f"a {type(value).__name__}"
+    if array.dtype.kind not in "fc" and isinstance(value, list | tuple):
+        odd = next((item for item in value if not hasattr(item, "__index__")), value[0])
+        kind += f" that holds {odd!r:.40}"
+        if isinstance(odd, slice) or hasattr(odd, "mask"):
+            raise SliceError(f"cannot index with {kind}. Join regions with |: at[:2] | at[5:].")
     raise SliceError(f"cannot index with {kind}. {_ACCEPTED}")
 
 
@@ -48,6 +54,8 @@ def parse_index(value: object) -> Index:
         return value
     if isinstance(value, slice):
         return _parse_slice(value)
+    if isinstance(value, range) and value[_LONG:]:
+        return value
     array = as_array(value)
     if array.ndim == 0:
         if array.dtype.kind == "b":
@@ -84,6 +92,8 @@ def resolve_index(index: Index, size: int, axis: str) -> Axis:
                     "or leave it out to reach the end."
                 )
         return as_axis(range(size)[index])
+    if isinstance(index, range) and not all(-size <= end < size for end in (index[0], index[-1])):
+        raise _outside(index[-1] if -size <= index[0] < size else index[0], size, axis)
     array = np.atleast_1d(index)
     if array.dtype.kind == "b":
         if len(array) != size:
@@ -94,10 +104,7 @@ def resolve_index(index: Index, size: int, axis: str) -> Axis:
         return as_axis(np.flatnonzero(array))
     outside = array[(array < -size) | (array >= size)]
     if len(outside):
-        raise SliceError(
-            f"index {outside[0]} is out of range for {axis}, of size {size}. Correct it, or add "
-            "entries with grow()."
-        )
+        raise _outside(outside[0], size, axis)
     array = np.where(array < 0, array + size, array)
     values, counts = np.unique(array, return_counts=True)
     if len(values) < len(array):
@@ -107,10 +114,17 @@ def resolve_index(index: Index, size: int, axis: str) -> Axis:
     return as_axis(array)
 
 
+def _outside(position: int, size: int, axis: str) -> SliceError:
+    return SliceError(
+        f"index {position} is out of range for {axis}, of size {size}. Correct it, or add entries "
+        "with grow()."
+    )
+
+
 def spell_index(index: Index) -> str:
     if isinstance(index, slice):
         bounds = ":".join("" if part is None else str(part) for part in (index.start, index.stop))
         return bounds if index.step is None else f"{bounds}:{index.step}"
-    if isinstance(index, int):
+    if isinstance(index, int | range):
         return str(index)
     return str(index.tolist()) if len(index) <= 8 else f"<{len(index)} {index.dtype}>"

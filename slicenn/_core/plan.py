@@ -32,7 +32,7 @@ _SPARE_RUNS = 32
 _LONG_RUN = 512
 # Leaves thinner than these are concatenated, once there are more than FEW_LEAVES of them.
 _THIN_FOR_PRODUCT = 32
-_THIN_FOR_LOOKUP = 1024
+_THIN_FOR_LOOKUP = _THIN_ON_A_GPU = 1024
 FEW_LEAVES = 4
 # Above these shares of the weight, assembling it is cheaper than patching its products.
 _MOST_HOLES = 1 / 2
@@ -159,14 +159,19 @@ class Product:
 
 
 def product_plan(
-    partition: Partition, out_axis: int = 0, trainable: Sequence[bool] | None = None
+    partition: Partition,
+    out_axis: int = 0,
+    trainable: Sequence[bool] | None = None,
+    gpu: bool = False,
 ) -> Product | None:
     """Plan a product with a weight whose first two axes are outputs and inputs, in either order.
 
     None says to assemble the weight. A weight with more axes, such as a convolution's, has a
-    plan only when it is cut along one of the first two.
+    plan only when it is cut along one of the first two. On a `gpu`, launching a product for each
+    of many leaves would cost more than joining them.
     """
     shape, in_axis = partition.shape, 1 - out_axis
+    thin = _THIN_ON_A_GPU if gpu else _THIN_FOR_PRODUCT
 
     def term(leaves: tuple[int, ...], axes: Sequence[Axis]) -> Term:
         cut = [None if is_whole(axes[d], shape[d]) else axes[d] for d in (out_axis, in_axis)]
@@ -175,7 +180,7 @@ def product_plan(
     if len(shape) >= 2 and partition.axis in (0, 1):
         terms = (
             term(leaves, [axis if d == partition.axis else range(shape[d]) for d in (0, 1)])
-            for leaves, axis in _bundles(partition, _THIN_FOR_PRODUCT, trainable)
+            for leaves, axis in _bundles(partition, thin, trainable)
         )
         return Product(tuple(terms), ())
     if len(shape) != 2 or _better_assembled(partition, trainable):

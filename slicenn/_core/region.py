@@ -168,8 +168,8 @@ class _At:
     __iter__ = None  # or Python would iterate through __getitem__ for ever
 
     def __getitem__(self, key: Key) -> Region:
-        keys = key if isinstance(key, tuple) else (key,)
-        if len(keys) == 1 and not isinstance(keys[0], (slice, int)) and keys[0] is not ...:
+        keys = (key or ([],)) if isinstance(key, tuple) else (key,)  # `tuple(ids)` may be empty
+        if len(keys) == 1 and not isinstance(keys[0], (slice, int, range)) and keys[0] is not ...:
             array = as_array(keys[0])
             if array.ndim > 1 and array.dtype.kind == "b":
                 return _Masked(array)
@@ -177,7 +177,7 @@ class _At:
         if len(dots) > 1:
             raise SliceError("at[...] holds '...' twice. Write it once, and ':' for single axes.")
         indices = tuple(parse_index(item) for item in keys if item is not ...)
-        if sum(isinstance(index, np.ndarray) for index in indices) > 1:
+        if sum(isinstance(index, (np.ndarray, range)) for index in indices) > 1:
             raise SliceError(
                 "two lists in one at[...] could mean points or a block. For the block, write "
                 "at[rows] & at[:, cols]. For the points, set mask[rows, cols] = True in a "

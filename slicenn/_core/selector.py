@@ -52,10 +52,6 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def matches(path: str, glob: str) -> bool:
-    return path == glob or fnmatchcase(path, glob)
-
-
 def select(entries: Sequence[E], selectors: Iterable[Selectors]) -> list[E]:
     """The entries that any selector picks, in the model's order. Each selector must pick some."""
     chosen = {entry for picked in _pick_each(entries, flatten(selectors)) for entry in picked}
@@ -133,7 +129,7 @@ def _pick_each(entries: Sequence[E], selectors: list[str]) -> Iterator[set[E]]:
 
 def _pick(selector: str, by_path: dict[str, set[E]], by_region: dict[str, set[E]]) -> set[E]:
     path, colon, region = selector.rpartition(":")
-    if colon:
+    if colon and selector not in by_path:
         beneath = _look_up(by_path, path)
         return beneath if region == "*" else beneath & _look_up(by_region, region)
     as_path, as_region = _look_up(by_path, selector), _look_up(by_region, selector)

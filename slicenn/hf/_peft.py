@@ -1,10 +1,10 @@
-"""To and from PEFT's trainable-tokens adapters, which hold absolute rows by token id."""
+"""To and from PEFT's adapters. Their trainable tokens are absolute rows, by token id."""
 
 from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,59 +21,60 @@ from slicenn._core.files.manifest import File, as_path, replace_file
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab
 from slicenn._core.tokens import rows as core
+from slicenn.hf import _lora
 from slicenn.hf._tables import Vocabulary
 from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._io.store import on_first_rank
-from slicenn.torch._module.weights import Weight
+from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._module.weights import Leaf, Weight
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _SUFFIX = "base_model.model.", ".trainable_tokens_delta"
 
 
 def export_peft(model: nn.Module, folder: File) -> None:
-    """Write the model's token rows as an adapter that `PeftModel.from_pretrained` loads.
+    """Write the model's regions as an adapter that `PeftModel.from_pretrained` loads.
 
-    An adapter records neither the tokens' strings nor the table's size. Whoever loads it needs
-    the tokenizer too, and must call `resize_token_embeddings` first if the table has grown.
+    Whole inputs, whole outputs and blocks of linear layers become an exact LoRA, with one rank
+    throughout and `lora_alpha == r`. Token rows become trainable tokens. An adapter records
+    neither the tokens' strings nor the table's size: whoever loads one with added tokens needs
+    the tokenizer too, and must call `resize_token_embeddings` first.
 
     Args:
-        model: Nothing but whole rows of its embedding and head may train, or have been trained.
+        model: Nothing but such regions may train, or have been trained.
         folder: Made if it is missing.
 
     Raises:
-        SliceError: If the model has no token rows, or anything else trains or has changed.
+        SliceError: If the model has no such regions, or anything else trains or has changed.
     """
-    target, vocabulary = as_path(folder), Vocabulary(model)
-    tables = [t for t in vocabulary.tables if len(t.shape) == 2 and t.token_axis == 0]
-    regions = {table.paths[0]: _row_regions(table) for table in tables}
-    for leaf in transfer.differing(vocabulary.store.index):
-        trained = leaf.array.requires_grad or leaf.region == REST
-        if trained and leaf.region not in regions.get(leaf.weight.path, ()):
-            raise SliceError(
-                f"{leaf.address}: it trains, or has changed, and a trainable-tokens adapter holds "
-                "only rows of the embedding and the head. Freeze it before training, or use "
-                "save_tokens()."
-            )
-    tables = [table for table in tables if regions[table.paths[0]]]
-    ids = list(
-        dict.fromkeys(i for t in tables for rows in regions[t.paths[0]].values() for i in rows)
-    )
-    if not ids:
-        raise SliceError("the model has no token rows. Call add_tokens() or split_tokens() first.")
-    # PEFT is told of one owner of a tied table, and expects the rows under each.
-    targets = [vocabulary.layer_path(table) for table in tables]
-    tensors = {
-        _PREFIX + path + _SUFFIX: _rows(table, ids)
-        for table in tables
-        for path in vocabulary.owner_paths(table)
-    }
-    config = {
-        "peft_type": "TRAINABLE_TOKENS",
-        "base_model_name_or_path": vocabulary.base.name_or_path or None,
-        "target_modules": targets if len(targets) > 1 else targets[0],
-        "token_indices": ids,
-        "inference_mode": True,
-    }
+    target, store = as_path(folder), Store(model)
+    store.index.check_enabled()
+    try:
+        vocabulary = Vocabulary(model)
+    except SliceError:  # a model that reads no tokens still has linear layers
+        vocabulary = None
+    tables = vocabulary.tables if vocabulary else []
+    tables = [t for t in tables if len(t.shape) == 2 and t.token_axis == 0 and _row_regions(t)]
+    linear = _for_lora(store, {table.paths[0]: _row_regions(table) for table in tables})
+    ids = list(dict.fromkeys(i for t in tables for rows in _row_regions(t).values() for i in rows))
+    if not ids and not linear:
+        raise SliceError(
+            "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
+            "split_tokens() or choose() first."
+        )
+    config, tensors = _lora.adapter(store, linear) if linear else ({}, {})
+    if vocabulary and ids:
+        # PEFT is told of one owner of a tied table, and expects the rows under each.
+        targets = [vocabulary.layer_path(table) for table in tables]
+        suffix = ".token_adapter" * bool(linear) + _SUFFIX
+        tensors |= {p + suffix: _rows(t, ids) for t in tables for p in vocabulary.owner_paths(t)}
+        if linear:
+            config["trainable_token_indices"] = dict.fromkeys(targets, ids)
+        else:
+            config = {"peft_type": "TRAINABLE_TOKENS", "token_indices": ids}
+            config["target_modules"] = targets if len(targets) > 1 else targets[0]
+    name = getattr(vocabulary.base if vocabulary else model, "name_or_path", None)
+    config |= {"base_model_name_or_path": name or None, "inference_mode": True}
+    tensors = {_PREFIX + key: values.contiguous() for key, values in tensors.items()}
 
     def write() -> None:
         target.mkdir(parents=True, exist_ok=True)
@@ -82,6 +83,40 @@ def export_peft(model: nn.Module, folder: File) -> None:
         replace_file(target / _CONFIG, lambda path: Path(path).write_text(text, encoding="utf-8"))
 
     on_first_rank(model, write)
+
+
+def _for_lora(store: Store, token_rows: Mapping[str, Collection[str]]) -> list[Leaf]:
+    """All that differs from the base but `token_rows`, which has regions' names by path."""
+    found = []
+    for leaf in transfer.differing(store.index):
+        weight = leaf.weight
+        if leaf.name in token_rows.get(weight.path, ()):
+            continue
+        if leaf.name == REST:
+            cause: str | None = "it is no region. Freeze it before training, or use save_regions()."
+        elif any(own.path in token_rows for own in _of_its_layer(store, weight)):
+            cause = "its layer also has token rows. Use save_tokens(), or merge()."
+        else:
+            cause = _lora.why_not(leaf)
+        if cause is None:
+            found.append(leaf)
+        elif leaf.array.requires_grad or not _has_first_values(leaf):
+            raise SliceError(
+                f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
+            )
+    return found
+
+
+def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
+    return [own for place in weight.places if (own := store.index.at(place.module, "weight"))]
+
+
+def _has_first_values(leaf: Leaf) -> bool:
+    """Whether a region still holds what it started with."""
+    layout = leaf.weight.layout
+    first = None if layout is None else layout.first.get(leaf.name)
+    now = gathered(leaf.array.detach())
+    return first is not None and torch.equal(first.to(now), now)
 
 
 def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:

@@ -2,6 +2,7 @@
 
 import functools
 
+import bitsandbytes as bnb
 import mlx.core as mx
 import mlx.nn
 import mlx.optimizers
@@ -11,6 +12,9 @@ from mlx.utils import tree_flatten
 
 import slicenn.mlx
 import slicenn.torch
+from slicenn._core.region import Resolved
+from slicenn.mlx._module.weights import ModelIndex as MlxIndex
+from slicenn.torch._module.weights import ModelIndex as TorchIndex
 
 
 def normal(*shape, seed=0):
@@ -47,7 +51,17 @@ class Backend:
         return self.numpy(functools.reduce(getattr, path.split("."), model))
 
     def values(self, model):
-        return {address: self.numpy(a) for address, a in self.snn.leaves(model).items()}
+        """Each leaf's values, with zeros for what an overlay's `rest` holds under its regions."""
+        found = {address: self.numpy(a) for address, a in self.snn.leaves(model).items()}
+        for weight in (w for w in self.index(model).weights if w.split and not w.packed):
+            for hole in weight.split.holes if weight.split.overlay else ():
+                found[f"{weight.path}:rest"][weight.split.cells[hole].key()] = 0
+        return found
+
+    def mask(self, model, path, name):
+        """Where a region lies."""
+        (split,) = (w.split for w in self.index(model).weights if w.path == path)
+        return Resolved(split.cells[name]).mask(split.shape)
 
     def everything(self, model):
         """All that a refusal must leave as it was."""
@@ -60,7 +74,7 @@ class Backend:
 
 
 class Torch(Backend):
-    snn, nn = slicenn.torch, torch.nn
+    snn, nn, index = slicenn.torch, torch.nn, TorchIndex
     float32, bfloat16, tanh = torch.float32, torch.bfloat16, staticmethod(torch.tanh)
 
     def seed(self, seed):
@@ -73,7 +87,7 @@ class Torch(Backend):
         return torch.nn.Parameter(self.array(values))
 
     def numpy(self, array):
-        array = array.detach().clone()
+        array = array.detach().to("cpu", copy=True)
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy()
 
     def model(self, forward, **members):
@@ -88,6 +102,14 @@ class Torch(Backend):
 
     def cast(self, model, dtype):
         return model.to(dtype)
+
+    def quantized(self, layer):
+        """A 4-bit copy of a linear layer, and the floats that its weight stands for."""
+        packed = bnb.nn.Linear4bit(layer.in_features, layer.out_features, quant_type="nf4")
+        packed.load_state_dict(layer.state_dict())
+        packed.support_avx512bf16_for_cpu = False
+        weight = packed.to(layer.weight.device).weight
+        return packed, self.numpy(bnb.functional.dequantize_4bit(weight, weight.quant_state))
 
     def tied_head(self, table, x):
         return torch.nn.functional.linear(x, table.weight)
@@ -122,7 +144,7 @@ class Torch(Backend):
 
 
 class Mlx(Backend):
-    snn, nn = slicenn.mlx, mlx.nn
+    snn, nn, index = slicenn.mlx, mlx.nn, MlxIndex
     float32, bfloat16, tanh = mx.float32, mx.bfloat16, staticmethod(mx.tanh)
 
     def seed(self, seed):
@@ -148,6 +170,10 @@ class Mlx(Backend):
     def cast(self, model, dtype):
         model.set_dtype(dtype)
         return model
+
+    def quantized(self, layer):
+        packed = layer.to_quantized(32, 4)
+        return packed, self.numpy(mx.dequantize(packed.weight, packed.scales, packed.biases, 32, 4))
 
     def tied_head(self, table, x):
         return table.as_linear(x)

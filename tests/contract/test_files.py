@@ -9,6 +9,8 @@ from slicenn import SliceError, at
 from tests import strategies
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 
 @pytest.fixture
 def file(tmp_path):

@@ -8,6 +8,8 @@ from matplotlib import pyplot
 from slicenn import SliceError, at
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 X = np.float32([1, 2, 3])
 
 

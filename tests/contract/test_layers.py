@@ -10,6 +10,8 @@ from slicenn import SliceError, at
 from tests import strategies
 from tests.contract.backends import assert_close, assert_equal, normal
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 
 def assert_leaf_gradients(b, layer, loss, masks, truth):
     """Each leaf's gradient holds the elements of `truth` under its mask."""

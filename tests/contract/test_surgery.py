@@ -9,6 +9,8 @@ from slicenn import SliceError, at, pattern
 from tests import strategies
 from tests.contract.backends import assert_close, assert_equal, fit, normal
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 
 @given(st.data())
 def test_any_regions_split_and_merge_bit_for_bit(b, data):

@@ -6,6 +6,8 @@ import pytest
 from slicenn import SliceError, at
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 A = {"a.weight:rest", "a.weight:top", "a.bias:rest", "a.bias:top"}
 
 

@@ -25,9 +25,9 @@ def backward(module, *inputs):
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     y = module(*inputs)
     y = y if isinstance(y, torch.Tensor) else y[0]
-    cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1), device="cpu")
     if y.requires_grad:
-        y.backward(cotangent.to(y.dtype))
+        y.backward(cotangent.to(y))
     return y.detach(), [x.grad for x in inputs]
 
 

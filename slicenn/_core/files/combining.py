@@ -6,6 +6,8 @@ import math
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +15,16 @@ from numpy.typing import NDArray
 
 from slicenn._core.cells import Block, Cells, flat_places
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import loading, manifest, transfer
+from slicenn._core.files import container, loading, manifest, transfer
 from slicenn._core.files.loading import Fill, Load, Paths, WeightInfo
-from slicenn._core.files.manifest import File, Manifest, Record
+from slicenn._core.files.manifest import File, FileOrStream, Manifest, Record
 from slicenn._core.grid import cover
 from slicenn._core.model.weights import Values, W
 from slicenn._core.partition import REST
 from slicenn._core.steps import steps_to
+
+# One file, or several with their strengths. A mapping's key type is invariant.
+Files = FileOrStream | Mapping[str, float] | Mapping[Path, float] | Mapping[FileOrStream, float]
 
 
 class _Source(NamedTuple):
@@ -40,19 +45,30 @@ class _Piece(NamedTuple):
     trainable: bool
 
 
-def load_regions(
-    store: transfer.Store[W], file: File | Mapping[File, float], paths: Paths, check_base: bool
+def load_regions(store: transfer.Store[W], given: Files, paths: Paths, check_base: bool) -> None:
+    with ExitStack() as stack:
+
+        def as_path(file: Any) -> File:
+            if container.is_stream(file, "read"):
+                return stack.enter_context(container.spooled(file, "read"))
+            return manifest.located(file)
+
+        if isinstance(given, Mapping):
+            _combine(store, [(as_path(f), s) for f, s in given.items()], paths, check_base)
+        else:
+            transfer.load_regions(store, as_path(given), paths, check_base)
+
+
+def _combine(
+    store: transfer.Store[W], files: Sequence[tuple[File, float]], paths: Paths, check_base: bool
 ) -> None:
-    if not isinstance(file, Mapping):
-        return transfer.load_regions(store, file, paths, check_base)
-    if not file or not all(isinstance(s, numbers.Real) and math.isfinite(s) for s in file.values()):
+    if not files or not all(isinstance(s, numbers.Real) and math.isfinite(s) for _, s in files):
         raise SliceError("give each file a finite strength, as in {'a.safetensors': 0.5}.")
     infos, kept = list(map(loading.describe, store.index.weights)), store.statistics()
     shapes = {path: tuple(array.shape) for path, (_, array) in kept.items()}
     sources: dict[WeightInfo[W], list[_Source]] = {}
     statistics: dict[str, Values] = {}
-    for each, strength in file.items():
-        each = manifest.located(each)
+    for each, strength in files:
         found = manifest.read(each)
         pairs, tensors = loading.paired(found, infos, paths), store.read(each, found)
         for record, info in pairs:

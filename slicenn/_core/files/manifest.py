@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 
 from slicenn._core.cells import Axis, Block, Cells, Indices, Points, Shape, as_axis
 from slicenn._core.errors import SliceError, about
+from slicenn._core.files import container
 from slicenn._core.files.fingerprint import BANDS, Fingerprint
 from slicenn._core.partition import REST, Growth, check_name
 from slicenn._core.selector import address
@@ -28,10 +30,12 @@ from slicenn._core.steps import slab
 
 IN_FOLDER = "regions.safetensors"
 VERSION = 2  # the latest that can be read
+_DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|F8_E4M3|F8_E5M2|B?F16|F32|F64|C64")
 ROLES = ("embedding", "head", "bias")
 TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 File = str | os.PathLike[str]
+FileOrStream = File | IO[bytes]
 # Writes a safetensors file: the leaves, plus these index arrays and this metadata.
 Save = Callable[[str, dict[str, NDArray[Any]], dict[str, str]], None]
 
@@ -101,7 +105,7 @@ def version_of(manifest: Manifest) -> int:
     return 2 if any(record.overlay for record in manifest.weights) else 1
 
 
-def write(file: File, manifest: Manifest, save: Save) -> None:
+def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
     """Have `save` write the file, atomically."""
     indices: dict[str, NDArray[Any]] = {}
     body: dict[str, Any] = {
@@ -111,8 +115,16 @@ def write(file: File, manifest: Manifest, save: Save) -> None:
     }
     if manifest.tokens is not None:
         body["tokens"] = [{"id": t.id, "content": t.content, **t.options} for t in manifest.tokens]
-    metadata = {"slicenn": json.dumps(body, separators=(",", ":"))}
-    replace_file(file, lambda temporary: save(temporary, indices, metadata))
+    text = json.dumps(body, separators=(",", ":"))
+
+    def fill(path: str) -> None:
+        save(path, indices, {"slicenn": text, container.CHECKSUM: container.BLANK})
+        container.seal(Path(path))
+
+    if not container.is_stream(file, "write"):
+        return replace_file(as_path(file), fill)
+    with container.spooled(file, "write") as path:
+        fill(str(path))
 
 
 def replace_file(file: File, fill: Callable[[str], object]) -> None:
@@ -142,11 +154,14 @@ def read(file: File) -> Manifest:
     with about(str(file)):
         try:
             with safe_open(path, framework="numpy") as opened:
-                return _Decoder(opened).manifest()
+                found = _Decoder(opened).manifest()
+                expected = opened.metadata().get(container.CHECKSUM)
         except SafetensorError as error:
             raise SliceError(
                 f"it is cut short, or is not a safetensors file ({error}). Copy or save it again."
             ) from error
+        _require(expected is None or expected == container.checksum(path), "its checksum is wrong")
+    return found
 
 
 def damaged(cause: str) -> SliceError:
@@ -261,6 +276,8 @@ class _Decoder:
     def claim(self, key: str) -> Stored:
         _require(key in self.unclaimed, f"tensor {key!r} is missing, or is described twice")
         self.unclaimed.remove(key)
+        dtype = self.tensors[key].dtype
+        _require(_DTYPES.fullmatch(dtype), f"tensor {key!r} is {dtype}, which slicenn never writes")
         return self.tensors[key]
 
     def record(self, entry: dict[str, Any]) -> Record:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import manifest
+from slicenn._core.files import container, manifest
 from slicenn._core.files.loading import (
     Fill,
     Load,
@@ -18,7 +18,7 @@ from slicenn._core.files.loading import (
     plan_statistics,
     record_of,
 )
-from slicenn._core.files.manifest import File, Manifest, Record, Token
+from slicenn._core.files.manifest import File, FileOrStream, Manifest, Record, Token
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.index import ModelIndex
@@ -40,7 +40,9 @@ class Store(Editor[W], Protocol[W]):
     def exported(self, leaf: Leaf[W]) -> Values:
         """A leaf's values for a file. It raises if a file cannot hold them."""
 
-    def write(self, file: File, contents: Manifest, tensors: Mapping[str, Values]) -> None: ...
+    def write(
+        self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Values]
+    ) -> None: ...
 
     def read(self, file: File, contents: Manifest) -> Mapping[str, Values]: ...
 
@@ -76,14 +78,15 @@ def to_save(store: Store[W], selectors: Sequence[str]) -> list[Leaf[W]]:
 
 def save(
     store: Store[W],
-    file: File,
+    file: FileOrStream,
     chosen: Sequence[Leaf[W]],
     everything: bool,
     describe: Callable[[W], WeightInfo[W]] = describe,
     tokens: Callable[[Iterable[Record]], tuple[Token, ...]] | None = None,
 ) -> None:
     """Write `chosen`, with the running statistics of their modules, or of `everything`."""
-    manifest.as_path(file)
+    if not container.is_stream(file, "write"):
+        manifest.as_path(file)
     store.index.check_enabled()
     for leaf in (leaf for leaf in chosen if leaf.name == REST and leaf.weight.packed):
         raise refusals.packed_rest_in_file(leaf.address)
@@ -106,7 +109,6 @@ def save(
 
 
 def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) -> None:
-    file = manifest.located(file)
     found = manifest.read(file)
     loads = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
     load(store, file, found, loads, paths)

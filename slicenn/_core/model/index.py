@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Generic
 
 from slicenn._core.cells import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import refusals
 from slicenn._core.model.weights import Leaf, Module, Place, W, leaves_of
-from slicenn._core.selector import Entry, Selectors, join, matches, select
+from slicenn._core.selector import Entry, Selectors, join, select
 
 
 class ModelIndex(ABC, Generic[W]):
@@ -69,14 +70,12 @@ class ModelIndex(ABC, Generic[W]):
     def named(self, path: str) -> dict[W, bool]:
         """The weights that `path` names, each with whether it named the weight's layer."""
         check_path(path)
-        found = {}
+        found, matches = {}, self._matcher(path)
         for weight in self.weights:
-            layers = [
-                p for p in weight.places if matches(p.module_path, path) and weight.letters(p)
-            ]
+            layers = [p for p in weight.places if matches(p.module_path) and weight.letters(p)]
             if any(place.name == "weight" for place in layers):
                 found[weight] = True
-            elif not layers and any(matches(own, path) for own in weight.paths):
+            elif not layers and any(matches(own) for own in weight.paths):
                 found[weight] = False
         return found
 
@@ -92,13 +91,21 @@ class ModelIndex(ABC, Generic[W]):
         check_path(path)
         listed = [Entry(weight.paths, None, weight) for weight in self.weights]
         chosen = [entry.value for entry in select(listed, [path])]
-        layers = [w for w in chosen if any(matches(place.module_path, path) for place in w.places)]
+        matches = self._matcher(path)
+        layers = [w for w in chosen if any(matches(place.module_path) for place in w.places)]
         return list(dict.fromkeys(chosen + [bias for w in layers for _, bias in self.biases(w)]))
 
+    def _matcher(self, path: str) -> Callable[[str], bool]:
+        """What the model has at exactly that path, or else all that it matches as a glob."""
+        if is_exact(path) or path in self.modules() or any(path in w.paths for w in self.weights):
+            return path.__eq__
+        return lambda own: fnmatchcase(own, path)
+
     def _no_match(self, path: str) -> SliceError:
-        cause, modules = self.why_no_parameter(path), self.modules()
-        if cause is not None:
-            return SliceError(f"{path}: {cause}")
+        modules = self.modules()
+        for meant in (path, join(path, "weight")):
+            if cause := self.why_no_parameter(meant):
+                return SliceError(f"{meant}: {cause}")
         paths = [own for weight in self.weights for own in weight.paths]
         if path in modules:
             inside = [p for p in paths if p.startswith(join(path, "*")[:-1])]

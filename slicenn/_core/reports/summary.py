@@ -19,6 +19,7 @@ from slicenn._core.selector import join
 
 _SCREEN = 30  # in a table with more lines than this, repeated layers share theirs
 _MISSING = "NOT IN OPTIMIZER"
+_HALVES = ("bfloat16", "float16")
 _HEADERS = ("address", "selection", "shape", "dtype", "count", "trainable", "lr")
 _ALIGNMENT = ("left", "left", "left", "left", "right", "left", "left")
 
@@ -92,6 +93,15 @@ class Summary:
             notes.append(
                 f"Trainable but not in the optimizer, so never updated: {listing(missing, 3)}. "
                 "Build the optimizer after splitting, or freeze them."
+            )
+        regions = (row for row in self.rows if row.trainable and ":" in row.address)
+        narrow = [
+            r.address for r in regions if r.dtype in _HALVES and not r.address.endswith(":rest")
+        ]
+        if narrow:
+            notes.append(
+                f"Half precision rounds small updates away in {listing(narrow, 3)}. Pass "
+                "dtype=float32 when you make these regions."
             )
         return notes
 

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 import mlx.nn as nn
 
 from slicenn._core.files import combining, transfer
-from slicenn._core.files.manifest import File
+from slicenn._core.files.combining import Files
+from slicenn._core.files.manifest import FileOrStream
 from slicenn.mlx._io.store import Store
 
 
-def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
+def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
     """Save the regions and whatever else has trained, without the frozen base.
 
     Examples:
@@ -29,10 +30,10 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
     Args:
         model: Not changed.
-        file: A safetensors file to write, in a folder that exists.
+        file: A safetensors file to write, in a folder that exists, or a binary file object.
         selectors: Which leaves to save. Without any: the named regions, all other trainable
-            leaves, each `rest` that differs from what it was at its split, and the running
-            statistics of `BatchNorm` layers.
+            leaves, whatever training, a merge or a file is known to have changed, and the
+            running statistics of `BatchNorm` layers.
 
     Raises:
         SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
@@ -44,7 +45,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
 def load_regions(
     model: nn.Module,
-    file: File | Mapping[File, float],
+    file: Files,
     *,
     paths: Mapping[str, str] | None = None,
     check_base: bool = True,

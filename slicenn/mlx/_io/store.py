@@ -12,7 +12,7 @@ import mlx.nn as nn
 from slicenn._core.errors import SliceError
 from slicenn._core.files import manifest
 from slicenn._core.files.loading import Fill
-from slicenn._core.files.manifest import File, Manifest
+from slicenn._core.files.manifest import File, FileOrStream, Manifest
 from slicenn._core.partition import REST
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import as_index, owned
@@ -36,7 +36,9 @@ class Store(Editor):
             return storage_for(partition).cut(partition, partition, leaf.array)
         return leaf.array
 
-    def write(self, file: File, contents: Manifest, tensors: Mapping[str, mx.array]) -> None:
+    def write(
+        self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, mx.array]
+    ) -> None:
         _refuse_float64(key for key, array in tensors.items() if array.dtype == mx.float64)
 
         def save(path: str, indices: Mapping[str, Any], metadata: dict[str, str]) -> None:

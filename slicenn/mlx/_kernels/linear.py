@@ -48,7 +48,7 @@ def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
 def bundle(parts: Parts, numbers: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """Some leaves as one array of `dtype`, with no copy of a lone leaf that already has it."""
     cast = [parts.leaves[number].astype(dtype) for number in numbers]
-    return cast[0] if len(cast) == 1 else mx.concatenate(cast, parts.layout.partition.axis)
+    return cast[0] if len(cast) == 1 else mx.concatenate(cast, parts.layout.partition.cut_axis)
 
 
 def _product(x: mx.array, parts: Parts) -> mx.array:

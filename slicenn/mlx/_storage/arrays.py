@@ -15,7 +15,7 @@ from slicenn._core.cells import Axis, Cells, Indices
 Span = slice | mx.array  # positions along one axis
 Arrays = dict[str, mx.array]
 
-_CHUNK = 2**24  # elements at a time. MLX counts an axis in 32 bits, so no view may be too long
+_CHUNK = 2**22  # elements at a time, so that a cast or a strided array is never copied whole
 
 
 def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
@@ -64,5 +64,6 @@ def checksum(array: mx.array, *casts: mx.Dtype) -> int:
     step = max(1, _CHUNK * len(rows) // max(1, rows.size))
     for start in range(0, len(rows), step):
         part = functools.reduce(mx.array.astype, casts, rows[start : start + step])
-        total = zlib.crc32(np.asarray(mx.contiguous(part).reshape(-1).view(mx.uint8)).data, total)
+        bits = np.asarray(part.view(mx.uint16) if part.dtype == mx.bfloat16 else part)
+        total = zlib.crc32(np.ascontiguousarray(bits).data, total)
     return total

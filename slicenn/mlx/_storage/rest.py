@@ -55,6 +55,8 @@ class Rest(ABC):
 
     def carved(self, after: Partition) -> mx.array:
         """The leaf once more regions have been cut out."""
+        if after.overlay:
+            return self.leaf
         return owned(storage_for(after).cut(self.partition, after, self.leaf))
 
     def share(self, values: mx.array) -> mx.array:
@@ -116,9 +118,6 @@ class HoledRest(Rest):
 
 class OverlayRest(HoledRest):
     """The leaf is the array that the weight was, so its holes hold the regions' first values."""
-
-    def carved(self, after: Partition) -> mx.array:
-        return self.leaf
 
     def share(self, values: mx.array) -> mx.array:
         """The holes stay as they are, so that the checksum tells only of other elements."""

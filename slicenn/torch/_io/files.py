@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from torch import nn
 
 from slicenn._core.files import combining, transfer
-from slicenn._core.files.manifest import File
+from slicenn._core.files.combining import Files
+from slicenn._core.files.manifest import FileOrStream
 from slicenn.torch._io.store import Store
 
 
-def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
+def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
     """Write what a fresh copy of the base model needs to become this one.
 
     Examples:
@@ -30,7 +31,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
     Args:
         model: Left as it is.
-        file: Its folder must exist.
+        file: A path in a folder that exists, or a binary file object.
         selectors: The leaves to save. The default is every named region, every other trainable
             leaf, whatever training, a merge or a file is known to have changed, and
             normalisation layers' running statistics.
@@ -45,7 +46,7 @@ def save_regions(model: nn.Module, file: File, *selectors: str) -> None:
 
 def load_regions(
     model: nn.Module,
-    file: File | Mapping[File, float],
+    file: Files,
     *,
     paths: Mapping[str, str] | None = None,
     check_base: bool = True,

@@ -13,7 +13,7 @@ from slicenn._core.cells import Indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest
 from slicenn._core.files.loading import Fill
-from slicenn._core.files.manifest import File, Manifest
+from slicenn._core.files.manifest import File, FileOrStream, Manifest
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
@@ -45,7 +45,7 @@ class Store(Editor):
         is_overlaid = leaf.name == REST and layout is not None and layout.holes is not None
         return layout.rest.own_share(values) if layout and is_overlaid else values
 
-    def write(self, file: File, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
         def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
             # safetensors refuses views of one buffer, which an RNN's weights are on a GPU.
             separate = {

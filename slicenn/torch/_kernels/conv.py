@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, bundle, restrict, stitch
+from slicenn.torch._storage.assemble import assemble, bundle, patch_values, restrict, stitch
 from slicenn.torch._storage.layout import Layout, Leaves
 
 
@@ -23,7 +23,15 @@ def convolve(
     """`operation(x, weight) + bias`, for an ungrouped convolution of any number of dimensions."""
     plan = layout.plan(plans.transposed_product if out_axis else plans.product, leaves)
     channels = 1 - len(layout.shape)  # counted from the end, since the batch axis is optional
-    if plan is None or x.dim() < -channels or x.shape[channels] != plan.inputs:
+    fits = x.dim() >= -channels and x.shape[channels] == layout.shape[1 - out_axis]
+    if (
+        fits
+        and layout.holes is not None
+        and layout.cut_axis in (0, 1)
+        and not layout.partition.growth
+    ):
+        y = _over_rest(operation, x, layout, leaves, layout.cut_axis == out_axis)
+    elif plan is None or not fits:
         y = operation(x, assemble(layout, leaves))
     else:
         dtype, parts = layout.weight_dtype(leaves), []
@@ -39,3 +47,23 @@ def convolve(
                 else torch.stack(parts).sum(0).to(parts[0].dtype)
             )
     return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (-1 - channels))
+
+
+def _over_rest(
+    operation: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    layout: Layout,
+    leaves: Leaves,
+    by_outputs: bool,
+) -> Tensor:
+    """An overlay's channels replace those of its `rest`, whatever the holes hold."""
+    plan, rest, channels = layout.plan(plans.overlay, leaves), leaves[0], 1 - len(layout.shape)
+    places = [patch.index.to(x.device) for patch in plan.patches if patch.index is not None]
+    blocks = [values.to(rest.dtype) for values in patch_values(leaves, plan)]
+    y = operation(x if by_outputs else x.index_fill(channels, torch.cat(places), 0), rest)
+    for index, block in zip(places, blocks, strict=True):
+        if by_outputs:
+            y = y.index_copy(channels, index, operation(x, block))
+        else:
+            y = y + operation(x.index_select(channels, index), block)
+    return y

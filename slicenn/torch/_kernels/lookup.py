@@ -71,12 +71,12 @@ def _by_selection(ids: Tensor, layout: Layout, leaves: Leaves, padding_idx: int 
     assert plan is not None
     dtype = layout.weight_dtype(leaves)
     group, row = F.embedding(ids, plan.table.to(leaves[0].device)).unbind(-1)
-    out = None
-    for number, numbers in enumerate(plan.groups):
-        hit = group == number
-        found = F.embedding(row * hit, _table(leaves, numbers, dtype)).to(dtype)
-        out = found if out is None else torch.where(hit.unsqueeze(-1), found, out)
-    assert out is not None
+    tables = [_table(leaves, numbers, dtype) for numbers in plan.groups]
+    longest = max([len(table) for table in tables])
+    rows = [row if len(table) == longest else row.clamp(max=len(table) - 1) for table in tables]
+    out, *others = [F.embedding(*pair).to(dtype) for pair in zip(rows, tables, strict=True)]
+    for number, found in enumerate(others, 1):
+        out = torch.where((group == number).unsqueeze(-1), found, out)
     if padding_idx is None:
         return out
     return torch.where((ids == padding_idx % layout.shape[0]).unsqueeze(-1), out.detach(), out)

@@ -211,7 +211,7 @@ def _product(
     partition: Partition, out_axis: int, device: torch.device, flags: Flags
 ) -> Product | None:
     overlaid = partition.overlay and partition.holed
-    plan = None if overlaid else core.product_plan(partition, out_axis, flags)
+    plan = None if overlaid else core.product_plan(partition, out_axis, flags, device.type != "cpu")
     if plan is None:
         return None
     outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]

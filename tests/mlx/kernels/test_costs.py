@@ -72,3 +72,45 @@ def test_leaves_do_not_keep_the_old_weight_alive(region):
     mx.synchronize()
     first_values = snn.leaf(table, "part").nbytes
     assert mx.get_active_memory() - before - first_values < WEIGHT / 8
+
+
+def test_an_overlay_copies_no_weight():
+    layer = nn.Linear(SIZE, SIZE, bias=False)
+    mx.eval(layer.parameters())
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    snn.choose(layer, "", share=1 / 64)
+    snn.train_only(layer, "chosen")
+    mx.eval(nn.value_and_grad(layer, lambda: layer(mx.ones((4, SIZE))).sum())())
+    with snn.disabled(layer):
+        mx.eval(layer(mx.ones((4, SIZE))))
+    snn.unload(layer)
+    assert mx.get_peak_memory() - before < WEIGHT / 4
+
+
+def test_a_table_of_two_gibibytes_splits():
+    table = nn.Embedding(1, 1)
+    table.weight = mx.broadcast_to(mx.ones(4096, mx.bfloat16), (2**18 + 8, 4096))
+    snn.grow(table, "", 1, init=2.0)
+    assert table(mx.array([0, 2**18 + 8]))[:, 0].tolist() == [1, 2]
+
+
+def test_a_compiled_step_notices_disabled():
+    layer, x = nn.Linear(8, 8), mx.ones((2, 8))
+    stock = layer(x)
+    snn.choose(layer, "", share=0.5)
+    snn.train_only(layer, "chosen")
+    snn.leaf(layer, "chosen")[:] = 1
+    compiled = mx.compile(lambda x: layer(x), inputs=layer.state)
+    trained = compiled(x)
+    with snn.disabled(layer):
+        assert mx.allclose(compiled(x), stock, atol=1e-6)
+    assert mx.array_equal(compiled(x), trained)
+
+    def reference(x):
+        with snn.disabled(layer):
+            return layer(x)
+
+    assert mx.allclose(mx.compile(reference, inputs=layer.state)(x), stock, atol=1e-6)
+    assert not mx.allclose(layer(x), stock)

@@ -192,3 +192,26 @@ def test_a_file_with_other_rows_does_not_load_into_packed_ones(tmp_path):
     snn.save_regions(snn.SlicedEmbedding(8, 64, regions={"top": at[0]}), tmp_path / "all")
     with pytest.raises(SliceError, match="weight: the file has values for rows that are packed"):
         snn.load_regions(nn.QuantizedEmbedding(8, 64), tmp_path / "all")
+
+
+def test_columns_of_a_table_survive_a_checkpoint_and_leave_their_neighbours_alone(table, tmp_path):
+    expected = unpacked(table)
+    snn.split(table, "", {"columns": at[:, [40, 3]]}, dtype=mx.float32)
+    resumed = copy.deepcopy(table)
+    stepper(table, optim.Adam(0.5), lambda m: (m.as_linear(m(IDS)) ** 2).sum())()
+    expected[:, [40, 3]] = snn.leaf(table, "columns")
+    table.save_weights(str(tmp_path / "weights.npz"))
+    same(resumed.load_weights(str(tmp_path / "weights.npz"))(mx.arange(8)), expected)
+
+
+def test_quantizing_after_training_packs_the_base_under_the_regions():
+    model = MLX.seeded(nn.Sequential(nn.Linear(64, 8)))
+    stock = copy.deepcopy(model)
+    snn.choose(model, share=0.1)
+    snn.train_only(model, "chosen")
+    stepper(model, optim.Adam(0.5), lambda m: (m(X) ** 2).sum())()
+    for each in (model, stock):
+        nn.quantize(each)
+    assert abs(model(X) - stock(X)).max() > 0.1
+    snn.unload(model)
+    same_parameters(model, stock)

@@ -17,6 +17,8 @@ import slicenn.torch as snn
 from slicenn import SliceError, at
 from tests.torch.helpers import state, twins
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 X = torch.linspace(-1, 1, 40).view(10, 4)
 IDS = torch.tensor([5, 0, -1])
 

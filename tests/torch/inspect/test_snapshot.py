@@ -10,6 +10,8 @@ from torch import nn
 import slicenn.torch as snn
 from slicenn import SliceError, at
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 POINTS = np.zeros((6, 4), bool)
 POINTS[[0, 5], [1, 2]] = True
 SPLITS = {

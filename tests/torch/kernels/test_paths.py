@@ -12,9 +12,11 @@ from transformers.pytorch_utils import Conv1D
 import slicenn.torch as snn
 from slicenn import at
 from slicenn._core import plan
-from slicenn.torch._kernels import lookup
+from slicenn.torch._kernels import blocks, linear, lookup, scattered
 from tests import strategies
 from tests.torch.helpers import assert_same_function, backward, grad_of, twins
+
+pytestmark = pytest.mark.usefixtures("overlay")
 
 SIZES = st.integers(2, 12)
 
@@ -95,6 +97,15 @@ def test_lookup_for_accelerators(data, sizes, padding_idx):
         patch.setattr(lookup, "_by_hits", lambda *a: lookup._by_selection(*a[:3], a[3].padding_idx))
         stock = nn.Embedding(*sizes, padding_idx=padding_idx)
         check(data, stock, torch.randint(sizes[0], (9,)), lambda s: strategies.along_axis(s, 0))
+
+
+@given(data=st.data(), sizes=st.tuples(SIZES, SIZES))
+def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(data, sizes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "_writes_strided", lambda out: False)
+        for module in (linear, scattered):
+            patch.setattr(module, "has_sparse_kernels", lambda tensor: False)
+        check(data, nn.Linear(*sizes), torch.randn(20, sizes[0], dtype=torch.float64))
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ import slicenn.torch as snn
 from slicenn import at
 from tests.torch.helpers import assert_same_function
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 IDS = torch.arange(24).view(2, 12) % 10
 
 
@@ -270,6 +272,7 @@ def test_averaged_model(model, stock):
     assert_close(*averages, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("overlay", [False], indirect=True)
 def test_splitting_frees_the_original_storage(stock):
     storage = weakref.ref(stock.embed.weight.untyped_storage())
     gc.disable()

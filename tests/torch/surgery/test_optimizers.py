@@ -12,6 +12,8 @@ import slicenn.torch as snn
 from slicenn import SliceError, at
 from tests.torch.helpers import state
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 X = torch.linspace(-2, 2, 60, dtype=torch.float64).view(12, 5).sin()
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1),

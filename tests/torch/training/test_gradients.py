@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import slicenn.torch as snn
 from slicenn import SliceError, at, pattern
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 # torch warns itself as it loads its forward-mode rules, traces a Function, and resumes a graph.
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated:DeprecationWarning"),

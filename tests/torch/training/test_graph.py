@@ -15,6 +15,8 @@ import slicenn.torch as snn
 from slicenn import SliceError, at
 from slicenn.torch._compat import nodes
 
+pytestmark = pytest.mark.usefixtures("overlay")
+
 
 def runs(output):
     try:

@@ -1,0 +1,73 @@
+"""A safetensors file as bytes: the checksum of its tensors, and file objects in place of paths."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from slicenn._core.errors import SliceError
+
+CHECKSUM = "slicenn_crc32"  # its key in the metadata
+BLANK = "0" * 8  # stands there until the tensors are written
+_CHUNK = 2**24
+
+
+def checksum(path: Path) -> str:
+    """The CRC-32 of the tensors' bytes, in the order of their keys."""
+    with path.open("rb") as file:
+        header, total = json.loads(_header(file)), 0
+        origin = file.tell()
+        for key in sorted(header.keys() - {"__metadata__"}):
+            start, stop = header[key]["data_offsets"]
+            file.seek(origin + start)
+            for place in range(start, stop, _CHUNK):
+                total = zlib.crc32(file.read(min(_CHUNK, stop - place)), total)
+    return f"{total:08x}"
+
+
+def seal(path: Path) -> None:
+    """Put the checksum in place of `BLANK`. Only the file has bfloat16 values as plain bytes."""
+    digits = checksum(path).encode()
+    with path.open("rb+") as file:
+        (found,) = re.finditer(rb'"%b"\s*:\s*"' % CHECKSUM.encode(), _header(file))
+        file.seek(8 + found.end())
+        file.write(digits)
+
+
+def _header(file: IO[bytes]) -> bytes:
+    return file.read(int.from_bytes(file.read(8), "little"))
+
+
+def is_stream(file: Any, method: str) -> bool:
+    """Whether it is a file object, which must then be binary and open to `method`."""
+    if not (hasattr(file, "read") or hasattr(file, "write")):
+        return False
+    allowed = getattr(file, {"read": "readable", "write": "writable"}[method], lambda: True)
+    usable = hasattr(file, method) and not getattr(file, "closed", False) and allowed()
+    if isinstance(file, io.TextIOBase) or not usable:
+        raise SliceError(f"cannot {method} bytes with this file. Open it with '{method[0]}b'.")
+    return True
+
+
+@contextmanager
+def spooled(file: Any, method: str) -> Iterator[Path]:
+    """A path in place of a file object, since safetensors maps its files into memory."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "file-object.safetensors")
+        if method == "read":
+            with path.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            if not path.stat().st_size:
+                raise SliceError("the file is empty, or is at its end. Call seek(0) first.")
+        yield path
+        if method == "write":
+            with path.open("rb") as copy:
+                shutil.copyfileobj(copy, file)
