@@ -8,6 +8,8 @@ import time
 
 import torch
 
+PATIENCE = 10
+
 
 def seconds(step, device, repeats=1):
     start = time.perf_counter()
@@ -21,14 +23,19 @@ def seconds(step, device, repeats=1):
 def interleave(steps, device, rounds):
     """Each method's times. Every round runs every method once, in a fresh order.
 
-    A short step is repeated for about 20 ms, after one untimed call that warms the caches.
+    A short step is repeated for about 20 ms, after one untimed call that warms the caches. Long
+    ones stop early, after three rounds and `PATIENCE` seconds.
     """
     repeats = {}
     for name, step in steps.items():
-        seconds(step, device, 2)
-        repeats[name] = max(1, round(0.02 / seconds(step, device)))
+        once = seconds(step, device)
+        once = once if once > 1 else min(seconds(step, device), seconds(step, device))
+        repeats[name] = max(1, round(0.02 / once))
     times, shuffler = {name: [] for name in steps}, random.Random(0)
-    for _ in range(rounds):
+    deadline = time.perf_counter() + PATIENCE
+    for number in range(rounds):
+        if number >= 3 and time.perf_counter() > deadline:
+            break
         for name in shuffler.sample(list(steps), len(steps)):
             if repeats[name] > 1:
                 seconds(steps[name], device)

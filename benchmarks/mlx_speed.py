@@ -15,6 +15,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import torch
+from mlx_lm.models import llama
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from tabulate import tabulate
 
 import slicenn.mlx as snn
@@ -97,10 +99,45 @@ def lookup(rows, width, count=16, inputs=512):
     return {"floor": lambda: training(nn.Embedding(count, width), call, ids % count), **others}
 
 
+def share(args, tokens, quantized=False):
+    """2.3% of the inputs of every linear layer, beside mlx-lm's LoRA of rank 8."""
+    ids = mx.random.randint(0, args.vocab_size, (1, tokens), key=mx.random.key(1))
+
+    def stock():
+        model = seeded(lambda: llama.Model(args))
+        if quantized:
+            nn.quantize(model, group_size=32)
+        return model.freeze()
+
+    def floor():
+        model = stock()
+        embedded = model.model.embed_tokens(ids)
+        return training(model, lambda model, x: model(ids, input_embeddings=x), embedded)
+
+    def chosen():
+        model = stock()
+        snn.choose(model, share=0.023)
+        return training(model, call, ids)
+
+    def with_lora():
+        model = stock()
+        linear_to_lora_layers(model, args.num_hidden_layers, {"rank": 8, "scale": 1, "dropout": 0})
+        return training(model, call, ids)
+
+    return {"floor": floor, "slicenn": chosen, "LoRA": with_lora}
+
+
 def workloads(quick):
     size, inputs, rows, width = (64, 8, 100, 8) if quick else (2048, 256, 49_408, 768)
     layer = f"{size} x {size} linear, {inputs} inputs, 1/32 of the"
+    layers, hidden, inner, tokens = (1, 192, 64, 8) if quick else (6, 576, 1536, 512)
+    heads = {"num_attention_heads": hidden // 64, "num_key_value_heads": 3}
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "vocab_size": 512, **heads}
+    args = llama.ModelArgs("llama", num_hidden_layers=layers, rms_norm_eps=1e-5, **sizes)
     return {
+        f"{layers} layers, step on {tokens}": share(args, tokens),
+        f"{layers} layers, step on {tokens // 8}": share(args, tokens // 8),
+        f"{layers} layers in 4 bits, step on {tokens // 8}": share(args, tokens // 8, True),
         f"{layer} rows": linear(0, size, inputs),
         f"{layer} columns": linear(1, size, inputs),
         f"{rows:,} x {width} lookup, 512 ids, 16 rows": lookup(rows, width),

@@ -12,14 +12,15 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import measure
-from benchmarks.workloads import WORKLOADS
+from benchmarks import measure, shares, workloads
+
+WORKLOADS = shares.WORKLOADS | workloads.WORKLOADS
 
 
 def run(name, device, rounds):
     """The floor's seconds, and each method's time over the floor's and its peak bytes."""
     torch.manual_seed(0)
-    methods = WORKLOADS[name][0](device)
+    methods = WORKLOADS[name](device)
     times = measure.compare(methods, device, rounds)
     ratios = {method: measure.ratio(times[method], times["floor"]) for method in methods}
     peaks = {method: measure.peak_bytes(build, device) for method, build in methods.items()}
@@ -33,17 +34,13 @@ def peers(values):
 def print_tables(results):
     time_rows, memory_rows = [], []
     for name, (floor, ratios, peaks) in results.items():
-        ceiling = WORKLOADS[name][1]
-        target = (
-            "" if ceiling is None else f"{ceiling:.2f}{' (missed)' * (ratios['slicenn'] > ceiling)}"
-        )
         others = ", ".join(f"{method} {ratio:.2f}" for method, ratio in peers(ratios).items())
-        time_rows.append([name, f"{floor * 1e3:.2f}", f"{ratios['slicenn']:.2f}", target, others])
+        time_rows.append([name, f"{floor * 1e3:.2f}", f"{ratios['slicenn']:.2f}", others])
         sizes = {method: f"{peak / 2**20:.0f}" for method, peak in peaks.items()}
         others = ", ".join(f"{method} {size}" for method, size in peers(sizes).items())
         memory_rows.append([name, sizes["floor"], sizes["slicenn"], others])
     for rows, headers in (
-        (time_rows, ["Step time", "Floor (ms)", "slicenn", "Target", "Peers"]),
+        (time_rows, ["Step time", "Floor (ms)", "slicenn", "Peers"]),
         (memory_rows, ["Peak memory (MiB)", "Floor", "slicenn", "Peers"]),
     ):
         print(tabulate(rows, headers, "github", disable_numparse=True), end="\n\n")
@@ -70,7 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=["*"], help=f"globs for: {'; '.join(WORKLOADS)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=11, help="for each of three builds")
+    parser.add_argument("--rounds", type=int, default=11, help="the most for each of three builds")
     parser.add_argument("--chart", help="also draw the times into this image file")
     args = parser.parse_args()
     names = [name for name in WORKLOADS if any(fnmatch.fnmatch(name, glob) for glob in args.work)]

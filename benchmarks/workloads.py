@@ -13,12 +13,18 @@ from slicenn import at
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 16
-LORA_RANK = 8
+LLAMA = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
 
 
-def training(model, backward, after=lambda: None):
+def training(model, backward, after=lambda: None, fused=None):
     """One AdamW step on whatever requires grad."""
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=fused)
 
     def step():
         backward()
@@ -29,8 +35,8 @@ def training(model, backward, after=lambda: None):
     return step
 
 
-def sliced(model, path, region):
-    snn.split(model, path, {"part": region})
+def sliced(model, path, region, overlay=False):
+    snn.split(model, path, {"part": region}, overlay=overlay)
     snn.train_only(model, "part")
     return model
 
@@ -136,13 +142,7 @@ def language_model(base, device, scattered):
 
 
 def tied(device, scattered=False):
-    sizes = {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-    }
-    config = LlamaConfig(vocab_size=49_168, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    config = LlamaConfig(vocab_size=49_168, num_hidden_layers=1, tie_word_embeddings=True, **LLAMA)
     return language_model(LlamaForCausalLM(config), device, scattered)
 
 
@@ -152,42 +152,6 @@ def smollm():
 
 def model(device):
     return language_model(smollm(), device, scattered=False)
-
-
-def model_columns(device):
-    """Columns of every linear layer but the head, beside LoRA with as many parameters."""
-    base = smollm()
-    ids, fresh = (
-        torch.randint(base.config.vocab_size, (1, 256), device=device),
-        copier(base, device),
-    )
-
-    def run(model):
-        return training(
-            model, lambda: model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        )
-
-    def with_slicenn():
-        model = fresh()
-        for path, layer in list(model.model.layers.named_modules(prefix="model.layers")):
-            if isinstance(layer, nn.Linear):
-                count = round(
-                    LORA_RANK * (layer.in_features + layer.out_features) / layer.out_features
-                )
-                snn.split(model, path, {"part": at[:, :count]})
-        snn.train_only(model, "part")
-        return run(model)
-
-    def with_lora():
-        return run(
-            peft.get_peft_model(fresh(), peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
-        )
-
-    return {
-        "floor": language_model(base, device, False)["floor"],
-        "slicenn": with_slicenn,
-        "LoRA": with_lora,
-    }
 
 
 def square(device):
@@ -200,7 +164,7 @@ def passes(device):
     return lambda layer: layer(x.detach().requires_grad_()).backward(grad)
 
 
-def linear(device, region, peer="LoRA"):
+def linear(device, region, peer="LoRA", overlay=False):
     """1/32 of the weight trains. At rank 32, LoRA and SHiRA have as many parameters."""
     run = passes(device)
 
@@ -208,7 +172,7 @@ def linear(device, region, peer="LoRA"):
         return functools.partial(run, square(device).requires_grad_(False))
 
     def with_slicenn():
-        layer = sliced(square(device), "0.weight", region())
+        layer = sliced(square(device), "0.weight", region(), overlay)
         return training(layer, lambda: run(layer))
 
     def with_peer():
@@ -250,25 +214,25 @@ def some():
     return torch.randperm(2048)[:64]
 
 
-# Name to workload, and the most that slicenn's step may take over the floor's.
+def elements():
+    return torch.rand(2048, 2048) < 1 / 32
+
+
 WORKLOADS = {
-    "lookup": (lookup, 1.5),
-    "lookup, scattered": (functools.partial(lookup, scattered=True), 1.5),
-    "tied": (tied, 1.05),
-    "tied, scattered": (functools.partial(tied, scattered=True), 1.10),
-    "model": (model, 1.05),
-    "linear, rows": (functools.partial(linear, region=lambda: at[-64:]), 1.10),
-    "linear, columns": (functools.partial(linear, region=lambda: at[:, -64:]), 1.10),
-    "linear, scattered rows": (functools.partial(linear, region=lambda: at[some()]), 1.15),
-    "linear, scattered columns": (functools.partial(linear, region=lambda: at[:, some()]), 1.15),
-    "linear, block": (functools.partial(linear, region=lambda: at[512:768, 1024:1536]), 1.15),
-    "linear, mask": (
-        functools.partial(linear, region=lambda: torch.rand(2048, 2048) < 1 / 32, peer="SHiRA"),
-        1.6,
-    ),
-    "all trainable, by rows": (functools.partial(all_trainable, axis=0), 1.10),
-    "all trainable, by columns": (functools.partial(all_trainable, axis=1), 1.10),
-    "one token, by rows": (functools.partial(one_token, axis=0), 1.10),
-    "one token, by columns": (functools.partial(one_token, axis=1), 1.10),
-    "model, columns": (model_columns, None),
+    "lookup": lookup,
+    "lookup, scattered": functools.partial(lookup, scattered=True),
+    "tied": tied,
+    "tied, scattered": functools.partial(tied, scattered=True),
+    "model": model,
+    "linear, rows": functools.partial(linear, region=lambda: at[-64:]),
+    "linear, columns": functools.partial(linear, region=lambda: at[:, -64:]),
+    "linear, scattered rows": functools.partial(linear, region=lambda: at[some()]),
+    "linear, scattered columns": functools.partial(linear, region=lambda: at[:, some()]),
+    "linear, block": functools.partial(linear, region=lambda: at[512:768, 1024:1536]),
+    "linear, mask": functools.partial(linear, region=elements, peer="SHiRA"),
+    "linear, overlaid mask": functools.partial(linear, region=elements, peer="SHiRA", overlay=True),
+    "all trainable, by rows": functools.partial(all_trainable, axis=0),
+    "all trainable, by columns": functools.partial(all_trainable, axis=1),
+    "one token, by rows": functools.partial(one_token, axis=0),
+    "one token, by columns": functools.partial(one_token, axis=1),
 }

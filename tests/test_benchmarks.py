@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import measure, speed, workloads
+from benchmarks import measure, shares, speed, workloads
 
 CPU = torch.device("cpu")
 
@@ -36,6 +36,18 @@ def test_every_way_to_train_tokens_follows_the_same_losses():
     curves = torch.tensor([loss.item() for loss in losses]).view(4, 3)
     assert (curves[:, 0] - curves[:, 2] > 1e-4).all()
     assert_close(curves, curves[:1].expand(4, 3), rtol=0, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")  # SHiRA's
+def test_every_way_to_train_a_share_trains_as_many_numbers_in_one_function():
+    config = LlamaConfig(vocab_size=8, num_hidden_layers=1, **workloads.LLAMA)
+    fresh, ids = shares.loader(LlamaForCausalLM(config), CPU, "fp32"), torch.arange(8)[None]
+    expected = fresh()(ids).logits
+    for prepare in shares.adapted(fresh, "inputs", shares.PEERS).values():
+        model = prepare()
+        count = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        assert count == pytest.approx(81_408, rel=0.02)
+        assert_close(model(input_ids=ids).logits, expected)
 
 
 def test_peak_memory_counts_what_is_held_and_what_is_passing():

@@ -134,13 +134,37 @@ def test_muon_qkv(run):
     assert last < first / 5
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # Lightning's own use of torch
+def test_lightning_resume(run):
+    assert run("lightning_resume").splitlines() == [
+        "Frozen: layer.weight:settled layer.bias:settled",
+        "Equal to an unbroken run: True",
+    ]
+
+
 def test_columns_or_lora(run, tiny_model, tmp_path):
-    (tmp_path / "text.txt").write_text("One fish swims, and two birds sing. " * 200)
-    out = run("columns_or_lora", "--model", tiny_model, "--text", "text.txt", "--steps", 4)
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()[-2:]]
-    assert [row[0] for row in rows] == ["columns", "LoRA"]
-    assert rows[0][2] == rows[1][2]  # as many parameters
-    assert all(float(row[-1]) < float(row[-2]) for row in rows)
+    (tmp_path / "pairs.txt").write_text("".join(f"{n} fish\tFische\n" for n in range(40)))
+    out = run("columns_or_lora", "pairs.txt", "--model", tiny_model, "--steps", 4, "--multiples", 3)
+    start = float(re.search(r"start: (\S+)", out)[1])
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines()[-4:]]
+    assert [row[0].split()[0] for row in rows] == ["LoRA", "inputs", "inputs", "elements"]
+    assert len({row[1] for row in rows}) == 1  # as many parameters
+    assert all(float(row[2].split()[0]) < start for row in rows)
+
+
+def test_four_bit(run, tiny_model, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    out = run("four_bit", "--model", tmp_path / "model", "--steps", 8)
+    before, trained, fresh, *others = map(float, re.findall(r"loss (\S+)", out))
+    assert fresh == trained
+    assert [abs(loss - trained) < (before - trained) / 3 for loss in others] == [True, True]
 
 
 def test_trainer_under_torchrun(tiny_model, tmp_path):

@@ -105,7 +105,9 @@ def test_pickled_regions_and_patterns_select_what_they_did():
 
 def test_a_pickled_summary_and_valve_work():
     found, valve = unpickled("reports"), unpickled("valve")
-    assert str(found["summary"]) == found["text"]
+    table, _, note = str(found["summary"]).rpartition("\n")
+    assert table == found["text"]
+    assert note.startswith("Half precision")
     valve.close()
     assert repr(valve) == "<closed valve of shape (2,)>"
 

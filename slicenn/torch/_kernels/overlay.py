@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels.blocks import sum_products
+from slicenn.torch._kernels.blocks import block_gradient, sum_products
 from slicenn.torch._kernels.scattered import sampled_gradient
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import cat, filled, patch_values, restrict
@@ -210,4 +210,4 @@ def _gradient(patch: Patch, grad: Tensor, columns: Tensor, out_axis: int) -> Ten
         down, across = (columns, grad) if out_axis else (grad, columns)
         return sampled_gradient(down, across, patch.points)
     rows = restrict(grad, 1, patch.spans[out_axis])
-    return columns.t() @ rows if out_axis else rows.t() @ columns
+    return block_gradient(columns, rows) if out_axis else block_gradient(rows, columns)
