@@ -4,14 +4,23 @@ from slicenn._core.errors import needs_extra as _needs_extra
 
 with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
+    from slicenn.hf._inversion import export_textual_inversion
     from slicenn.hf._peft import export_peft, import_peft
-    from slicenn.hf._tokens import add_tokens, load_tokens, save_tokens, split_tokens
+    from slicenn.hf._tokens import (
+        add_tokens,
+        extend_vocabulary,
+        load_tokens,
+        save_tokens,
+        split_tokens,
+    )
     from slicenn.hf._trainer.subclass import with_regions
 
 __all__ = [
     "RegionsCallback",
     "add_tokens",
     "export_peft",
+    "export_textual_inversion",
+    "extend_vocabulary",
     "import_peft",
     "load_tokens",
     "save_tokens",

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.files.loading import WeightInfo
 from slicenn._core.model.weights import Place
 from slicenn._core.selector import join
 from slicenn._core.tokens import verbs
+from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.matching import ORIGINAL
+from slicenn._core.tokens.tokenizer import Additions
+from slicenn.hf import _meanings, _sizes
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Weight, modules
 
+_TRIAL = 1024  # more tokens, for a look at what grows with them; no padding hides so many
+_ROUTES = "tid2eid"  # DeepSeek-V4's experts for each token
+_BY_TOKEN = (_ROUTES, "weight_integer")  # the second is I-BERT's cache of its embedding
+
 
 class Vocabulary(verbs.Vocabulary[Weight]):
-    """A model's tables: input embeddings, output head and that head's bias, each tied set once."""
+    """A model's tables: input embeddings, output head and that head's bias, each tied set once.
+
+    If encoder and decoder have a vocabulary each, it is the one nearer to the tokenizer in size.
+    """
 
     store: Store
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer = None) -> None:
         self.store = Store(model)
         self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
         if not self._models:
@@ -39,16 +48,17 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         self._at, self._tables = self.store.index.at, {}
         self._layers: dict[Weight, nn.Module] = {}
         self._adapted: list[str] = []
-        embedding = _input_embedding(self.base)
-        if embedding is None:
-            raise SliceError(
-                f"a {type(self.base).__name__} has no one table of token embeddings. Pass "
-                "its text model."
-            )
-        self.size = self._add_layer(embedding, "embedding")
-        self._add_head(self.base.get_output_embeddings())
-        for other in self._other_embeddings():
-            self._add_layer(other, None)
+        self._configs = [c for model in self._models for c in _sizes.configs(model.config)]
+        self._fields = {value for _, _, value in _sizes.sizes(self._configs)}
+        embedding, head = self._ends(tokenizer)
+        length = self._add_layer(embedding, "embedding")
+        self._add_head(head)
+        for other in map(_input_embedding, self._models):
+            if _rows_of(other) == length:
+                self._add_layer(other, None)
+        self.size = min(min(length, self._field_of(length)) for length in map(_length, self.tables))
+        self._left_behind = self._add_what_grows()
+        self.fixed = self._add_per_layer()
 
     def layer_path(self, table: WeightInfo[Weight]) -> str:
         """The path, within the transformers model, of the layer by which the table was found."""
@@ -76,18 +86,44 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 f"{self._adapted[0]}: it has a PEFT adapter, which cannot grow with it. Add the "
                 "tokens before calling get_peft_model()."
             )
-        left = self._left_behind(size)
-        if left:
+        if self._left_behind:
             raise SliceError(
-                f"{left[0]}: it has an entry for each token, but is no embedding, head or bias, so "
-                "it cannot follow. Enlarge the model yourself, then use split_tokens()."
+                f"{self._left_behind[0]}: its size depends on the vocabulary's, but it is no table "
+                "of token rows, so it cannot follow. Enlarge the model yourself, then use "
+                "split_tokens()."
             )
+        for weight, layer in self._layers.items():
+            if getattr(layer, "num_additional_embeddings", 0):
+                raise SliceError(
+                    f"{weight.path}: the model keeps its last tokens in a second table, and new "
+                    "ids would fall into it. Train existing tokens with split_tokens()."
+                )
+
+    def length_for(self, table: WeightInfo[Weight], size: int) -> int:
+        if _length(table) in self._fields:
+            return self._changes(size).get(_length(table), size)
+        shapes = _sizes.shapes_with(self.base, self._changes(size))
+        found = (shapes[path] for path in self._stock_paths(table.weight) if path in shapes)
+        return next(found, table.shape)[table.token_axis or 0]
 
     def follow(self, size: int) -> None:
-        for model, name in self._bias_buffers():
-            setattr(model, name, F.pad(getattr(model, name), (0, size - self.size)))
-        configs = [c for model in self._models for c in _configs(model.config)]
-        _set_sizes([*configs, *self.base.modules()], self.size, size)
+        changes, longest = self._changes(size), _length(self.tables[0])
+        for module, name, axis in self._followers():
+            setattr(module, name, _lengthened(getattr(module, name), name, axis, size))
+        holders = [*self._configs, *self.base.modules()]
+        _sizes.set_sizes(holders, changes)
+        embedding = self.tables[0].weight
+        tail = embedding.partition.cells.get(f"tail{size}")
+        if tail is not None:
+            settings = [getattr(model, "generation_config", None) for model in self._models]
+            moved = range(longest - tail.shape[0], longest)
+            _meanings.move_ids([*holders, *filter(None, settings)], moved, size - moved.start)
+
+    def notices(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
+        return _meanings.notices(self._models, tokenizer, additions)
+
+    def admit(self, tokenizer: Tokenizer, additions: Additions) -> None:
+        _meanings.admit(self._models, tokenizer, additions)
 
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
@@ -101,105 +137,188 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     def as_array(self, values: object) -> Tensor:
         return torch.as_tensor(values).detach().to("cpu", copy=True)
 
-    def _bias_buffers(self) -> list[tuple[nn.Module, str]]:
-        """Such as BART's `final_logits_bias`."""
+    def _ends(self, tokenizer: Tokenizer) -> tuple[Any, Any]:
+        """The input embedding, and the head if it has the same vocabulary."""
+        embedding, head = _input_embedding(self.base), self.base.get_output_embeddings()
+        if embedding is None:
+            size = getattr(self.base.config.get_text_config(), "vocab_size", None)
+            layers = [m for m in self.base.modules() if isinstance(m, nn.Embedding)]
+            fitting = [layer for layer in layers if layer.num_embeddings == size]
+            tied = {self._at(layer, "weight") for layer in fitting}
+            embedding = fitting[0] if len(tied) == 1 else None
+        if embedding is None:
+            raise SliceError(
+                f"a {type(self.base).__name__} has no one table of token embeddings. Pass "
+                "its text model, if it has one. For codes of sounds or images, use grow()."
+            )
+        rows, outputs = _rows_of(embedding), _rows_of(head)
+        if (
+            rows is None
+            or outputs is None
+            or rows == outputs
+            or not {rows, outputs} <= self._fields
+        ):
+            return embedding, head
+        if not self.base.config.is_encoder_decoder:
+            return embedding, head if 2 * outputs > rows else None  # else it predicts sounds
+        known = len(tokenizer) if hasattr(tokenizer, "added_tokens_decoder") else rows
+        decoder = _input_embedding(self.base.get_decoder())
+        if abs(outputs - known) < abs(rows - known) and _rows_of(decoder) == outputs:
+            return decoder, head
+        return embedding, None
+
+    def _field_of(self, length: int) -> int:
+        """The size in the config that a table of that length is built from, as `vocab_size + 8`."""
+        main = [value for _, name, value in _sizes.sizes(self._configs) if name == "vocab_size"]
+        if length in self._fields or not main:
+            return length
+        return min(main, key=lambda value: abs(value - length))
+
+    def _changes(self, size: int) -> dict[int, int]:
+        """The values that the config's sizes go from and to, for each table to have `size` rows."""
+        changes: dict[int, int] = {}
+        for length in {_length(table) for table in self.tables if table not in self.fixed}:
+            field = self._field_of(length)
+            least = field if size > self.size else 0
+            changes[field] = max(changes.get(field, least), size + max(field - length, 0))
+        return changes
+
+    def _followers(self) -> list[tuple[nn.Module, str, int]]:
+        """Tensors with an entry for each token and nothing to train, each with its token axis."""
+        found = []
+        for module in self.base.modules():
+            buffers = dict(module.named_buffers(recurse=False))
+            for name, tensor in _tensors(module):
+                is_bias = module in self._models and "bias" in name  # BART's `final_logits_bias`
+                axis = tensor.dim() - 1 if is_bias or not tensor.numel() else 0
+                known = not tensor.numel() or (name in buffers and (is_bias or name in _BY_TOKEN))
+                if known and tensor.dim() and tensor.shape[axis] == self.size:
+                    found.append((module, name, axis))
+        return found
+
+    def _stock_paths(self, weight: Weight) -> list[str]:
+        owners = {(place.module, place.name) for place in weight.places}
         return [
-            (model, name)
-            for model in self._models
-            for name, buffer in model.named_buffers(recurse=False)
-            if "bias" in name and buffer.shape[-1:] == (self.size,)
+            join(p, name) for p, m in modules(self.base) for owner, name in owners if owner is m
         ]
 
-    def _left_behind(self, new: int) -> list[str]:
-        """The other tensors whose size depends on the vocabulary's, such as a routing table."""
-        following = {(p.module, p.name) for t in self.tables for p in t.weight.places}
-        following.update(self._bias_buffers())
-        suspects = [
-            join(path, name)
-            for path, module in modules(self.base)
-            for name, tensor in _tensors(module, recurse=False)
-            if self.size in tensor.shape and (module, name.partition(":")[0]) not in following
-        ]
-        if not suspects:
+    def _add_what_grows(self) -> list[str]:
+        """Add the other weights with an entry for each token. Returns what cannot follow them."""
+        following = {(module, name) for module, name, _ in self._followers()}
+        others: dict[str, tuple[Weight | None, tuple[int, ...]]] = {}
+        for path, module in modules(self.base):
+            for name, tensor in _tensors(module):
+                attribute = name.partition(":")[0]
+                weight = self._at(module, attribute)
+                if weight not in self._tables and (module, name) not in following:
+                    shape = tuple(tensor.shape) if weight is None else weight.shape
+                    others[join(path, attribute)] = (weight, shape)
+        near = range(self.size, max(map(_length, self.tables)) + _TRIAL)
+        if not any(length in near for _, shape in others.values() for length in shape):
             return []
         # The sizes may agree by chance. An empty model with a larger vocabulary tells.
-        config = copy.deepcopy(self.base.config)
-        _set_sizes(_configs(config), self.size, new)
-        try:
-            with torch.device("meta"):
-                larger = dict(_tensors(type(self.base)(config), remove_duplicate=False))
-        except TypeError:  # a subclass that needs more than a config
-            return []
-        return [path for path in suspects if path in larger and self.size not in larger[path].shape]
+        changes = {old: old + _TRIAL for old in self._changes(self.size + 1)}
+        larger, left = _sizes.shapes_with(self.base, changes), []
+        for path, (weight, shape) in others.items():
+            growth = [new - old for new, old in zip(larger.get(path, shape), shape, strict=False)]
+            if weight is not None and [more for more in growth if more] == [_TRIAL]:
+                self._add(weight, growth.index(_TRIAL), None)
+            elif any(growth):
+                left.append(path)
+        return left
 
-    def _add_layer(self, layer: Any, part: str | None) -> int:
+    def _add_per_layer(self) -> list[WeightInfo[Weight]]:
+        """Gemma's table for each layer. Returns those that end before the last id."""
+        for model in self._models:
+            if getattr(model.config, "hidden_size_per_layer_input", 0):
+                getter = getattr(model, "get_per_layer_input_embeddings", None)
+                if getter is not None:
+                    self._add_layer(getter(), None)
+        return [table for table in self.tables if _length(table) < self.size]
+
+    def _add_layer(self, layer: Any, role: str | None) -> int:
         """Returns how many tokens the layer has rows for."""
+        if ancestor(type(layer), "peft", "ModulesToSaveWrapper"):
+            copies = layer.modules_to_save
+            active = next((copies[n] for n in layer.active_adapters if n in copies), None)
+            others = [
+                copy for copy in [layer.original_module, *copies.values()] if copy is not active
+            ]
+            lengths = [] if active is None else [self._add_layer(active, role)]
+            spare = role and (role if active is None else ORIGINAL + role)
+            return [*lengths, *(self._add_layer(other, spare) for other in others)][0]
         plain = _without_adapter(layer)
         weight = self._at(plain, "weight")
         axis = None if weight is None else weight.out_axis(Place(plain, "weight", ""))
+        axis = 0 if ancestor(type(plain), "transformers", "QuantEmbedding") else axis
         if weight is None or axis is None:
             path = next((p for p, module in modules(self.store.index.model) if module is layer), "")
             raise SliceError(
                 f"{path}: a {type(layer).__name__} is not a plain embedding or linear layer. Keep "
-                "it out of quantization, and of PEFT's modules_to_save and trainable tokens."
+                "it out of quantization, and of PEFT's trainable tokens."
             )
         self._layers.setdefault(weight, plain)
         if plain is not layer:
             self._adapted.append(weight.path)
-        return self._add(weight, axis, part)
+        length = self._add(weight, axis, role)
+        if role and role.endswith("head") and (bias := self._at(plain, "bias")) is not None:
+            self._add(bias, 0, role.replace("head", "bias"))
+        return length
 
-    def _add(self, weight: Weight, axis: int, part: str | None) -> int:
+    def _add(self, weight: Weight, axis: int, role: str | None) -> int:
         table = self.describe(weight)
-        roles = table.roles if part is None else (*table.roles, part)
+        roles = table.roles if role is None else (*table.roles, role)
         self._tables[weight] = dataclasses.replace(table, roles=roles, token_axis=axis)
         return table.shape[axis]
 
     def _add_head(self, head: Any) -> None:
         if head is None:
             return
-        size = self._add_layer(head, "head")
-        plain = _without_adapter(head)
-        if size != self.size:
-            raise SliceError(
-                f"{self.tables[-1].paths[0]}: it has {size} outputs, and the embedding "
-                f"{self.size} rows, so they may not share a vocabulary. Use grow() or split() on "
-                "each."
-            )
-        if (bias := self._at(plain, "bias")) is not None:
-            self._add(bias, 0, "bias")
+        length = self._add_layer(head, "head")
         # A masked-language-model head is a module that may keep more beside its last layer.
         for parent in self.base.modules():
             if head in parent.children() and not isinstance(parent, PreTrainedModel):
-                self._add_beside(parent, plain)
+                self._add_beside(parent, _plain(head), length)
 
-    def _add_beside(self, parent: nn.Module, head: nn.Module) -> None:
+    def _add_beside(self, parent: nn.Module, head: nn.Module, length: int) -> None:
         bias = self._at(parent, "bias")
-        if bias is not None and bias.shape == (self.size,):
+        if bias is not None and bias.shape == (length,):
             self._add(bias, 0, None if self._at(head, "bias") else "bias")
         for child in parent.children():
             weight = self._at(child, "weight")
             shape = () if weight is None or child is head else weight.shape
-            if weight is not None and len(shape) == 2 and shape[0] != shape[1] == self.size:
+            if weight is not None and len(shape) == 2 and 0 != shape[0] != shape[1] == length:
                 self._add(weight, 1, None)  # MobileBERT keeps the other half of its head so
 
-    def _other_embeddings(self) -> Iterator[nn.Module]:
-        """An encoder's or decoder's own table, and Gemma's table for each layer."""
-        for model in self._models:
-            layers = [_input_embedding(model)]
-            if getattr(model.config, "hidden_size_per_layer_input", 0):
-                getter = getattr(model, "get_per_layer_input_embeddings", None)
-                layers.append(None if getter is None else getter())
-            for layer in layers:
-                if getattr(_without_adapter(layer), "num_embeddings", None) == self.size:
-                    yield layer
+
+def _length(table: WeightInfo[Weight]) -> int:
+    return table.shape[table.token_axis or 0]
+
+
+def _lengthened(old: Tensor, name: str, axis: int, size: int) -> Tensor:
+    if name == _ROUTES:  # a new token goes where an old one does, to keep the balance
+        return old[torch.arange(size, device=old.device) % len(old)]
+    more = old.new_zeros((*old.shape[:axis], size - old.shape[axis], *old.shape[axis + 1 :]))
+    new = torch.cat([old.detach(), more], axis)
+    return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+def _rows_of(layer: Any) -> int | None:
+    plain = _plain(layer)
+    return getattr(plain, "num_embeddings", None) or getattr(plain, "out_features", None)
 
 
 def _input_embedding(model: Any) -> Any:
     try:
         layer = model.get_input_embeddings()
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError):
         return None
     return layer if hasattr(layer, "weight") and not isinstance(layer, nn.Conv2d) else None
+
+
+def _plain(layer: Any) -> Any:
+    is_copied = ancestor(type(layer), "peft", "ModulesToSaveWrapper") is not None
+    return _without_adapter(layer.original_module if is_copied else layer)
 
 
 def _without_adapter(layer: Any) -> Any:
@@ -209,19 +328,6 @@ def _without_adapter(layer: Any) -> Any:
     return layer.get_base_layer()
 
 
-def _configs(config: Any) -> Iterator[Any]:
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PreTrainedConfig):
-            yield from _configs(value)
-
-
-def _set_sizes(optimizers: Iterable[Any], old: int, new: int) -> None:
-    for holder in optimizers:
-        for name, value in list(vars(holder).items()):
-            if "vocab_size" in name and type(value) is int and value == old:
-                setattr(holder, name, new)
-
-
-def _tensors(module: nn.Module, **options: Any) -> list[tuple[str, torch.Tensor]]:
-    return [*module.named_parameters(**options), *module.named_buffers(**options)]
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(recurse=False)
+    yield from module.named_buffers(recurse=False)

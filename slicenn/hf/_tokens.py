@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from slicenn._core.files.manifest import File
 from slicenn._core.index import Array, IndexLike
 from slicenn._core.tokens import verbs
+from slicenn.hf._inversion import read_concept
 from slicenn.hf._tables import Vocabulary
 
 
@@ -20,7 +22,7 @@ def add_tokens(
     tokens: Sequence[str | AddedToken],
     *,
     name: str = "new",
-    init: Mapping[str, str] | Array | None = None,
+    init: Literal["pieces"] | Mapping[str, str] | Array | None = None,
     dtype: torch.dtype | None = None,
 ) -> list[int]:
     """Add tokens to a model and its tokenizer, as a trainable region. Nothing is frozen.
@@ -41,20 +43,63 @@ def add_tokens(
     Args:
         model: A transformers model, which may be wrapped. Changed in place.
         tokenizer: Changed in place.
-        tokens: Strings, or `AddedToken`s, that the vocabulary lacks.
+        tokens: Strings or `AddedToken`s: new ones, or those of the tokenizer's that have no row.
         name: The region's name. Adding more tokens later needs another.
-        init: A dict of token to text, whose rows are averaged in each table; or a tensor with a
-            row of the input embedding for each token. Any other row starts as its table's mean.
+        init: `"pieces"`, for the mean of the rows that spelled each token before; a dict of token
+            to text, whose rows are averaged; or a tensor with a row of the input embedding for
+            each token. Any other row starts as its table's mean.
         dtype: How the rows are stored. The default is fp32 in a half-precision model.
 
     Returns:
         The tokens' ids, in the order given.
 
     Raises:
-        SliceError: If a token is known, empty or listed twice, the name is taken, `init` does not
-            fit, or the model's tables cannot be found or cannot grow.
+        SliceError: If a token is known, empty or listed twice, would not encode to its id and
+            decode back, or would take a word from an old id; if the name is taken or `init` does
+            not fit; or if the model's tables cannot be found or cannot grow.
     """
-    return verbs.add_tokens(Vocabulary(model), tokenizer, tokens, name, init, dtype)
+    with _in_own_mode(model):
+        return verbs.add_tokens(Vocabulary(model, tokenizer), tokenizer, tokens, name, init, dtype)
+
+
+def extend_vocabulary(
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    count: int,
+    *,
+    name: str = "new",
+    dtype: torch.dtype | None = None,
+) -> list[int]:
+    """Go on with the tokenizer's BPE training, and give the new tokens rows that train.
+
+    ```py
+    with open("german.txt", encoding="utf-8") as lines:
+        extend_vocabulary(model, tokenizer, lines, 1000)
+    train_only(model, "new")
+    ```
+
+    Old ids and merges stay. Each new row starts as the mean of its token's old pieces, in a region
+    as from `add_tokens`. Nothing is frozen.
+
+    Args:
+        model: Changed in place.
+        tokenizer: Byte-level or SentencePiece-style BPE. Changed in place.
+        texts: Strings, such as a file's lines. They are read once.
+        count: How many tokens to add. It warns if the texts give fewer.
+        name: The region's name.
+        dtype: How the rows are stored. The default is fp32 in a half-precision model.
+
+    Returns:
+        The new ids, the most frequent token first.
+
+    Raises:
+        SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
+            below one, the name is taken, or the model's tables cannot be found or cannot grow.
+    """
+    with _in_own_mode(model):
+        vocabulary = Vocabulary(model, tokenizer)
+        return verbs.extend_vocabulary(vocabulary, tokenizer, texts, count, name, dtype)
 
 
 def split_tokens(
@@ -84,13 +129,14 @@ def split_tokens(
         SliceError: If an id is out of range, listed twice or in another region, or the name is
             taken.
     """
-    return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
+    with _in_own_mode(model):
+        return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
 
 
 def save_tokens(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, file: File, *selectors: str
 ) -> None:
-    """As `save_regions`, with the added tokens' strings, so that `load_tokens` can add them.
+    """As `save_regions`, with the tokens' strings and merges, so that `load_tokens` can add them.
 
     By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
     first, or pass the region's name.
@@ -99,7 +145,7 @@ def save_tokens(
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
             `save_regions` does.
     """
-    verbs.save_tokens(Vocabulary(model), tokenizer, file, selectors)
+    verbs.save_tokens(Vocabulary(model, tokenizer), tokenizer, file, selectors)
 
 
 def load_tokens(
@@ -112,14 +158,14 @@ def load_tokens(
 ) -> list[int]:
     """Turn a stock model and tokenizer into those that `save_tokens` saved.
 
-    Embedding and head are found by role, not by path. An added token's row goes to the id that
+    Tables are found by name or role, in any class of the checkpoint. A row goes to the id that
     its string has in this tokenizer, or else to the next free one. Everything is checked before
     the model or the tokenizer changes.
 
     Args:
         model: A transformers model, which may be wrapped. Changed in place.
         tokenizer: Changed in place.
-        file: From `save_tokens`, of either back end.
+        file: From `save_tokens`, of either back end, or a textual inversion as safetensors.
         name: Another name for the file's region, so that files trained apart fit in one model.
         check_base: Whether to refuse a model whose other rows are not those that were left out.
 
@@ -130,4 +176,17 @@ def load_tokens(
         SliceError: If the file has no tokens, is damaged, or does not fit the model's shapes,
             regions or base values.
     """
-    return verbs.load_tokens(Vocabulary(model), tokenizer, file, name, check_base)
+    with _in_own_mode(model):
+        vocabulary = Vocabulary(model, tokenizer)
+        concept = read_concept(file, vocabulary.tables[0].shape[1])
+        if concept is None:
+            return verbs.load_tokens(vocabulary, tokenizer, file, name, check_base)
+        tokens, rows = concept
+        region = "new" if name is None else name
+        return verbs.add_tokens(vocabulary, tokenizer, tokens, region, rows, None)
+
+
+def _in_own_mode(model: nn.Module) -> torch.inference_mode:
+    """Rows can train if the model can, whatever the caller's mode."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    return torch.inference_mode(any(parameter.is_inference() for parameter in parameters))

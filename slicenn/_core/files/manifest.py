@@ -33,6 +33,9 @@ VERSION = 2  # the latest that can be read
 _DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|F8_E4M3|F8_E5M2|B?F16|F32|F64|C64")
 ROLES = ("embedding", "head", "bias")
 TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+# diffusers takes any file of one tensor for a textual inversion, with the key as its token. Given
+# two, it refuses, and prints the keys.
+NOTICE = "for load_tokens() of slicenn; export_textual_inversion() writes a file for diffusers"
 
 File = str | os.PathLike[str]
 FileOrStream = File | IO[bytes]
@@ -67,6 +70,8 @@ class Token(NamedTuple):
     id: int
     content: str
     options: Mapping[str, bool]  # of TOKEN_OPTIONS
+    # Only of a token that was learned: the two that its merge joins, or none for a character.
+    parts: tuple[str, ...] | None = None
 
 
 class Stored(NamedTuple):
@@ -102,7 +107,15 @@ def located(file: File) -> File:
 
 def version_of(manifest: Manifest) -> int:
     """The earliest version that can say all of it, so that older releases open what they can."""
-    return 2 if any(record.overlay for record in manifest.weights) else 1
+    overlaid = any(record.overlay for record in manifest.weights)
+    learned = any(token.parts is not None for token in manifest.tokens or ())
+    return 2 if overlaid or learned or _needs_notice(manifest) else 1
+
+
+def _needs_notice(manifest: Manifest) -> bool:
+    """Whether all that it holds is one leaf of a text encoder's embedding."""
+    leaves = [record.roles for record in manifest.weights for _ in record.saved]
+    return leaves == [("embedding",)] and not manifest.statistics
 
 
 def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
@@ -114,7 +127,9 @@ def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
         "statistics": manifest.statistics,
     }
     if manifest.tokens is not None:
-        body["tokens"] = [{"id": t.id, "content": t.content, **t.options} for t in manifest.tokens]
+        body["tokens"] = list(map(_encode_token, manifest.tokens))
+    if _needs_notice(manifest):
+        indices[NOTICE] = np.zeros(1, np.int32)
     text = json.dumps(body, separators=(",", ":"))
 
     def fill(path: str) -> None:
@@ -218,6 +233,11 @@ def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
     }
 
 
+def _encode_token(token: Token) -> dict[str, Any]:
+    details = token.options if token.parts is None else {"parts": token.parts}
+    return {"id": token.id, "content": token.content, **details}
+
+
 def _require(condition: object, cause: str) -> None:
     if not condition:
         raise damaged(cause)
@@ -241,7 +261,7 @@ class _Decoder:
         self.opened = opened
         views = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
         self.tensors = {k: Stored(v.get_dtype(), tuple(v.get_shape())) for k, v in views.items()}
-        self.unclaimed = set(self.tensors)
+        self.unclaimed = set(self.tensors) - {NOTICE}
 
     def manifest(self) -> Manifest:
         text = (self.opened.metadata() or {}).get("slicenn")
@@ -377,7 +397,9 @@ def _check_notes(record: Record) -> None:
 
 
 def _token(entry: dict[str, Any]) -> Token:
-    options = {key: _field(entry, key, bool) for key in TOKEN_OPTIONS}
-    token = Token(_field(entry, "id", int), _field(entry, "content", str), options)
+    parts = _items(entry, "parts", str) if "parts" in entry else None
+    _require(parts is None or len(parts) in (0, 2), "a merge does not join two tokens")
+    options = {key: _field(entry, key, bool) for key in TOKEN_OPTIONS if parts is None}
+    token = Token(_field(entry, "id", int), _field(entry, "content", str), options, parts)
     _require(token.content and token.id >= 0, "a token is empty, or has a negative id")
     return token

@@ -6,24 +6,21 @@ A *table* is a `WeightInfo` with a `token_axis`: an embedding, a head or a head'
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from slicenn._core.axes import permuted
-from slicenn._core.cells import Block, Cells, Indices, as_axis, as_indices, is_whole
+from slicenn._core.cells import Block, Cells, Indices, Shape, as_axis, as_indices, is_whole
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.loading import (
     Fill,
     Load,
     Placed,
     WeightInfo,
-    by_path,
-    check_distinct,
     in_place,
     order_for,
-    path_index,
     plan_placed,
     plan_weight,
 )
@@ -31,11 +28,14 @@ from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Record, Token
 from slicenn._core.index import IndexLike, parse_index, resolve_index
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
-from slicenn._core.tokens.tokenizer import Additions, Tokenizer, additions_for, vocabulary_of
+from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer, is_bpe
+from slicenn._core.tokens.matching import pairs_of
+from slicenn._core.tokens.tokenizer import Additions, saved_additions, vocabulary_of
 
 Table = WeightInfo[Any]
-# Rows for tokens that a tokenizer had beyond the end of the table get a region of their own.
-_GAP = re.compile(r"gap\d+")
+# Regions that nobody asked for. A gap has the rows of tokens that a tokenizer had beyond the end of
+# the table; a tail has those that a model keeps after its last token.
+_UNASKED = re.compile(r"(gap|tail)\d+")
 
 
 def existing_ids(ids: IndexLike, size: int) -> list[int]:
@@ -52,7 +52,7 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
         if outside:
             raise SliceError(
                 f"id {outside[0]} is out of range for a table of {size} rows. Use add_tokens() "
-                "for new tokens, with a tokenizer that does not have them yet."
+                "for new tokens, with a tokenizer that does not have them yet or one that does."
             )
     found = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
     if not found:
@@ -66,6 +66,8 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> Lo
         check_name(name)
         assert table.token_axis is not None
         cells = slab(table.shape, table.token_axis, as_axis(ids))
+        if fresh:
+            _check_no_tail(table)
         regions = {n: p.cells for n, p in _gap(table, [cells], min(ids)).items()} | {name: cells}
         fills = [Fill(region, None, True) for region in regions] if fresh else []
         return Load(table, steps_to(table.partition, regions), fills, _wide(table, regions))
@@ -80,23 +82,57 @@ def check_split(tables: Sequence[Table]) -> None:
         )
 
 
+def with_tail(load: Load, start: int, stop: int) -> Load:
+    """Also make the rows from `start` a region that ends the table at `stop`."""
+    table, name = load.info, f"tail{start}"
+    with about(table.paths[0]):
+        cells = slab(table.shape, table.token_axis or 0, range(start, stop))
+        steps = steps_to(load.steps[-1].after if load.steps else table.partition, {name: cells})
+    fills = [*load.fills, Fill(name, None, True)]
+    return Load(table, load.steps + steps, fills, {**_wide(table, [name]), **load.dtypes})
+
+
+def token_regions(table: Table) -> dict[str, Indices]:
+    """The ids of each region of whole rows that a user made."""
+    cells = {n: c for n, c in table.partition.cells.items() if n != REST}
+    found = {n: _ids(c, table.token_axis, table.shape) for n, c in cells.items()}
+    return {n: ids for n, ids in found.items() if ids is not None and not _UNASKED.fullmatch(n)}
+
+
 def saved_tokens(tokenizer: Tokenizer, records: Iterable[Record]) -> tuple[Token, ...]:
-    """The tokenizer's added tokens that have their rows in saved regions."""
-    last, rows = max(vocabulary_of(tokenizer).values()), set[int]()
+    """The tokens, added or learned, that have their rows in saved regions."""
+    vocabulary = vocabulary_of(tokenizer)
+    last, rows, held = max(vocabulary.values()), set[int](), set[int]()
     for record in records:
-        regions = [_rows(record, name) for name in record.saved if name != REST]
-        ids = [i for found in regions if found is not None for i in found.tolist()]
+        regions = {
+            n: found.tolist() for n in record.regions if (found := _rows(record, n)) is not None
+        }
+        ids = [i for name, found in regions.items() if name in record.saved for i in found]
         if ids and min(ids) > last:
             raise SliceError(
                 f"{record.paths[0]}: the tokenizer has no token for its saved rows. Pass the "
                 "tokenizer that they were added to, or use save_regions()."
             )
         rows.update(ids)
-    return tuple(
+        held.update(*regions.values())
+    added = tokenizer.added_tokens_decoder
+    tokens = [
         Token(number, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
-        for number, token in sorted(tokenizer.added_tokens_decoder.items())
+        for number, token in added.items()
         if number in rows
-    )
+    ]
+    # A base's own tokens come first. So the learned ones are those after the last that no region
+    # holds.
+    own = {number: content for content, number in vocabulary.items() if number not in added}
+    end = max(own.keys() - held, default=-1)
+    learned = [number for number in rows if number > end and number in own]
+    if learned and is_bpe(tokenizer):
+        bpe = Bpe(tokenizer)
+        for number in learned:
+            parts = bpe.merges.get(own[number], ())
+            if parts or not (bpe.byte_level and len(own[number]) == 1):
+                tokens.append(Token(number, own[number], {}, parts))
+    return tuple(sorted(tokens, key=lambda token: token.id))
 
 
 class TokenPlan(NamedTuple):
@@ -111,15 +147,19 @@ def plan_tokens(
     tokenizer: Tokenizer,
     name: str | None = None,
     check_base: bool = True,
+    fixed: Collection[Table] = (),
 ) -> TokenPlan:
-    """As `plan_load`, but tables are found by role, and added tokens' rows by their strings."""
+    """As `plan_load`, but tables are found by name or role, and tokens' rows by their strings."""
     from tokenizers import AddedToken
 
     if manifest.tokens is None:
         raise SliceError("the file has no tokens, as save_regions() wrote it. Use load_regions().")
-    tokens = [AddedToken(token.content, **token.options) for token in manifest.tokens]
+    tokens = [
+        AddedToken(t.content, **t.options) if t.parts is None else Learned(t.content, t.parts)
+        for t in manifest.tokens
+    ]
     vocabulary = vocabulary_of(tokenizer)
-    additions = additions_for(tokenizer, vocabulary, tokens)
+    additions = saved_additions(tokenizer, vocabulary, tokens)
     moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
     names = _renaming(manifest, name)
     rows = {
@@ -131,11 +171,8 @@ def plan_tokens(
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
     known = max([*vocabulary.values(), *additions.ids]) + 1
 
-    index = path_index(model)
-    pairs = [(record, info) for record in manifest.weights for info in _find(record, index)]
-    check_distinct(pairs)
     loads = []
-    for record, info in pairs:
+    for record, info in pairs_of(manifest.weights, model):
         if record.token_axis is None or info.token_axis is None:
             loads.append(plan_weight(manifest, record, info, check_base))
             continue
@@ -143,13 +180,24 @@ def plan_tokens(
             placed = _place(record, info, moves, names, known)
             load = plan_placed(manifest, record, info, placed, check_base, taken)
         loads.append(load._replace(dtypes=_wide(info, placed) | dict(load.dtypes)))
-    for table in (info for info in model if info.token_axis is not None):
+    for table in (info for info in model if info.token_axis is not None and info not in fixed):
         if all(load.info is not table for load in loads):
             loads.append(_keep_up(table, rows, known))
-    _check_lengths(loads)
+    _check_lengths([load for load in loads if load.info not in fixed])
     ids = [
-        i for region, found in rows.items() if not _GAP.fullmatch(region) for i in found.tolist()
+        i
+        for region, found in rows.items()
+        if not _UNASKED.fullmatch(region)
+        for i in found.tolist()
     ]
+    nameless = [
+        n for n, found in rows.items() if found.min() >= known and not _UNASKED.fullmatch(n)
+    ]
+    if nameless:
+        additions.notices.append(
+            f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
+            "holds none. Load with the tokenizer that was used in training."
+        )
     return TokenPlan(loads, additions, list(dict.fromkeys(ids)))
 
 
@@ -159,14 +207,40 @@ def length(load: Load) -> int:
     return (load.steps[-1].after.shape if load.steps else load.info.shape)[load.info.token_axis]
 
 
+def size_after(loads: Iterable[Load]) -> int:
+    """How many ids every table needs rows for, to hold the regions that these loads make."""
+    return max(
+        (
+            int(ids.max()) + 1
+            for load in loads
+            for after, names, _ in load.steps
+            for name in names
+            if not (_UNASKED.fullmatch(name) and name.startswith("tail"))
+            and (ids := _ids(after.cells[name], load.info.token_axis, after.shape)) is not None
+        ),
+        default=0,
+    )
+
+
 def _rows(record: Record, name: str) -> Indices | None:
+    return _ids(record.regions[name], record.token_axis, record.base)
+
+
+def _ids(cells: Cells, axis: int | None, shape: Shape) -> Indices | None:
     """The ids of a region that is whole rows of a table; None for any other."""
-    cells, axis = record.regions[name], record.token_axis
     if axis is None or not isinstance(cells, Block):
         return None
-    sizes = enumerate(zip(cells.axes, record.base, strict=True))
+    sizes = enumerate(zip(cells.axes, shape, strict=True))
     whole = all(d == axis or (is_whole(a, size) and a[0] == 0) for d, (a, size) in sizes)
     return as_indices(cells.axes[axis]) if whole else None
+
+
+def _check_no_tail(table: Table) -> None:
+    if any(_UNASKED.fullmatch(n) and n.startswith("tail") for n in table.partition.names):
+        raise SliceError(
+            "the model keeps rows of its own after the last token, which have moved once already. "
+            "Add all tokens in one call, or merge() first."
+        )
 
 
 def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
@@ -181,22 +255,15 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
         return {}
     check_name(name)
     tables = [record for record in manifest.weights if record.token_axis is not None]
-    found = {n for record in tables for n in record.saved if n != REST and not _GAP.fullmatch(n)}
+    found = {
+        n for record in tables for n in record.saved if n != REST and not _UNASKED.fullmatch(n)
+    }
     if len(found) != 1:
         raise SliceError(
             f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
             "it out, or save each region in a file of its own."
         )
     return {found.pop(): name}
-
-
-def _find(record: Record, index: Mapping[str, Table]) -> list[Table]:
-    """A model with no head, such as an encoder, has no use for a head's rows."""
-    if record.roles:
-        return [
-            info for info in dict.fromkeys(index.values()) if set(info.roles) & set(record.roles)
-        ]
-    return by_path(record, index)
 
 
 def _place(
@@ -275,7 +342,7 @@ def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> Load:
 
 def _check_lengths(loads: Sequence[Load]) -> None:
     tables = [load for load in loads if load.info.token_axis is not None]
-    if len({length(load) for load in tables}) > 1:
+    if min(map(length, tables)) < size_after(tables):
         raise SliceError(
             f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "
             "with a selector that covers the embedding, head and bias, such as the region's name."

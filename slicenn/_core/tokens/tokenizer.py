@@ -3,65 +3,72 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slicenn._core.errors import SliceError, listing
+from slicenn._core.tokens import decoding, proof
+from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer
 
-Tokenizer = Any  # of transformers, which the core does not import
+Token = Any  # a string, an `AddedToken` or a `Learned`
 
 
 class Additions(NamedTuple):
-    ids: list[int]  # of all the tokens that were asked for, in that order
-    absent: list[Any]  # those of them that the tokenizer lacks, for `commit`
+    tokens: list[Token]  # all that were asked for, as the vocabulary spells them
+    ids: list[int]  # theirs, in that order
+    absent: list[Token]  # those that the tokenizer lacks, for `commit`
+    notices: list[str]  # what to warn of
 
 
-def new_tokens(tokenizer: Tokenizer, tokens: Any) -> Additions:
-    """The ids that `tokens`, strings or `AddedToken`s, are going to get."""
-    if isinstance(tokens, set | frozenset):
-        raise SliceError("a set has no order, so the ids would differ from run to run. Sort it.")
-    tokens = list(tokens) if isinstance(tokens, Iterable) and not _is_token(tokens) else [tokens]
-    if not tokens or not all(_is_token(token) and str(token) for token in tokens):
-        raise SliceError("tokens must be strings that are not empty, as in ['<plural>'].")
-    tokens = [str(token) if isinstance(token, str) else token for token in tokens]
-    contents, vocabulary = [str(token) for token in tokens], vocabulary_of(tokenizer)
-    if len(set(contents)) < len(contents):
-        twice = next(content for content in contents if contents.count(content) > 1)
-        raise SliceError(f"token {twice!r} is listed twice. List each token once.")
-    known = [content for content in contents if content in vocabulary]
+def new_tokens(tokenizer: Tokenizer, tokens: Any, size: int) -> Additions:
+    """The ids that `tokens` are going to get, each proven. The embedding has `size` rows."""
+    listed, vocabulary = _listed(tokens), vocabulary_of(tokenizer)
+    listed = _as_spelled(tokenizer, vocabulary, listed, size)
+    twice = [content for content, times in Counter(map(str, listed)).items() if times > 1]
+    if twice:
+        raise SliceError(f"token {twice[0]!r} is listed twice. List each token once.")
+    # Tokens from elsewhere may have begun in the spare rows of a padded table.
+    first, ids = size, {vocabulary.get(str(token)) for token in listed}
+    while size in ids and first - 1 in ids:
+        first -= 1
+    known = [str(token) for token in listed if vocabulary.get(str(token), first) < first]
     if known:
         raise SliceError(
             f"the vocabulary already has {listing(known)}. To train such rows, use "
             "split_tokens(model, tokenizer.convert_tokens_to_ids(tokens))."
         )
-    return additions_for(tokenizer, vocabulary, tokens)
+    additions, trial = _tried(tokenizer, vocabulary, listed)
+    failed = proof.failures(trial, _absent_ids(additions))
+    if any(isinstance(token, str) and token in failed for token in listed):
+        listed = [_literal(t) if isinstance(t, str) and t in failed else t for t in listed]
+        additions, trial = _tried(tokenizer, vocabulary, listed)
+        failed = proof.failures(trial, _absent_ids(additions))
+    if failed:
+        raise SliceError(proof.explained(failed))
+    notices = proof.check_captures(tokenizer, trial, list(_absent_ids(additions)))
+    return additions._replace(notices=additions.notices + notices)
+
+
+def saved_additions(
+    tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Token]
+) -> Additions:
+    """As `new_tokens`, for a file's. They were trained as they are, so a flaw is only told."""
+    additions, trial = _tried(tokenizer, vocabulary, tokens)
+    failed = proof.failures(trial, _absent_ids(additions))
+    if failed:
+        additions.notices.append(proof.explained(failed))
+    return additions
+
+
+def learned_additions(vocabulary: Mapping[str, int], tokens: list[Learned]) -> Additions:
+    first = max(vocabulary.values()) + 1
+    return Additions(tokens, list(range(first, first + len(tokens))), tokens, [])
 
 
 def commit(tokenizer: Tokenizer, additions: Additions) -> None:
-    if additions.absent:
-        tokenizer.add_tokens(additions.absent)
-
-
-def initial_ids(
-    tokenizer: Tokenizer, additions: Additions, texts: Mapping[str, str]
-) -> dict[int, list[int]]:
-    """By a new token's number among the additions, the ids whose rows are averaged for it."""
-    numbers = {str(token): number for number, token in enumerate(additions.absent)}
-    found = {}
-    for token, text in texts.items():
-        if str(token) not in numbers:
-            raise SliceError(f"init names {token!r}, which is not being added. Leave it out.")
-        ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else []
-        if not ids:
-            raise SliceError(
-                f"init gives {text!r} for {token!r}. Give some text that describes it."
-            )
-        found[numbers[str(token)]] = ids
-    return found
-
-
-def _is_token(value: object) -> bool:
-    return isinstance(value, str) or hasattr(value, "content")
+    _apply(tokenizer, additions.tokens, additions.absent)
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
@@ -73,20 +80,97 @@ def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
     return tokenizer.get_vocab()
 
 
-def additions_for(
-    tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Any]
-) -> Additions:
+def _listed(tokens: Any) -> list[Token]:
+    if isinstance(tokens, set | frozenset):
+        raise SliceError("a set has no order, so the ids would differ from run to run. Sort it.")
+    tokens = list(tokens) if isinstance(tokens, Iterable) and not _is_token(tokens) else [tokens]
+    if not tokens or not all(_is_token(token) and str(token) for token in tokens):
+        raise SliceError("tokens must be strings that are not empty, as in ['<plural>'].")
+    for token in tokens:
+        proof.check_unicode(str(token))
+    return [str(token) if isinstance(token, str) else token for token in tokens]
+
+
+def _is_token(value: object) -> bool:
+    return isinstance(value, str) or hasattr(value, "content")
+
+
+def _as_spelled(
+    tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Token], size: int
+) -> list[Token]:
+    """A token that lacks only its row may be given as its text: " Haus" for "ĠHaus"."""
+    rowless = {number: content for content, number in vocabulary.items() if number >= size}
+    if not rowless:
+        return tokens
+    return [
+        rowless.get(ids[0], token) if len(ids) == 1 and str(token) not in vocabulary else token
+        for token, ids in zip(tokens, proof.encoded(tokenizer, map(str, tokens)), strict=True)
+    ]
+
+
+def _literal(text: str) -> Token:
+    from tokenizers import AddedToken
+
+    return AddedToken(text, normalized=False)
+
+
+def _absent_ids(additions: Additions) -> dict[str, int]:
+    ids = dict(zip(map(str, additions.tokens), additions.ids, strict=True))
+    return {str(t): ids[str(t)] for t in additions.absent if not isinstance(t, Learned)}
+
+
+def _tried(
+    tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Token]
+) -> tuple[Additions, Tokenizer]:
     """Tokenizers differ in how they number tokens, and cannot drop one, so a copy is asked."""
     absent = [token for token in tokens if str(token) not in vocabulary]
+    trial = copy.deepcopy(tokenizer) if absent else tokenizer
     if absent:
-        trial = copy.deepcopy(tokenizer)
-        trial.add_tokens(absent)
-        added, used = trial.get_added_vocab(), set(vocabulary.values())
-        lost = [str(t) for t in absent if added.get(str(t)) is None or added[str(t)] in used]
+        _apply(trial, tokens, absent)
+        after, used = trial.get_vocab(), set(vocabulary.values())
+        lost = [str(t) for t in absent if str(t) not in after or after[str(t)] in used]
         if lost:
-            raise SliceError(
-                f"the tokenizer would give {listing(lost)} no id of their own. Spell them as it "
-                "normalises them, or pass each as AddedToken(..., normalized=False)."
-            )
-        vocabulary = {**vocabulary, **added}
-    return Additions([vocabulary[str(token)] for token in tokens], absent)
+            raise _no_own_id(lost, used)
+        vocabulary = after
+    ids = [vocabulary[str(token)] for token in tokens]
+    return Additions(tokens, ids, absent, decoding.notices(tokenizer, _added(tokens))), trial
+
+
+def _no_own_id(lost: Sequence[str], used: set[int]) -> SliceError:
+    hole = next((number for number in range(len(used)) if number not in used), None)
+    if hole is not None:
+        return SliceError(
+            f"the tokenizer's ids skip {hole}, and it numbers a new token by its length, so "
+            f"{lost[0]!r} would share an id with an old one. Fill each such hole with an unused "
+            "entry in the tokenizer's vocabulary file."
+        )
+    return SliceError(
+        f"the tokenizer would give {listing(lost)} no id of their own. Spell them as it "
+        "normalises them, or pass each as AddedToken(..., normalized=False)."
+    )
+
+
+def _added(tokens: Iterable[Token]) -> list[str]:
+    return [str(token) for token in tokens if not isinstance(token, Learned)]
+
+
+def _apply(tokenizer: Tokenizer, tokens: Sequence[Token], absent: Sequence[Token]) -> None:
+    for learned, run in itertools.groupby(absent, lambda token: isinstance(token, Learned)):
+        if learned:
+            Bpe(tokenizer).extend(list(run))
+        else:
+            tokenizer.add_tokens(list(run))
+    _list_as_special(tokenizer, _added(tokens))
+    decoding.mend(tokenizer, _added(tokens))
+
+
+def _list_as_special(tokenizer: Tokenizer, contents: Sequence[str]) -> None:
+    """A tokenizer's `add_tokens` leaves a special token out of `all_special_tokens`."""
+    special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
+    special.difference_update(tokenizer.all_special_tokens)
+    unlisted = [content for content in contents if content in special]
+    if unlisted:
+        listed = tokenizer.extra_special_tokens
+        # Whisper's tokenizer counts its timestamps from whichever special token is listed last.
+        at = len(listed) - hasattr(tokenizer, "timestamp_ids")
+        tokenizer.extra_special_tokens = [*listed[:at], *unlisted, *listed[at:]]

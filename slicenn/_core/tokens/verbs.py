@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import numbers
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Generic
 
 from slicenn._core.cells import as_axis
@@ -16,15 +19,23 @@ from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
 from slicenn._core.steps import slab
-from slicenn._core.tokens import rows
-from slicenn._core.tokens.tokenizer import Additions, Tokenizer, commit, initial_ids, new_tokens
+from slicenn._core.tokens import learning, pieces, rows
+from slicenn._core.tokens.bpe import Bpe, Tokenizer
+from slicenn._core.tokens.tokenizer import (
+    Additions,
+    commit,
+    learned_additions,
+    new_tokens,
+    vocabulary_of,
+)
 
 
 class Vocabulary(ABC, Generic[W]):
     """A model's tables, and whatever else records how many tokens it has."""
 
     store: transfer.Store[W]
-    size: int
+    size: int  # how many ids have a row in every table that is not fixed
+    fixed: Collection[WeightInfo[W]] = ()  # the tables that stop before the last id, and stay so
     _tables: dict[W, WeightInfo[W]]
 
     @property
@@ -34,6 +45,17 @@ class Vocabulary(ABC, Generic[W]):
 
     def describe(self, weight: W) -> WeightInfo[W]:
         return self._tables.get(weight) or describe(weight)
+
+    def length_for(self, table: WeightInfo[W], size: int) -> int:
+        """How long the model has a table when it has `size` tokens."""
+        return size
+
+    def notices(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
+        """Where the model would read a meaning into the new ids that cannot be put right."""
+        return []
+
+    def admit(self, tokenizer: Tokenizer, additions: Additions) -> None:
+        """Change the settings by which the model would misread the new ids."""
 
     @abstractmethod
     def check_growth(self, size: int) -> None:
@@ -60,27 +82,42 @@ def add_tokens(
     init: object,
     dtype: DType | None,
 ) -> list[int]:
-    additions = new_tokens(tokenizer, tokens)
-    loads = _plan(vocabulary, name, additions.ids, dtype, fresh=True)
-    tensors = {}
-    for table, (numbers, values) in _initial_rows(vocabulary, tokenizer, additions, init).items():
-        tensors[table.paths[0]], axes = values, tuple(range(len(table.shape)))
-        into = slab(table.shape, table.token_axis or 0, as_axis(numbers)).key()
-        loads[vocabulary.tables.index(table)].fills.append(
-            Fill(name, table.paths[0], True, axes, (), into)
+    additions = new_tokens(tokenizer, tokens, _length(vocabulary.tables[0]))
+    return _add(vocabulary, tokenizer, additions, name, init, dtype)
+
+
+def extend_vocabulary(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    texts: Iterable[str],
+    count: int,
+    name: str,
+    dtype: DType | None,
+) -> list[int]:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise SliceError(f"count is {count!r}. Ask for a whole number of tokens, one or more.")
+    known, bpe = vocabulary_of(tokenizer), Bpe(tokenizer)
+    # The texts can be read only once, so the model is checked first.
+    _plan(vocabulary, name, [max(known.values()) + 1], dtype, fresh=True)
+    additions = learned_additions(known, learning.learn(bpe, texts, int(count)))
+    if not additions.ids:
+        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
+    if len(additions.ids) < count:
+        additions.notices.append(
+            f"the texts give only {len(additions.ids)} of the {count} tokens, so fewer are added. "
+            "Give more text, or ask for fewer."
         )
-    transfer.run_loads(vocabulary.store, loads, tensors)
-    _finish(vocabulary, loads, tokenizer, additions)
-    return additions.ids
+    return _add(vocabulary, tokenizer, additions, name, "pieces", dtype)
 
 
 def split_tokens(
     vocabulary: Vocabulary[W], ids: IndexLike, name: str, dtype: DType | None
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
-        found = rows.existing_ids(ids, vocabulary.size)
-    transfer.run_loads(vocabulary.store, _plan(vocabulary, name, found, dtype, fresh=False), {})
-    vocabulary.store.set_trainable([Leaf(table.weight, name) for table in vocabulary.tables], [])
+        found = rows.existing_ids(ids, _length(vocabulary.tables[0]))
+    loads = _plan(vocabulary, name, found, dtype, fresh=False)
+    transfer.run_loads(vocabulary.store, loads, {})
+    vocabulary.store.set_trainable([Leaf(load.info.weight, name) for load in loads], [])
     return found
 
 
@@ -109,36 +146,99 @@ def load_tokens(
     file = manifest.located(file)
     found = manifest.read(file)
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
-    loads, additions, ids = rows.plan_tokens(found, weights, tokenizer, name, check_base)
-    _check_growth(vocabulary, loads)
-    transfer.load(vocabulary.store, file, found, loads)
-    _finish(vocabulary, loads, tokenizer, additions)
-    return ids
+    plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed)
+    loads = _grown(vocabulary, plan.loads)
+    with _changing(vocabulary, tokenizer, plan.additions, loads, depth=5):
+        transfer.load(vocabulary.store, file, found, loads)
+    return plan.ids
 
 
-def _size_after(loads: Sequence[Load]) -> int:
-    return max(rows.length(load) for load in loads if load.info.token_axis is not None)
+def _add(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    additions: Additions,
+    name: str,
+    init: object,
+    dtype: DType | None,
+) -> list[int]:
+    # Of the tokens that the tokenizer had, any between those listed need their rows too.
+    span = range(min(additions.ids), max(additions.ids) + 1)
+    loads, tensors = _plan(vocabulary, name, span, dtype, fresh=True), {}
+    tables = [load.info for load in loads]
+    starts = _initial_rows(vocabulary, tables, tokenizer, additions, init)
+    for table, (ids, values) in starts.items():
+        tensors[table.paths[0]] = values
+        loads[tables.index(table)].fills.append(_fill(table, name, [i - span[0] for i in ids]))
+    with _changing(vocabulary, tokenizer, additions, loads, depth=6):
+        transfer.run_loads(vocabulary.store, loads, tensors)
+    return additions.ids
 
 
-def _check_growth(vocabulary: Vocabulary[W], loads: Sequence[Load]) -> None:
-    if _size_after(loads) != vocabulary.size:
-        vocabulary.check_growth(_size_after(loads))
+@contextlib.contextmanager
+def _changing(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    additions: Additions,
+    loads: Sequence[Load],
+    depth: int,
+) -> Iterator[None]:
+    """Around the running of `loads`: warn before, and bring everything else along after.
 
-
-def _finish(
-    vocabulary: Vocabulary[W], loads: Sequence[Load], tokenizer: Tokenizer, additions: Additions
-) -> None:
-    if _size_after(loads) != vocabulary.size:
-        vocabulary.follow(_size_after(loads))
+    The user's call is `depth` frames up.
+    """
+    for notice in [*additions.notices, *vocabulary.notices(tokenizer, additions)]:
+        warnings.warn(notice, stacklevel=depth)
+    size, tails, tensors = rows.size_after(loads), [], {}
+    for load in loads:
+        table, name = load.info, f"tail{size}"
+        if any(fill.name == name and fill.key is None for fill in load.fills):
+            # The model finds its own rows by counting on from its last token, so they move up.
+            old = range(_length(table) - (rows.length(load) - size), _length(table))
+            tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
+            tails.append(Load(table, [], [_fill(table, name, range(len(old)))], {}))
+    yield
+    transfer.run_loads(vocabulary.store, tails, tensors)
+    if size > vocabulary.size:
+        vocabulary.follow(size)
+    vocabulary.admit(tokenizer, additions)
     commit(tokenizer, additions)
 
 
+def _length(table: WeightInfo[W]) -> int:
+    return table.shape[table.token_axis or 0]
+
+
+def _fill(table: WeightInfo[W], name: str, places: Sequence[int]) -> Fill:
+    """Set those rows of a region from the tensor that has the table's path as its key."""
+    into = slab(table.shape, table.token_axis or 0, as_axis(places)).key()
+    return Fill(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
+
+
+def _grown(vocabulary: Vocabulary[W], loads: list[Load]) -> list[Load]:
+    """Check the growth, and bring each table to the length that the model then gives it."""
+    size = rows.size_after(loads)
+    if size <= vocabulary.size:
+        return loads
+    vocabulary.check_growth(size)
+    grown = []
+    for load in loads:
+        grows = load.info.token_axis is not None and load.info not in vocabulary.fixed
+        wanted = vocabulary.length_for(load.info, size) if grows else 0
+        short = grows and rows.length(load) < wanted
+        grown.append(rows.with_tail(load, size, wanted) if short else load)
+    return grown
+
+
 def _plan(
-    vocabulary: Vocabulary[W], name: str, ids: list[int], dtype: DType | None, *, fresh: bool
+    vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, fresh: bool
 ) -> list[Load]:
     loads = []
     for table in vocabulary.tables:
-        load, weight = rows.plan_rows(table, name, ids, fresh=fresh), table.weight
+        grows = fresh and table not in vocabulary.fixed
+        own = ids if grows else [i for i in ids if i < _length(table)]
+        if not own:
+            continue
+        load, weight = rows.plan_rows(table, name, own, fresh=fresh), table.weight
         if dtype is not None:
             with about(weight.path):
                 vocabulary.store.check_dtype(weight, dtype)
@@ -147,30 +247,51 @@ def _plan(
             wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
             load = load._replace(dtypes=wide)
         loads.append(load)
-    _check_growth(vocabulary, loads)
+    loads = _grown(vocabulary, loads) if fresh else loads
     transfer.check_loads(vocabulary.store, loads)
     return loads
 
 
 def _initial_rows(
-    vocabulary: Vocabulary[W], tokenizer: Tokenizer, additions: Additions, init: object
+    vocabulary: Vocabulary[W],
+    tables: Sequence[WeightInfo[W]],
+    tokenizer: Tokenizer,
+    additions: Additions,
+    init: object,
 ) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
-    """By table, the rows that do not start as the mean: their numbers in the region, and values."""
+    """By table, the rows that do not start as the mean: their ids and values."""
     if init is None:
         return {}
-    if isinstance(init, Mapping):
-        texts = initial_ids(tokenizer, additions, init)
-        if any(max(ids) >= vocabulary.size for ids in texts.values()):
-            raise SliceError("init has text with a token that the model has no row for. Reword it.")
-        tables, groups = vocabulary.tables if texts else [], list(texts.values())
-        return {table: (list(texts), vocabulary.mean_rows(table, groups)) for table in tables}
     embedding = vocabulary.tables[0]
+    if isinstance(init, Mapping):
+        sources = pieces.described(tokenizer, additions, init)
+        if any(max(ids) >= _length(embedding) for ids in sources.values()):
+            raise SliceError("init has text with a token that the model has no row for. Reword it.")
+        return _means(vocabulary, tables, sources)
+    if isinstance(init, str) and init == "pieces":
+        return _means(vocabulary, tables, pieces.spelled(tokenizer, additions, _length(embedding)))
     shape = (len(additions.ids), embedding.shape[1])
-    remedy = f"Give a dict of token to text, or a tensor of shape {shape}."
+    remedy = f'Give "pieces", a dict of token to text, or a tensor of shape {shape}.'
     try:
         values = vocabulary.as_array(init)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SliceError(f"init is a {type(init).__name__}. {remedy}") from error
     if tuple(values.shape) not in (shape, shape[1:], (1, shape[1])):
         raise SliceError(f"init has shape {tuple(values.shape)}. {remedy}")
-    return {embedding: (range(shape[0]), values.reshape(-1, shape[1]))}
+    return {embedding: (additions.ids, values.reshape(-1, shape[1]))}
+
+
+def _means(
+    vocabulary: Vocabulary[W], tables: Sequence[WeightInfo[W]], sources: Mapping[int, list[int]]
+) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
+    found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
+    for table in tables:
+        groups = {
+            number: held
+            for number, ids in sources.items()
+            if (held := [i for i in ids if i < _length(table)])
+            and (table not in vocabulary.fixed or number < _length(table))
+        }
+        if groups:
+            found[table] = (list(groups), vocabulary.mean_rows(table, list(groups.values())))
+    return found

@@ -34,3 +34,15 @@ def refresh_detokenizer(tokenizer: Any) -> None:
         old = tokenizer._detokenizer
         options = {"trim_space": old.trim_space} if hasattr(old, "trim_space") else {}
         tokenizer._detokenizer = type(old)(tokenizer._tokenizer, **options)
+        if type(old).__name__ == "BPEStreamingDetokenizer":
+            _spell_as_bytes(tokenizer._detokenizer.tokenmap, tokenizer._tokenizer.get_added_vocab())
+
+
+def _spell_as_bytes(tokenmap: list[str], added: dict[str, int]) -> None:
+    """That detokenizer reads every token as bytes, but an added one is spelled as text."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    splitter = ByteLevel(add_prefix_space=False, use_regex=False)
+    for content, number in added.items():
+        if number < len(tokenmap):
+            tokenmap[number] = splitter.pre_tokenize_str(content)[0][0]

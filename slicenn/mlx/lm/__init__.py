@@ -1,5 +1,11 @@
 """slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones."""
 
-from slicenn.mlx.lm._tokens import add_tokens, load_tokens, save_tokens, split_tokens
+from slicenn.mlx.lm._tokens import (
+    add_tokens,
+    extend_vocabulary,
+    load_tokens,
+    save_tokens,
+    split_tokens,
+)
 
-__all__ = ["add_tokens", "load_tokens", "save_tokens", "split_tokens"]
+__all__ = ["add_tokens", "extend_vocabulary", "load_tokens", "save_tokens", "split_tokens"]

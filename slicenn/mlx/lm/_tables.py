@@ -33,6 +33,7 @@ _EMBEDDINGS = (
     "embed_tokens_per_layer",
 )
 _HEADS = ("lm_head", "embed_out", "output", "head", "ff_out")
+_HASHED = "ngram_vocab_size_ratio"  # a setting of LongCat's
 
 
 class Vocabulary(verbs.Vocabulary[Weight]):
@@ -60,7 +61,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             )
         self.size = embeddings[0].partition.shape[0]
         heads = self._heads([weight for weight in outer if _is_matrix(weight)])
-        roles = {weight: () for weight in embeddings if weight.partition.shape[0] == self.size}
+        roles = dict.fromkeys((w for w in embeddings if self._is_by_token(w)), ())
         parts: dict[Weight, tuple[str, ...]] = {**roles, embeddings[0]: ("embedding", "head")}
         for head in heads:
             parts[embeddings[0]], parts[head] = ("embedding",), ("head",)
@@ -69,6 +70,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             weight: dataclasses.replace(describe(weight), roles=part, token_axis=0)
             for weight, part in parts.items()
         }
+        self.fixed = [table for table in self.tables if table.shape[0] < self.size]
 
     def check_growth(self, size: int) -> None:
         adapted = [table.paths[0] for table in self.tables if self._has_adapter(table.weight)]
@@ -77,18 +79,29 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 f"{adapted[0]}: it has a LoRA adapter, which cannot grow with it. Add the tokens "
                 "before calling linear_to_lora_layers()."
             )
+        if any(_HASHED in s for module in self._modules.values() for s in _settings(module)):
+            raise SliceError(
+                "the model hashes ids by the vocabulary's size, so growing it would change what "
+                "old tokens compute. Train existing tokens with split_tokens()."
+            )
 
     def follow(self, size: int) -> None:
         set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
-        parts = table.weight.parts
-        ids = (mx.array(list(group)) for group in groups)
-        rows = (lookup(i, parts) if len(table.shape) == 2 else assemble(parts)[i] for i in ids)
-        return mx.stack([each.astype(mx.float32).mean(0) for each in rows])
+        parts, ids = table.weight.parts, mx.array([i for group in groups for i in group])
+        rows = lookup(ids, parts) if len(table.shape) == 2 else assemble(parts)[ids]
+        owners = mx.array([number for number, group in enumerate(groups) for _ in group])
+        sums = mx.zeros((len(groups), *table.shape[1:])).at[owners].add(rows.astype(mx.float32))
+        return (sums.T / mx.array(list(map(len, groups)))).T
 
     def as_array(self, values: Any) -> mx.array:
         return mx.array(values)
+
+    def _is_by_token(self, weight: Weight) -> bool:
+        """Gemma's table for each layer may end before the last id."""
+        per_layer = self._layer_name(weight) == "embed_tokens_per_layer"
+        return per_layer or weight.partition.shape[0] == self.size
 
     def _has_adapter(self, weight: Weight) -> bool:
         return "lora_a" in self._modules.get(weight.places[0].module_path.rpartition(".")[0], ())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -25,7 +25,7 @@ def add_tokens(
     tokens: Sequence[str | AddedToken],
     *,
     name: str = "new",
-    init: Mapping[str, str] | Array | None = None,
+    init: Literal["pieces"] | Mapping[str, str] | Array | None = None,
     dtype: mx.Dtype | None = None,
 ) -> list[int]:
     """Give a model and its tokenizer new tokens, and return their ids. Nothing is frozen.
@@ -43,17 +43,60 @@ def add_tokens(
     Args:
         model: From `mlx_lm.load`, quantized or not. Changed in place.
         tokenizer: mlx-lm's, or one from transformers. Changed in place.
-        tokens: Strings or `AddedToken`s. One that the vocabulary already has is refused.
+        tokens: Strings or `AddedToken`s. One that already has a row is refused.
         name: Of the region. Each later call needs a name of its own.
-        init: Token to a text, whose rows are averaged; or an array with an embedding for each
-            token. Rows that it does not give start as the mean of their table.
+        init: `"pieces"`, to average the rows that spelled each token before; token to a text, whose
+            rows are averaged; or an array with an embedding for each token. Rows that it does not
+            give start as the mean of their table.
         dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
 
     Raises:
-        SliceError: If a token is known, empty or listed twice, the name is taken, `init` does not
-            fit, or the model's tables cannot be found or cannot grow.
+        SliceError: If a token is known, empty or listed twice, would not encode to its id and
+            decode back, or would take a word from an old id; if the name is taken or `init` does
+            not fit; or if the model's tables cannot be found or cannot grow.
     """
     ids = verbs.add_tokens(Vocabulary(model), inner_tokenizer(tokenizer), tokens, name, init, dtype)
+    refresh_detokenizer(tokenizer)
+    return ids
+
+
+def extend_vocabulary(
+    model: nn.Module,
+    tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    count: int,
+    *,
+    name: str = "new",
+    dtype: mx.Dtype | None = None,
+) -> list[int]:
+    """Go on with the tokenizer's BPE training, and give the new tokens rows that train.
+
+    ```py
+    with open("german.txt", encoding="utf-8") as lines:
+        extend_vocabulary(model, tokenizer, lines, 1000)
+    train_only(model, "new")
+    ```
+
+    It learns the same tokens as `slicenn.hf` does, and leaves old ids and merges alone. The rows
+    start from their old pieces, and are floats even in a quantized model.
+
+    Args:
+        model: Changed in place.
+        tokenizer: Byte-level or SentencePiece-style BPE. Changed in place.
+        texts: Strings, such as a file's lines. They are read once.
+        count: How many tokens to add. It warns if the texts give fewer.
+        name: The region's name.
+        dtype: How the rows are stored. The default is fp32 in a half-precision model.
+
+    Returns:
+        The new ids, the most frequent token first.
+
+    Raises:
+        SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
+            below one, the name is taken, or the model's tables cannot be found or cannot grow.
+    """
+    inner = inner_tokenizer(tokenizer)
+    ids = verbs.extend_vocabulary(Vocabulary(model), inner, texts, count, name, dtype)
     refresh_detokenizer(tokenizer)
     return ids
 

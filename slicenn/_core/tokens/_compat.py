@@ -1,0 +1,46 @@
+"""The liberties that are taken with a transformers tokenizer."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from typing import Any
+
+from slicenn._core.tokens.bpe import Tokenizer
+
+
+def _plain_class(tokenizer: Tokenizer) -> type | None:
+    """`TokenizersBackend`, if the tokenizer's own class adds nothing to it but a constructor."""
+    for cls in type(tokenizer).__mro__:
+        if cls.__name__ == "TokenizersBackend":
+            return cls
+        own = (value for name, value in vars(cls).items() if not name.startswith("__"))
+        if any(inspect.isroutine(value) or isinstance(value, property) for value in own):
+            break
+    return None
+
+
+def can_keep_steps(tokenizer: Tokenizer) -> bool:
+    return _plain_class(tokenizer) is not None
+
+
+def keep_steps(tokenizer: Tokenizer) -> None:
+    """Have a saved tokenizer open with the decoder that it has now.
+
+    `save_pretrained` records the class, and one such as `GPT2Tokenizer` builds its decoder anew
+    instead of reading the file's.
+    """
+    plain = _plain_class(tokenizer)
+    if plain is not None:
+        tokenizer.model_input_names = list(tokenizer.model_input_names)
+        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+        tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side
+        tokenizer.__class__ = plain
+
+
+def decoder_steps(backend: Any) -> list[dict[str, Any]]:
+    """From the decoder's pickled state: the public way writes out the whole vocabulary too."""
+    if backend.decoder is None:
+        return []
+    state = json.loads(backend.decoder.__getstate__())
+    return state.get("decoders", [state])

@@ -1,0 +1,148 @@
+"""Going on with a BPE tokenizer's training: count the words of some texts, then merge pairs.
+
+Every new merge ranks after the old ones and makes a token that did not exist. So the new tokenizer
+splits a text as the old one did, and then only joins some of the pieces.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from tqdm.auto import tqdm
+
+from slicenn._core.errors import SliceError
+from slicenn._core.tokens.bpe import Bpe, Learned
+from slicenn._core.tokens.proof import check_unicode
+
+_CHUNK = 2**15  # characters that are tokenized at a time
+_SPACE = "▁"
+# A SentencePiece-style tokenizer may leave a whole text as one word, though its merges stay
+# within words.
+_WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
+_WORD_END = re.compile(r"\S(?=\s)")
+
+
+def learn(bpe: Bpe, texts: Iterable[str], count: int) -> list[Learned]:
+    """Up to `count` tokens, the most frequent first. Ties go by spelling, not by order."""
+    words = _count_words(bpe, texts)
+    pairs = _Pairs(bpe, words)
+    return list(tqdm(itertools.islice(pairs.tokens(), count), "Learning tokens", count))
+
+
+def _count_words(bpe: Bpe, texts: Iterable[str]) -> Counter[str]:
+    if isinstance(texts, os.PathLike | bytes | Mapping) or not isinstance(texts, Iterable):
+        raise _not_text(f"texts is a {type(texts).__name__}")
+    if isinstance(texts, str) and os.path.isfile(texts):
+        raise _not_text("texts is the name of a file")
+    words, blank = Counter[str](), True
+    for text in tqdm([texts] if isinstance(texts, str) else texts, "Counting words", unit="text"):
+        if not isinstance(text, str):
+            raise _not_text(f"texts holds a {type(text).__name__}")
+        check_unicode(text)
+        blank = blank and (not text or text.isspace())
+        for chunk in _chunks(text):
+            found = bpe.words(chunk)
+            words.update(found if bpe.byte_level else (w for f in found for w in _WORD.findall(f)))
+    if blank:
+        raise SliceError("texts is empty, or was used up already. Give some text to learn from.")
+    return words
+
+
+def _not_text(cause: str) -> SliceError:
+    return SliceError(
+        f"{cause}. Give strings: a list, a file opened as text, or one column of a data set."
+    )
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """A tokenizer takes many times a text's size, so a long one is cut between words."""
+    start = 0
+    while start < len(text):
+        end = _WORD_END.search(text, start + _CHUNK, start + 2 * _CHUNK)
+        stop = start + 2 * _CHUNK if end is None else end.end()
+        yield text[start:stop]
+        start = stop
+
+
+class _Pairs:
+    """How often each pair of neighbouring pieces occurs, kept up to date through the merges."""
+
+    def __init__(self, bpe: Bpe, words: Mapping[str, int]) -> None:
+        self._bpe, self._known = bpe, set(bpe.vocabulary)
+        self._words: list[tuple[list[str], int]] = []
+        # A character that the vocabulary lacks is a candidate of one part. It is at least as
+        # frequent as any pair that holds it, and wins a tie, so it is learned before them.
+        self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
+        self._places: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+        for word, times in words.items():
+            pieces = bpe.pieces(word)
+            for piece in pieces:
+                if piece and piece not in self._known:
+                    self._counts[piece,] += times
+            if len(pieces) > 1:
+                for pair in itertools.pairwise(pieces):
+                    self._count(pair, times, len(self._words))
+                self._words.append((pieces, times))
+
+    def tokens(self) -> Iterator[Learned]:
+        heap = [(-times, len(parts), parts) for parts, times in self._counts.items()]
+        heapq.heapify(heap)
+        while heap:
+            listed, size, parts = heapq.heappop(heap)
+            times = self._counts[parts]
+            if times != -listed:  # other merges have taken some of its occurrences
+                if times:
+                    heapq.heappush(heap, (-times, size, parts))
+                continue
+            content = self._bpe.joined(parts)
+            if content in self._known or (size == 2 and not self._may_join(*parts)):
+                continue
+            self._known.add(content)
+            yield Learned(content, parts if size == 2 else ())
+            for pair in self._merge(parts, content) if size == 2 else ():
+                if self._counts[pair]:
+                    heapq.heappush(heap, (-self._counts[pair], 2, pair))
+
+    def _may_join(self, left: str, right: str) -> bool:
+        """As SentencePiece trains: digits stay single, and letters apart from other signs."""
+        if not (left and right):
+            return False
+        if self._bpe.byte_level:
+            return True  # its pre-tokenizer has drawn the borders
+        after = _kind(self._bpe.joined(("", right))[:1])
+        return after != "N" and (left == _SPACE or _kind(left[-1]) == after)
+
+    def _merge(self, pair: tuple[str, ...], joined: str) -> set[tuple[str, str]]:
+        """Returns the pairs that are new."""
+        left, right = pair
+        made = set()
+        for number in self._places.pop(pair):
+            (pieces, times), at = self._words[number], 0
+            while at < len(pieces) - 1:
+                if pieces[at] == left and pieces[at + 1] == right:
+                    start = max(at - 1, 0)
+                    for old in itertools.pairwise(pieces[start : at + 3]):
+                        self._counts[old] -= times
+                    pieces[at : at + 2] = [joined]
+                    for new in itertools.pairwise(pieces[start : at + 2]):
+                        self._count(new, times, number)
+                        made.add(new)
+                at += 1
+        return made
+
+    def _count(self, pair: tuple[str, str], times: int, word: int) -> None:
+        self._counts[pair] += times
+        places = self._places[pair]
+        if not places or places[-1] != word:
+            places.append(word)
+
+
+def _kind(character: str) -> str:
+    """A letter or its accent is "L", a digit "N", and anything else "S"."""
+    return {"L": "L", "M": "L", "N": "N"}.get(unicodedata.category(character or " ")[0], "S")

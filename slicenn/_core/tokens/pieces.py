@@ -1,0 +1,87 @@
+"""The old tokens whose rows a new token starts from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from slicenn._core.errors import SliceError
+from slicenn._core.tokens import proof
+from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer, built, is_bpe
+from slicenn._core.tokens.tokenizer import Additions
+
+
+def described(
+    tokenizer: Tokenizer, additions: Additions, texts: Mapping[str, str]
+) -> dict[int, list[int]]:
+    """By a new token's id, the ids of the text that describes it."""
+    numbers = dict(zip(map(str, additions.tokens), additions.ids, strict=True))
+    found = {}
+    for token, text in texts.items():
+        if str(token) not in numbers:
+            raise SliceError(f"init names {token!r}, which is not being added. Leave it out.")
+        ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else []
+        if not ids:
+            raise SliceError(
+                f"init gives {text!r} for {token!r}. Give some text that describes it."
+            )
+        found[numbers[str(token)]] = ids
+    return found
+
+
+def spelled(tokenizer: Tokenizer, additions: Additions, size: int) -> dict[int, list[int]]:
+    """By a new token's id, the ids that spelled its text before. Only `size` ids have rows."""
+    first, vocabulary = min(size, *additions.ids), tokenizer.get_vocab()
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        texts = {number: str(t) for number, t in zip(additions.ids, additions.tokens, strict=True)}
+        return {n: _by_python(tokenizer, text, first) for n, text in texts.items()}
+    before, added = _before(tokenizer, first), tokenizer.get_added_vocab()
+    merges = dict(Bpe(tokenizer).merges) if is_bpe(tokenizer) else {}
+    merges |= {t.content: t.parts for t in additions.tokens if isinstance(t, Learned)}
+    found = {}
+    for number, token in zip(additions.ids, additions.tokens, strict=True):
+        content = str(token)
+        if isinstance(token, Learned) or (content in vocabulary and content not in added):
+            pieces, pending = [], [content]
+            while pending:
+                piece = pending.pop()
+                if vocabulary.get(piece, first) < first:
+                    pieces.append(piece)
+                elif merges.get(piece):
+                    pending += merges[piece]
+                else:
+                    pieces += [t.value for t in before.model.tokenize(piece)]
+            found[number] = [vocabulary[piece] for piece in pieces if piece in vocabulary]
+        else:
+            found[number] = before.encode(content, add_special_tokens=False).ids
+    return found
+
+
+def _by_python(tokenizer: Tokenizer, text: str, first: int) -> list[int]:
+    """Such a tokenizer cannot forget an added token, but does not find it in two halves."""
+    ids = proof.encoded(tokenizer, [text])[0]
+    if max(ids, default=0) >= first:
+        ids = [i for half in proof.encoded(tokenizer, [text[:-1], text[-1]]) for i in half]
+    return [number for number in ids if number < first]
+
+
+def _before(tokenizer: Tokenizer, first: int) -> Any:
+    """The tokenizer's back end without the tokens from id `first` on."""
+    state = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = state["model"]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = model["vocab"][:first]
+    else:
+        kept = model["vocab"] = {t: n for t, n in model["vocab"].items() if n < first}
+        prefix = model.get("continuing_subword_prefix") or ""
+        if "merges" in model:
+            merges = model["merges"]
+            model["merges"] = [
+                (a, b)
+                for a, b in merges
+                if a in kept and b in kept and a + b[len(prefix) :] in kept
+            ]
+            model["dropout"] = None
+    added = [token for token in state["added_tokens"] if token["id"] < first]
+    return built(state | {"added_tokens": added, "padding": None, "truncation": None})

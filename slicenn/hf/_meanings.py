@@ -1,0 +1,87 @@
+"""Models that read a meaning into the size of an id: what to set for them, or else what to say."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from slicenn._core.errors import listing
+from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.tokenizer import Additions
+
+# These pool at the largest id if `eos_token_id` is 2, and else at the first such id.
+_POOL_BY_CONFIG = ("clip_text_model", "clipseg_text_model", "groupvit_text_model")
+_LARGEST = 2
+_POOLS = (
+    "pools its text at the largest id, which is now a new token and not the end of the text. "
+    "Pool last_hidden_state at the end token yourself"
+)
+# By model type, what no config field puts right.
+_MISREADINGS = {
+    "owlvit_text_model": _POOLS,
+    "owlv2_text_model": _POOLS,
+    "xclip_text_model": _POOLS,
+    "sam3_lite_text_text_model": _POOLS,
+    "gemma3n": (
+        "takes every id after its text vocabulary for an image or a sound, and ignores its row. "
+        "Use the text model alone, or train unused tokens with split_tokens()"
+    ),
+}
+_TIMESTAMPS = (
+    "takes every id after <|notimestamps|> for a timestamp when it generates or splits segments, "
+    "and so would {tokens}. Use such tokens only in a prompt, or train existing ones with "
+    "split_tokens(). A language is spelled like <|gsw|>"
+)
+_LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
+
+
+def notices(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> list[str]:
+    found = {}
+    for model in models if additions.ids else ():
+        kind = model.config.model_type
+        if kind in _MISREADINGS:
+            found[_MISREADINGS[kind]] = kind
+        elif _pools_at_largest(model) and _end(tokenizer) is None:
+            found[f"{_POOLS}, or first set the tokenizer's eos_token"] = kind
+        elif kind == "whisper":
+            others = [str(t) for t in additions.tokens if not _LANGUAGE.fullmatch(str(t))]
+            if others:
+                found[_TIMESTAMPS.format(tokens=listing(others, 3))] = kind
+    return [f"a {kind} model {what}." for what, kind in found.items()]
+
+
+def admit(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> None:
+    end = _end(tokenizer) if additions.ids else None
+    # One text model may lie within another, and share its config.
+    for model in [model for model in models if end is not None and _pools_at_largest(model)]:
+        for holder in [model.config, *model.modules()]:
+            if vars(holder).get("eos_token_id") == _LARGEST:
+                holder.eos_token_id = end
+    for model in models:
+        # Inkling cuts its logits off after the tokens that it knows of.
+        if getattr(model.config, "unpadded_vocab_size", None) is not None and additions.ids:
+            known = model.config.unpadded_vocab_size
+            model.config.unpadded_vocab_size = max(known, max(additions.ids) + 1)
+        languages = getattr(getattr(model, "generation_config", None), "lang_to_id", None)
+        for token, number in zip(additions.tokens, additions.ids, strict=True):
+            if languages is not None and _LANGUAGE.fullmatch(str(token)):
+                languages[str(token)] = number
+
+
+def move_ids(holders: Iterable[Any], moved: range, by: int) -> None:
+    """Settings that name one of a model's own rows follow it, when it moves up past new tokens."""
+    for holder in {id(holder): holder for holder in holders}.values():
+        for name, value in list(vars(holder).items()):
+            names_a_row = name.endswith(("_token_id", "_token_index")) or name == "padding_idx"
+            if names_a_row and type(value) is int and value in moved:
+                setattr(holder, name, value + by)
+
+
+def _pools_at_largest(model: Any) -> bool:
+    return model.config.model_type in _POOL_BY_CONFIG and model.config.eos_token_id == _LARGEST
+
+
+def _end(tokenizer: Tokenizer) -> int | None:
+    end = None if tokenizer.eos_token is None else tokenizer.eos_token_id
+    return None if end == _LARGEST else end
