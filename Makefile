@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEV := .venv/bin
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint docs benchmark sweep
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/new_tokens.py $(ARGS)
@@ -22,6 +22,9 @@ docs: .venv/ready
 
 benchmark: .venv/ready
 	$(DEV)/python -m benchmarks.speed $(ARGS)
+
+sweep: .venv/ready
+	$(DEV)/python -m benchmarks.token_sweep $(ARGS)
 
 .venv/ready: EXTRA = dev
 .venv-demo/ready: EXTRA = hf
