@@ -9,6 +9,9 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
+from slicenn import hf
+from tests.hf.vocabularies import ENGLISH, GERMAN, pair
+
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 
 
@@ -40,3 +43,21 @@ def test_tokens_with_lora(model, tmp_path, capsys):
     (rows,) = load_file(tmp_path / "tokens.safetensors").values()
     assert not torch.equal(rows[0], rows[1])  # both started as the mean row
     assert all("lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+
+
+def test_new_language(tmp_path, capsys):
+    for each in pair("gpt2"):
+        each.save_pretrained(tmp_path)
+    for name, lines in {"de.txt": GERMAN, "en.txt": ENGLISH}.items():
+        text = "\n".join(f"{line} {number}" for line in lines for number in range(5))
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    main = runpy.run_path(str(EXAMPLES / "new_language.py"))["main"]
+    options = ["--model", tmp_path, "--tokens", 20, "--steps", 4, "--save", tmp_path / "out"]
+    main(list(map(str, [tmp_path / "de.txt", "--keep", tmp_path / "en.txt", *options])))
+    (before, after), _ = re.findall(r"(\d+) -> (\d+) tokens", capsys.readouterr().out)
+    assert int(after) < int(before)
+    assert len(hf.load_tokens(*pair("gpt2"), tmp_path / "out")) == 20
+    (tmp_path / "de.txt").write_text("")
+    with pytest.raises(SystemExit):
+        main([str(tmp_path / "de.txt")])
+    assert "ten different lines" in capsys.readouterr().err
