@@ -88,7 +88,7 @@ def shrunk(config, keep):
     size = fields.get("vocab_size")
     depths = {fields.get(name) for name in ("num_hidden_layers", "num_layers")}
     for name, value in fields.items():
-        if isinstance(value, tf.PreTrainedConfig):
+        if isinstance(value, tf.PretrainedConfig):
             small[name] = type(value)(**shrunk(value, keep))
         elif type(value) is int and "vocab_size" in name and size in (value, None):
             small[name] = WORDS

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 
 from slicenn._core.cells import Shape
 
@@ -22,7 +22,7 @@ def configs(config: Any) -> Iterator[Any]:
     """A config and all that are nested in it."""
     yield config
     for value in vars(config).values():
-        if isinstance(value, PreTrainedConfig):
+        if isinstance(value, PretrainedConfig):
             yield from configs(value)
 
 

@@ -116,6 +116,7 @@ def test_a_token_inside_trained_words_is_told(kind, part):
 def test_a_token_that_cannot_round_trip_is_refused():
     refused("llama", ["<a>", "a▁b"], "'a▁b' would decode to 'a b'")
     refused("cased", [tf.AddedToken("日本語", normalized=True)], "normalized=False")
+    refused("gpt2", ["é"], "spelling of other bytes.*extend_vocabulary")
     refused("gpt2", ["caf\udce9"], "not valid Unicode")
 
 

@@ -3,6 +3,8 @@
 import copy
 import functools
 import json
+import tempfile
+from pathlib import Path
 
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -35,6 +37,20 @@ def _bpe(splitter, model=None, **options):
     return {"vocab": found["vocab"], "merges": list(map(tuple, found["merges"]))}
 
 
+def opened(name, vocab, merges=(), **settings):
+    """A class of transformers, from the files that every version of it reads."""
+    files = {
+        "vocab.json": json.dumps(vocab),
+        "vocab.txt": "\n".join(sorted(vocab, key=vocab.get)),
+        "merges.txt": "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": name, **settings}),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for file, text in files.items():
+            Path(folder, file).write_text(text, encoding="utf-8")
+        return tf.AutoTokenizer.from_pretrained(folder)
+
+
 def _bytes(**options):
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return _bpe(splitter, initial_alphabet=splitter.alphabet(), **options)
@@ -45,7 +61,7 @@ def _wordpiece(lower):
     trainer = trainers.WordPieceTrainer(special_tokens=special, show_progress=False)
     normalizer = normalizers.BertNormalizer(lowercase=lower)
     found = _trained(models.WordPiece(), pre_tokenizers.BertPreTokenizer(), trainer, normalizer)
-    return tf.BertTokenizer(found["vocab"], do_lower_case=lower)
+    return opened("BertTokenizer", found["vocab"], do_lower_case=lower)
 
 
 def _unigram():
@@ -59,7 +75,14 @@ def _unigram():
 
 def _llama():
     fallback = [f"<0x{byte:02X}>" for byte in range(256)]
-    return tf.LlamaTokenizer(**_bpe(pre_tokenizers.Metaspace(), special_tokens=SPECIAL + fallback))
+    found = _bpe(pre_tokenizers.Metaspace(), special_tokens=SPECIAL + fallback)
+    inner = Tokenizer(models.BPE(**found, fuse_unk=True, byte_fallback=True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    with tempfile.TemporaryDirectory() as folder:
+        inner.save(f"{folder}/tokenizer.json")
+        return tf.LlamaTokenizerFast.from_pretrained(folder, legacy=False)
 
 
 def _metaspace():
@@ -75,12 +98,12 @@ def _clip():
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = [*letters, *(f"{c}</w>" for c in letters), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}
-    return tf.CLIPTokenizer(vocabulary, [], model_max_length=32)
+    return opened("CLIPTokenizer", vocabulary, model_max_length=32)
 
 
 KINDS = {
-    "gpt2": lambda: tf.GPT2Tokenizer(**_bytes(special_tokens=["<|endoftext|>"])),
-    "qwen": lambda: tf.Qwen2Tokenizer(**_bytes()),  # its special token follows the BPE model's
+    "gpt2": lambda: opened("GPT2Tokenizer", **_bytes(special_tokens=["<|endoftext|>"])),
+    "qwen": lambda: opened("Qwen2Tokenizer", **_bytes()),  # its special token follows the BPE model's
     "llama": _llama,
     "metaspace": _metaspace,
     "clip": _clip,

@@ -21,7 +21,9 @@ def _plain_class(tokenizer: Tokenizer) -> type | None:
 
 
 def can_keep_steps(tokenizer: Tokenizer) -> bool:
-    return _plain_class(tokenizer) is not None
+    """transformers 4 has no `TokenizersBackend`, and there every class reads the file's decoder."""
+    rebuilds = any(cls.__name__ == "TokenizersBackend" for cls in type(tokenizer).__mro__)
+    return not rebuilds or _plain_class(tokenizer) is not None
 
 
 def keep_steps(tokenizer: Tokenizer) -> None:
@@ -36,6 +38,16 @@ def keep_steps(tokenizer: Tokenizer) -> None:
         tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
         tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side
         tokenizer.__class__ = plain
+
+
+def list_as_special(tokenizer: Tokenizer, contents: list[str]) -> None:
+    """Have `all_special_tokens` name them. transformers 4 has another name for the list."""
+    is_list = isinstance(tokenizer.extra_special_tokens, list)
+    name = "extra_special_tokens" if is_list else "additional_special_tokens"
+    listed = getattr(tokenizer, name)
+    # Whisper's tokenizer counts its timestamps from whichever special token is listed last.
+    at = len(listed) - hasattr(tokenizer, "timestamp_ids")
+    setattr(tokenizer, name, [*listed[:at], *contents, *listed[at:]])
 
 
 def decoder_steps(backend: Any) -> list[dict[str, Any]]:

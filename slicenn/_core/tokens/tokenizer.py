@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokens import decoding, proof
+from slicenn._core.tokens._compat import list_as_special
 from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer
 
 Token = Any  # a string, an `AddedToken` or a `Learned`
@@ -35,10 +36,7 @@ def new_tokens(tokenizer: Tokenizer, tokens: Any, size: int) -> Additions:
         first -= 1
     known = [str(token) for token in listed if vocabulary.get(str(token), first) < first]
     if known:
-        raise SliceError(
-            f"the vocabulary already has {listing(known)}. To train such rows, use "
-            "split_tokens(model, tokenizer.convert_tokens_to_ids(tokens))."
-        )
+        raise _already_known(tokenizer, vocabulary, known)
     additions, trial = _tried(tokenizer, vocabulary, listed)
     failed = proof.failures(trial, _absent_ids(additions))
     if any(isinstance(token, str) and token in failed for token in listed):
@@ -136,6 +134,24 @@ def _tried(
     return Additions(tokens, ids, absent, decoding.notices(tokenizer, _added(tokens))), trial
 
 
+def _already_known(
+    tokenizer: Tokenizer, vocabulary: Mapping[str, int], known: Sequence[str]
+) -> SliceError:
+    """A byte-level vocabulary has "é" as its spelling of one byte, and not as that letter."""
+    for text in known:
+        if len(text) == 1 and tokenizer.decode([vocabulary[text]]) != text:
+            (ids,) = proof.encoded(tokenizer, [text])
+            return SliceError(
+                f"the vocabulary already has {text!r}, as its spelling of other bytes. It "
+                f"encodes to {ids}. Train those rows with split_tokens(), or learn a token for it "
+                "with extend_vocabulary()."
+            )
+    return SliceError(
+        f"the vocabulary already has {listing(known)}. To train such rows, use "
+        "split_tokens(model, tokenizer.convert_tokens_to_ids(tokens))."
+    )
+
+
 def _no_own_id(lost: Sequence[str], used: set[int]) -> SliceError:
     hole = next((number for number in range(len(used)) if number not in used), None)
     if hole is not None:
@@ -170,7 +186,4 @@ def _list_as_special(tokenizer: Tokenizer, contents: Sequence[str]) -> None:
     special.difference_update(tokenizer.all_special_tokens)
     unlisted = [content for content in contents if content in special]
     if unlisted:
-        listed = tokenizer.extra_special_tokens
-        # Whisper's tokenizer counts its timestamps from whichever special token is listed last.
-        at = len(listed) - hasattr(tokenizer, "timestamp_ids")
-        tokenizer.extra_special_tokens = [*listed[:at], *unlisted, *listed[at:]]
+        list_as_special(tokenizer, unlisted)
