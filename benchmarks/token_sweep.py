@@ -27,7 +27,8 @@ FAMILIES = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM")
 SMALL = {
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim d_embed "
     "word_embed_proj_dim input_embedding_size output_embedding_size attention_hidden_size "
-    "lru_width d_latents mamba_d_ssm cross_attention_hidden_size",
+    "lru_width d_latents mamba_d_ssm cross_attention_hidden_size audio_hidden_size "
+    "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size downsample_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim "
     "ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size dim_ff dff "
     "shared_intermediate_size expert_ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
@@ -38,7 +39,7 @@ SMALL = {
     16: "head_dim d_kv d_head dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    1: "n_group topk_group",
+    1: "n_group topk_group num_filters",
     0: "num_kv_shared_layers",
 }
 # What some classes need besides, by the start of their name.
@@ -74,6 +75,7 @@ EXTRAS = {
     "Musicgen": {"num_codebooks": 1},
     "ReformerModelWith": {"is_decoder": True},
     "Reformer": {"axial_pos_shape": (2, 4), "axial_pos_embds_dim": (16, 16)},
+    "Blt": {"encoder_hash_byte_group_vocab": 50, "use_cache": False},
     "Xmod": {"default_language": "en_XX"},
     "Inkling": {"unpadded_vocab_size": WORDS, "vocab_size": WORDS + 2},
 }

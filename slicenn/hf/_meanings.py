@@ -33,6 +33,7 @@ _TIMESTAMPS = (
     "and so would {tokens}. Use such tokens only in a prompt, or train existing ones with "
     "split_tokens(). A language is spelled like <|gsw|>"
 )
+_NAMES_AN_ID = ("_token_id", "_token_index")
 _LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
 
 
@@ -49,6 +50,25 @@ def notices(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -
             if others:
                 found[_TIMESTAMPS.format(tokens=listing(others, 3))] = kind
     return [f"a {kind} model {what}." for what, kind in found.items()]
+
+
+def named_ids(configs: Iterable[Any], additions: Additions, skipped: range) -> list[str]:
+    """A config may keep an id that the tokenizer lacks, such as the placeholder of an image."""
+    absent = set(map(str, additions.absent))
+    tokens = dict(zip(additions.ids, map(str, additions.tokens), strict=True))
+    return list(
+        {
+            f"{tokens[value]!r} gets id {value}, which the model takes for its {name}. Unless that "
+            f"is meant, first add a token for it, such as '<{name.partition('_')[0]}>'.": None
+            for config in configs
+            for name, value in vars(config).items()
+            if name.endswith(_NAMES_AN_ID)
+            and type(value) is int
+            and value not in skipped
+            and tokens.get(value) in absent
+            and name.partition("_")[0] not in tokens[value].lower()
+        }
+    )
 
 
 def admit(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> None:
@@ -73,7 +93,7 @@ def move_ids(holders: Iterable[Any], moved: range, by: int) -> None:
     """Settings that name one of a model's own rows follow it, when it moves up past new tokens."""
     for holder in {id(holder): holder for holder in holders}.values():
         for name, value in list(vars(holder).items()):
-            names_a_row = name.endswith(("_token_id", "_token_index")) or name == "padding_idx"
+            names_a_row = name.endswith(_NAMES_AN_ID) or name == "padding_idx"
             if names_a_row and type(value) is int and value in moved:
                 setattr(holder, name, value + by)
 

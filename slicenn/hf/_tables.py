@@ -120,7 +120,9 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             _meanings.move_ids([*holders, *filter(None, settings)], moved, size - moved.start)
 
     def notices(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
-        return _meanings.notices(self._models, tokenizer, additions)
+        moving = range(self.size, _length(self.tables[0]))  # see `follow`
+        named = _meanings.named_ids(self._configs, additions, moving)
+        return named + _meanings.notices(self._models, tokenizer, additions)
 
     def admit(self, tokenizer: Tokenizer, additions: Additions) -> None:
         _meanings.admit(self._models, tokenizer, additions)
@@ -230,10 +232,8 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     def _add_per_layer(self) -> list[WeightInfo[Weight]]:
         """Gemma's table for each layer. Returns those that end before the last id."""
         for model in self._models:
-            if getattr(model.config, "hidden_size_per_layer_input", 0):
-                getter = getattr(model, "get_per_layer_input_embeddings", None)
-                if getter is not None:
-                    self._add_layer(getter(), None)
+            if (layer := getattr(model, "embed_tokens_per_layer", None)) is not None:
+                self._add_layer(layer, None)
         return [table for table in self.tables if _length(table) < self.size]
 
     def _add_layer(self, layer: Any, role: str | None) -> int:

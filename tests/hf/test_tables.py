@@ -218,6 +218,14 @@ def test_pooling_that_no_field_mends_is_told(name, tokenizer):
     assert state(model, tokenizer) == before
 
 
+def test_an_id_that_the_config_keeps_for_images_is_told(tokenizer):
+    model = tiny("qwen-padded")
+    model.config.image_token_id = WORDS + 1
+    with pytest.raises(UserWarning, match=f"'<b>' gets id {WORDS + 1}.*image_token_id"):
+        hf.add_tokens(model, tokenizer, TOKENS)
+    assert hf.add_tokens(model, tokenizer, ["<a>", "<image>"]) == [WORDS, WORDS + 1]
+
+
 def test_whisper_learns_a_language_and_keeps_its_timestamps(file):
     def pair():
         words = ["a", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]

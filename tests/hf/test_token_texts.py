@@ -4,6 +4,7 @@ import pickle
 import time
 
 import pytest
+import tokenizers
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, models
@@ -14,6 +15,9 @@ from tests.hf.models import state, tiny
 from tests.hf.vocabularies import ENGLISH, GERMAN, KINDS, encode, pair, reopened
 
 TEXTS = ["müller", "çà", "привет", "日本語", "🙂", "new york", "<tool>", "größe.(x)", "ǆ²", "\n\t"]
+rebuilds_its_steps = pytest.mark.skipif(
+    tf.__version__.startswith("4."), reason="there every class reads the saved decoder"
+)
 
 
 def refused(kind, tokens, message):
@@ -59,6 +63,7 @@ def test_an_accent_in_gpt2(tmp_path):
         assert each.decode(each.encode(text)) == text
 
 
+@rebuilds_its_steps
 def test_a_class_that_would_lose_the_mended_decoder_is_told(file, tmp_path):
     model, tokenizer = pair("clip")
     with pytest.warns(UserWarning, match="'müller'.*load_tokens") as caught:
@@ -72,6 +77,7 @@ def test_a_class_that_would_lose_the_mended_decoder_is_told(file, tmp_path):
     assert again.decode(ids) == "müller"
 
 
+@rebuilds_its_steps
 def test_the_class_changes_only_for_a_token_that_needs_it():
     hf.add_tokens(*(both := pair("gpt2")), ["<tool>", "日本語", " Müller"])
     assert type(both[1]) is tf.GPT2Tokenizer
@@ -115,9 +121,13 @@ def test_a_token_inside_trained_words_is_told(kind, part):
 
 def test_a_token_that_cannot_round_trip_is_refused():
     refused("llama", ["<a>", "a▁b"], "'a▁b' would decode to 'a b'")
-    refused("cased", [tf.AddedToken("日本語", normalized=True)], "normalized=False")
     refused("gpt2", ["é"], "spelling of other bytes.*extend_vocabulary")
     refused("gpt2", ["caf\udce9"], "not valid Unicode")
+
+
+@pytest.mark.skipif(tokenizers.__version__.startswith("0.22"), reason="it decodes the spelling")
+def test_a_token_that_the_normalizer_garbles_is_refused():
+    refused("cased", [tf.AddedToken("日本語", normalized=True)], "normalized=False")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "uncased", "python"])

@@ -103,7 +103,9 @@ def _clip():
 
 KINDS = {
     "gpt2": lambda: opened("GPT2Tokenizer", **_bytes(special_tokens=["<|endoftext|>"])),
-    "qwen": lambda: opened("Qwen2Tokenizer", **_bytes()),  # its special token follows the BPE model's
+    "qwen": lambda: opened(
+        "Qwen2Tokenizer", **_bytes()
+    ),  # its special token follows the BPE model's
     "llama": _llama,
     "metaspace": _metaspace,
     "clip": _clip,

@@ -9,12 +9,13 @@ import mlx.optimizers as optim
 import mlx_lm
 import pytest
 from mlx_lm.tuner.trainer import TrainingArgs, train
+from transformers import AddedToken
 
 import slicenn.hf
 import slicenn.mlx as snn
 from slicenn.mlx import SliceError, lm
 from tests.contract.backends import assert_close
-from tests.hf.vocabularies import GERMAN
+from tests.hf.vocabularies import GERMAN, pair
 from tests.mlx import tiny
 from tests.mlx.helpers import close, same
 from tests.mlx.lm.test_lm import logits, transformers_load
@@ -66,6 +67,35 @@ def test_accented_tokens_stream_as_their_text(folder, tmp_path):
     assert streamed(tokenizer, text) == tokenizer.decode(tokenizer.encode(text)) == text
     tokenizer.save_pretrained(tmp_path)
     assert streamed(mlx_lm.tokenizer_utils.load(tmp_path), text) == text
+
+
+def test_a_special_token_is_listed_and_a_letter_that_spells_a_byte_is_refused(folder, tmp_path):
+    (model, tokenizer), loaded = mlx_lm.load(folder), mlx_lm.load(folder)
+    with pytest.raises(SliceError, match="spelling of other bytes"):
+        lm.add_tokens(model, tokenizer, ["<a>", "é"])
+    assert lm.add_tokens(model, tokenizer, [AddedToken("<stop>", special=True)]) == [257]
+    lm.save_tokens(model, tokenizer, tmp_path / "file", "new")
+    lm.load_tokens(*loaded, tmp_path / "file")
+    assert tokenizer.all_special_tokens[-1] == loaded[1].all_special_tokens[-1] == "<stop>"
+
+
+def test_a_token_may_not_take_a_trained_word():
+    model, tokenizer = nn.Module(), pair("uncased")[1]
+    model.embed_tokens = nn.Embedding(len(tokenizer), 4)
+    with pytest.raises(SliceError, match="'paris' away from its trained id"):
+        lm.add_tokens(model, tokenizer, ["Paris"])
+    assert len(tokenizer) == model.embed_tokens.weight.shape[0] == len(pair("uncased")[1])
+
+
+def test_a_tokenizer_that_was_extended_elsewhere(folder):
+    donor, tokenizer = mlx_lm.load(folder)
+    ids = lm.extend_vocabulary(donor, tokenizer, GERMAN, 10)
+    model = mlx_lm.load(folder)[0]
+    with pytest.raises(SliceError, match="add_tokens"):
+        lm.split_tokens(model, ids)
+    tokens = tokenizer.convert_ids_to_tokens(ids)
+    assert lm.add_tokens(model, tokenizer, tokens, init="pieces") == ids
+    assert_close(logits(model, tokenizer, GERMAN[0]), logits(donor, tokenizer, GERMAN[0]), 0)
 
 
 def test_a_shorter_table_for_each_layer_does_not_grow(folder):
