@@ -2,7 +2,8 @@
 
 A class counts only if its stock model builds, runs, and survives `save_pretrained`. It is right if
 the old logits stay, the new rows train and are read, and both a token file and `save_pretrained`
-give the same model again. The file is also loaded into the class without its head.
+give the same model again. The file is also loaded into the class without its head, and `unload`
+must give back the stock weights and config.
 """
 
 import argparse
@@ -191,6 +192,11 @@ def check(stock):
             if type(body) is not type(stock) and isinstance(body, tf.PreTrainedModel):
                 hf.load_tokens(body, tokenizer(), file)
                 assert_close(body.state_dict(), model.base_model.state_dict(), rtol=0, atol=0)
+        snn.unload(model)
+        assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+        assert_close(outputs(model, OLD), outputs(stock, OLD))
+        now, was = model.config.to_dict(), stock.config.to_dict()
+        assert now == was, f"unload leaves {[key for key in was if now[key] != was[key]]} changed"
 
 
 def verdict(name):

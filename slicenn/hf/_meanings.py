@@ -9,6 +9,7 @@ from typing import Any
 from slicenn._core.errors import listing
 from slicenn._core.tokens.bpe import Tokenizer
 from slicenn._core.tokens.tokenizer import Additions
+from slicenn.torch._compat.configs import NAMES_AN_ID
 
 # These pool at the largest id if `eos_token_id` is 2, and else at the first such id.
 _POOL_BY_CONFIG = ("clip_text_model", "clipseg_text_model", "groupvit_text_model")
@@ -33,7 +34,6 @@ _TIMESTAMPS = (
     "and so would {tokens}. Use such tokens only in a prompt, or train existing ones with "
     "split_tokens(). A language is spelled like <|gsw|>"
 )
-_NAMES_AN_ID = ("_token_id", "_token_index")
 _LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
 
 
@@ -62,7 +62,7 @@ def named_ids(configs: Iterable[Any], additions: Additions, skipped: range) -> l
             f"is meant, first add a token for it, such as '<{name.partition('_')[0]}>'.": None
             for config in configs
             for name, value in vars(config).items()
-            if name.endswith(_NAMES_AN_ID)
+            if name.endswith(NAMES_AN_ID)
             and type(value) is int
             and value not in skipped
             and tokens.get(value) in absent
@@ -93,7 +93,7 @@ def move_ids(holders: Iterable[Any], moved: range, by: int) -> None:
     """Settings that name one of a model's own rows follow it, when it moves up past new tokens."""
     for holder in {id(holder): holder for holder in holders}.values():
         for name, value in list(vars(holder).items()):
-            names_a_row = name.endswith(_NAMES_AN_ID) or name == "padding_idx"
+            names_a_row = name.endswith(NAMES_AN_ID) or name == "padding_idx"
             if names_a_row and type(value) is int and value in moved:
                 setattr(holder, name, value + by)
 

@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import PretrainedConfig
 
 from slicenn._core.cells import Shape
-
-# Fields whose name speaks of a vocabulary, but which count something other than tokens of text.
-_OTHER_COUNTS = ("type_vocab", "ngram_vocab", "entity_vocab")
-_OTHER_NAMES = ("n_words", "n_token")
-
-
-def configs(config: Any) -> Iterator[Any]:
-    """A config and all that are nested in it."""
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PretrainedConfig):
-            yield from configs(value)
+from slicenn.torch._compat.configs import config_of, counts_tokens
 
 
 def sizes(holders: Iterable[Any]) -> list[tuple[Any, str, int]]:
@@ -32,9 +17,7 @@ def sizes(holders: Iterable[Any]) -> list[tuple[Any, str, int]]:
         (holder, name, value)
         for holder in holders
         for name, value in vars(holder).items()
-        if type(value) is int
-        and ("vocab_size" in name or name in _OTHER_NAMES)
-        and not any(other in name for other in _OTHER_COUNTS)
+        if type(value) is int and counts_tokens(name)
     ]
 
 
@@ -49,14 +32,13 @@ def shapes_with(model: nn.Module, changes: Mapping[int, int]) -> dict[str, Shape
 
     There are none if a config alone does not build the class.
     """
-    config = copy.deepcopy(model.config)
-    set_sizes(configs(config), changes)
-    build: Any = type(model)
-    try:
-        with torch.device("meta"), torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user has had them once
-            empty = build(config)
-    except Exception:  # whatever a class raises that needs more, or checks its sizes
+    config = config_of(model)
+    assert config is not None
+    fields = config.sizes().items()
+    empty = config.empty_model(
+        {f: changes[size] for f, size in fields if size in changes and counts_tokens(f[-1])}
+    )
+    if empty is None:
         return {}
     tensors = [
         *empty.named_parameters(remove_duplicate=False),

@@ -19,6 +19,7 @@ from slicenn._core.tokens.bpe import Tokenizer
 from slicenn._core.tokens.matching import ORIGINAL
 from slicenn._core.tokens.tokenizer import Additions
 from slicenn.hf import _meanings, _sizes
+from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Weight, modules
@@ -48,7 +49,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         self._at, self._tables = self.store.index.at, {}
         self._layers: dict[Weight, nn.Module] = {}
         self._adapted: list[str] = []
-        self._configs = [c for model in self._models for c in _sizes.configs(model.config)]
+        self._configs = [c for model in self._models for _, c in nested(model.config)]
         self._fields = {value for _, _, value in _sizes.sizes(self._configs)}
         embedding, head = self._ends(tokenizer)
         length = self._add_layer(embedding, "embedding")

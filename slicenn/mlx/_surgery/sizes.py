@@ -31,12 +31,12 @@ def set_vocabulary_size(modules: Iterable[nn.Module], old: int, new: int) -> Non
 
 
 def _vocabulary_sizes(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[Any, Any], Any]]:
-    for settings in (found for module in modules for found in _settings(module)):
+    for settings in (found for module in modules for found in settings_of(module)):
         names = (k for k, v in list(settings.items()) if "vocab_size" in str(k) and type(v) is int)
         yield from ((settings, name) for name in names)
 
 
-def _settings(holder: object) -> Iterator[dict[Any, Any]]:
+def settings_of(holder: object) -> Iterator[dict[Any, Any]]:
     """A module's plain attributes, and those of its `args`, with the configs nested in them."""
     if isinstance(holder, nn.Module) or dataclasses.is_dataclass(holder):
         holder = vars(holder)
@@ -44,4 +44,4 @@ def _settings(holder: object) -> Iterator[dict[Any, Any]]:
         yield holder
         for name, value in list(holder.items()):
             if not str(name).startswith("_"):
-                yield from _settings(value)
+                yield from settings_of(value)

@@ -17,7 +17,7 @@ from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._surgery.sizes import set_vocabulary_size
+from slicenn.mlx._surgery.sizes import set_vocabulary_size, settings_of
 
 # mlx-lm's models have no accessor for these layers, but keep to a few names. The likeliest lead.
 _EMBEDDINGS = (
@@ -79,7 +79,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 f"{adapted[0]}: it has a LoRA adapter, which cannot grow with it. Add the tokens "
                 "before calling linear_to_lora_layers()."
             )
-        if any(_HASHED in s for module in self._modules.values() for s in _settings(module)):
+        if any(_HASHED in s for module in self._modules.values() for s in settings_of(module)):
             raise SliceError(
                 "the model hashes ids by the vocabulary's size, so growing it would change what "
                 "old tokens compute. Train existing tokens with split_tokens()."

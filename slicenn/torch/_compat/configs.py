@@ -16,6 +16,15 @@ from slicenn.torch._compat.libraries import ancestor
 
 Field = tuple[str, ...]  # the way from a config, through those nested in it, to one size
 Sizes = Mapping[Field, int]
+NAMES_AN_ID = ("_token_id", "_token_index")  # how such fields end
+# Fields whose name speaks of a vocabulary, but which count something other than tokens of text.
+_OTHER_COUNTS = ("type_vocab", "ngram_vocab", "entity_vocab")
+
+
+def counts_tokens(name: str) -> bool:
+    """Whether a field or attribute of that name is the size of a vocabulary."""
+    named = "vocab_size" in name or name in ("n_words", "n_token")
+    return named and not any(other in name for other in _OTHER_COUNTS)
 
 
 class Config(ABC):
@@ -49,7 +58,7 @@ class Config(ABC):
 class _Transformers(Config):
     def sizes(self) -> Sizes:
         found: dict[Field, int] = {}
-        for way, config in _nested(self.model.config, ()):
+        for way, config in nested(self.model.config):
             found |= {(*way, name): v for name, v in vars(config).items() if type(v) is int}
             if getattr(config, "id2label", None):
                 found[(*way, "num_labels")] = len(config.id2label)
@@ -57,7 +66,7 @@ class _Transformers(Config):
 
     def set(self, sizes: Sizes) -> None:
         """A model within the model may hold a copy of its part of the config."""
-        own, before = dict(_nested(self.model.config, ())), self.sizes()
+        own, before = dict(nested(self.model.config)), self.sizes()
         held = [vars(module).get("config") for module in self.model.modules()]
         for field, size in sizes.items():
             config, name = own[field[:-1]], field[-1]
@@ -71,17 +80,18 @@ class _Transformers(Config):
 
     def _build(self, sizes: Sizes) -> nn.Module:
         config = copy.deepcopy(self.model.config)
-        own = dict(_nested(config, ()))
+        own = dict(nested(config))
         for field, size in sizes.items():
             _set(own[field[:-1]], field[-1], size)
         return self.cls(config)
 
 
-def _nested(config: Any, way: Field) -> Iterator[tuple[Field, Any]]:
+def nested(config: Any, way: Field = ()) -> Iterator[tuple[Field, Any]]:
+    """A transformers config and all that are nested in it."""
     yield way, config
     for name, value in vars(config).items():
         if type(value).__name__.endswith("Config") and hasattr(value, "sub_configs"):
-            yield from _nested(value, (*way, name))
+            yield from nested(value, (*way, name))
 
 
 def _set(config: Any, name: str, size: int) -> None:

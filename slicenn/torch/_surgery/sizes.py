@@ -7,7 +7,7 @@ and must fit the real one better, and nowhere worse.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,18 @@ from torch import Tensor, nn
 from slicenn._core.cells import Shape
 from slicenn._core.errors import listing
 from slicenn._core.selector import join
-from slicenn.torch._compat.configs import Config, Field, config_of
+from slicenn.torch._compat.configs import (
+    NAMES_AN_ID,
+    Config,
+    Field,
+    Sizes,
+    config_of,
+    counts_tokens,
+)
 from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above
 
 _OFFSET = 2  # a table may have this many more rows than its field says, as BART's of positions
+_TAIL = 1024  # and a table of tokens this many, as CPM-Ant's with its prompts
 _Misfits = dict[tuple[str, int], tuple[int, int]]  # path and axis, to described and real size
 
 
@@ -48,15 +56,34 @@ def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
     stock = best = config.empty_model({})
     if stock is None or best is None:
         return sorted(paths)
-    wrong, chosen = _misfits(stock, shapes), dict[Field, int]()
-    for field, value in config.sizes().items():
-        for old, new in {sizes for sizes in wrong.values() if 0 <= sizes[0] - value <= _OFFSET}:
-            sizes = chosen | {field: value + new - old}
-            trial = config.empty_model(sizes)
+    wrong, chosen, fields = _misfits(stock, shapes), dict[Field, int](), config.sizes()
+    for field in fields:
+        for changes in _changes(fields, field, set(wrong.values())):
+            if field in chosen:
+                break
+            trial = config.empty_model(chosen | changes)
             if trial is not None and (left := _misfits(trial, shapes)).keys() < wrong.keys():
-                best, wrong, chosen = trial, left, sizes
+                best, wrong, chosen = trial, left, chosen | changes
     config.set(chosen)
     return sorted(paths & {path for path, _ in wrong}) + _update(config.model, stock, best)
+
+
+def _changes(fields: Sizes, field: Field, misfits: set[tuple[int, int]]) -> Iterator[Sizes]:
+    """The ways in which that field might put a described size right, the likeliest first."""
+    value, is_vocabulary = fields[field], counts_tokens(field[-1])
+    for old, new in sorted(misfits):
+        if not 0 <= old - value <= (_TAIL if is_vocabulary else _OFFSET):
+            continue
+        if is_vocabulary:
+            # A config may repeat the size where no shape follows it, as for its loss. And the ids
+            # of a model's own rows, after its last token, move down when tokens go.
+            yield {
+                other: size + new - old
+                for other, size in fields.items()
+                if (size == value and counts_tokens(other[-1]))
+                or (new < old and value <= size < old and other[-1].endswith(NAMES_AN_ID))
+            }
+        yield {field: value + new - old}
 
 
 def _misfits(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Misfits:
