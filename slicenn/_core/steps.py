@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slicenn._core.cells import Block, Cells, Points, Shape, slab
 from slicenn._core.errors import SliceError
-from slicenn._core.partition import Growth, Partition
+from slicenn._core.partition import REST, Growth, Partition
 from slicenn._core.region import Resolved
 
 
@@ -17,7 +17,8 @@ class Step(NamedTuple):
     With no `axis`, cut the regions `names` out of `rest`, as `split` does. With one, the weight
     gets longer along it, as in `grow`: the only region of `names` gets a new leaf of shape
     `after.cells[name].shape`, and every other leaf stays as it is. That region may exist already,
-    cut by the step before; the new leaf then replaces its shorter one.
+    cut by the step before; the new leaf then replaces its shorter one, and the `rest` of an
+    overlay ends where it begins.
     """
 
     after: Partition
@@ -73,15 +74,18 @@ def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
     if run.start == shape[axis]:
         return [Step(partition.grown(name, axis, len(run)), (name,), axis)]
     (cut,) = _carving(partition, {name: slab(shape, axis, range(run.start, shape[axis]))})
-    if cut.after.holed:
+    holed = cut.after.holed
+    if holed and not (cut.after.overlay and cut.after.cut_axis == axis == 0):
         raise SliceError(
             f"region {name!r} takes the last entries and more, which needs a weight that is cut "
-            "along that axis only, and is no overlay. Add it before the other regions, or as two."
+            "along that axis only: the first, in an overlay. Add it before the other regions, or "
+            "as two."
         )
     # The entries that were taken over now count as grown, so the base ends where they begin.
     base = (*shape[:axis], run.start, *shape[axis + 1 :])
     kept = {n: c.reframed(base) if isinstance(c, Points) else c for n, c in cut.after.cells.items()}
+    kept |= {REST: Block.whole(base)} if holed else {}
     longer = (*shape[:axis], run.stop, *shape[axis + 1 :])
     growth, taken = (Growth(name, axis, len(run)),), shape[axis] - run.start
-    after = Partition(base, longer, kept | {name: cells}, growth, taken=taken)
+    after = Partition(base, longer, kept | {name: cells}, growth, holed, holed, taken)
     return [cut, Step(after, (name,), axis)]

@@ -131,7 +131,8 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
         (module, attribute, _), axis = table.weight.places[0], table.token_axis or 0
-        weight = getattr(module, attribute).detach()
+        packed = table.weight.packed
+        weight = self.store.values(table.weight) if packed else getattr(module, attribute).detach()
         ids = torch.tensor([i for group in groups for i in group], device=weight.device)
         rows = weight.index_select(axis, ids).to(torch.promote_types(weight.dtype, torch.float32))
         parts = rows.split(list(map(len, groups)), axis)

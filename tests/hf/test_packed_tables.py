@@ -81,7 +81,10 @@ def test_tokens_train_travel_and_unload_as_on_floats(form, name, file):
         hf.split_tokens(each, [7])
         snn.train_only(each, "new", "tokens")
     assert_close(outputs(model, MIXED), outputs(floats, MIXED))
+    before = snn.snapshot(model)
     assert train(model, MIXED) == pytest.approx(train(floats, MIXED), abs=1e-4)
+    moved = {path.rpartition(":")[2] for path, far in before.moved().items() if far}
+    assert moved == {"new", "tokens"}
 
     hf.save_tokens(model, tokenizer, file, "new", "tokens")
     for other in form(tiny(name)):
@@ -90,6 +93,11 @@ def test_tokens_train_travel_and_unload_as_on_floats(form, name, file):
     hf.save_tokens(floats, tokenizer, file, "new", "tokens")
     hf.load_tokens(other := form(tiny(name))[0], tiny_tokenizer(), file)
     assert_close(outputs(other, MIXED), outputs(floats, MIXED))
+
+    assert snn.summary(model).total == snn.summary(floats).total
+    merged = copy.deepcopy(model)
+    snn.merge(merged, requantize=False)
+    assert_close(outputs(merged, MIXED), outputs(model, MIXED))
 
     expected = outputs(stock, OLD)
     with snn.disabled(model):

@@ -156,7 +156,8 @@ class Snapshot:
     def _values(self, entry: Entry[Part]) -> NDArray[Any]:
         with about(entry.address):
             array = entry.value.array
-            return self._to_numpy(array.unpack() if isinstance(array, Packed) else array)
+            values = array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
+            return self._to_numpy(values)
 
 
 def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Entry[Part]]]:

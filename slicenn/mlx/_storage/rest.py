@@ -119,6 +119,9 @@ class HoledRest(Rest):
 class OverlayRest(HoledRest):
     """The leaf is the array that the weight was, so its holes hold the regions' first values."""
 
+    def shortened(self, rows: int) -> Arrays:
+        return {"weight": self.leaf[:rows]} if len(self.leaf) > rows else {}
+
     def share(self, values: mx.array) -> mx.array:
         """The holes stay as they are, so that the checksum tells only of other elements."""
         values = mx.array(values)

@@ -56,7 +56,7 @@ def _array(leaf: Leaf) -> Tensor | Packed:
     format = leaf.weight.format
     if format is None or leaf.name != REST:
         return leaf.array
-    return Packed(_Unpacking(format, leaf.array), format.shape(leaf.array))
+    return Packed(_Unpacking(format, leaf.array), leaf.weight.partition.base)
 
 
 def _copy(leaf: Tensor | Packed) -> Tensor | Packed:

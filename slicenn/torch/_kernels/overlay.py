@@ -21,6 +21,7 @@ from slicenn.torch._storage.assemble import cat, filled, patch_values, restrict
 from slicenn.torch._storage.holes import is_writable, put
 from slicenn.torch._storage.layout import Layout, Leaves
 from slicenn.torch._storage.plans import Overlay, Patch
+from slicenn.torch._storage.rest import PackedRest
 
 
 def product(
@@ -96,11 +97,16 @@ def _over_packed(
     if not internals.tracing():
         y = _recorded(cast, _Call(layout, plan, 0), leaves, bias)
     else:
-        y = format.times(cast, leaves[0], bias)
+        y = _packed(layout).times(cast, leaves[0], bias)
         changes = _changes(layout, plan, patch_values(leaves, plan))
         pieces = [(c.to(cast.dtype), *p.spans) for c, p in zip(changes, plan.patches, strict=True)]
         y = y + sum_products(cast, pieces, layout.base[0]) if pieces else y  # type: ignore[arg-type]
     return y.to(x.dtype) if format.casts_back else y
+
+
+def _packed(layout: Layout) -> PackedRest:
+    assert isinstance(layout.rest, PackedRest)
+    return layout.rest
 
 
 def _changes(layout: Layout, plan: Overlay, values: Sequence[Tensor]) -> list[Tensor]:
@@ -140,8 +146,7 @@ def _corrected(
     call: _Call, x: Tensor, bias: Tensor | None, rest: Tensor, values: Leaves, read: Sequence[Any]
 ) -> Tensor:
     layout, plan, _ = call
-    assert layout.format is not None
-    y = layout.format.times(x, rest, bias)
+    y = _packed(layout).times(x, rest, bias)
     changes = _changes(layout, plan, values)
     for patch, change, columns in zip(plan.patches, changes, read, strict=True):
         outputs, change, columns = patch.spans[0], change.to(y.dtype).t(), columns.to(y.dtype)
@@ -195,7 +200,7 @@ class _OverlayMatmul(torch.autograd.Function):
 def _weight_of_the_forward_pass(ctx: Any, rest: Tensor, values: Leaves) -> Tensor:
     layout, plan, _ = ctx.call
     if layout.format is not None:
-        return put(layout.format.unpack(ctx.packed), plan.patches, values)
+        return put(layout.rest.floats(ctx.packed), plan.patches, values)
     if torch.is_grad_enabled() or internals.tracing():
         return put(rest.clone(), plan.patches, values)
     if layout.holes.is_current(ctx.stamp):

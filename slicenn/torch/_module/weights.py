@@ -70,8 +70,9 @@ class Weight(core.Weight):
     @property
     def floats(self) -> list[Tensor]:
         """Its leaves, with a packed one unpacked."""
-        first, *others = self.leaves
-        return [first if self.format is None else self.format.unpack(first), *others]
+        if self.layout is not None:
+            return list(self.layout.floats(self.leaves))
+        return [self.first if self.format is None else self.format.unpack(self.first)]
 
     @property
     def shape(self) -> Shape:

@@ -138,14 +138,22 @@ class OverlayRest(HoledRest):
 
 
 class PackedRest(HoledRest):
-    """The leaf is a quantized weight, which is never written to. The regions take precedence."""
+    """The leaf is a quantized weight, which is never written to. The regions take precedence.
+
+    It is longer than the base if a grown region has taken over its last rows.
+    """
 
     def __init__(self, partition: Partition, format: Format) -> None:
         super().__init__(partition)
         self.format = format
 
     def floats(self, leaf: Tensor) -> Tensor:
-        return self.format.unpack(leaf)
+        return self.format.unpack(leaf)[: self.base[0]]
+
+    def times(self, x: Tensor, leaf: Tensor, bias: Tensor | None) -> Tensor:
+        """The stock layer's product, for the outputs of the base."""
+        y = self.format.times(x, leaf, bias)
+        return y if y.shape[-1] == self.base[0] else y[..., : self.base[0]].contiguous()
 
     def checksum(self, leaf: Tensor) -> int | None:
         return super().checksum(self.format.bits(leaf))

@@ -108,6 +108,14 @@ def append(
         optimizers.rename(source, made[REST])
         retire(source, weight.path)
         source = made[REST]
+    elif format is None and after.overlay and after.base != weight.partition.base:
+        # The region takes over the last rows. Only loads do that, and they have no optimizer.
+        old, rows = weight.first, after.base[0]
+        made[REST] = successor(old.detach()[:rows], [old])
+        if old.grad is not None:
+            set_grad(made[REST], old.grad.to_dense()[:rows], old.grad.is_sparse)
+        origin = CHANGED if weight.rest_changed() else storage_for(after).checksum(made[REST])
+        retire(old, weight.path)
     optimizers.add(source, name, made[name])
     if unknown_holder:
         expect(made[name], weight.leaves, weight.path)

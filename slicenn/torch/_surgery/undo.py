@@ -85,7 +85,7 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
     same_base = rest is not None and after.base == before.base
     if same_base and layout.holes is not None and layout.format is None:
         filled(layout, values)
-    elif not (same_base and (weight.packed or gone.keys().isdisjoint(before.carved_names))):
+    elif not (weight.packed or (same_base and gone.keys().isdisjoint(before.carved_names))):
         whole = dense(before, values, weight.dtype)
         part = storage.share(whole[Block.whole(after.shape).key()])
         part = (

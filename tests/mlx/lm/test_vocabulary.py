@@ -8,6 +8,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import mlx_lm
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import TrainingArgs, train
 from transformers import AddedToken
 
@@ -96,6 +97,41 @@ def test_a_tokenizer_that_was_extended_elsewhere(folder):
     tokens = tokenizer.convert_ids_to_tokens(ids)
     assert lm.add_tokens(model, tokenizer, tokens, init="pieces") == ids
     assert_close(logits(model, tokenizer, GERMAN[0]), logits(donor, tokenizer, GERMAN[0]), 0)
+
+
+@pytest.mark.parametrize("spare", [0, 2, 7])
+@pytest.mark.parametrize("form", ["floats", "overlay", "packed"])
+def test_tokens_use_spare_rows_then_grow_and_unload(form, spare, folder, tmp_path):
+    def stock():
+        mx.random.seed(0)
+        model = nn.Module()
+        model.embed_tokens = nn.Embedding(257 + spare, 64)
+        model.lm_head = nn.Linear(64, 257 + spare)
+        model.vocab_size = 257 + spare
+        if form == "packed":
+            nn.quantize(model)
+        return model, transformers_load(folder)[1]
+
+    def run(model, ids):
+        return model.lm_head(model.embed_tokens(mx.array(ids)))
+
+    (model, tokenizer), (loaded, fresh), (base, _) = stock(), stock(), stock()
+    if form == "overlay":
+        snn.split(model, "*", {"first": snn.at[[2, 11]]}, overlay=True)
+    ids = lm.add_tokens(model, tokenizer, ["<a>", "<b>", "<c>"], init=(rows := mx.ones((3, 64))))
+    same(model.embed_tokens(mx.array(ids)), rows)
+    close(run(model, [2, 5])[:, :257], run(base, [2, 5])[:, :257])
+    assert model.vocab_size == run(model, ids).shape[1] == 257 + max(spare, 3)
+    lm.save_tokens(model, tokenizer, tmp_path / "file", "new")
+    lm.load_tokens(loaded, fresh, tmp_path / "file")
+    close(run(loaded, [2, *ids]), run(model, [2, *ids]))
+    for each in (model, loaded):
+        snn.unload(each)
+        assert each.vocab_size == base.vocab_size
+        arrays = dict(tree_flatten(each.parameters()))
+        for path, array in tree_flatten(base.parameters()):
+            same(arrays.pop(path), array)
+        assert not arrays
 
 
 def test_a_shorter_table_for_each_layer_does_not_grow(folder):
