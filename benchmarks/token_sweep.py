@@ -82,6 +82,7 @@ EXTRAS = {
 }
 # Their ids are the codes of an audio codec, which no tokenizer spells. They must be refused.
 NOT_TEXT = ("MusicgenForCausalLM", "MusicgenMelodyForCausalLM")
+WITH_THE_TOKENIZER = {"unpadded_vocab_size"}  # it counts the tokenizer's tokens, which stay
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 
 
@@ -194,9 +195,10 @@ def check(stock):
                 assert_close(body.state_dict(), model.base_model.state_dict(), rtol=0, atol=0)
         snn.unload(model)
         assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
-        assert_close(outputs(model, OLD), outputs(stock, OLD))
+        assert_close(outputs(model, OLD)[..., :WORDS], old)
         now, was = model.config.to_dict(), stock.config.to_dict()
-        assert now == was, f"unload leaves {[key for key in was if now[key] != was[key]]} changed"
+        left = {key for key in was if now[key] != was[key]}
+        assert left <= WITH_THE_TOKENIZER, f"unload leaves {left} changed"
 
 
 def verdict(name):

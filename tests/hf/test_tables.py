@@ -39,6 +39,8 @@ def randomised(model):
         "T5GemmaForConditionalGeneration",  # a table on each side
         "MllamaForCausalLM",  # eight more rows than outputs
         "CpmAntForCausalLM",  # prompts after the last token
+        "ApertusForCausalLM",  # a layer that reads the config's dtype
+        "Inkling2ForCausalLM",  # a size for the embedding, and one for the head
         "InklingForCausalLM",  # logits cut off at a config field
         "DeepseekV4ForCausalLM",  # experts by token
         "BartForCausalLM",  # a body that names no embedding

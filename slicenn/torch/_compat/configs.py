@@ -83,6 +83,9 @@ class _Transformers(Config):
         own = dict(nested(config))
         for field, size in sizes.items():
             _set(own[field[:-1]], field[-1], size)
+        for each in own.values():  # `save_pretrained` leaves the dtype's name in its place
+            if isinstance(getattr(each, "dtype", None), str):
+                each.dtype = getattr(torch, each.dtype)
         return self.cls(config)
 
 

@@ -57,18 +57,20 @@ def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
     if stock is None or best is None:
         return sorted(paths)
     wrong, chosen, fields = _misfits(stock, shapes), dict[Field, int](), config.sizes()
-    for field in fields:
-        for changes in _changes(fields, field, set(wrong.values())):
-            if field in chosen:
-                break
+    # Sizes of vocabularies come again, since one may have gone along with another wrongly.
+    for field in [*fields, *(field for field in fields if counts_tokens(field[-1]))]:
+        for changes in _changes({**fields, **chosen}, field, set(wrong.values())):
             trial = config.empty_model(chosen | changes)
             if trial is not None and (left := _misfits(trial, shapes)).keys() < wrong.keys():
                 best, wrong, chosen = trial, left, chosen | changes
+                break
     config.set(chosen)
     return sorted(paths & {path for path, _ in wrong}) + _update(config.model, stock, best)
 
 
-def _changes(fields: Sizes, field: Field, misfits: set[tuple[int, int]]) -> Iterator[Sizes]:
+def _changes(
+    fields: Sizes, field: Field, misfits: set[tuple[int, int]]
+) -> Iterator[dict[Field, int]]:
     """The ways in which that field might put a described size right, the likeliest first."""
     value, is_vocabulary = fields[field], counts_tokens(field[-1])
     for old, new in sorted(misfits):
@@ -91,7 +93,7 @@ def _misfits(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Misfits:
         (path, axis): (described, real)
         for path, parameter in empty.named_parameters(remove_duplicate=False)
         for axis, (described, real) in enumerate(zip(parameter.shape, shapes.get(path, ())))  # noqa: B905
-        if described != real
+        if described != real and parameter.numel()
     }
 
 
@@ -105,11 +107,15 @@ def _update(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
             was = vars(before[path]).get(name)
             if type(value) is int and value != was and vars(module).get(name) == was:
                 setattr(module, name, value)
-        for name, buffer in module.named_buffers(recurse=False):
+        # A parameter with no elements, as half of MobileBERT's head may be, follows like a buffer.
+        empty = [(name, p) for name, p in module.named_parameters(recurse=False) if not p.numel()]
+        for name, buffer in [*module.named_buffers(recurse=False), *empty]:
             shapes = [getattr(getattr(m[path], name, None), "shape", None) for m in (before, after)]
             if shapes[0] == buffer.shape != shapes[1] and shapes[1] is not None:
                 resized = _resized(buffer, shapes[1])
                 left += [join(path, name)] if resized is None else []
+                if resized is not None and isinstance(buffer, nn.Parameter):
+                    resized = nn.Parameter(resized, buffer.requires_grad)
                 setattr(module, name, buffer if resized is None else resized)
     return left
 
