@@ -6,6 +6,7 @@ nav:
       - regions.md
       - models.md
       - tokens.md
+      - vocabulary.md
       - gradients.md
       - recipes.md
       - distributed.md

@@ -35,7 +35,8 @@ def main(arguments=None):
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args(arguments)
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=576, n_layer=1, n_head=1))
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 576, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     texts = itertools.chain(*(lines(args.text, args.megabytes * 1e6) for _ in range(args.repeat)))
     memory, start = peak(), time.process_time()
     ids = slicenn.hf.extend_vocabulary(model, tokenizer, texts, args.tokens)
