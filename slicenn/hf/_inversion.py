@@ -16,7 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files import transfer
-from slicenn._core.files.manifest import File, as_path, replace_file
+from slicenn._core.files.container import replace_file
+from slicenn._core.files.manifest import File, as_path
 from slicenn._core.model.weights import Leaf
 from slicenn._core.partition import REST
 from slicenn._core.tokens.rows import token_regions
@@ -48,7 +49,8 @@ def export_textual_inversion(
         SliceError: If the model has no such token, has several concepts, or has trained anything
             else; or if the file has another suffix, or its folder is missing.
     """
-    if as_path(file).suffix != ".safetensors":
+    target = as_path(file)
+    if target.suffix != ".safetensors":
         raise SliceError(f"{file}: diffusers goes by the suffix. End the name in .safetensors.")
     vocabulary_of(tokenizer)
     vocabulary, added = Vocabulary(model, tokenizer), tokenizer.added_tokens_decoder
@@ -82,7 +84,7 @@ def export_textual_inversion(
                 )
     tensors = {tokens[0]: torch.stack([rows[token] for token in tokens])}
     on_first_rank(
-        model, lambda: replace_file(file, lambda path: safetensors.torch.save_file(tensors, path))
+        model, lambda: replace_file(target, lambda path: safetensors.torch.save_file(tensors, path))
     )
 
 

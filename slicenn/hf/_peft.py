@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from slicenn._core.cells import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import transfer
+from slicenn._core.files.container import replace_file
 from slicenn._core.files.loading import Fill, Load, WeightInfo
-from slicenn._core.files.manifest import File, as_path, replace_file
+from slicenn._core.files.manifest import File, as_path
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab
 from slicenn._core.tokens import rows as core

@@ -6,6 +6,7 @@ import functools
 import bitsandbytes as bnb
 import pytest
 import torch
+import transformers as tf
 from torch import nn
 from torch.testing import assert_close
 from torchao.quantization import Int8WeightOnlyConfig, IntxWeightOnlyConfig, PerGroup, quantize_
@@ -107,6 +108,20 @@ def test_tokens_train_travel_and_unload_as_on_floats(form, name, file):
         assert_close(bits(each), bits(stock), rtol=0, atol=0)
         assert torch.equal(outputs(each, OLD), expected)
         assert each.config.to_dict() == stock.config.to_dict()
+
+
+def test_a_model_that_transformers_quantized(tokenizer, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    packing = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = tf.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=packing).train()
+    before, config = bits(model), model.config.to_dict()
+    hf.add_tokens(model, tokenizer, TOKENS)
+    snn.train_only(model, "new")
+    losses = train(model, MIXED)
+    assert losses[-1] < losses[0]
+    snn.unload(model)
+    assert_close(bits(model), before, rtol=0, atol=0)
+    assert model.config.to_dict() == config
 
 
 @each_form

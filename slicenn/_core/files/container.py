@@ -1,14 +1,16 @@
-"""A safetensors file as bytes: the checksum of its tensors, and file objects in place of paths."""
+"""A safetensors file as bytes: its checksum, replacing it whole, and file objects for paths."""
 
 from __future__ import annotations
 
 import io
 import json
+import os
 import re
 import shutil
 import tempfile
+import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -44,6 +46,25 @@ def seal(path: Path) -> None:
 
 def _header(file: IO[bytes]) -> bytes:
     return file.read(int.from_bytes(file.read(8), "little"))
+
+
+def replace_file(file: Path, fill: Callable[[str], object]) -> None:
+    """Have `fill` write a file beside `file`, which replaces it only once it is whole."""
+    target = file.resolve()
+    if target.is_dir() or not target.parent.is_dir():
+        raise SliceError(f"{file}: cannot write there. Name a file in a folder that exists.")
+    # MLX adds the suffix to any name that lacks it.
+    temporary = target.with_name(f".{uuid.uuid4().hex}.partial.safetensors")
+    try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        fill(str(temporary))
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.chmod(mode)  # safetensors makes files that only their owner can read
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def is_stream(file: Any, method: str) -> bool:

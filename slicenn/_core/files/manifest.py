@@ -10,7 +10,6 @@ import json
 import math
 import os
 import re
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -137,28 +136,9 @@ def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
         container.seal(Path(path))
 
     if not container.is_stream(file, "write"):
-        return replace_file(as_path(file), fill)
+        return container.replace_file(as_path(file), fill)
     with container.spooled(file, "write") as path:
         fill(str(path))
-
-
-def replace_file(file: File, fill: Callable[[str], object]) -> None:
-    """Have `fill` write a file beside `file`, which replaces it only once it is whole."""
-    target = as_path(file).resolve()
-    if target.is_dir() or not target.parent.is_dir():
-        raise SliceError(f"{file}: cannot write there. Name a file in a folder that exists.")
-    # MLX adds the suffix to any name that lacks it.
-    temporary = target.with_name(f".{uuid.uuid4().hex}.partial.safetensors")
-    try:
-        temporary.touch()
-        mode = (target if target.exists() else temporary).stat().st_mode
-        fill(str(temporary))
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.chmod(mode)  # safetensors makes files that only their owner can read
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def read(file: File) -> Manifest:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files.manifest import replace_file
+from slicenn._core.files.container import replace_file
 from slicenn._core.selector import join
 from slicenn.hf._trainer.checkpoints import adapted, has_regions, takes_part
 from slicenn.torch._compat.distributed import (
