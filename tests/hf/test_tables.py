@@ -258,3 +258,11 @@ def test_whisper_learns_a_language_and_keeps_its_timestamps(file):
         assert words.decode([6, 1, 7], decode_with_timestamps=True) == "<|0.00|>a<|0.02|>"
     with pytest.warns(UserWarning, match="timestamp.*'<laugh>'"):
         hf.add_tokens(model, tokenizer, ["<laugh>"], name="more")
+
+
+def test_other_growth_leaves_the_vocabularys_size_alone():
+    model = tf.BertForSequenceClassification(tf.BertConfig(**COMMON, vocab_size=3, num_labels=3))
+    snn.grow(model, "classifier", 2, name="classes")
+    assert (model.config.num_labels, model.config.vocab_size) == (5, 3)
+    snn.grow(model, "*.word_embeddings", 1, name="words")
+    assert (model.config.num_labels, model.config.vocab_size) == (5, 4)
