@@ -5,6 +5,7 @@ nav:
   - Guides:
       - regions.md
       - models.md
+      - lora.md
       - tokens.md
       - vocabulary.md
       - gradients.md

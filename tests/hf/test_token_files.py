@@ -130,6 +130,11 @@ def test_tables_are_found_by_role(file):
     assert_close(rows(whole, ids), [rows(trained, ids)[0], mean.expand(3, -1)])
 
 
+def load_rows(model, file):
+    with pytest.warns(UserWarning, match="Use load_tokens"):
+        snn.load_regions(model, file)
+
+
 def test_other_regions_come_along(tokenizer, file):
     model = tiny("gpt2")
     ids = hf.add_tokens(model, tokenizer, TOKENS)
@@ -138,14 +143,14 @@ def test_other_regions_come_along(tokenizer, file):
     snn.train_only(model, "new", "q", "corner", "*.ln_f")
     train(model, [4, *ids])
     hf.save_tokens(model, tokenizer, file)
-    for load in (snn.load_regions, lambda m, f: hf.load_tokens(m, tiny_tokenizer(), f)):
+    for load in (load_rows, lambda m, f: hf.load_tokens(m, tiny_tokenizer(), f)):
         load(stock := tiny("gpt2"), file)
         assert_close(stock.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_load_regions_reads_tokens_that_straddle_the_end(file):
     model, stock = saved("qwen-two-spare", TOKENS, file), tiny("qwen-two-spare")
-    snn.load_regions(stock, file)
+    load_rows(stock, file)
     assert_close(stock.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

@@ -4,10 +4,12 @@ import copy
 import sys
 
 import bitsandbytes as bnb
+import onnx
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -152,3 +154,32 @@ def test_a_pruned_layer_is_told_what_works():
             snn.split(layer, path, {"top": at[0]})
     snn.split(prune.remove(layer, "weight"), "weight", {"top": at[0]})
     assert snn.leaf(layer, "top").shape == (1, 4)
+
+
+def through_onnx(model, ids, dynamo, file):
+    torch.onnx.export(model, (ids,), file, dynamo=dynamo, verbose=False)
+    session = ReferenceEvaluator(onnx.load(file))
+    return lambda ids: torch.tensor(
+        session.run(None, {session.input_names[0]: ids.cpu().numpy()})[0]
+    )
+
+
+TRACERS = {
+    "fx": lambda model, ids, file: torch.fx.symbolic_trace(model),
+    "jit": lambda model, ids, file: torch.jit.trace(model, ids),
+    "onnx": lambda model, ids, file: through_onnx(model, ids, True, file),
+    "legacy onnx": lambda model, ids, file: through_onnx(model, ids, False, file),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+@pytest.mark.filterwarnings("ignore")  # each has deprecations and doubts of its own
+def test_a_traced_model_serves_other_inputs(tracer, tmp_path):
+    model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 6), nn.LayerNorm(6)).eval()
+    for path, region in {"0": at[-2:], "1": at[:, [2, 0]], "2.weight": at[:2]}.items():
+        snn.split(model, path, {"part": region})
+    for leaf in snn.leaves(model, "part").values():
+        leaf.data += 1
+    traced = tracer(model, torch.tensor([[1, 9] * 10]), str(tmp_path / "model.onnx"))
+    ids = torch.tensor([[8, 2, 3, 4] * 5])
+    assert_close(traced(ids), model(ids))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
@@ -112,6 +113,13 @@ def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) ->
     found = manifest.read(file)
     loads = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
     load(store, file, found, loads, paths)
+    tables = {path for record in found.weights if record.roles for path in record.paths}
+    if found.tokens and any(each.steps and each.info.weight.path in tables for each in loads):
+        warnings.warn(
+            f"{file}: its tokens' rows are loaded, but load_regions() adds no token to a "
+            "tokenizer. Use load_tokens().",
+            stacklevel=4,
+        )
     store.follow_sizes({each.info.weight: each.info.shape for each in loads})
 
 

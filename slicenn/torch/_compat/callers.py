@@ -32,12 +32,14 @@ Purpose = Literal["export", "checkpoint", "parameters"]
 
 
 def state_dict_purpose() -> Purpose | None:
-    """What transformers or accelerate is taking or loading a state dict for, if either is.
+    """What transformers, accelerate or the ONNX exporter wants a state dict for, if one does.
 
     An `"export"` is for stock models, so it has their keys and no other. So does a `"checkpoint"`,
-    with the wide leaves beside them. FSDP2's helpers need each key to name one of the
-    `"parameters"`.
+    with the wide leaves beside them. FSDP2's helpers and the exporter need each key to name one of
+    the `"parameters"`.
     """
+    if "torch.onnx" in sys.modules and sys.modules["torch.onnx"].is_in_onnx_export():
+        return "parameters"
     if "transformers" not in sys.modules and "accelerate" not in sys.modules:
         return None
     frames = {

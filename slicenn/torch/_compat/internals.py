@@ -89,8 +89,16 @@ def is_held_by_autograd(tensor: Tensor) -> bool:
 
 def has_its_memory_to_itself(tensor: Tensor) -> bool:
     """Memory that torch cannot resize is borrowed, as from NumPy, and may be borrowed twice."""
-    storage = tensor.untyped_storage()
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
+    return tensor.untyped_storage().resizable() and not _shares_storage(tensor)
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor reads its very elements. For part of a buffer, that is not known."""
+    return tensor.untyped_storage().nbytes() == tensor.nbytes and _shares_storage(tensor)
+
+
+def _shares_storage(tensor: Tensor) -> bool:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from slicenn._core.cells import Shape
 from slicenn._core.partition import REST, Partition
+from slicenn.torch._compat import internals
 from slicenn.torch._compat.stale import expect, retire
 from slicenn.torch._module import origins
 from slicenn.torch._module.kinds import layer_kind
@@ -58,9 +59,12 @@ def carve(
     made = {}
     if format is not None:
         made[REST] = source
+    elif REST in after.cells and after.overlay:
+        # Regions are written into it, which another model on the same memory must not see.
+        shared = weight.layout is None and internals.has_alias(source)
+        made[REST] = successor(source.clone() if shared else source.detach(), [source])
     elif REST in after.cells:
-        kept = source.detach() if after.overlay else owned(cut(source, REST), source, source.dtype)
-        made[REST] = successor(kept, [source])
+        made[REST] = successor(owned(cut(source, REST), source, source.dtype), [source])
     for name in fresh:
         part = owned(cut(values, name), values, dtype or values.dtype)
         # Packed values are frozen because they cannot train. Floats cut from them can.

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from transformers import MixtralConfig, MixtralForCausalLM
+from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 
 import slicenn.torch as snn
+from tests.hf.models import tiny
 from tests.torch.helpers import backward
 from tests.torch.kernels.test_costs import SIZE, Allocations, each_region, flops
 
@@ -141,3 +142,23 @@ def test_a_weight_split_on_meta_remembers_what_is_first_loaded():
     snn.leaf(layer, "chosen").data += 1
     snn.unload(layer)
     assert torch.equal(layer.weight, stock.weight)
+
+
+def test_a_second_model_on_the_same_memory_is_left_alone():
+    layer, reference = nn.Linear(4, 6), nn.Linear(4, 6, device="meta")
+    reference.load_state_dict(layer.state_dict(), assign=True)
+    stock = layer.weight.detach().clone()
+    snn.choose(layer, "", share=0.5)
+    snn.leaf(layer, "chosen").data += 1
+    with torch.no_grad():
+        layer(torch.ones(4))
+    assert torch.equal(reference.weight, stock)
+
+
+@pytest.mark.parametrize("by", ["random", "magnitude", torch.abs])
+def test_choosing_in_a_loaded_model_keeps_its_memory(by, tmp_path):
+    tiny("llama").bfloat16().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    memory = [parameter.data_ptr() for parameter in model.parameters()]
+    snn.choose(model, by=by)
+    assert [p.data_ptr() for name, p in model.named_parameters() if ":chosen" not in name] == memory

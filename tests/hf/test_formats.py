@@ -1,12 +1,14 @@
-"""`tests/data/format1.safetensors` was written by version 0.1.0. Every later one must open it.
+"""A sample of each format version is in `tests/data`. Every later release must open them.
 
-Never write it again. It holds `base()` with the values that `expected()` gives.
+Never write one again. Version 1's holds `base()` with the values that `expected()` gives.
 """
 
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 from torch.testing import assert_close
 
@@ -50,5 +52,24 @@ def test_load_tokens_opens_it(tokenizer):
 
 def test_load_regions_opens_it():
     model = base()
-    snn.load_regions(model, SAMPLE)
+    with pytest.warns(UserWarning, match="Use load_tokens"):
+        snn.load_regions(model, SAMPLE)
     assert_close(model.state_dict(), expected())
+
+
+def bpe_tokenizer():
+    inner = Tokenizer(models.BPE({chr(ord("A") + i): i for i in range(50)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    return tf.PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def test_version_2_opens_with_its_merges_and_overlays():
+    model, tokenizer, state = base(), bpe_tokenizer(), base().state_dict()
+    assert hf.load_tokens(model, tokenizer, SAMPLE.with_stem("format2")) == [50, 51]
+    assert tokenizer.encode("ABC CAB") == [51, 2, 50]
+    table = torch.cat([state["lm_head.weight"], torch.arange(8.0).view(2, 4)])
+    state["lm_head.weight"] = state["transformer.wte.weight"] = table
+    state["transformer.h.0.mlp.c_fc.weight"][[3, 1]] += 1
+    state["conv.weight"].view(-1)[::5] += 1
+    assert_close(model.state_dict(), state)
+    assert snn.leaf(model, "*.c_fc.weight:rest").shape == (4, 16)
