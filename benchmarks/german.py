@@ -1,4 +1,4 @@
-"""Run examples/new_language.py on the example sentences of the Ding German-English dictionary.
+"""Run an example on the whole sentences of the Ding German-English dictionary.
 
 Debian has it as `trans-de-en`. Other options go to the example.
 """
@@ -8,7 +8,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from examples import new_language
+from examples import columns_or_lora, new_language
 
 # Brackets and slashes mark the dictionary's notes and alternatives.
 SENTENCE = re.compile(r"[A-ZÄÖÜ][^][{}()<>/]* [^][{}()<>/]*[.!?]")
@@ -27,6 +27,7 @@ def sentences(dictionary):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", choices=["new_language", "columns_or_lora"])
     parser.add_argument("--dictionary", type=Path, default="/usr/share/trans/de-en")
     args, others = parser.parse_known_args(arguments)
     if not args.dictionary.is_file():
@@ -34,10 +35,17 @@ def main(arguments=None):
     pairs = list(sentences(args.dictionary))
     print(f"{len(pairs):,} pairs of sentences")
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, name) for name in ("German", "English")]
-        for side, file in enumerate(files):
-            file.write_text("\n".join(pair[side] for pair in pairs), encoding="utf-8")
-        new_language.main([str(files[0]), "--keep", str(files[1]), *others])
+
+        def written(name, lines):
+            Path(folder, name).write_text("\n".join(lines), encoding="utf-8")
+            return str(Path(folder, name))
+
+        if args.example == "new_language":
+            german, english = map(written, ("German", "English"), zip(*pairs, strict=True))
+            new_language.main([german, "--keep", english, *others])
+        else:
+            lines = (f"In German: {english}\t{german}" for german, english in pairs)
+            columns_or_lora.main([written("pairs", lines), *others])
 
 
 if __name__ == "__main__":

@@ -117,6 +117,7 @@ def replace(
     if REST in old.routes:  # a packed matrix stays even if regions cover all of it
         leaves[REST] = parts.rest.leaf
     wide = {} if dtype is None else {name: dtype_name(dtype) for name in made if name != REST}
+    first = {name: mx.array(values) for name, values in first.items()}  # leaves can be written to
     known = old.first | first if REST in after.cells or old.quantized else {}
     layout = dataclasses.replace(
         old,
@@ -125,7 +126,7 @@ def replace(
         dtype=dtype_name(parts.dtype),
         stored={name: kind for name, kind in {**old.stored, **wide}.items() if name in after.cells},
         origin=origin,
-        first={name: mx.array(values) for name, values in known.items() if name in after.cells},
+        first={name: values for name, values in known.items() if name in after.cells},
         tail=tail,
         passing=Passing(),
     )
