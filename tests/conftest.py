@@ -34,9 +34,20 @@ def pytest_addoption(parser):
     parser.addoption("--device", help="run tests/torch and tests/contract there, as in cuda or mps")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def device(request):
-    name = request.config.getoption("--device")
-    on_device = name and request.module.__name__.startswith(("tests.torch", "tests.contract"))
-    with torch.device(name) if on_device else contextlib.nullcontext():
-        yield
+def on_device(node):
+    """Tensors that a module makes on import go to the device too."""
+    name = node.config.getoption("--device")
+    chosen = name and node.nodeid.startswith(("tests/torch", "tests/contract"))
+    return torch.device(name) if chosen else contextlib.nullcontext()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    with on_device(collector):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with contextlib.nullcontext() if item.get_closest_marker("on_cpu") else on_device(item):
+        return (yield)

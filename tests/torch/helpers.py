@@ -15,6 +15,10 @@ def twins(stock, path, regions, **options):
     return model
 
 
+def bf16_autocast():
+    return torch.autocast(torch.get_default_device().type, torch.bfloat16)
+
+
 def grad_of(parameter):
     grad = parameter.grad
     return torch.zeros(parameter.shape, dtype=parameter.dtype) if grad is None else grad.to_dense()

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from tests.torch.helpers import backward, twins
+from tests.torch.helpers import backward, bf16_autocast, twins
 from tests.torch.kernels.test_costs import Allocations
 
 pytestmark = pytest.mark.usefixtures("overlay")
@@ -47,7 +47,7 @@ def test_a_write_sets_all_bits_of_a_wide_region_and_no_neighbours(region):
 def test_fp16_under_bf16_autocast(region, make):
     stock, x = make(4, 6).half(), torch.randn(20, 4, 4).half()
     layer = twins(stock, "", {"part": region})
-    results = [backward(torch.autocast("cpu", torch.bfloat16)(m), x) for m in (layer, stock)]
+    results = [backward(bf16_autocast()(m), x) for m in (layer, stock)]
     assert_close(*results, atol=0.05, rtol=0.05)
 
 

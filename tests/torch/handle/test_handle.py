@@ -250,6 +250,7 @@ def test_marks_on_the_weight_last():
     assert vars(layer.weight) == {"before": 1, "after": 2}
 
 
+@pytest.mark.on_cpu
 def test_numpy_array_is_read_only(pair):
     for array in (pair[0].weight.detach().numpy(), np.asarray(pair[0].weight.data)):
         np.testing.assert_array_equal(array, pair[1].weight.detach())

@@ -61,7 +61,7 @@ def test_across_any_split_or_merge(then, now):
     arrange(layer, SPLITS[now])
     assert before.moved() == {}
     nudge(layer.weight, ..., torch.randn(6, 4))
-    gaps = (layer.weight.detach().double() - old).abs().numpy()
+    gaps = (layer.weight.detach().double() - old).abs().cpu().numpy()
     masks = {f"weight:{name}": region.mask((6, 4)) for name, region in SPLITS[now].items()}
     masks["weight:rest" if masks else "weight"] = ~sum(masks.values(), np.zeros((6, 4), bool))
     assert before.moved() == {name: gaps[mask].max() for name, mask in masks.items() if mask.any()}

@@ -179,6 +179,7 @@ def test_backward_keeps_only_the_trainable_columns_of_the_input():
     assert [t.untyped_storage().nbytes() for t in saved if len(t) == 100] == [100 * 8 * 4]
 
 
+@pytest.mark.on_cpu
 def test_shape_dtype_and_device_cost_nothing():
     layer = training(nn.Linear(SIZE, SIZE), REGIONS["rows"])
     with Allocations() as seen:

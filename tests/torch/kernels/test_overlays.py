@@ -70,6 +70,7 @@ WRITES = {
 
 @each_region
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.on_cpu
 def test_decoding_sees_a_write_that_bumps_no_version(region, write):
     layer, x = overlaid(region), torch.randn(1, SIZE)
     mask, leaf = torch.tensor(region.mask((SIZE, SIZE))), snn.leaf(layer, "part")

@@ -14,7 +14,7 @@ from slicenn import at
 from slicenn._core import plan
 from slicenn.torch._kernels import blocks, linear, lookup, scattered
 from tests import strategies
-from tests.torch.helpers import assert_same_function, backward, grad_of, twins
+from tests.torch.helpers import assert_same_function, backward, bf16_autocast, grad_of, twins
 
 pytestmark = pytest.mark.usefixtures("overlay")
 
@@ -167,7 +167,7 @@ def test_output_can_be_changed_in_place(pair):
 @pytest.mark.parametrize("inputs", [2, 20])
 def test_autocast(pair, inputs):
     x = torch.randn(inputs, 10)
-    results = [backward(torch.autocast("cpu", torch.bfloat16)(m.float()), x) for m in pair[:2]]
+    results = [backward(bf16_autocast()(m.float()), x) for m in pair[:2]]
     assert_close(*results, atol=0.03, rtol=0.03)
     assert snn.leaf(pair[0], "part").grad.dtype == torch.float32
 

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slicenn.torch as snn
 from slicenn import at
-from tests.torch.helpers import assert_same_function
+from tests.torch.helpers import assert_same_function, bf16_autocast
 
 pytestmark = pytest.mark.usefixtures("overlay")
 
@@ -141,7 +141,7 @@ def test_built_on_meta_then_loaded_from_a_stock_checkpoint(stock, assign):
         model = split_net(Net())
         assert model(IDS.to("meta")).shape == (2, 12, 10)
     if not assign:
-        model.to_empty(device="cpu")
+        model.to_empty(device=IDS.device)
         model.head.weight = model.embed.weight  # to_empty unties stock layers too
     model.load_state_dict(copy.deepcopy(stock.state_dict()), assign=assign)
     assert_same_function(model, stock, IDS)
@@ -165,7 +165,7 @@ def test_safetensors_both_ways(model, stock, tmp_path):
 
 
 def test_autocast(model, stock):
-    with torch.autocast("cpu", torch.bfloat16):
+    with bf16_autocast():
         assert_same_function(model, stock, IDS, atol=0.5, rtol=0.05)
 
 

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import slicenn.torch as snn
 from slicenn import SliceError, at
 from slicenn.torch._compat.quantized import by_product
-from tests.torch.helpers import backward
+from tests.contract.backends import normal
+from tests.torch.helpers import backward, bf16_autocast
 from tests.torch.module.test_drop_in import through_torch_save
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")  # it casts its inputs to fp16
@@ -54,7 +55,7 @@ FORMATS = {
     "torchao int4": with_torchao(ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))),
 }
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-X = torch.randn(6, 128, generator=torch.Generator().manual_seed(0))
+X = torch.tensor(normal(6, 128))
 
 
 def floats():
@@ -85,7 +86,7 @@ def trained(layer, unit="inputs"):
     optimizer = torch.optim.SGD(snn.param_groups(layer, {}), lr=0.01, weight_decay=1.0)
     for _ in range(2):
         optimizer.zero_grad()
-        layer(X).sin().sum().backward()
+        layer(X.to(torch.get_default_device())).sin().sum().backward()
         optimizer.step()
     return layer
 
@@ -149,16 +150,18 @@ def test_checkpointing_and_autocast(make):
     layer = trained(make())
     expected = backward(layer, X)
     assert_close(backward(lambda x: checkpoint(layer, x, use_reentrant=False), X), expected)
-    found = backward(torch.autocast("cpu", torch.bfloat16)(layer), X)
+    found = backward(bf16_autocast()(layer), X)
     assert_close(found, expected, atol=0.1, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", ["nf4", "torchao int8"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.on_cpu  # the compiler cannot trace bitsandbytes under a default device
 def test_compiled(name):
     torch.compiler.reset()
     layer = trained(FORMATS[name](floats()))
-    assert_close(backward(torch.compile(layer, backend="aot_eager"), X), backward(layer, X))
+    compiled = torch.compile(layer, backend="aot_eager")
+    assert_close(backward(compiled, X.cpu()), backward(layer, X.cpu()))
 
 
 @pytest.mark.parametrize("requantize", [False, True])

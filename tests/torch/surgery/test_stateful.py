@@ -17,6 +17,7 @@ import slicenn.torch as snn
 from slicenn import at
 from tests import strategies
 
+pytestmark = pytest.mark.on_cpu
 RATE, MOMENTUM, DECAY = 0.05, 0.9, 0.1
 
 

@@ -52,6 +52,7 @@ def test_tied_head_sees_an_updated_row_at_once():
         snn.split(model, "head", {"new": at[4:]})
 
 
+@pytest.mark.on_cpu
 def test_owner_that_was_untied_is_unaffected_by_the_others_merge():
     model = twins(tied(), "embed", {"new": at[-1]}).to("meta").to_empty(device="cpu")
     snn.merge(model, "embed")
