@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +10,13 @@ from tests.hf.models import tiny_tokenizer
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def environment():
+    """transformers 4 leaves one run's mixed precision there, for the next run to find."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

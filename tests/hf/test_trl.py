@@ -50,6 +50,7 @@ def make(kind, model, tokenizer, folder, *, ours=True, keywords=None, **options)
     options = {"per_device_train_batch_size": 2, "bf16": False} | SHORT | options
     arguments = getattr(trl, f"{kind}Config")(str(folder), **(ONLINE if online else {}) | options)
     keywords = ({"reward_funcs": reward} if online else {}) | (keywords or {})
+    torch.manual_seed(0)  # for the adapter that a `peft_config` makes
     return (hf.with_regions(cls) if ours else cls)(
         model,
         args=arguments,
@@ -65,7 +66,8 @@ def with_explicit_copy(kind, model, tokenizer, folder, reference, **options):
         keywords = options.pop("keywords", {}) | {"ref_model": reference}
         return make(kind, model, tokenizer, folder, ours=False, keywords=keywords, **options)
     trainer = make(kind, model, tokenizer, folder, ours=False, **options)
-    trl.trainer.utils.add_fused_lm_head(reference)
+    if hasattr(trl.trainer.utils, "add_fused_lm_head"):  # as later versions do to their own copy
+        trl.trainer.utils.add_fused_lm_head(reference)
     trainer.ref_model = trainer.accelerator.prepare_model(reference, evaluation_mode=True)
     return trainer
 
@@ -191,6 +193,12 @@ def test_a_given_reference_is_kept_through_a_subclass(tmp_path):
 def test_vllm_is_refused(tmp_path):
     with pytest.raises(SliceError, match="use_vllm=False"):
         make("GRPO", *prepared("new"), tmp_path, use_vllm=True)
+
+
+def test_an_implied_reference_is_refused_before_trl_1(tmp_path, monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "0.24.0")
+    with pytest.raises(SliceError, match="Upgrade TRL"):
+        make("DPO", *prepared("new"), tmp_path)
 
 
 @pytest.mark.parametrize("selected", [None, ("new",), ("new", "model.norm")])

@@ -42,6 +42,7 @@ def stock(name, precision="fp32", folder=None):
 def padding_tokenizer():
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"})
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
     return tokenizer
 
 

@@ -120,9 +120,12 @@ def restore_adapters(model: nn.Module, checkpoint: Path) -> None:
         return
     from peft import load_peft_weights, set_peft_model_state_dict
 
+    # A file's keys are a `PeftModel`'s, whatever wrote it.
+    prefix = "" if ancestor(type(holder), "peft", "PeftModel") else "base_model.model."
     with _sharding_on_load(holder):
         for name, folder in _adapter_folders(holder, checkpoint).items():
-            set_peft_model_state_dict(holder, load_peft_weights(str(folder), "cpu"), name)
+            saved = load_peft_weights(str(folder), "cpu").items()
+            set_peft_model_state_dict(holder, {k.removeprefix(prefix): v for k, v in saved}, name)
 
 
 def _has_adapter(folder: Path) -> bool:

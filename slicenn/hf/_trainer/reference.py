@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -179,6 +180,7 @@ def with_reference(cls: type) -> type | None:
             if given.get("ref_model") is not None:
                 super().__init__(*args, **kwargs)
                 return
+            _check_version(stock)
             reference, holder = Reference(self), adapted(model)  # type: ignore[arg-type]
             adapters = set(holder.peft_config) if holder else set()
             is_peft = given.get("peft_config") or ancestor(type(model), "peft", "PeftModel")
@@ -193,12 +195,19 @@ def with_reference(cls: type) -> type | None:
                 self.add_callback(_Keeper(reference))
 
         def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-            if self._slicenn_hidden and self.is_fsdp_enabled:
+            if not self._slicenn_hidden:
+                return super()._precompute_ref_logps(*args, **kwargs)
+            if self.is_fsdp_enabled:
                 raise SliceError(
                     "precompute_ref_log_probs needs the model before FSDP has sharded it. Turn it "
                     "off, as the reference needs no second model, or pass a ref_model."
                 )
-            return super()._precompute_ref_logps(*args, **kwargs)
+            # Nothing has trained yet, so the model is its own reference.
+            self._slicenn_hidden, self.ref_model = False, self.model
+            try:
+                return super()._precompute_ref_logps(*args, **kwargs)
+            finally:
+                self._slicenn_hidden = True
 
         def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
             super()._save_optimizer_and_scheduler(output_dir)
@@ -253,6 +262,15 @@ def _hiding(trainer: Any, settings: Any) -> Iterator[None]:
         trainer._slicenn_hidden = False
         if syncs:
             settings.sync_ref_model = True
+
+
+def _check_version(stock: type) -> None:
+    version = sys.modules["trl"].__version__
+    if version.startswith("0.") or ".experimental." in stock.__module__:
+        raise SliceError(
+            f"the {stock.__name__} of TRL {version} finds its reference model in ways that "
+            "with_regions() cannot follow. Upgrade TRL."
+        )
 
 
 def _delete_adapter(model: Any, name: str) -> None:
