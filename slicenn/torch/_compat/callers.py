@@ -98,6 +98,12 @@ def distributing() -> bool:
     return _frame("torch.distributed.tensor", "distribute_tensor") is not None
 
 
+def flattening() -> bool:
+    """Whether FSDP1 is putting views of its flat parameter in place of a module's own."""
+    views = ("_use_sharded_views", "_use_unsharded_views")
+    return _frame("torch.distributed.fsdp", *views) is not None
+
+
 def checkpoint_options() -> Any:
     """The `StateDictOptions` of the `set_model_state_dict` call that is running, if one is."""
     frame = _frame("torch.distributed.checkpoint.state_dict", "_load_model_state_dict")

@@ -1,4 +1,4 @@
-"""Leaves that FSDP2 has sharded."""
+"""Leaves that FSDP2 has sharded, or that FSDP1 or DeepSpeed has flattened."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ NO_TENSOR_PARALLELISM = (
     "tensor parallelism cannot shard a split layer. Leave this layer out of the parallel plan, or "
     "use fully_shard()."
 )
+FSDP1, ZERO_3 = "FSDP1", "DeepSpeed ZeRO-3"
+ZERO_3_MARK = "ds_id"  # set on each module and each parameter
 
 
 def is_sharded(tensor: object) -> bool:
@@ -61,6 +63,14 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def uses_fsdp1(model: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and bool(fsdp.FullyShardedDataParallel.fsdp_modules(model))
+def flattened_by(parameter: Tensor) -> str | None:
+    """The engine that keeps the parameter in flat pieces between passes, if one does."""
+    if getattr(parameter, "_fsdp_flattened", False):
+        return FSDP1
+    return ZERO_3 if hasattr(parameter, ZERO_3_MARK) else None
+
+
+def is_flat_piece(parameter: Tensor) -> bool:
+    """Whether the parameter itself shows that it is a piece: ZeRO-3's, or FSDP1's flat one."""
+    is_zero = parameter.shape != getattr(parameter, "ds_shape", parameter.shape)
+    return is_zero or getattr(parameter, "_is_flat_param", False)

@@ -21,7 +21,7 @@ from slicenn.torch._compat import callers, internals, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._compat.quantized import Torchao, format_of
 from slicenn.torch._handle.handle import Handle, weight_handle
-from slicenn.torch._module import quantizing, state_dict, trainers
+from slicenn.torch._module import flattened, quantizing, state_dict, trainers
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.unsaved import warn_if_unsaved
 from slicenn.torch._storage import plans
@@ -56,6 +56,7 @@ class Owner(nn.Module):
         elif is_sharded(value) and self._slicenn_leaf_of(name):  # FSDP2 sets its shards this way
             internals.own_parameters(self)[name] = value
         else:
+            flattened.note_set(self, name)
             super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -70,8 +71,10 @@ class Owner(nn.Module):
     def __delattr__(self, name: str) -> None:
         if name in self._slicenn_slots:
             _store(self, name, None, {})
-        else:
-            super().__delattr__(name)
+            return
+        if self._slicenn_leaf_of(name):
+            flattened.note_deleted(self)
+        super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
         return sorted([*super().__dir__(), *self._slicenn_slots])

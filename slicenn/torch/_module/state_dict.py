@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.errors import SliceError, listing
+from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
+from slicenn.torch._module import flattened
 from slicenn.torch._storage.assemble import (
     assemble,
     can_be_whole,
@@ -100,6 +101,8 @@ def with_dense_keys(
 
 
 def _whole(layout: Layout, leaves: Leaves, keep_vars: bool, for_disk: bool) -> Tensor:
+    with about(layout.path):
+        flattened.check_whole(layout, leaves)
     if keep_vars and not is_sharded(leaves[0]):
         return assemble(layout, leaves)
     if can_be_whole(layout, leaves):

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.cells import Block, as_indices
+from slicenn._core.errors import SliceError
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.torch._compat import callers, trainers
-from slicenn.torch._compat.distributed import gathered, is_sharded, reshard, uses_fsdp1
+from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES
+from slicenn.torch._module import flattened
 from slicenn.torch._storage.layout import Slot
 
 _REMEDY = "Make the trainer from slicenn.hf.with_regions({})"
@@ -58,12 +60,11 @@ def check_running_trainer() -> None:
         return
     _checked[trainer] = trainer.state
     split = _split_weights(trainer.model)
-    if split and uses_fsdp1(trainer.model):
-        warnings.warn(
-            "FSDP1 flattens the regions, and cannot make a state dict of them, so the first "
-            "checkpoint will fail. Use FSDP2 or DDP.",
-            stacklevel=2,
-        )
+    engine = next(filter(None, map(flattened_by, trainer.model.parameters())), None)
+    if split and engine:
+        is_dense = any(owner._slicenn_format == "dense" for _, owner, _, _ in split)
+        if is_dense and trainer.args.save_strategy != "no":
+            raise SliceError(flattened.cause(engine))
         return
     reshard(trainer.model.modules())
     trainers.extend_overrides((owner, name, slot.keys) for _, owner, name, slot in split)

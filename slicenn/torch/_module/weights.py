@@ -17,10 +17,10 @@ from slicenn._core.model.weights import Floats, Place, Reader
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals
-from slicenn.torch._compat.distributed import gathered, reshard
+from slicenn.torch._compat.distributed import flattened_by, gathered, is_flat_piece, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
 from slicenn.torch._compat.quantized import Format, format_of
-from slicenn.torch._module import origins, state_dict
+from slicenn.torch._module import flattened, origins, state_dict
 from slicenn.torch._module.kinds import layer_kind
 from slicenn.torch._module.owner import slots
 from slicenn.torch._storage.assemble import can_be_whole, filled
@@ -143,6 +143,11 @@ class Weight(core.Weight):
         return read
 
     def check_has_values(self) -> None:
+        if engine := flattened_by(self.first):
+            if is_flat_piece(self.first):
+                raise SliceError(flattened.cause(engine))
+            if self.layout is not None:
+                flattened.check_whole(self.layout, self.leaves)
         if 0 not in self.shape and self.first.is_meta:
             raise SliceError(
                 "it is on the meta device, or offloaded, so it has no values. Load the model's "

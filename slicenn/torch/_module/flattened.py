@@ -1,0 +1,55 @@
+"""FSDP1 and ZeRO-3, which train regions but leave each rank only a flat piece of a leaf.
+
+The user is told when they wrap a model, and a piece is never taken for the leaf.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+
+from torch import Tensor, nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.partition import REST
+from slicenn.torch._compat import callers
+from slicenn.torch._compat.distributed import FSDP1, ZERO_3, ZERO_3_MARK, flattened_by
+from slicenn.torch._storage.layout import Layout, Leaves
+
+_told: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def cause(engine: str) -> str:
+    return (
+        f"{engine} keeps only a flat piece of each region on a rank, so its checkpoints and "
+        "save_regions() fail. Use FSDP2 or DDP."
+    )
+
+
+def note_set(owner: nn.Module, attribute: str) -> None:
+    if attribute == ZERO_3_MARK:
+        _tell(owner, ZERO_3)
+
+
+def note_deleted(owner: nn.Module) -> None:
+    """One of its leaves is being deleted, which FSDP1 does as it wraps and in every pass."""
+    if owner not in _told and callers.flattening():
+        _tell(owner, FSDP1)
+
+
+def check_whole(layout: Layout, leaves: Leaves) -> None:
+    """They are whole inside `summon_full_params` and `GatheredParameters`."""
+    engine = flattened_by(leaves[0])
+    named = zip(layout.names, leaves, strict=True)
+    if engine and any(_is_piece(layout, name, leaf) for name, leaf in named):
+        raise SliceError(cause(engine))
+
+
+def _is_piece(layout: Layout, name: str, leaf: Tensor) -> bool:
+    is_packed = name == REST and layout.format is not None
+    return not is_packed and leaf.shape != layout.partition.cells[name].shape
+
+
+def _tell(owner: nn.Module, engine: str) -> None:
+    _told.add(owner)
+    warnings.warn(cause(engine), stacklevel=1)
