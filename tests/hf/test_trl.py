@@ -78,9 +78,11 @@ def with_explicit_copy(kind, model, tokenizer, folder, reference, **options):
         ("DPO", "new", "fp32", True),
         ("DPO", "new chosen", "fp32", False),
         ("DPO", "new chosen", "bf16", True),
-        ("KTO", "new chosen", "fp32", False),
+        ("DPO", "new chosen", "nf4", True),
+        ("KTO", "new cut", "fp32", False),
         ("GRPO", "new", "fp32", True),
         ("GRPO", "new chosen", "bf16", False),
+        ("GRPO", "chosen", "nf4", True),
         ("RLOO", "chosen", "fp32", False),
     ],
 )
@@ -113,7 +115,10 @@ def test_the_implied_reference_gives_the_losses_of_a_copy(kind, regions, precisi
         ("SFT", "new", "bf16", True),
         ("SFT", "new chosen", "fp32", False),
         ("DPO", "new", "fp32", True),
+        ("SFT", "new chosen", "nf4", True),
         ("DPO", "chosen", "bf16", False),
+        ("DPO", "new chosen", "nf4", False),
+        ("GRPO", "chosen", "nf4", False),
         ("GRPO", "new chosen", "fp32", True),
     ],
 )

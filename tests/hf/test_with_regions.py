@@ -30,6 +30,10 @@ SETUPS = pytest.mark.parametrize(
         ("new", "llama", "bf16", True),
         ("chosen", "llama", "fp32", True),
         ("chosen", "llama", "bf16", False),
+        ("cut", "llama", "bf16", False),
+        ("new", "llama", "nf4", False),
+        ("chosen", "llama", "nf4", False),
+        ("new chosen", "llama", "nf4", True),
         ("new chosen", "qwen-two-spare", "bf16", True),
     ],
 )

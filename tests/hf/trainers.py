@@ -46,14 +46,16 @@ def padding_tokenizer():
     return tokenizer
 
 
-def prepared(regions, name="llama", precision="fp32", folder=None, lora=False):
-    """A model whose `regions` train, of "new" and "chosen", and its tokenizer."""
+def prepared(regions, name="llama", precision="fp32", folder=None, lora=False, unit="inputs"):
+    """A model whose `regions` train, of "new", "chosen" and "cut", and its tokenizer."""
     model, tokenizer = stock(name, precision, folder), padding_tokenizer()
     if "new" in regions:
         rows = torch.randn(3, 16, generator=torch.Generator().manual_seed(1)) / 10
         hf.add_tokens(model, tokenizer, TOKENS, init=rows)
     if "chosen" in regions:
-        snn.split(model, "*_proj.weight", {"chosen": at[:, [1, 5]]}, dtype=torch.float32)
+        snn.choose(model, share=1 / 8, unit=unit)
+    if "cut" in regions:
+        snn.split(model, "*_proj.weight", {"cut": at[:, [1, 5]]}, dtype=torch.float32)
     snn.train_only(model, *regions.split())
     if lora:
         torch.manual_seed(0)

@@ -179,10 +179,8 @@ def _sharding_on_load(model: nn.Module) -> Iterator[None]:
 
 
 def _outside_adapters(index: ModelIndex) -> list[Leaf]:
-    """PEFT keeps each of its own parameters under the name of its adapter."""
-    adapters = {name for _, m in modules(index.model) for name in vars(m).get("peft_config", ())}
     return [
         leaf
         for leaf in transfer.differing(index)
-        if leaf.region is not None or adapters.isdisjoint(leaf.paths[0].split("."))
+        if leaf.region is not None or not index.is_adapter(leaf.weight)
     ]

@@ -202,5 +202,5 @@ def _check_sharding(trainer: Any) -> None:
     if is_fsdp1 or trainer.is_deepspeed_enabled:
         raise SliceError(
             f"{'FSDP1' if is_fsdp1 else 'DeepSpeed'} flattens parameters into buffers of its own, "
-            "which checkpoints of regions cannot follow. Use FSDP2 or DDP."
+            "which the checkpoints of with_regions() cannot follow. Use FSDP2 or DDP."
         )
