@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -102,6 +103,7 @@ class Weight(core.Weight):
         return None if kind is None else kind.letters
 
     def rest_changed(self, quick: bool = False) -> bool:
+        self._check_whole()
         layout = self.layout
         if layout is None:
             return any(origins.changed(p.module, p.name, self.first) for p in self.places)
@@ -138,16 +140,20 @@ class Weight(core.Weight):
 
         def read(axis: int, start: int, stop: int) -> Floats:
             part = rest.narrow(axis, start, stop - start).cpu()
-            return (part.real + part.imag if part.is_complex() else part).float().numpy()
+            part = (part.real + part.imag if part.is_complex() else part).float()
+            return np.from_dlpack(part)  # `.numpy()` would stop FSDP from freeing the memory
 
         return read
 
-    def check_has_values(self) -> None:
+    def _check_whole(self) -> None:
         if engine := flattened_by(self.first):
             if is_flat_piece(self.first):
                 raise SliceError(flattened.cause(engine))
             if self.layout is not None:
                 flattened.check_whole(self.layout, self.leaves)
+
+    def check_has_values(self) -> None:
+        self._check_whole()
         if 0 not in self.shape and self.first.is_meta:
             raise SliceError(
                 "it is on the meta device, or offloaded, so it has no values. Load the model's "
