@@ -40,6 +40,22 @@ def sliced(dtype=torch.float32, tied=True):
     return model
 
 
+def overlaid(kind, dtype=torch.float32):
+    """Overlays in both weights: a block and rows by `split`, or else units by `choose`."""
+    model = base(dtype)
+    if kind == "split":
+        for path, region in (("embed", at[[7, 3]]), ("hidden", at[1:3, :2])):
+            snn.split(model, path, {"chosen": region}, dtype=torch.float32, overlay=True)
+    else:
+        snn.choose(model, "embed", "hidden", share=0.3, unit=kind)
+    snn.grow(model, "embed", 1, dtype=torch.float32)
+    snn.train_only(model, "new", "chosen")
+    return model
+
+
+OVERLAYS = ["split", "inputs", "outputs", "elements"]
+
+
 def mesh():
     return init_device_mesh("cpu", (dist.get_world_size(),))
 
@@ -65,9 +81,9 @@ def train(model, steps=3, optimizer=None, alone=False):
     return model
 
 
-def values(model):
-    """Every leaf in full, on every rank."""
-    found = snn.leaves(model).items()
+def values(model, *selectors):
+    """The leaves in full, on every rank."""
+    found = snn.leaves(model, *selectors).items()
     return {
         a: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for a, p in found
     }

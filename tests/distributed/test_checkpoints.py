@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -11,17 +12,28 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_state_dict,
 )
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError
-from tests.distributed.models import BATCH, WRAPPERS, base, fsdp, sliced, train, values
+from tests.distributed.models import (
+    BATCH,
+    OVERLAYS,
+    WRAPPERS,
+    base,
+    fsdp,
+    overlaid,
+    sliced,
+    train,
+    values,
+)
 
 each_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS)
 
 
-def assert_identical(a, b):
-    assert_close(values(a), values(b), rtol=0, atol=0)
+def assert_identical(a, b, *selectors):
+    assert_close(values(a, *selectors), values(b, *selectors), rtol=0, atol=0)
 
 
 def regions_file(wrapper, folder):
@@ -46,9 +58,33 @@ def test_regions_file_opens_in_one_process(on_two_ranks, wrapper, tmp_path):
     assert_close(values(model), values(train(sliced(torch.bfloat16), alone=True)))
 
 
-def resume(wrapper, format, folder):
+def overlay_files(wrapper, kind, folder):
+    model, other = (WRAPPERS[wrapper](overlaid(kind, torch.bfloat16)) for _ in range(2))
+    snn.save_regions(train(model), folder / "regions.safetensors")
+    with torch.no_grad():
+        other(BATCH)
+        snn.load_regions(other, folder / "regions.safetensors")
+        assert torch.equal(other(BATCH), model(BATCH))
+    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    alone = train(overlaid(kind, torch.bfloat16), alone=True)
+    assert_close(whole, dict(alone.state_dict()))
+
+
+@each_wrapper
+@pytest.mark.parametrize("kind", OVERLAYS)
+def test_a_file_of_overlays_holds_no_rest_and_opens_in_one_process(
+    on_two_ranks, wrapper, kind, tmp_path
+):
+    on_two_ranks(overlay_files, wrapper, kind, tmp_path)
+    model, file = base(torch.bfloat16), tmp_path / "regions.safetensors"
+    assert not [key for key in load_file(file) if key.endswith(":rest")]
+    snn.load_regions(model, file)
+    assert_close(model.state_dict(), train(overlaid(kind, torch.bfloat16), alone=True).state_dict())
+
+
+def resume(wrapper, format, kind, folder):
     def start():
-        model = sliced(torch.bfloat16)
+        model = sliced(torch.bfloat16) if kind is None else overlaid(kind, torch.bfloat16)
         snn.set_state_dict_format(model, format)
         model = WRAPPERS[wrapper](model)
         return model, torch.optim.AdamW(snn.param_groups(model, {"new": {"lr": 0.1}}, frozen=False))
@@ -66,14 +102,16 @@ def resume(wrapper, format, folder):
     set_state_dict(
         resumed, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
-    assert_identical(train(resumed, optimizer=optimizer), unbroken)
+    assert_identical(train(resumed, optimizer=optimizer), unbroken, *["new", "chosen"] * bool(kind))
+    assert torch.equal(resumed(BATCH), unbroken(BATCH))
 
 
 @pytest.mark.parametrize(
     ("wrapper", "format"), [("ddp", "regions"), ("fsdp", "regions"), ("fsdp", "dense")]
 )
-def test_distributed_checkpoint_resumes_exactly(on_two_ranks, wrapper, format, tmp_path):
-    on_two_ranks(resume, wrapper, format, tmp_path)
+@pytest.mark.parametrize("kind", [None, *OVERLAYS])
+def test_distributed_checkpoint_resumes_exactly(on_two_ranks, wrapper, format, kind, tmp_path):
+    on_two_ranks(resume, wrapper, format, kind, tmp_path)
 
 
 def full_state_dict():
@@ -135,3 +173,48 @@ def reports(wrapper):
 @each_wrapper
 def test_summary_and_snapshot(on_two_ranks, wrapper):
     on_two_ranks(reports, wrapper)
+
+
+def under_fsdp1(kind, file):
+    def start():
+        return sliced() if kind is None else overlaid(kind)
+
+    with pytest.warns(UserWarning, match="FSDP1 keeps only a flat piece.*Use FSDP2"):
+        model = FullyShardedDataParallel(
+            start(), device_id=torch.device("cpu"), use_orig_params=True
+        )
+    train(model)
+    with pytest.raises(SliceError, match="FSDP1"):
+        snn.save_regions(model, file)
+    assert not file.exists()
+    dist.barrier()
+    with FullyShardedDataParallel.summon_full_params(model):
+        snn.save_regions(model, file)
+    fresh = base()
+    snn.load_regions(fresh, file)
+    assert_close(fresh(BATCH), train(start(), alone=True)(BATCH))
+
+
+@pytest.mark.parametrize("kind", [None, "inputs"])
+def test_fsdp1_is_told_before_training_and_saves_no_piece(on_two_ranks, kind, tmp_path):
+    on_two_ranks(under_fsdp1, kind, tmp_path / "regions.safetensors")
+
+
+def test_zero_3_is_told_before_training_and_saves_no_piece(tmp_path):
+    """DeepSpeed is no dependency, so this does to a model what its version 0.20 does."""
+    model, file = sliced(), tmp_path / "regions.safetensors"
+    whole = {parameter: parameter.data for parameter in model.parameters()}
+    for number, parameter in enumerate(whole):
+        parameter.ds_id, parameter.ds_shape = number, parameter.shape
+        parameter.data = torch.empty(0)
+    with pytest.warns(UserWarning, match="ZeRO-3 keeps only a flat piece"):
+        for number, module in enumerate(model.modules()):
+            module.ds_id = number
+    for save in (model.state_dict, lambda: snn.save_regions(model, file)):
+        with pytest.raises(SliceError, match="ZeRO-3"):
+            save()
+    for parameter, data in whole.items():  # as inside `GatheredParameters`
+        parameter.data = data
+    snn.save_regions(model, file)
+    snn.load_regions(fresh := base(), file)
+    assert_identical(fresh, sliced())

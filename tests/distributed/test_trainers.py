@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import slicenn.torch as snn
-from slicenn import hf
+from slicenn import SliceError, hf
 from tests.distributed.trainers import launched, spread
 from tests.hf.models import WORDS, outputs, tiny_tokenizer
 from tests.hf.test_trl import PAIRS
@@ -30,10 +30,10 @@ IDS = [*PROBE, WORDS, WORDS + 2]
 
 
 @launched()
-def train_resume_and_save(engine, name, precision, lora, folder):
-    results = []
+def train_resume_and_save(engine, name, precision, lora, unit, folder):
+    results, regions = [], "new chosen" if unit else "new cut"
     for resume in (None, str(folder / "checkpoint-2")):
-        model, tokenizer = prepared("new chosen", name, precision, lora=lora)
+        model, tokenizer = prepared(regions, name, precision, folder / "base", lora, unit)
         before, cls = trained(model), hf.with_regions(spread(tf.Trainer, engine))
         # Training lowers the loss, so the highest is at the first checkpoint.
         options = {"load_best_model_at_end": bool(resume), "greater_is_better": True}
@@ -52,31 +52,36 @@ def train_resume_and_save(engine, name, precision, lora, folder):
 
 
 @pytest.mark.parametrize(
-    ("engine", "name", "precision", "lora"),
+    ("engine", "name", "precision", "lora", "unit"),
     [
-        ("ddp", "llama", "bf16", True),
-        ("fsdp2", "llama", "bf16", True),
-        ("fsdp2-sharded", "llama", "fp32", False),
-        ("fsdp2-sharded", "phi", "bf16", False),
+        ("ddp", "llama", "bf16", True, "elements"),
+        ("ddp", "llama", "nf4", False, "outputs"),
+        ("fsdp2", "llama", "bf16", True, "inputs"),
+        ("fsdp2", "llama", "fp32", False, "elements"),
+        ("fsdp2-sharded", "llama", "fp32", False, None),
+        ("fsdp2-sharded", "phi", "bf16", False, "outputs"),
     ],
 )
-def test_with_regions_resumes_and_exports(on_two_ranks, engine, name, precision, lora, tmp_path):
-    on_two_ranks(train_resume_and_save, engine, name, precision, lora, tmp_path)
-    assert not [f for f in tmp_path.rglob("*") if f.name.startswith(("model.", "pytorch_model"))]
+def test_with_regions_resumes_and_exports(
+    on_two_ranks, engine, name, precision, lora, unit, tmp_path
+):
+    model = stock(name, precision, tmp_path / "base")
+    on_two_ranks(train_resume_and_save, engine, name, precision, lora, unit, tmp_path)
+    whole = [f for f in tmp_path.rglob("*") if f.name.startswith(("model.", "pytorch_model"))]
+    assert whole == [tmp_path / "base" / "model.safetensors"]
     resumed = tmp_path / "resumed"
     for file in ["regions.safetensors", *["adapter_model.safetensors"] * lora]:
         for ours, theirs in (("checkpoint-4", "checkpoint-4"), ("final", "checkpoint-2")):
             saved = load_file(resumed / ours / file), load_file(tmp_path / theirs / file)
             assert_close(*saved, rtol=0, atol=0)
 
-    model = stock(name, precision)
     hf.load_tokens(model, tiny_tokenizer(), tmp_path / "final")
     if lora:
         model = peft.PeftModel.from_pretrained(model, tmp_path / "final")
     expected = torch.load(tmp_path / "trained.pt")
     assert_close({a: snn.leaves(model)[a] for a in expected}, expected, rtol=0, atol=0)
     logits = outputs(model.eval(), IDS)
-    snn.merge(model)
+    snn.merge(model, requantize=False if precision == "nf4" else None)
     (model.merge_and_unload() if lora else model).save_pretrained(tmp_path / "exported")
     plain = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "exported", dtype=logits.dtype)
     assert_close(outputs(plain, IDS), logits, rtol=0, atol=1e-5 if precision == "fp32" else 0.02)
@@ -86,7 +91,7 @@ def test_with_regions_resumes_and_exports(on_two_ranks, engine, name, precision,
 def stock_trainer(engine, format, lora, folder):
     results = []
     for resume in (None, str(folder / "checkpoint-2")):
-        model, tokenizer = prepared("new", precision="bf16", lora=lora)
+        model, tokenizer = prepared("new chosen", precision="bf16", lora=lora)
         snn.set_state_dict_format(model, format)
         keywords = {"callbacks": [hf.RegionsCallback(tokenizer)] if lora else []}
         trainer = trainer_for(
@@ -104,6 +109,11 @@ def stock_trainer(engine, format, lora, folder):
         assert not any(report.values())
         rows = results[0]["model.embed_tokens.weight:new"]
         assert torch.equal(plain.lm_head.weight[WORDS:], rows.bfloat16())
+        alone = prepared("new chosen", precision="bf16")[0]
+        for address, leaf in snn.leaves(alone, "new", "chosen").items():
+            leaf.data.copy_(results[0][address])
+        snn.merge(alone)
+        assert_close(plain.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -141,3 +151,21 @@ def preferences(folder):
 
 def test_the_implied_reference_gives_the_losses_of_a_copy(on_two_ranks, tmp_path):
     on_two_ranks(preferences, tmp_path)
+
+
+@launched()
+def fsdp1(folder):
+    model, tokenizer = prepared("new chosen")
+    before = trained(model)
+    with pytest.raises(SliceError, match=r"FSDP1.*Use FSDP2"):
+        trainer_for(model, tokenizer, folder, hf.with_regions(spread(tf.Trainer, "fsdp1")))
+    assert_close(trained(model), before, rtol=0, atol=0)
+
+    trainer = trainer_for(model, tokenizer, folder, spread(tf.Trainer, "fsdp1"))
+    with pytest.warns(UserWarning, match="FSDP1"), pytest.raises(SliceError, match="Use FSDP2"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_fsdp1_is_refused_before_the_first_step(on_two_ranks, tmp_path):
+    on_two_ranks(fsdp1, tmp_path)

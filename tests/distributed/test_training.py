@@ -13,7 +13,18 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from tests.distributed.models import BATCH, WRAPPERS, base, fsdp, mesh, sliced, train, values
+from tests.distributed.models import (
+    BATCH,
+    OVERLAYS,
+    WRAPPERS,
+    base,
+    fsdp,
+    mesh,
+    overlaid,
+    sliced,
+    train,
+    values,
+)
 
 each_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS)
 
@@ -35,6 +46,57 @@ def test_matches_one_process(on_two_ranks, wrapper, dtype, tied):
     on_two_ranks(matches_one_process, wrapper, dtype, tied)
 
 
+def overlays_match_one_process(wrapper, kind):
+    for dtype in (torch.float32, torch.bfloat16):
+        model, alone = WRAPPERS[wrapper](overlaid(kind, dtype)), overlaid(kind, dtype)
+        before = snn.snapshot(model)
+        train(model)
+        train(alone, alone=True)
+        selectors = ("new", "chosen")
+        assert_close(values(model, *selectors), values(alone, *selectors))
+        assert set(before.moved()) == set(snn.leaves(alone, *selectors))
+        with torch.no_grad():
+            assert_close(model(BATCH), alone(BATCH))
+            with snn.disabled(model, "chosen"), snn.disabled(alone, "chosen"):
+                assert_close(model(BATCH), alone(BATCH))
+            assert_close(model(BATCH), alone(BATCH))
+
+
+@each_wrapper
+@pytest.mark.parametrize("kind", OVERLAYS)
+def test_overlays_match_one_process(on_two_ranks, wrapper, kind):
+    on_two_ranks(overlays_match_one_process, wrapper, kind)
+
+
+def overlays_whose_rest_trains(wrapper):
+    for kind in OVERLAYS:
+        model, alone = overlaid(kind), overlaid(kind)
+        for net in (model, alone):
+            snn.unfreeze(net, "rest")
+        assert_close(train(WRAPPERS[wrapper](model))(BATCH), train(alone, alone=True)(BATCH))
+
+
+@each_wrapper
+def test_overlays_whose_rest_trains(on_two_ranks, wrapper):
+    on_two_ranks(overlays_whose_rest_trains, wrapper)
+
+
+def choosing_by_gradient():
+    def loss(model, ids):
+        return torch.nn.functional.cross_entropy(model(ids), ids.roll(1))
+
+    model, stock, shares = base(), base(), BATCH % 10
+    options = {"by": "gradient", "loss": loss, "batches": [shares[dist.get_rank()]]}
+    snn.choose(model, "hidden", share=0.25, unit="elements", **options)
+    sum(loss(stock, ids) for ids in shares).backward()
+    best = stock.hidden.weight.grad.abs().flatten().topk(4).indices.sort().values
+    assert torch.equal(snn.leaf(model, "chosen"), stock.hidden.weight.flatten()[best])
+
+
+def test_ranks_with_batches_of_their_own_choose_alike(on_two_ranks):
+    on_two_ranks(choosing_by_gradient)
+
+
 def mixed_precision():
     model = sliced()
     snn.split(model, "hidden.bias", {"all": at[:]}, dtype=torch.float32)
@@ -48,6 +110,19 @@ def mixed_precision():
 
 def test_fsdp_mixed_precision(on_two_ranks):
     on_two_ranks(mixed_precision)
+
+
+def overlays_in_mixed_precision():
+    for kind in OVERLAYS:
+        model = overlaid(kind)
+        fully_shard(model, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        got = values(train(model), "chosen")
+        expected = values(train(overlaid(kind), alone=True), "chosen")
+        assert_close(got, expected, atol=0.02, rtol=0.02)
+
+
+def test_overlays_in_fsdp_mixed_precision(on_two_ranks):
+    on_two_ranks(overlays_in_mixed_precision)
 
 
 def exchanges_only_what_trains():

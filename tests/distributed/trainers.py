@@ -5,6 +5,7 @@ import os
 import warnings
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
@@ -51,6 +52,7 @@ def spread(cls, engine):
             )
             if state.mixed_precision != "no":
                 state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+            state.device = PartialState().device = torch.device("cpu")  # FSDP1 refuses "cpu:0"
             self.is_fsdp_enabled = True
 
         def training_step(self, *args, **kwargs):

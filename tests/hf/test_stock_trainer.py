@@ -10,7 +10,16 @@ from torch.testing import assert_close
 import slicenn.torch as snn
 from slicenn import at, hf
 from tests.hf.models import TOKENS, loss_on, outputs, tiny, tiny_tokenizer
-from tests.hf.trainers import PROBE, lora_config, padding_tokenizer, prepared, trainer_for
+from tests.hf.trainers import (
+    PROBE,
+    assert_all_moved,
+    lora_config,
+    padding_tokenizer,
+    prepared,
+    stock,
+    trained,
+    trainer_for,
+)
 
 ONE_STEP = {"max_steps": 1, "save_strategy": "no"}
 
@@ -68,6 +77,25 @@ def test_rows_that_changed_with_no_new_version_are_in_no_file(write, file, tmp_p
         snn.leaf(model, "new").data.add_(1)
     with pytest.warns(UserWarning, match="'new' is in no file"):
         model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "nf4"])
+def test_k_bit_preparation_puts_no_table_in_the_file(precision, file, tmp_path):
+    model, tokenizer = prepared("new chosen", "llama-untied", precision, tmp_path / "base")
+    model = peft.prepare_model_for_kbit_training(model)
+    assert snn.leaf(model, "lm_head:rest").dtype == torch.float32
+    snn.unfreeze(model, "new", "chosen")
+    before = trained(model)
+    trainer_for(model, tokenizer, tmp_path, **ONE_STEP).train()
+    assert_all_moved(before, trained(model))
+    hf.save_tokens(model, tokenizer, file)
+    assert {key for key, values in load_file(file).items() if values.is_floating_point()} == {
+        *before
+    }
+    served = stock("llama-untied", precision, tmp_path / "base")
+    served = peft.prepare_model_for_kbit_training(served)
+    hf.load_tokens(served, tiny_tokenizer(), file)
+    assert_close(dict(snn.leaves(served, "new", "chosen")), trained(model), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("format", ["dense", "regions"])

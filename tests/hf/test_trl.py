@@ -39,6 +39,8 @@ ROWS = {
 }
 ROWS["RLOO"] = ROWS["GRPO"]
 ONLINE = {"beta": 0.5, "num_generations": 2, "max_completion_length": 4}
+# A model with such a map is never moved. A move would give the regions their width back.
+SEVERAL_DEVICES = {"model": "cpu", "lm_head": "cpu"}
 
 
 def reward(completion_ids, **_):
@@ -221,7 +223,29 @@ def test_what_trained_still_trains_beside_a_peft_config(selected, tmp_path):
     assert_all_moved(expected, after)
 
 
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_regions_keep_their_bits_in_a_4_bit_model_under_bf16(kind, tmp_path):
+    model, tokenizer = prepared("new chosen", precision="nf4", folder=tmp_path / "base")
+    model.hf_device_map = SEVERAL_DEVICES
+    before, keywords = trained(model), {"peft_config": lora_config()}
+    options = {"bf16": True, "learning_rate": 1e-5, "max_steps": 2, "save_strategy": "no"}
+    trainer = make(kind, model, tokenizer, tmp_path, keywords=keywords, **options)
+    assert_close({address: trained(model)[address] for address in before}, before, rtol=0, atol=0)
+    trainer.train()
+    rows = "model.embed_tokens.weight:new"
+    assert (trained(model)[rows] != before[rows]).all()
+
+
 # The stock classes
+
+
+def test_rows_that_bf16_narrows_in_a_4_bit_model_are_told(tmp_path):
+    model, tokenizer = prepared("new", precision="nf4", folder=tmp_path / "base", lora=True)
+    model.base_model.model.hf_device_map = SEVERAL_DEVICES
+    options = {"bf16": True, "max_steps": 1, "save_strategy": "no"}
+    trainer = make("SFT", model, tokenizer, tmp_path, ours=False, **options)
+    with pytest.warns(UserWarning, match="stored in float32 and has been cast to bfloat16"):
+        trainer.train()
 
 
 def test_a_peft_config_that_freezes_the_rows_is_told(tmp_path):

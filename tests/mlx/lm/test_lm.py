@@ -251,6 +251,18 @@ def test_stock_mlx_lm_opens_a_merged_model(folders, tmp_path, requantize):
         assert_close(merged, unmerged, 1e-4)
 
 
+def test_stock_mlx_lm_opens_what_transformers_saved_in_bf16(folder, tmp_path):
+    model, tokenizer = transformers_load(folder)
+    slicenn.hf.add_tokens(model.bfloat16(), tokenizer, TOKENS, init=torch.randn(3, 64) / 10)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    served, words = mlx_lm.load(str(tmp_path))
+    served.set_dtype(mx.float32)
+    plain, _ = transformers_load(tmp_path)
+    assert torch.equal(plain.model.embed_tokens.weight[IDS], model.model.embed_tokens.weight[IDS])
+    assert_close(logits(served, words), logits(plain.float(), tokenizer), 1e-4)
+
+
 def test_tokens_from_transformers(folder, file):
     source = trained_in_transformers(folder)
     slicenn.hf.save_tokens(*source, file)
