@@ -11,6 +11,12 @@ demo: .venv-demo/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n 2 --dist loadfile $(ARGS)
 
+# A plugin of the newer huggingface_hub would not load, so pytest is told which to use.
+.PHONY: floors
+floors: .venv-floors/ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv-floors:$(CURDIR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(DEV)/pytest -q -p xdist -p tests.floors -n 2 --dist worksteal tests/hf $(ARGS)
+
 lint: .venv/ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
@@ -32,4 +38,9 @@ sweep: .venv/ready
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile '$(TORCH)'
 	$(@D)/bin/pip install --quiet --no-compile '$(TORCH)' --editable '.[$(EXTRA)]'
+	touch $@
+
+.venv-floors/ready: tests/floors.txt | .venv/ready
+	rm -rf $(@D)
+	$(DEV)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	touch $@

@@ -10,6 +10,7 @@ nav:
       - vocabulary.md
       - gradients.md
       - recipes.md
+      - trainers.md
       - distributed.md
       - mlx.md
   - Reference:

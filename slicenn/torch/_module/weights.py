@@ -141,7 +141,8 @@ class Weight(core.Weight):
         def read(axis: int, start: int, stop: int) -> Floats:
             part = rest.narrow(axis, start, stop - start).cpu()
             part = (part.real + part.imag if part.is_complex() else part).float()
-            return np.from_dlpack(part)  # `.numpy()` would stop FSDP from freeing the memory
+            # `.numpy()` would stop FSDP from freeing the memory.
+            return np.from_dlpack(part).view(np.float32)
 
         return read
 
