@@ -8,6 +8,7 @@ must give back the stock weights and config.
 
 import argparse
 import copy
+import inspect
 import tempfile
 import warnings
 from collections import ChainMap, Counter
@@ -170,7 +171,8 @@ def check(stock):
     assert ids == [WORDS, WORDS + 1, WORDS + 2]
     snn.train_only(model, "new")
     learner = copy.deepcopy(model).train()  # a pass in this mode may change buffers
-    before = run(learner, MIXED, use_cache=False).logits
+    takes = {"use_cache", "kwargs"} & {*inspect.signature(learner.forward).parameters}
+    before = run(learner, MIXED, **({"use_cache": False} if takes else {})).logits
     assert before.shape[-1] >= WORDS + 3, "the new tokens have no logits"
     before.log_softmax(-1)[..., ids].mean().backward()
     assert any(p.grad is not None for p in snn.leaves(learner, "new").values()), "no gradient"

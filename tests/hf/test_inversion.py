@@ -54,7 +54,7 @@ def parts(pipe):
 
 
 def table(pipe):
-    return pipe.text_encoder.state_dict()["embeddings.token_embedding.weight"]
+    return pipe.text_encoder.get_input_embeddings().state_dict()["weight"]
 
 
 def draw(pipe):
