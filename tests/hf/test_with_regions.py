@@ -189,6 +189,16 @@ def test_groups_that_would_be_ignored_are_refused(tmp_path):
         trainer_for(model, tokenizer, tmp_path, keywords=keywords)
 
 
+def test_deepspeed_is_refused_when_the_trainer_is_made(tmp_path):
+    class AsUnderDeepSpeed(tf.Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.is_deepspeed_enabled = True
+
+    with pytest.raises(SliceError, match=r"DeepSpeed.*Use FSDP2 or DDP"):
+        trainer_for(*prepared("new"), tmp_path, hf.with_regions(AsUnderDeepSpeed))
+
+
 @pytest.mark.parametrize("thing", [int, "Trainer", tf.TrainingArguments])
 def test_only_a_trainer_s_class_is_taken(thing):
     with pytest.raises(SliceError, match="takes Trainer or a subclass"):
