@@ -252,8 +252,19 @@ def format_of(layer: Any, name: str, parameter: Tensor) -> Format | None:
         return EightBit(layer)
     state = FourBit(layer).state(parameter)
     if getattr(state, "packing_format_for_cpu", False):
-        layer.state_dict()  # undoes the order that some processors put it in for decoding
+        _put_in_order(layer, state)
     return None if state is None else FourBit(layer)
+
+
+def _put_in_order(layer: Any, state: Any) -> None:
+    """Undo the order that a 4-bit layer takes for decoding, on some processors.
+
+    The layer does that for its state dict, but leaves scales that are not nested transposed.
+    """
+    with torch.inference_mode(False), torch.no_grad():  # the decoding may have been in that mode
+        layer.state_dict()
+        if state.absmax.dim() == 2:
+            state.absmax = state.absmax.t().flatten().to(torch.float32, copy=True)
 
 
 def is_bitsandbytes(cls: type) -> bool:

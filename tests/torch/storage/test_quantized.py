@@ -208,3 +208,18 @@ def test_neither_library_is_imported_for_floats():
         "sys.exit(bool({'bitsandbytes', 'torchao'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_was_reordered_for_decoding_keeps_its_values_and_trains(nested, mode):
+    layer = with_bnb(bnb.nn.Linear4bit, quant_type="nf4", compress_statistics=nested)(floats())
+    weight = layer.weight
+    expected = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+    with mode():  # as its forward pass does in eval mode, on a processor with AVX512-BF16
+        reorder = bnb.functional._convert_weight_packed_for_cpu
+        weight.data = reorder(weight.data, weight.quant_state)[0]
+    snn.choose(layer, share=0.1)
+    assert_close(layer.weight.clone(), expected, atol=0, rtol=0.01)  # it rounds scales to bf16
+    layer(X.clone().requires_grad_()).sum().backward()
+    assert snn.leaf(layer, "chosen").grad.any()
