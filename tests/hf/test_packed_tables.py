@@ -124,6 +124,23 @@ def test_a_model_that_transformers_quantized(tokenizer, tmp_path):
     assert model.config.to_dict() == config
 
 
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+@pytest.mark.parametrize("size", ["load_in_4bit", "load_in_8bit"])
+def test_a_model_with_some_layers_merged_to_floats_saves_and_loads(size, tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    packing = tf.BitsAndBytesConfig(**{size: True}, bnb_4bit_quant_type="nf4")
+    model = tf.LlamaForCausalLM.from_pretrained(tmp_path / "base", quantization_config=packing)
+    for path in ("*.q_proj", "*.up_proj"):
+        snn.choose(model, path, share=0.25)
+        nn.init.ones_(next(iter(snn.leaves(model, "chosen").values())))
+        snn.merge(model, requantize=False)
+    model.save_pretrained(tmp_path / "merged")
+    loaded, ids = tf.LlamaForCausalLM.from_pretrained(tmp_path / "merged"), torch.tensor([OLD])
+    assert list(map(type, loaded.modules())) == list(map(type, model.modules()))
+    assert torch.equal(loaded.train()(ids).logits, model.train()(ids).logits)
+    assert packing.llm_int8_skip_modules is None
+
+
 @each_form
 def test_merges_start_from_their_unpacked_pieces(form):
     (model, floats), (tokenizer, other) = form(pair("gpt2")[0]), [pair("gpt2")[1] for _ in "ab"]

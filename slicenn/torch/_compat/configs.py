@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -136,3 +136,18 @@ def forget_quantization(module: Any) -> None:
         quantizer.remove_quantization_config(module)
         for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
             vars(module).pop(flag, None)
+
+
+def note_floats(module: Any, paths: Iterable[str]) -> None:
+    """Have a model that bitsandbytes still quantizes elsewhere load these layers as floats."""
+    quantizer = vars(module).get("hf_quantizer")
+    if quantizer is None or not isinstance(config_of(module), _Transformers):
+        return
+    packing: Any = copy.copy(
+        getattr(module.config, "quantization_config", None)
+    )  # it may be shared
+    if hasattr(packing, "llm_int8_skip_modules"):
+        # A list replaces the default one, which the quantizer has worked out.
+        skipped = {*quantizer.modules_to_not_convert, *(packing.llm_int8_skip_modules or ())}
+        packing.llm_int8_skip_modules = sorted(skipped.union(paths))
+        module.config.quantization_config = packing

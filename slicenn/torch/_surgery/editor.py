@@ -55,6 +55,7 @@ class Editor:
         # Weights that are split now follow those already split, if these agree.
         owners = [m for _, m in modules(model) if owner.slots(m)] if owner.in_regions_format else []
         self._unpacked: dict[nn.Module, Format] = {}  # layers that are to become stock ones
+        self._floats: set[nn.Module] = set()  # those that have
         self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
 
     def _nearby(self, model: nn.Module, path: str | None) -> ModelIndex | None:
@@ -168,9 +169,18 @@ class Editor:
         owner.release(module)
         if (format := self._unpacked.pop(module, None)) is not None:
             format.become_floats(module)
-            if not (self._unpacked or any(w.packed for w in ModelIndex(self.index.model).weights)):
-                for _, each in modules(self.index.model):
-                    configs.forget_quantization(each)
+            self._floats.add(module)
+            if not self._unpacked:
+                self._follow_unpacking()
+
+    def _follow_unpacking(self) -> None:
+        """The configs say which layers are quantized."""
+        some_packed = any(weight.packed for weight in ModelIndex(self.index.model).weights)
+        for _, each in modules(self.index.model):
+            if some_packed:
+                configs.note_floats(each, (p for p, m in modules(each) if m in self._floats))
+            else:
+                configs.forget_quantization(each)
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(train, frozen)
