@@ -174,6 +174,7 @@ class _Load:
         self.module, self.slot, self.layout, self.missing = module, slot, slot.layout, missing
         self.dense_key, self.keys = prefix + name, [prefix + key for key in slot.keys]
         self.found = True
+        self.from_rest: list[str] = []  # regions that take the packed values under them
         self.report_as: list[str] | None = None  # in place of the leaves' keys, if they are missing
 
     def prepare(self, state: State, assign: bool, errors: list[str]) -> None:
@@ -185,6 +186,10 @@ class _Load:
         if whole is not None and self.layout.format is not None:
             self._check_geometry(state)
             state[self.keys[0]] = whole
+            named = dict(zip(self.layout.names, self.keys, strict=True))
+            self.from_rest = [n for n in self.layout.partition.holes if named[n] not in state]
+            leaves = dict(zip(self.layout.names, self.slot.leaves(self.module), strict=True))
+            state.update({named[name]: leaves[name] for name in self.from_rest})  # until `finish`
             return
         if whole is None:
             self._check_geometry(state)
@@ -209,6 +214,9 @@ class _Load:
             trail, leaves = _trail(layout), self.slot.leaves(self.module)
             trail.watched, trail.loaded = None, (self.missing, list(map(weakref.ref, leaves)))
             layout.note_loaded(leaves)
+            with torch.no_grad():
+                for name in self.from_rest:
+                    leaves[layout.numbers[name]].copy_(layout.first[name])
 
     def _parts(self, whole: Tensor, state: State, assign: bool) -> list[Tensor]:
         """Each leaf's values. The dense entry wins; a wide entry only adds bits that it lacks."""

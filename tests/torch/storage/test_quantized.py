@@ -223,3 +223,13 @@ def test_a_layer_that_was_reordered_for_decoding_keeps_its_values_and_trains(nes
     assert_close(layer.weight.clone(), expected, atol=0, rtol=0.01)  # it rounds scales to bf16
     layer(X.clone().requires_grad_()).sum().backward()
     assert snn.leaf(layer, "chosen").grad.any()
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8", "torchao int8"])
+def test_a_stock_checkpoint_sets_the_regions_too(name):
+    layer, stock = FORMATS[name](floats()), FORMATS[name](floats())
+    snn.choose(layer, share=0.1)
+    nn.init.ones_(snn.leaf(layer, "chosen"))
+    report = layer.load_state_dict(stock.state_dict(), strict=False)  # 4 bits has further keys
+    assert not report.missing_keys
+    assert torch.equal(layer(X), stock(X))
