@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from slicenn._core.index import Array
 from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
+from slicenn.torch._compat.internals import never_compiled
 from slicenn.torch._module.owner import set_format, slots
 from slicenn.torch._module.weights import ModelIndex, modules
 from slicenn.torch._surgery.choosing import Chooser
@@ -234,7 +235,26 @@ def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
         SliceError: If a region has no first values, or something other than regions has been
             trained or loaded. Inside the block, saving or changing regions raises it.
     """
-    return undoing.disabled(ModelIndex(model), selectors)
+    return _Disabled(model, selectors)
+
+
+class _Disabled(ContextDecorator):
+    """A compiler leaves the checks and the switching to Python, since they read values."""
+
+    @never_compiled
+    def __init__(self, model: nn.Module, selectors: Sequence[str]) -> None:
+        self._index, self._selectors = ModelIndex(model), selectors
+        self._blocks: list[AbstractContextManager[None]] = []
+
+    @never_compiled
+    def __enter__(self) -> None:
+        block = undoing.disabled(self._index, self._selectors)
+        block.__enter__()
+        self._blocks.append(block)
+
+    @never_compiled
+    def __exit__(self, *_: object) -> None:
+        self._blocks.pop().__exit__(None, None, None)
 
 
 def set_state_dict_format(model: nn.Module, format: Literal["dense", "regions"]) -> None:

@@ -163,3 +163,20 @@ def test_choosing_in_a_loaded_model_keeps_its_memory(by, tmp_path):
     memory = [parameter.data_ptr() for parameter in model.parameters()]
     snn.choose(model, by=by)
     assert [p.data_ptr() for name, p in model.named_parameters() if ":chosen" not in name] == memory
+
+
+def test_disabled_inside_a_compiled_function():
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+    stock = layer(x)
+    snn.choose(layer, share=0.25)
+    snn.train_only(layer, "chosen")
+    nn.init.ones_(snn.leaf(layer, "chosen"))
+
+    @torch.compile(backend="eager")
+    def both(x):
+        with snn.disabled(layer):
+            reference = layer(x)
+        return reference, layer(x)
+
+    for _ in range(2):
+        assert_close(both(x), (stock, F.linear(x, layer.weight.clone(), layer.bias)))
