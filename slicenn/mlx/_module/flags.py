@@ -36,7 +36,9 @@ class _Frozen(set[str]):
         self._mark()
 
     def difference_update(self, *groups: Iterable[Any]) -> None:
-        super().difference_update(self._leaf_keys(groups))
+        keys = [key for group in groups for key in group]
+        # A name from before the split must go too: in a list, it would hide all the leaves.
+        super().difference_update(keys, self._leaf_keys([keys]))
         self._mark()
 
     def clear(self) -> None:

@@ -122,7 +122,9 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
         set_flags(module, keys)
     changes: dict[Weight, dict[str, bool]] = {}
     for each, trains in wanted.items():
-        if trains == (own_key(each) in frozen_keys(each.weight.module)):
+        # MLX cannot update a list that has a frozen array until its module is watched.
+        in_list = not trains and len(each.weight.route) > 1
+        if in_list or trains == (own_key(each) in frozen_keys(each.weight.module)):
             changes.setdefault(each.weight, {})[own_key(each)] = trains
     for weight, flags in changes.items():
         set_flags(weight.module, flags, [key for key, trains in flags.items() if not trains])

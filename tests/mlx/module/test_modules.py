@@ -273,3 +273,16 @@ print(snn.summary(table).trainable, snn.leaf(table, "new").tolist())
 
 def test_the_missing_extra_is_named():
     assert "slicenn[mlx]" in run_without("mlx", "import slicenn.mlx").stderr
+
+
+@pytest.mark.parametrize("path", ["weights.0", "layer"])
+def test_regions_train_after_the_stock_freeze_of_a_model_with_a_list(path):
+    model = nn.Module()
+    model.layer, model.weights = nn.Linear(4, 4), [random(4, 4), random(4, 4)]
+    model.freeze()
+    snn.choose(model, path, share=0.25)
+    snn.train_only(model, "chosen")
+    before = snn.leaf(model, "chosen")
+    loss = nn.value_and_grad(model, lambda: (model.weights[0] + model.layer.weight).sum())
+    optim.SGD(1.0).update(model, loss()[1])
+    close(snn.leaf(model, "chosen"), before - 1)
