@@ -215,3 +215,16 @@ def test_quantizing_after_training_packs_the_base_under_the_regions():
     assert abs(model(X) - stock(X)).max() > 0.1
     snn.unload(model)
     same_parameters(model, stock)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradients_choose_in_a_frozen_block_that_is_checkpointed(packed):
+    layer = MLX.seeded(nn.Linear(64, 8))
+    model = nn.Sequential(layer.to_quantized() if packed else layer, nn.LayerNorm(8))
+    model.layers[0].freeze()
+    plain, y = copy.deepcopy(model), random(3, 8)
+    options = {"share": 0.25, "by": "gradient", "batches": [X, 2 * X]}
+    snn.choose(plain, loss=lambda m, x: (m(x) * y).sum(), **options)
+    snn.choose(model, loss=lambda m, x: (nn.utils.checkpoint(m)(x) * y).sum(), **options)
+    same_parameters(model, plain)
+    assert snn.summary(model).trainable == 8 * 16 + 16
