@@ -19,7 +19,7 @@ from slicenn.mlx._module import owner
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.layout import switched_off
+from slicenn.mlx._storage.layout import layouts, switched_off
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.routes import dotted
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
@@ -141,6 +141,8 @@ def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
         present = key in range(len(node)) if isinstance(node, list) else key in node
         if not present or dotted(tuple(steps[depth : number + 1])) in frozen_keys(layer):
             return None
+        if isinstance(node, nn.Module) and key in layouts(node):
+            break  # a split weight, which cannot be read if it is packed
         if not isinstance(node[key], dict | list):
             break
         if not is_held_once(node, key):
