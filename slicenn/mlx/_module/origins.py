@@ -5,6 +5,8 @@ A module keeps what is known in plain numbers, so it can be copied and unpickled
 
 from __future__ import annotations
 
+import contextlib
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -18,7 +20,8 @@ def note(module: nn.Module, name: str, array: mx.array) -> None:
     if name not in vars(module).get(_KEY, ()):
         casts = {array.dtype, mx.float32, mx.bfloat16, mx.float16}
         casts = {d for d in casts if d.size <= array.dtype.size and mx.issubdtype(d, mx.floating)}
-        _set(module, name, tuple(_digest(array.astype(d)) for d in casts | {array.dtype}))
+        with contextlib.suppress(ValueError):  # under `mx.compile`, arrays have no values
+            _set(module, name, tuple(_digest(array.astype(d)) for d in casts | {array.dtype}))
 
 
 def note_changed(module: nn.Module, name: str) -> None:

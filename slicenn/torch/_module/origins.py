@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import gathered, is_sharded
 from slicenn.torch._storage import checksums
 
@@ -16,6 +17,8 @@ _KEY = "_slicenn_origins"
 def note(module: nn.Module, name: str, parameter: Tensor) -> None:
     """Remember its values before it first trains. One rank alone cannot read a sharded one."""
     if name in vars(module).get(_KEY, ()) or nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        return
+    if internals.tracing():  # a compiler's tensors have no values
         return
     if is_sharded(parameter):
         note_changed(module, name)

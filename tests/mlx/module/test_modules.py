@@ -286,3 +286,16 @@ def test_regions_train_after_the_stock_freeze_of_a_model_with_a_list(path):
     loss = nn.value_and_grad(model, lambda: (model.weights[0] + model.layer.weight).sum())
     optim.SGD(1.0).update(model, loss()[1])
     close(snn.leaf(model, "chosen"), before - 1)
+
+
+def test_train_only_inside_a_compiled_step():
+    layer, optimizer = nn.Linear(4, 4), optim.SGD(1.0)
+    weight, bias, state = layer.weight, layer.bias, [layer.state, optimizer.state]
+
+    def step():
+        snn.train_only(layer, "bias")
+        optimizer.update(layer, nn.value_and_grad(layer, lambda: layer(mx.ones(4)).sum())()[1])
+
+    mx.compile(step, inputs=state, outputs=state)()
+    same(layer.weight, weight)
+    close(layer.bias, bias - 1)
