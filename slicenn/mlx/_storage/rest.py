@@ -219,6 +219,10 @@ class PackedRest(Rest):
                 repacked = Packed(loaded.pack(exact[name]), loaded.options).rows(slice(None))
                 same = (repacked == whole).all(axis=1, keepdims=True)
                 leaves[name] = mx.where(same, exact[name], whole)
+            elif name in exact:  # what its neighbours were is lost, so ask only for a near value
+                step = abs(whole).max(axis=1, keepdims=True) / 2 ** (loaded.options["bits"] - 2)
+                near = (abs(exact[name] - leaves[name]) <= step).all(axis=1, keepdims=True)
+                leaves[name] = mx.where(near, exact[name], leaves[name])
         base = {f".{key}": array[: self.partition.base[0]] for key, array in stock.items()}
         return leaves | {REST: base.pop(".weight")} | base, loaded.dtype
 

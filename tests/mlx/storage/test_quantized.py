@@ -228,3 +228,18 @@ def test_gradients_choose_in_a_frozen_block_that_is_checkpointed(packed):
     snn.choose(model, loss=lambda m, x: (nn.utils.checkpoint(m)(x) * y).sum(), **options)
     same_parameters(model, plain)
     assert snn.summary(model).trainable == 8 * 16 + 16
+
+
+def test_columns_keep_their_bits_in_a_checkpoint_that_loads_over_other_values(table, tmp_path):
+    other, file = copy.deepcopy(table), str(tmp_path / "weights.safetensors")
+    other.weight = mx.zeros_like(other.weight)
+    for each in (table, other):
+        snn.choose(each, "", share=0.1)
+    stepper(table, optim.Adam(0.01), lambda m: (m.as_linear(X) ** 2).sum())()
+    table.save_weights(file)
+    other.load_weights(file)
+    same(snn.leaf(other, "chosen"), snn.leaf(table, "chosen"))
+
+    arrays = {key: 9 + array if ":" in key else array for key, array in mx.load(file).items()}
+    other.load_weights(list(arrays.items()))  # the stock keys win
+    close(snn.leaf(other, "chosen"), snn.leaf(table, "chosen"), 0.1)
