@@ -19,15 +19,25 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+CARVE = surgery.carve
+
 
 @pytest.fixture(params=[False, True], ids=["plain", "overlay"], scope="module")
 def overlay(request):
     """Runs a test twice. The second time, every split is an overlay."""
-    carve = surgery.carve
     with pytest.MonkeyPatch.context() as patch:
         if request.param:
-            patch.setattr(surgery, "carve", lambda editor, cuts, overlay: carve(editor, cuts, True))
+            patch.setattr(surgery, "carve", lambda editor, cuts, overlay: CARVE(editor, cuts, True))
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _overlays_only_if_asked(request):
+    """`overlay` lasts for a module, which may also have tests that do not use it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "overlay" not in request.fixturenames:
+            patch.setattr(surgery, "carve", CARVE)
+        yield
 
 
 def pytest_addoption(parser):
