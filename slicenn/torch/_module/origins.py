@@ -5,6 +5,7 @@ A module keeps what is known in plain numbers, so it can be copied and unpickled
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 from slicenn.torch._compat import internals
@@ -40,7 +41,13 @@ def changed(module: nn.Module, name: str, parameter: Tensor) -> bool:
         return False
     if known and not (type(parameter) is nn.Parameter or is_sharded(parameter)):
         return False  # it has been quantized since, so its values cannot be compared
-    return not known or checksums.digest(gathered(parameter.detach())) not in known
+    if not known:
+        return True
+    values = gathered(parameter.detach())
+    if checksums.digest(values) in known:
+        return False
+    widened = values.dtype == torch.float64 and torch.equal(values.float().double(), values)
+    return not (widened and checksums.digest(values.float()) in known)
 
 
 def _set(module: nn.Module, name: str, known: tuple[int, ...] | None) -> None:

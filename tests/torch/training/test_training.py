@@ -212,3 +212,14 @@ def test_wrappers_are_left_out_of_paths(model):
     wrapped = torch.compile(nn.DataParallel(model), backend="eager")
     assert list(snn.leaves(wrapped)) == expected
     assert list(snn.leaves(nn.ModuleDict({"module": nn.PReLU()}))) == ["module.weight"]
+
+
+def test_a_cast_to_double_is_no_training():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    stock = copy.deepcopy(model).cpu().double()
+    snn.choose(model, share=0.5)
+    snn.unload(model.cpu().double())
+    assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    nn.init.constant_(model[1].weight, 1 + 1e-12)
+    with pytest.raises(SliceError, match="cannot be undone"):
+        snn.unload(model)
