@@ -98,7 +98,8 @@ def has_alias(tensor: Tensor) -> bool:
 
 
 def _shares_storage(tensor: Tensor) -> bool:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    storage = tensor.untyped_storage()  # on torch 2.9, it counts only while it is held
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -63,7 +63,9 @@ def _over_rest(
     y = operation(x if by_outputs else x.index_fill(channels, torch.cat(places), 0), rest)
     for index, block in zip(places, blocks, strict=True):
         if by_outputs:
-            y = y.index_copy(channels, index, operation(x, block))
+            stored = channels if y.is_contiguous() else -1  # or index_copy drops channels_last
+            whole, part = (t.movedim(channels, stored) for t in (y, operation(x, block)))
+            y = whole.index_copy(stored, index, part).movedim(stored, channels)
         else:
             y = y + operation(x.index_select(channels, index), block)
     return y

@@ -189,9 +189,10 @@ class ModelIndex(core_index.ModelIndex[Weight]):
 
     def why_no_parameter(self, path: str) -> str | None:
         own, _, name = path.rpartition(".")
-        if not isinstance(getattr(self.modules().get(own), name, None), torch.Tensor):
+        module = self.modules().get(own)
+        if self.at(module, name) or not isinstance(getattr(module, name, None), torch.Tensor):
             return None
-        if hasattr(self.modules()[own], f"{name}_mask"):
+        if hasattr(module, f"{name}_mask"):
             return "it is pruned. Make that lasting with torch.nn.utils.prune.remove() first."
         return (
             "it is a buffer or a computed tensor (as under weight_norm or quantization), not a "
