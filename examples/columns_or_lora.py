@@ -19,7 +19,7 @@ import slicenn.torch as snn
 
 RANK, BATCH = 8, 8
 RATES = {
-    "LoRA": 2e-3,
+    "LoRA": 4e-3,
     "inputs by random": 3e-3,
     "inputs by gradient": 6e-4,
     "elements by gradient": 1e-3,
