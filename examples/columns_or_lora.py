@@ -22,7 +22,7 @@ RATES = {
     "LoRA": 4e-3,
     "inputs by random": 3e-3,
     "inputs by gradient": 6e-4,
-    "elements by gradient": 1e-3,
+    "elements by gradient": 5e-4,
 }
 
 
