@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.cells import Block, Cells, Points, Shape, as_axis, as_indices
+from slicenn._core.cells import Axis, Block, Cells, Points, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.grid import Grid, cover
 from slicenn._core.region import RegionLike, Resolved, resolve
@@ -90,6 +90,17 @@ class Partition:
             cut.update(cells.cut_axes(self.shape))
         return None if len(cut) > 1 else min(cut, default=0)
 
+    @cached_property
+    def leaf_axes(self) -> tuple[Axis, ...]:
+        """Each leaf's positions along `cut_axis`."""
+        assert self.cut_axis is not None
+        return tuple(c.axes[self.cut_axis] for c in self.cells.values() if isinstance(c, Block))
+
+    @cached_property
+    def tags(self) -> tuple[str, ...]:
+        """Each leaf's name and digest, as in `new@5d41402a`."""
+        return tuple(f"{name}@{self.digest(name)}" for name in self.names)
+
     def overlaid(self, overlay: bool = True) -> Partition:
         """An unsplit weight whose regions are to be overlays. A split one stays as it is."""
         return replace(self, holed=True, overlay=True) if overlay and not self.is_split else self
@@ -161,8 +172,10 @@ class Partition:
         block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
         growth = (*self.growth, Growth(name, axis, count))
         after = replace(self, shape=shape, cells={**self.cells, name: block}, growth=growth)
-        if self.cut_axis == axis:  # spares a look at every region
-            vars(after)["cut_axis"] = axis
+        # What is cached carries over, so that many small growths do not each visit every region.
+        if self.cut_axis == axis:
+            vars(after).update(cut_axis=axis, leaf_axes=(*self.leaf_axes, block.axes[axis]))
+        vars(after)["tags"] = (*self.tags, f"{name}@{block.digest}")
         return after
 
     def merged(self, names: Collection[str]) -> Partition:

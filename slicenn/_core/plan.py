@@ -105,17 +105,11 @@ def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None
     return order, np.argsort(order), [range(e - len(a), e) for a, e in zip(axes, ends, strict=True)]
 
 
-def leaf_axes(partition: Partition) -> list[Axis]:
-    """Each leaf's positions along the axis that the regions cut."""
-    assert partition.cut_axis is not None
-    return [c.axes[partition.cut_axis] for c in partition.cells.values() if isinstance(c, Block)]
-
-
 def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
     """If the leaves are runs along one axis, few of them thin: their order, and their sizes."""
     if partition.axis is None:
         return None
-    axes = leaf_axes(partition)
+    axes = partition.leaf_axes
     thin = (axis for axis in axes if len(axis) < _THIN_FOR_PRODUCT)
     if any(itertools.islice(map(len, thin), FEW_LEAVES, None)) or not all(
         isinstance(axis, range) for axis in axes
@@ -239,7 +233,7 @@ def patches(
     cells, axis = list(partition.cells.values()), partition.cut_axis
     if axis is None or len(numbers) <= FEW_LEAVES:
         return [((number,), cells[number]) for number in numbers]
-    axes = leaf_axes(partition)
+    axes = partition.leaf_axes
     shares = ([i for i in numbers if (trainable is None or trainable[i]) == on] for on in (0, 1))
     return [
         (tuple(share), slab(partition.base, axis, _joined([axes[i] for i in share])))
@@ -252,7 +246,7 @@ def _bundles(
     partition: Partition, thin: int, trainable: Sequence[bool] | None
 ) -> list[tuple[tuple[int, ...], Axis]]:
     """Leaves to treat as one, with their positions. Frozen and trainable ones are kept apart."""
-    axes = leaf_axes(partition)
+    axes = partition.leaf_axes
     small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.holed]
     if len(small) <= FEW_LEAVES:
         return [((i,), axis) for i, axis in enumerate(axes)]

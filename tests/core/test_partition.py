@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from slicenn import SliceError, at
 from slicenn._core.partition import Partition
-from slicenn._core.plan import leaf_axes, lookup_plan, product_plan, stitch_plan
+from slicenn._core.plan import lookup_plan, product_plan, stitch_plan
 from tests import strategies
 
 
@@ -58,6 +60,18 @@ def test_overlap_is_refused_exactly_when_masks_meet(data, shape):
         assert Partition.whole(shape).carved({"a": a, "b": b}).count("b") == mask_b.sum()
 
 
+@given(st.data(), strategies.shapes())
+def test_what_growth_carries_over_is_what_a_fresh_partition_computes(data, shape):
+    partition = Partition.whole(shape).overlaid(data.draw(st.booleans()))
+    partition = partition.carved(data.draw(strategies.partitions(shape))[0])
+    for number, axis in enumerate(data.draw(st.lists(st.integers(0, len(shape) - 1), max_size=3))):
+        partition = partition.grown(f"grown{number}", axis, 2)
+        fresh = dataclasses.replace(partition)
+        assert (partition.cut_axis, partition.tags) == (fresh.cut_axis, fresh.tags)
+        if fresh.cut_axis is not None:
+            assert list(map(list, partition.leaf_axes)) == list(map(list, fresh.leaf_axes))
+
+
 def test_growth_and_carving_commute():
     diagonal = np.eye(5, 3, dtype=bool)
     first = Partition.whole((3, 3)).carved({"d": diagonal[:3]}).grown("new", 0, 2)
@@ -104,7 +118,7 @@ def test_stitch_and_lookup_plans_rebuild_the_rows(data, rows):
     partition, weight = Partition.whole((rows, 2)).carved(regions), values((rows, 2))
     leaves = leaves_of(partition, weight)
 
-    stitch = stitch_plan(leaf_axes(partition))
+    stitch = stitch_plan(partition.leaf_axes)
     pieces = [np.split(leaf, np.cumsum(s)) for leaf, s in zip(leaves, stitch.sizes, strict=True)]
     joined = np.concatenate([pieces[i][j] for i, j in stitch.order])
     np.testing.assert_array_equal(

@@ -7,6 +7,7 @@ the set is replaced by one that keeps an empty private array, whose shape tells 
 
 from __future__ import annotations
 
+import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
@@ -32,13 +33,16 @@ class _Frozen(set[str]):
         self._module = weakref.ref(module)
 
     def update(self, *groups: Iterable[str]) -> None:
-        super().update(self._leaf_keys(groups))
-        self._mark()
+        self.change((), itertools.chain(*groups))
 
     def difference_update(self, *groups: Iterable[Any]) -> None:
-        keys = [key for group in groups for key in group]
+        self.change(itertools.chain(*groups), ())
+
+    def change(self, train: Iterable[str], freeze: Iterable[str]) -> None:
+        names = set(train)
         # A name from before the split must go too: in a list, it would hide all the leaves.
-        super().difference_update(keys, self._leaf_keys([keys]))
+        super().difference_update(names, self._leaf_keys(names))
+        super().update(self._leaf_keys(set(freeze)))
         self._mark()
 
     def clear(self) -> None:
@@ -48,11 +52,11 @@ class _Frozen(set[str]):
     def __reduce__(self) -> Any:
         return set, (list(self),)
 
-    def _leaf_keys(self, groups: Iterable[Iterable[str]]) -> list[str]:
+    def _leaf_keys(self, names: set[str]) -> set[str]:
         module = self._module()
         split = {} if module is None else layouts(module)
-        keys = (key for group in groups for key in group)
-        return [k for key in keys for k in (split[key].keys.values() if key in split else [key])]
+        leaves = (layout.keys.values() for name, layout in split.items() if name in names)
+        return names.difference(split).union(*leaves)
 
     def _mark(self) -> None:
         module = self._module()
@@ -62,7 +66,8 @@ class _Frozen(set[str]):
         super().update(layout.keys[REST] for layout in split if not layout.storage.can_train)
         if any("." in key for key in self):
             wrap(update)
-        story = repr((sorted(self), [(layout.keys, sorted(layout.off)) for layout in split]))
+        leaves = [("/".join(layout.keys.values()), sorted(layout.off)) for layout in split]
+        story = repr((sorted(self), leaves))
         dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(story.encode()) >> 1)))
 
 
@@ -70,8 +75,7 @@ def set_flags(module: nn.Module, train: Iterable[str] = (), freeze: Iterable[str
     """Unfreeze and freeze some of the module's own parameters, and watch its flags from now on."""
     flags = _Frozen(module)
     set_frozen_keys(module, flags)
-    flags.difference_update(train)
-    flags.update(freeze)
+    flags.change(train, freeze)
 
 
 def update(

@@ -182,8 +182,8 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     found: dict[tuple[int, Route], Weight] = {}
     for path, module in walked:
         split = {r: each.route for each in layouts(module).values() for r in each.routes.values()}
-        arrays = (route for route, value in contents(module) if isinstance(value, mx.array))
-        for route in dict.fromkeys(split.get(route, route) for route in arrays):
+        routes = [split.get(r, r) for r, value in contents(module) if isinstance(value, mx.array)]
+        for route in dict.fromkeys(routes):
             weight = found.setdefault((id(module), route), Weight(module, route, []))
             weight.places.append(Place(module, dotted(route), path))
     return list(found.values())

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from slicenn._core.cells import Axis, Block, Cells, as_indices
-from slicenn._core.plan import Stitch, leaf_axes, stitch_plan
+from slicenn._core.plan import Stitch, stitch_plan
 from slicenn.mlx._storage.arrays import Arrays, Span, as_index, index
 from slicenn.mlx._storage.layout import Layout, Parts
 
@@ -42,7 +42,7 @@ class Joint(NamedTuple):
 
 
 def joint(layout: Layout) -> Joint:
-    return layout.cached("joint", lambda: Joint.of(leaf_axes(layout.partition)))
+    return layout.cached("joint", lambda: Joint.of(layout.partition.leaf_axes))
 
 
 def assemble(parts: Parts) -> mx.array:

@@ -70,19 +70,24 @@ class Layout:
             raise refusals.inside_disabled(self.path)
 
     @cached_property
-    def routes(self) -> dict[str, Route]:
-        """Where each leaf is. A packed matrix has a place even if regions cover all of it."""
-        tags = {name: f"{name}@{self.partition.digest(name)}" for name in self.partition.names}
-        if self.quantized:
-            tags = {REST: REST} | tags
-        if len(self.route) == 1:
-            return {name: (f"{self.route[0]}:{tag}",) for name, tag in tags.items()}
-        return {name: (*self.route, tag) for name, tag in tags.items()}
+    def keys(self) -> dict[str, str]:
+        """Each leaf's name within its owner, as `parameters()` and `freeze()` spell it.
+
+        A packed matrix has one even if regions cover all of it.
+        """
+        front = dotted(self.route) + (":" if len(self.route) == 1 else ".")
+        keys = dict(
+            zip(self.partition.names, [front + t for t in self.partition.tags], strict=True)
+        )
+        return {REST: front + REST} | keys if self.quantized else keys
 
     @cached_property
-    def keys(self) -> dict[str, str]:
-        """Each leaf's name within its owner, as `parameters()` and `freeze()` spell it."""
-        return {name: dotted(route) for name, route in self.routes.items()}
+    def routes(self) -> dict[str, Route]:
+        """Where each leaf is."""
+        if len(self.route) == 1:
+            return dict(zip(self.keys, zip(self.keys.values()), strict=True))
+        start = len(dotted(self.route)) + 1
+        return {name: (*self.route, key[start:]) for name, key in self.keys.items()}
 
     @property
     def storage(self) -> type[Rest]:

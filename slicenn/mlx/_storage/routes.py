@@ -49,5 +49,9 @@ def contents(module: nn.Module) -> Iterator[tuple[Route, Any]]:
                 yield from walk((*route, step), inner)
 
     for key, value in module.items():
-        if not key.startswith("_"):
-            yield from walk((key,), value) if isinstance(value, dict | list) else [((key,), value)]
+        if key[:1] == "_":
+            continue
+        if type(value) is mx.array:  # a split weight can have thousands of leaves
+            yield (key,), value
+        else:
+            yield from walk((key,), value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -131,7 +131,7 @@ Planner = Callable[[Partition, torch.device, Flags], P]
 
 def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assembly:
     if partition.axis is not None:
-        return Assembly(partition.axis, _stitch(core.leaf_axes(partition), device), ())
+        return Assembly(partition.axis, _stitch(partition.leaf_axes, device), ())
     placed = list(partition.cells.values())[partition.holed :]
     offsets = (
         tuple(_tensor(o, device) for o in cells.offsets(partition.shape)) for cells in placed
@@ -201,7 +201,7 @@ def _span(axis: Axis | None, device: torch.device) -> Span | None:
     return Span(0, len(axis), _tensor(axis, device))
 
 
-def _stitch(axes: list[Axis], device: torch.device) -> Stitch:
+def _stitch(axes: Sequence[Axis], device: torch.device) -> Stitch:
     plan = core.stitch_plan(axes)
     gather = None if plan.gather is None else _tensor(plan.gather, device)
     return Stitch(plan.sizes, plan.order, gather, plan.order == tuple(enumerate([0] * len(axes))))
