@@ -15,7 +15,7 @@ from slicenn._core.cells import Block, as_indices
 from slicenn._core.partition import Partition
 from slicenn._core.plan import product_plan
 from slicenn.mlx._storage.arrays import Span, span
-from slicenn.mlx._storage.assemble import Joint, assemble, indices
+from slicenn.mlx._storage.assemble import Joint, assemble
 from slicenn.mlx._storage.layout import Layout, Parts
 
 _THIN = 128  # rows; transposing the product of a wider block would cost more than it saves
@@ -63,7 +63,8 @@ def _product(x: mx.array, parts: Parts) -> mx.array:
     for term, inputs in reversed(list(zip(plan.terms, _inputs(x, plan), strict=True))):
         block, name = bundle(parts, term.leaves, dtype), partition.names[term.leaves[0]]
         if name in partition.holes:
-            block = block - parts.leaves[0][indices(layout)[name]]
+            rows = parts.leaves[0] if term.outputs is None else parts.leaves[0][term.outputs]
+            block = block - _columns(rows, term.inputs)
         if term.outputs is None:
             out = inputs @ block.T if out is None else mx.addmm(out, inputs, block.T)
         else:
@@ -82,10 +83,15 @@ def _times(x: mx.array, block: mx.array) -> mx.array:
     return (block @ flat.T).T.reshape(*x.shape[:-1], len(block))
 
 
+def _columns(array: mx.array, which: Span) -> mx.array:
+    """`array[..., which]`. On a CPU, `take` is much quicker than indexing with an array."""
+    return array[..., which] if isinstance(which, slice) else mx.take(array, which, -1)
+
+
 def _inputs(x: mx.array, plan: _Plan) -> list[mx.array]:
     """Each term's columns of `x`. A split's gradient is one join, where slices would each pad."""
     if plan.cuts is None:
-        return [x[..., term.inputs] for term in plan.terms]
+        return [_columns(x, term.inputs) for term in plan.terms]
     pieces = mx.split(x, plan.cuts, -1)
     return [pieces[place] for place in plan.places]
 
@@ -127,10 +133,10 @@ def _over_packed(x: mx.array, parts: Parts) -> mx.array:
         if inputs is None:
             out[..., outputs] = _times(x, block)
         elif outputs is None:
-            out = mx.addmm(out, x[..., inputs], block.T)
+            out = mx.addmm(out, _columns(x, inputs), block.T)
         else:
-            change = block - rest.rows(outputs)[:, inputs]
-            out[..., outputs] = out[..., outputs] + x[..., inputs] @ change.T
+            change = block - _columns(rest.rows(outputs), inputs)
+            out[..., outputs] = out[..., outputs] + _columns(x, inputs) @ change.T
     grown = [x @ regions[name].astype(out.dtype).T for name, _, _ in layout.partition.growth]
     return mx.concatenate([out, *grown], -1) if grown else out
 
