@@ -97,9 +97,12 @@ class Partition:
         return tuple(c.axes[self.cut_axis] for c in self.cells.values() if isinstance(c, Block))
 
     @cached_property
-    def tags(self) -> tuple[str, ...]:
+    def tags(self) -> Mapping[str, str]:
         """Each leaf's name and digest, as in `new@5d41402a`."""
-        return tuple(f"{name}@{self.digest(name)}" for name in self.names)
+        return {name: self._tag(name) for name in self.names}
+
+    def _tag(self, name: str) -> str:
+        return f"{name}@{self.digest(name)}"
 
     def overlaid(self, overlay: bool = True) -> Partition:
         """An unsplit weight whose regions are to be overlays. A split one stays as it is."""
@@ -175,7 +178,7 @@ class Partition:
         # What is cached carries over, so that many small growths do not each visit every region.
         if self.cut_axis == axis:
             vars(after).update(cut_axis=axis, leaf_axes=(*self.leaf_axes, block.axes[axis]))
-        vars(after)["tags"] = (*self.tags, f"{name}@{block.digest}")
+        vars(after)["tags"] = {**self.tags, name: after._tag(name)}
         return after
 
     def merged(self, names: Collection[str]) -> Partition:

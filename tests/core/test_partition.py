@@ -68,6 +68,7 @@ def test_what_growth_carries_over_is_what_a_fresh_partition_computes(data, shape
         partition = partition.grown(f"grown{number}", axis, 2)
         fresh = dataclasses.replace(partition)
         assert (partition.cut_axis, partition.tags) == (fresh.cut_axis, fresh.tags)
+        assert tuple(partition.tags) == partition.names
         if fresh.cut_axis is not None:
             assert list(map(list, partition.leaf_axes)) == list(map(list, fresh.leaf_axes))
 

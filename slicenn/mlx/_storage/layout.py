@@ -76,16 +76,14 @@ class Layout:
         A packed matrix has one even if regions cover all of it.
         """
         front = dotted(self.route) + (":" if len(self.route) == 1 else ".")
-        keys = dict(
-            zip(self.partition.names, [front + t for t in self.partition.tags], strict=True)
-        )
+        keys = {name: front + tag for name, tag in self.partition.tags.items()}
         return {REST: front + REST} | keys if self.quantized else keys
 
     @cached_property
     def routes(self) -> dict[str, Route]:
         """Where each leaf is."""
         if len(self.route) == 1:
-            return dict(zip(self.keys, zip(self.keys.values()), strict=True))
+            return {name: (key,) for name, key in self.keys.items()}
         start = len(dotted(self.route)) + 1
         return {name: (*self.route, key[start:]) for name, key in self.keys.items()}
 

@@ -49,7 +49,7 @@ def contents(module: nn.Module) -> Iterator[tuple[Route, Any]]:
                 yield from walk((*route, step), inner)
 
     for key, value in module.items():
-        if key[:1] == "_":
+        if key.startswith("_"):
             continue
         if type(value) is mx.array:  # a split weight can have thousands of leaves
             yield (key,), value

@@ -178,7 +178,7 @@ class Slot:
 
     def __init__(self, name: str, layout: Layout) -> None:
         self.layout = layout
-        self.keys = tuple([f"{name}:{tag}" for tag in layout.partition.tags])
+        self.keys = tuple(f"{name}:{tag}" for tag in layout.partition.tags.values())
 
     def leaves(self, module: nn.Module) -> list[nn.Parameter]:
         table = internals.own_parameters(module)
