@@ -1,4 +1,4 @@
-"""Axis letters: the same layer stores its weight's axes in one order in torch, and another in MLX.
+"""Axis order: the same layer stores its weight's axes in one order in torch, and another in MLX.
 
 Each axis has a letter: O for outputs (or an embedding's rows), I for inputs, and D, H
 and W for a kernel. torch has `OI`, `OIHW` and, transposed, `IOHW`; transformers' `Conv1D` has `IO`;
@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from slicenn._core.cells import Block, Cells, Indices, Points
+from slicenn._core.elements import Block, Elements, Indices, Points
 from slicenn._core.partition import Growth, Partition
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ def kernel(ndim: int) -> str:
     return "DHW"[5 - ndim :]
 
 
-def axis_order(source: str | None, target: str | None, ndim: int) -> Order:
-    """The transposition that turns the letters `source` into `target`."""
+def transposition(source: str | None, target: str | None, ndim: int) -> Order:
+    """The transposition that turns the axis order `source` into `target`."""
     if source is None or target is None or sorted(source) != sorted(target):
         return tuple(range(ndim))
     return tuple(map(source.index, target))
@@ -35,12 +35,12 @@ def permuted(items: Sequence[T], order: Order) -> tuple[T, ...]:
     return tuple(items[axis] for axis in order)
 
 
-def permuted_cells(cells: Cells, order: Order) -> tuple[Cells, Indices | None]:
+def permuted_elements(elements: Elements, order: Order) -> tuple[Elements, Indices | None]:
     """The same elements in the transposed weight. For points, also how to reorder their leaf."""
-    if isinstance(cells, Block):
-        return Block(permuted(cells.axes, order)), None
-    frame = permuted(cells.frame, order)
-    flat = np.ravel_multi_index(permuted(cells.key(), order), frame)
+    if isinstance(elements, Block):
+        return Block(permuted(elements.axes, order)), None
+    frame = permuted(elements.frame, order)
+    flat = np.ravel_multi_index(permuted(elements.key(), order), frame)
     picks = np.argsort(flat, kind="stable")
     return Points(flat[picks], frame), picks
 
@@ -51,8 +51,11 @@ def permuted_partition(partition: Partition, order: Order) -> Partition:
     return Partition(
         permuted(partition.base, order),
         permuted(partition.shape, order),
-        {name: permuted_cells(cells, order)[0] for name, cells in partition.cells.items()},
+        {
+            name: permuted_elements(elements, order)[0]
+            for name, elements in partition.elements.items()
+        },
         tuple(Growth(name, order.index(axis), added) for name, axis, added in partition.growth),
-        partition.holed,
-        partition.overlay,
+        partition.is_overlay,
+        partition.stays_overlay,
     )

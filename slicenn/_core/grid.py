@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slicenn._core.cells import (
+from slicenn._core.elements import (
     Block,
-    Cells,
+    Elements,
     Indices,
     Mask,
     Points,
@@ -59,7 +59,7 @@ class Grid:
         pairs = zip(used, self.classes, strict=True)
         return Block(tuple(as_axis(np.flatnonzero(np.take(u, c))) for u, c in pairs))
 
-    def cells(self) -> Cells:
+    def elements(self) -> Elements:
         block = self.block()
         if block is not None:
             return block
@@ -67,7 +67,7 @@ class Grid:
         return Points(np.flatnonzero(mask), mask.shape)
 
 
-def cover(shape: Shape, pieces: Sequence[Cells]) -> tuple[Grid, int | None]:
+def cover(shape: Shape, pieces: Sequence[Elements]) -> tuple[Grid, int | None]:
     """The union of `pieces`, and the number of the first that overlaps an earlier one, if any.
 
     The work is linear in the number of pieces.

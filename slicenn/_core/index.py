@@ -9,7 +9,7 @@ from typing import Any, Protocol, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Axis, as_axis
+from slicenn._core.elements import Axis, as_axis
 from slicenn._core.errors import SliceError
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.cells import Axis, Block, Cells, Points, Shape, as_axis, as_indices
+from slicenn._core.elements import Axis, Block, Elements, Points, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.grid import Grid, cover
 from slicenn._core.region import RegionLike, Resolved, resolve
@@ -33,18 +33,18 @@ class Partition:
 
     Start from `Partition.whole(shape)`; `carved` and `grown` give new partitions.
 
-    When the remainder is no block, `rest` is *holed*: its leaf keeps the whole `base` shape, and
-    the entries under the carved regions are zeros that belong to no element of the weight. One
-    dense product then serves the remainder, and no index is stored for it. In an *overlay*,
-    `rest` is always holed, and its holes may hold anything.
+    A weight is stored in one of two ways. Cut into blocks, its leaves share out its elements. As
+    an overlay, the leaf of `rest` is the whole base weight, and the regions take precedence over
+    the elements that they cover. A weight becomes an overlay if the user asks for one, or if what
+    the regions leave is no block.
     """
 
     base: Shape  # before any growth; `rest` and every carved region lie within it
     shape: Shape
-    cells: Mapping[str, Cells] = field(hash=False)
+    elements: Mapping[str, Elements] = field(hash=False)
     growth: tuple[Growth, ...] = ()
-    holed: bool = False
-    overlay: bool = False
+    is_overlay: bool = False
+    stays_overlay: bool = False  # an overlay was asked for, even where blocks would do
     taken: int = 0  # how many entries of the first growth were once the end of the base
 
     @classmethod
@@ -62,39 +62,39 @@ class Partition:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(self.cells)
+        return tuple(self.elements)
 
     @cached_property
     def carved_names(self) -> tuple[str, ...]:
         """The regions that were cut from the base."""
         skip = {REST, *(growth.name for growth in self.growth)}
-        return tuple(name for name in self.cells if name not in skip)
+        return tuple(name for name in self.elements if name not in skip)
 
     @cached_property
-    def holes(self) -> tuple[str, ...]:
+    def covering(self) -> tuple[str, ...]:
         """The regions under which the leaf of `rest` has entries."""
-        return self.carved_names if self.holed else ()
+        return self.carved_names if self.is_overlay else ()
 
     @cached_property
     def axis(self) -> int | None:
         """The one axis along which the leaves can be concatenated, if there is one."""
-        return None if self.holed else self.cut_axis
+        return None if self.is_overlay else self.cut_axis
 
     @cached_property
     def cut_axis(self) -> int | None:
         """The one axis that the regions cut, if there is one."""
         cut: set[int] = set()
-        for cells in self.cells.values():
-            if isinstance(cells, Points):
+        for elements in self.elements.values():
+            if isinstance(elements, Points):
                 return None
-            cut.update(cells.cut_axes(self.shape))
+            cut.update(elements.cut_axes(self.shape))
         return None if len(cut) > 1 else min(cut, default=0)
 
     @cached_property
     def leaf_axes(self) -> tuple[Axis, ...]:
         """Each leaf's positions along `cut_axis`."""
         assert self.cut_axis is not None
-        return tuple(c.axes[self.cut_axis] for c in self.cells.values() if isinstance(c, Block))
+        return tuple(c.axes[self.cut_axis] for c in self.elements.values() if isinstance(c, Block))
 
     @cached_property
     def tags(self) -> Mapping[str, str]:
@@ -104,46 +104,52 @@ class Partition:
     def _tag(self, name: str) -> str:
         return f"{name}@{self.digest(name)}"
 
-    def overlaid(self, overlay: bool = True) -> Partition:
+    def as_overlay(self, overlay: bool = True) -> Partition:
         """An unsplit weight whose regions are to be overlays. A split one stays as it is."""
-        return replace(self, holed=True, overlay=True) if overlay and not self.is_split else self
+        return (
+            replace(self, is_overlay=True, stays_overlay=True)
+            if overlay and not self.is_split
+            else self
+        )
 
     @property
     def is_split(self) -> bool:
         return self.names != (REST,)
 
     def count(self, name: str) -> int:
-        """How many of the weight's elements a leaf holds. A holed `rest` stores more."""
-        holes = self.holes if name == REST else ()
-        return self.cells[name].size - sum(self.cells[hole].size for hole in holes)
+        """How many of the weight's elements a leaf holds. An overlay's `rest` stores more."""
+        holes = self.covering if name == REST else ()
+        return self.elements[name].size - sum(self.elements[hole].size for hole in holes)
 
     def describe(self, name: str) -> str:
-        if name == REST and self.holed:
+        if name == REST and self.is_overlay:
             return "all else"
-        return self.cells[name].describe(self.shape)
+        return self.elements[name].describe(self.shape)
 
     def digest(self, name: str) -> str:
         """Eight hex digits that differ when a leaf holds other elements. Checkpoint keys use it."""
         if name != REST:
-            return self.cells[name].digest
-        return f"{sum(int(self.cells[n].digest, 16) for n in (REST, *self.holes)) % 2**32:08x}"
+            return self.elements[name].digest
+        return (
+            f"{sum(int(self.elements[n].digest, 16) for n in (REST, *self.covering)) % 2**32:08x}"
+        )
 
     def carved(self, regions: Mapping[str, RegionLike]) -> Partition:
         """With `regions` cut from `rest`. Returns `self` if all of them are already there."""
         if not isinstance(regions, Mapping) or not regions:
             raise SliceError("regions must be a dict of name to region, as in {'new': at[-3:]}.")
-        fresh: dict[str, Cells] = {}
+        fresh: dict[str, Elements] = {}
         for name, region in regions.items():
             check_name(name)
             with about(f"region {name!r}"):
-                cells = resolve(region, self.shape)
-            if name not in self.cells:
-                fresh[name] = cells
-            elif cells != resolve(Resolved(self.cells[name]), self.shape):
+                elements = resolve(region, self.shape)
+            if name not in self.elements:
+                fresh[name] = elements
+            elif elements != resolve(Resolved(self.elements[name]), self.shape):
                 raise self._name_taken(name)
         if not fresh:
             return self
-        named = {name: cells for name, cells in self.cells.items() if name != REST} | fresh
+        named = {name: elements for name, elements in self.elements.items() if name != REST} | fresh
         wanted, clash = cover(self.shape, list(fresh.values()))
         taken = self._taken()
         if clash is not None or wanted.combined(taken, np.logical_and).table.any():
@@ -151,21 +157,21 @@ class Partition:
         covered = wanted.combined(taken, np.logical_or)
         named |= {n: c.reframed(self.base) for n, c in fresh.items() if isinstance(c, Points)}
         if covered.table.all():
-            return replace(self, cells=named, holed=False)
-        block = None if self.overlay else covered.inverted().block()
+            return replace(self, elements=named, is_overlay=False)
+        block = None if self.stays_overlay else covered.inverted().block()
         rest = Block.whole(self.base) if block is None else block
-        return replace(self, cells={REST: rest} | named, holed=block is None)
+        return replace(self, elements={REST: rest} | named, is_overlay=block is None)
 
     def _taken(self) -> Grid:
         """What the regions cover. A block of `rest` tells that however many they are."""
-        if REST in self.cells and not self.holed:
-            return cover(self.shape, [self.cells[REST]])[0].inverted()
-        return cover(self.shape, [c for name, c in self.cells.items() if name != REST])[0]
+        if REST in self.elements and not self.is_overlay:
+            return cover(self.shape, [self.elements[REST]])[0].inverted()
+        return cover(self.shape, [c for name, c in self.elements.items() if name != REST])[0]
 
     def grown(self, name: str, axis: int, count: int) -> Partition:
         """With `count` entries appended along `axis` as the region `name`."""
         check_name(name)
-        if name in self.cells:
+        if name in self.elements:
             raise self._name_taken(name)
         axis = normal_axis(axis, self.shape)
         if not _is_integer(count) or count < 1:
@@ -174,7 +180,7 @@ class Partition:
         shape = (*self.shape[:axis], size + count, *self.shape[axis + 1 :])
         block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
         growth = (*self.growth, Growth(name, axis, count))
-        after = replace(self, shape=shape, cells={**self.cells, name: block}, growth=growth)
+        after = replace(self, shape=shape, elements={**self.elements, name: block}, growth=growth)
         # What is cached carries over, so that many small growths do not each visit every region.
         if self.cut_axis == axis:
             vars(after).update(cut_axis=axis, leaf_axes=(*self.leaf_axes, block.axes[axis]))
@@ -202,24 +208,26 @@ class Partition:
 
     def _rebuilt(self, base: Shape, gone: Collection[str], growth: Sequence[Growth]) -> Partition:
         skipped = {REST, *gone, *(each.name for each in growth)}
-        carved = {name: Resolved(c) for name, c in self.cells.items() if name not in skipped}
-        after = Partition.whole(base).overlaid(self.overlay)
+        carved = {name: Resolved(c) for name, c in self.elements.items() if name not in skipped}
+        after = Partition.whole(base).as_overlay(self.stays_overlay)
         after = after.carved(carved) if carved else after
         for name, axis, added in growth:
             after = after.grown(name, axis, added)
-        cells = {name: after.cells[name] for name in (REST, *self.names) if name in after.cells}
-        return replace(after, cells=cells, taken=self.taken if base == self.base else 0)
+        elements = {
+            name: after.elements[name] for name in (REST, *self.names) if name in after.elements
+        }
+        return replace(after, elements=elements, taken=self.taken if base == self.base else 0)
 
-    def within_rest(self, cells: Cells) -> Cells:
-        """Where `cells`, which `rest` must still cover, lie in the leaf of `rest`."""
-        rest = self.cells[REST]
+    def within_rest(self, elements: Elements) -> Elements:
+        """Where `elements`, which `rest` must still cover, lie in the leaf of `rest`."""
+        rest = self.elements[REST]
         assert isinstance(rest, Block)
-        axes = cells.axes if isinstance(cells, Block) else cells.key()
+        axes = elements.axes if isinstance(elements, Block) else elements.key()
         local = [
             np.searchsorted(as_indices(outer), as_indices(inner))
             for outer, inner in zip(rest.axes, axes, strict=True)
         ]
-        if isinstance(cells, Block):
+        if isinstance(elements, Block):
             return Block(tuple(map(as_axis, local)))
         return Points(np.ravel_multi_index(local, rest.shape), rest.shape)
 
@@ -227,11 +235,11 @@ class Partition:
         """Of `names`, the regions made of whole slices along `axis`, as regions of a bias."""
         units = {}
         for name in names:
-            cells = self.cells[name]
-            if isinstance(cells, Block) and cells.size * self.shape[axis] == len(
-                cells.axes[axis]
+            elements = self.elements[name]
+            if isinstance(elements, Block) and elements.size * self.shape[axis] == len(
+                elements.axes[axis]
             ) * math.prod(self.shape):
-                units[name] = Resolved(Block((cells.axes[axis],)))
+                units[name] = Resolved(Block((elements.axes[axis],)))
         return units
 
     def _name_taken(self, name: str) -> SliceError:
@@ -261,9 +269,9 @@ def _is_integer(value: object) -> bool:
     return hasattr(value, "__index__") and not isinstance(value, bool)
 
 
-def _overlap(shape: Shape, named: Mapping[str, Cells]) -> SliceError:
+def _overlap(shape: Shape, named: Mapping[str, Elements]) -> SliceError:
     name = list(named)[cover(shape, list(named.values()))[1] or 0]
-    other = next(n for n, cells in named.items() if cover(shape, [cells, named[name]])[1])
+    other = next(n for n, elements in named.items() if cover(shape, [elements, named[name]])[1])
     return SliceError(
         f"regions {other!r} and {name!r} overlap. Give each element to one region; `b & ~a` "
         "is b without a."

@@ -11,7 +11,7 @@ import einops
 import numpy as np
 from einops.parsing import ParsedExpression
 
-from slicenn._core.cells import Axis, Block, Cells, Shape, as_axis, as_indices
+from slicenn._core.elements import Axis, Block, Elements, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.index import Index, IndexLike, parse_index, resolve_index, spell_index
 from slicenn._core.region import Region
@@ -100,7 +100,7 @@ class _Picked(Region):
     pattern: Pattern
     picks: dict[str, Index]
 
-    def _cells(self, shape: Shape) -> Cells:
+    def _elements(self, shape: Shape) -> Elements:
         with about(f"{self} on shape {shape}"):
             axes = [
                 range(size) if group is None else self.pattern._positions(group, size, self.picks)

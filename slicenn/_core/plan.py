@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.cells import (
+from slicenn._core.elements import (
     Axis,
     Block,
-    Cells,
+    Elements,
     Indices,
     Points,
     as_axis,
@@ -144,7 +144,7 @@ class Scattered:
 class Product:
     """A weight's product with an input, as a sum over its leaves.
 
-    With a holed `rest`, whatever its leaf stores under a region must be subtracted from that
+    With an overlay's `rest`, whatever its leaf stores under a region must be subtracted from that
     region's term. Those entries start as zeros, but a loop over all parameters may change them.
     """
 
@@ -179,23 +179,23 @@ def product_plan(
         return Product(tuple(terms), ())
     if len(shape) != 2 or _better_assembled(partition, trainable):
         return None
-    cells = list(enumerate(partition.cells.values()))
-    points = [(i, c.key()) for i, c in cells if isinstance(c, Points)]
+    elements = list(enumerate(partition.elements.values()))
+    points = [(i, c.key()) for i, c in elements if isinstance(c, Points)]
     return Product(
-        tuple(term((i,), c.axes) for i, c in cells if isinstance(c, Block)),
+        tuple(term((i,), c.axes) for i, c in elements if isinstance(c, Block)),
         tuple(Scattered(i, key[out_axis], key[in_axis]) for i, key in points),
     )
 
 
 def _better_assembled(partition: Partition, trainable: Sequence[bool] | None) -> bool:
     size = math.prod(partition.shape)
-    points = sum(c.size for c in partition.cells.values() if isinstance(c, Points))
+    points = sum(c.size for c in partition.elements.values() if isinstance(c, Points))
     if points >= _MOST_POINTS * size:
         return True
-    if not partition.holed:
+    if not partition.is_overlay:
         return False
-    holes = sum(partition.count(name) for name in partition.holes)
-    # A holed `rest` that trains needs a full gradient anyway, with exact zeros in its holes.
+    holes = sum(partition.count(name) for name in partition.covering)
+    # An overlay's `rest` that trains needs a full gradient anyway, with exact zeros in its holes.
     return holes > _MOST_HOLES * size or bool(trainable and trainable[0])
 
 
@@ -216,8 +216,10 @@ def lookup_plan(
 ) -> Lookup:
     assert partition.cut_axis == 0
     bundles = _bundles(partition, _THIN_FOR_LOOKUP if bundle else 0, trainable)
-    # A holed `rest` comes first, so that the regions' rows replace its holes in the table.
-    bundles.sort(key=lambda bundle: (not partition.holed or bundle[0] != (0,), -len(bundle[1])))
+    # An overlay's `rest` comes first, so that the regions' rows replace its holes in the table.
+    bundles.sort(
+        key=lambda bundle: (not partition.is_overlay or bundle[0] != (0,), -len(bundle[1]))
+    )
     table = np.empty((partition.shape[0], 2), dtype=np.int64)
     for number, (_, rows) in enumerate(bundles):
         table[as_indices(rows)] = np.stack([np.full(len(rows), number), np.arange(len(rows))], 1)
@@ -226,13 +228,13 @@ def lookup_plan(
 
 def patches(
     partition: Partition, trainable: Sequence[bool] | None = None
-) -> list[tuple[tuple[int, ...], Cells]]:
-    """What lies over the `rest` of an overlay: leaves to concatenate, with the cells they make."""
-    holes = set(partition.holes)
+) -> list[tuple[tuple[int, ...], Elements]]:
+    """What lies over the `rest` of an overlay: leaves to concatenate, and their elements."""
+    holes = set(partition.covering)
     numbers = [number for number, name in enumerate(partition.names) if name in holes]
-    cells, axis = list(partition.cells.values()), partition.cut_axis
+    elements, axis = list(partition.elements.values()), partition.cut_axis
     if axis is None or len(numbers) <= FEW_LEAVES:
-        return [((number,), cells[number]) for number in numbers]
+        return [((number,), elements[number]) for number in numbers]
     axes = partition.leaf_axes
     shares = ([i for i in numbers if (trainable is None or trainable[i]) == on] for on in (0, 1))
     return [
@@ -247,12 +249,12 @@ def _bundles(
 ) -> list[tuple[tuple[int, ...], Axis]]:
     """Leaves to treat as one, with their positions. Frozen and trainable ones are kept apart."""
     axes = partition.leaf_axes
-    small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.holed]
+    small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.is_overlay]
     if len(small) <= FEW_LEAVES:
         return [((i,), axis) for i, axis in enumerate(axes)]
     bundles: list[tuple[tuple[int, ...], Axis]]
     bundles = [
-        ((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin or i < partition.holed
+        ((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin or i < partition.is_overlay
     ]
     small.sort(key=lambda i: axes[i][0])
     for flag in (False, True):

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from slicenn._core.cells import Block, Cells, Mask, Points, Shape
+from slicenn._core.elements import Block, Elements, Mask, Points, Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.grid import Grid, cover
 from slicenn._core.index import Index, IndexLike, as_array, parse_index, resolve_index, spell_index
@@ -59,11 +59,11 @@ class Region:
 
     # A subclass defines one of these two, and inherits the other.
 
-    def _cells(self, shape: Shape) -> Cells:
-        return self._grid(shape).cells()
+    def _elements(self, shape: Shape) -> Elements:
+        return self._grid(shape).elements()
 
     def _grid(self, shape: Shape) -> Grid:
-        return cover(shape, [self._cells(shape)])[0]
+        return cover(shape, [self._elements(shape)])[0]
 
 
 Key = IndexLike | EllipsisType | tuple[IndexLike | EllipsisType, ...]
@@ -76,7 +76,7 @@ class Indexed(Region):
     before: tuple[Index, ...]
     after: tuple[Index, ...] | None  # what follows `...`, if it is there
 
-    def _cells(self, shape: Shape) -> Cells:
+    def _elements(self, shape: Shape) -> Elements:
         after = self.after or ()
         spare = len(shape) - len(self.before) - len(after)
         if spare < 0:
@@ -144,12 +144,12 @@ class _Complement(Region):
 
 @dataclass(frozen=True, eq=False)
 class Resolved(Region):
-    """Cells that are already known, such as those read from a file, where a region is expected."""
+    """A region whose elements are already known, such as one that was read from a file."""
 
-    cells: Cells
+    elements: Elements
 
-    def _cells(self, shape: Shape) -> Cells:
-        return self.cells.reframed(shape) if isinstance(self.cells, Points) else self.cells
+    def _elements(self, shape: Shape) -> Elements:
+        return self.elements.reframed(shape) if isinstance(self.elements, Points) else self.elements
 
 
 class _At:
@@ -203,10 +203,10 @@ def as_region(value: RegionLike) -> Region:
     return at[value]
 
 
-def resolve(region: RegionLike, shape: Shape) -> Cells:
+def resolve(region: RegionLike, shape: Shape) -> Elements:
     """The elements that `region` selects in a weight of `shape`. There must be some."""
     region = as_region(region)
-    cells = region._cells(shape)
-    if cells.size == 0:
+    elements = region._elements(shape)
+    if elements.size == 0:
         raise SliceError(f"{region} is empty in shape {shape}. Select at least one element.")
-    return cells
+    return elements

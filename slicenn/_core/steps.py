@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from slicenn._core.cells import Block, Cells, Points, Shape, slab
+from slicenn._core.elements import Block, Elements, Points, Shape, slab
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Growth, Partition
 from slicenn._core.region import Resolved
@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
     With no `axis`, cut the regions `names` out of `rest`, as `split` does. With one, the weight
     gets longer along it, as in `grow`: the only region of `names` gets a new leaf of shape
-    `after.cells[name].shape`, and every other leaf stays as it is. That region may exist already,
+    `after.elements[name].shape`, and the other leaves stay. That region may exist already,
     cut by the step before; the new leaf then replaces its shorter one, and the `rest` of an
     overlay ends where it begins.
     """
@@ -26,47 +26,47 @@ class Step(NamedTuple):
     axis: int | None = None
 
 
-def steps_to(partition: Partition, regions: Mapping[str, Cells]) -> list[Step]:
+def steps_to(partition: Partition, regions: Mapping[str, Elements]) -> list[Step]:
     """The steps that add `regions`, in order. One that is already there needs none.
 
     A region may lie within the weight, follow its end, or straddle the end, as do tokens that use
     up a padded vocabulary's spare rows.
     """
     steps: list[Step] = []
-    inside: dict[str, Cells] = {}
-    for name, cells in regions.items():
-        if name in partition.cells or fits(cells, partition.shape):
-            inside[name] = cells
+    inside: dict[str, Elements] = {}
+    for name, elements in regions.items():
+        if name in partition.elements or fits(elements, partition.shape):
+            inside[name] = elements
             continue
         steps += _carving(partition, inside)
-        steps += _growing(steps[-1].after if steps else partition, name, cells)
+        steps += _growing(steps[-1].after if steps else partition, name, elements)
         partition, inside = steps[-1].after, {}
     return steps + _carving(partition, inside)
 
 
-def fits(cells: Cells, shape: Shape) -> bool:
+def fits(elements: Elements, shape: Shape) -> bool:
     """Whether a weight of `shape` has all these elements."""
-    return all(end <= size for end, size in zip(_ends(cells), shape, strict=True))
+    return all(end <= size for end, size in zip(_ends(elements), shape, strict=True))
 
 
-def _ends(cells: Cells) -> Shape:
-    axes = cells.key() if isinstance(cells, Points) else cells.axes
+def _ends(elements: Elements) -> Shape:
+    axes = elements.key() if isinstance(elements, Points) else elements.axes
     return tuple(a.stop if isinstance(a, range) else int(a.max()) + 1 for a in axes)
 
 
-def _carving(partition: Partition, regions: Mapping[str, Cells]) -> list[Step]:
+def _carving(partition: Partition, regions: Mapping[str, Elements]) -> list[Step]:
     if not regions:
         return []
-    after = partition.carved({name: Resolved(cells) for name, cells in regions.items()})
-    fresh = tuple(name for name in regions if name not in partition.cells)
+    after = partition.carved({name: Resolved(elements) for name, elements in regions.items()})
+    fresh = tuple(name for name in regions if name not in partition.elements)
     return [Step(after, fresh)] if fresh else []
 
 
-def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
+def _growing(partition: Partition, name: str, elements: Elements) -> list[Step]:
     shape = partition.shape
-    axis = next(d for d, end in enumerate(_ends(cells)) if end > shape[d])
-    run = cells.axes[axis] if isinstance(cells, Block) else None
-    if not isinstance(run, range) or run.start > shape[axis] or cells != slab(shape, axis, run):
+    axis = next(d for d, end in enumerate(_ends(elements)) if end > shape[d])
+    run = elements.axes[axis] if isinstance(elements, Block) else None
+    if not isinstance(run, range) or run.start > shape[axis] or elements != slab(shape, axis, run):
         raise SliceError(
             f"region {name!r} does not continue from the end of shape {shape}. First load or add "
             "whatever came before it."
@@ -74,8 +74,8 @@ def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
     if run.start == shape[axis]:
         return [Step(partition.grown(name, axis, len(run)), (name,), axis)]
     (cut,) = _carving(partition, {name: slab(shape, axis, range(run.start, shape[axis]))})
-    holed = cut.after.holed
-    if holed and not (cut.after.overlay and cut.after.cut_axis == axis == 0):
+    is_overlay = cut.after.is_overlay
+    if is_overlay and not (cut.after.stays_overlay and cut.after.cut_axis == axis == 0):
         raise SliceError(
             f"region {name!r} takes the last entries and more, which needs a weight that is cut "
             "along that axis only: the first, in an overlay. Add it before the other regions, or "
@@ -83,9 +83,11 @@ def _growing(partition: Partition, name: str, cells: Cells) -> list[Step]:
         )
     # The entries that were taken over now count as grown, so the base ends where they begin.
     base = (*shape[:axis], run.start, *shape[axis + 1 :])
-    kept = {n: c.reframed(base) if isinstance(c, Points) else c for n, c in cut.after.cells.items()}
-    kept |= {REST: Block.whole(base)} if holed else {}
+    kept = {
+        n: c.reframed(base) if isinstance(c, Points) else c for n, c in cut.after.elements.items()
+    }
+    kept |= {REST: Block.whole(base)} if is_overlay else {}
     longer = (*shape[:axis], run.stop, *shape[axis + 1 :])
     growth, taken = (Growth(name, axis, len(run)),), shape[axis] - run.start
-    after = Partition(base, longer, kept | {name: cells}, growth, holed, holed, taken)
+    after = Partition(base, longer, kept | {name: elements}, growth, is_overlay, is_overlay, taken)
     return [cut, Step(after, (name,), axis)]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Mask, Shape
+from slicenn._core.elements import Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.index import as_array
 from slicenn._core.region import Indexed, Region, RegionLike, as_region

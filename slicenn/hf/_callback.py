@@ -20,7 +20,7 @@ from slicenn.hf._trainer import checkpoints
 from slicenn.torch._compat.callers import resumed_checkpoint
 from slicenn.torch._module.unsaved import saved_with_adapters
 from slicenn.torch._module.weights import ModelIndex
-from slicenn.torch._storage.layout import Layout
+from slicenn.torch._storage.state import SplitState
 
 
 class RegionsCallback(TrainerCallback):
@@ -44,7 +44,7 @@ class RegionsCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        saved_with_adapters.update(_layouts(kwargs["model"]))
+        saved_with_adapters.update(_splits(kwargs["model"]))
         if state.global_step > 0:
             checkpoints.restore_regions(kwargs["model"], _resumed_checkpoint())
 
@@ -60,13 +60,13 @@ class RegionsCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        saved_with_adapters.difference_update(_layouts(kwargs["model"]))
+        saved_with_adapters.difference_update(_splits(kwargs["model"]))
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             checkpoints.restore_regions(kwargs["model"], Path(state.best_model_checkpoint))
 
 
-def _layouts(model: nn.Module) -> list[Layout]:
-    return [weight.layout for weight in ModelIndex(model).weights if weight.layout is not None]
+def _splits(model: nn.Module) -> list[SplitState]:
+    return [weight.split for weight in ModelIndex(model).weights if weight.split is not None]
 
 
 def _new_checkpoint(args: TrainingArguments, state: TrainerState) -> Path:

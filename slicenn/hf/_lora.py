@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slicenn._core.cells import Block, as_indices
+from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import conv1d_class
@@ -26,12 +26,12 @@ def why_not(leaf: Leaf) -> str | None:
     weight, partition = leaf.weight, leaf.weight.partition
     if not all(
         isinstance(module, nn.Linear) or conv1d_class(type(module))
-        for module, _, _ in weight.places
-    ) or {place.name for place in weight.places} not in ({"weight"}, {"bias"}):
+        for module, _, _ in weight.owners
+    ) or {owner.name for owner in weight.owners} not in ({"weight"}, {"bias"}):
         return "it is no part of a linear layer. Use save_regions(), or merge()."
     if partition.growth:
         return "its layer has grown. Use save_regions(), or merge()."
-    if len(weight.shape) == 2 and not isinstance(partition.cells[leaf.name], Block):
+    if len(weight.shape) == 2 and not isinstance(partition.elements[leaf.name], Block):
         return (
             "single elements have no low rank. Choose with unit='inputs' or 'outputs', or else "
             "use save_regions() or merge()."
@@ -46,12 +46,12 @@ def adapter(store: Store, leaves: Sequence[Leaf]) -> tuple[dict[str, Any], dict[
     for leaf in leaves:
         weight = leaf.weight
         with about(weight.path):
-            pairs = [_factors(leaf)] if weight.places[0].name == "weight" else []
-        for module, _, path in {id(p.module): p for p in reversed(weight.places)}.values():
+            pairs = [_factors(leaf)] if weight.owners[0].name == "weight" else []
+        for module, _, path in {id(p.module): p for p in reversed(weight.owners)}.values():
             layers[path] = module
             factors.setdefault(path, []).extend(pairs)
     rank = max(1, *(sum(len(a) for a, _ in pairs) for pairs in factors.values()))
-    with_bias = any(leaf.weight.places[0].name == "bias" for leaf in leaves)
+    with_bias = any(leaf.weight.owners[0].name == "bias" for leaf in leaves)
     for path, pairs in factors.items():
         own = store.index.at(layers[path], "weight")
         assert own is not None
@@ -74,7 +74,7 @@ def adapter(store: Store, leaves: Sequence[Leaf]) -> tuple[dict[str, Any], dict[
 
 
 def _is_transposed(weight: Weight) -> bool:
-    axes = {weight.out_axis(place) for place in weight.places}
+    axes = {weight.out_axis(owner) for owner in weight.owners}
     if len(axes) > 1:
         raise SliceError("layers read it both ways round. Use save_regions(), or merge().")
     return axes == {1}
@@ -82,14 +82,14 @@ def _is_transposed(weight: Weight) -> bool:
 
 def _factors(leaf: Leaf) -> tuple[Tensor, Tensor]:
     """LoRA's `A` and `B` for one block."""
-    weight, cells = leaf.weight, leaf.weight.partition.cells[leaf.name]
-    assert isinstance(cells, Block)
-    now, first = gathered(leaf.array.detach()).cpu(), weight.first_values(leaf.name).cpu()
+    weight, elements = leaf.weight, leaf.weight.partition.elements[leaf.name]
+    assert isinstance(elements, Block)
+    now, first = gathered(leaf.array.detach()).cpu(), weight.initial_values(leaf.name).cpu()
     dtype = torch.promote_types(now.dtype, torch.float32)
     change, way = now.to(dtype) - first.to(dtype), -1 if _is_transposed(weight) else 1
     change = change.t() if way < 0 else change
     outputs, inputs = weight.shape[::way]
-    rows, columns = (torch.tensor(as_indices(axis)) for axis in cells.axes[::way])
+    rows, columns = (torch.tensor(as_indices(axis)) for axis in elements.axes[::way])
     identity = torch.eye(min(change.shape), dtype=dtype)
     a, b = (change, identity) if len(rows) <= len(columns) else (identity, change)
     return (

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from slicenn._core.cells import Block, as_axis, as_indices
+from slicenn._core.elements import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import transfer
 from slicenn._core.files.container import replace_file
@@ -109,13 +109,13 @@ def _for_lora(store: Store, token_rows: Mapping[str, Collection[str]]) -> list[L
 
 
 def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
-    return [own for place in weight.places if (own := store.index.at(place.module, "weight"))]
+    return [own for owner in weight.owners if (own := store.index.at(owner.module, "weight"))]
 
 
 def _has_first_values(leaf: Leaf) -> bool:
     """Whether a region still holds what it started with."""
-    layout = leaf.weight.layout
-    first = None if layout is None else layout.first.get(leaf.name)
+    split = leaf.weight.split
+    first = None if split is None else split.initial_values.get(leaf.name)
     now = gathered(leaf.array.detach())
     return first is not None and torch.equal(first.to(now), now)
 
@@ -174,9 +174,11 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
 def _row_regions(table: WeightInfo[Weight]) -> dict[str, list[int]]:
     """The ids of each named region that is whole rows."""
     return {
-        name: as_indices(cells.axes[0]).tolist()
-        for name, cells in table.partition.cells.items()
-        if name != REST and isinstance(cells, Block) and cells.cut_axes(table.shape) in ([], [0])
+        name: as_indices(elements.axes[0]).tolist()
+        for name, elements in table.partition.elements.items()
+        if name != REST
+        and isinstance(elements, Block)
+        and elements.cut_axes(table.shape) in ([], [0])
     }
 
 
@@ -187,7 +189,7 @@ def _rows(table: WeightInfo[Weight], ids: list[int]) -> Tensor:
         rows |= dict(zip(held, gathered(table.weight.array(name).detach()).cpu(), strict=True))
     others = [i for i in ids if i not in rows]  # the tables have regions of different rows
     if others:
-        module, attribute, _ = table.weight.places[0]
+        module, attribute, _ = table.weight.owners[0]
         rows |= dict(zip(others, getattr(module, attribute).detach()[others].cpu(), strict=True))
     return torch.stack([rows[i] for i in ids])
 
@@ -211,7 +213,7 @@ def _indices_for(path: str, indices: Any, table: WeightInfo[Weight]) -> Any:
     """LoRA's config may list the ids layer by layer, under the ends of their paths."""
     if not isinstance(indices, Mapping):
         return indices
-    paths = [path, *(place.module_path for place in table.weight.places)]
+    paths = [path, *(owner.module_path for owner in table.weight.owners)]
     found = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
     return next(found, None)
 

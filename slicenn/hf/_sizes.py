@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn.torch._compat.configs import config_of, counts_tokens
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.files.loading import WeightInfo
-from slicenn._core.model.weights import Place
+from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
 from slicenn._core.tokens import verbs
 from slicenn._core.tokens.bpe import Tokenizer
@@ -67,7 +67,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
 
     def owner_paths(self, table: WeightInfo[Weight]) -> list[str]:
         """As `layer_path`, for every layer that is tied to the table."""
-        owners = {place.module for place in table.weight.places}
+        owners = {owner.module for owner in table.weight.owners}
         return [path for path, module in modules(self.base) if module in owners]
 
     def table_at(self, path: str) -> WeightInfo[Weight]:
@@ -114,7 +114,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         holders = [*self._configs, *self.base.modules()]
         _sizes.set_sizes(holders, changes)
         embedding = self.tables[0].weight
-        tail = embedding.partition.cells.get(f"tail{size}")
+        tail = embedding.partition.elements.get(f"tail{size}")
         if tail is not None:
             settings = [getattr(model, "generation_config", None) for model in self._models]
             moved = range(longest - tail.shape[0], longest)
@@ -130,7 +130,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
 
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
-        (module, attribute, _), axis = table.weight.places[0], table.token_axis or 0
+        (module, attribute, _), axis = table.weight.owners[0], table.token_axis or 0
         packed = table.weight.packed
         weight = self.store.values(table.weight) if packed else getattr(module, attribute).detach()
         ids = torch.tensor([i for group in groups for i in group], device=weight.device)
@@ -201,7 +201,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         return found
 
     def _stock_paths(self, weight: Weight) -> list[str]:
-        owners = {(place.module, place.name) for place in weight.places}
+        owners = {(owner.module, owner.name) for owner in weight.owners}
         return [
             join(p, name) for p, m in modules(self.base) for owner, name in owners if owner is m
         ]
@@ -251,7 +251,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             return [*lengths, *(self._add_layer(other, spare) for other in others)][0]
         plain = _without_adapter(layer)
         weight = self._at(plain, "weight")
-        axis = None if weight is None else weight.out_axis(Place(plain, "weight", ""))
+        axis = None if weight is None else weight.out_axis(Owner(plain, "weight", ""))
         axis = 0 if ancestor(type(plain), "transformers", "QuantEmbedding") else axis
         if weight is None or axis is None:
             path = next((p for p, module in modules(self.store.index.model) if module is layer), "")

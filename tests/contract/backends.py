@@ -54,14 +54,14 @@ class Backend:
         """Each leaf's values, with zeros for what an overlay's `rest` holds under its regions."""
         found = {address: self.numpy(a) for address, a in self.snn.leaves(model).items()}
         for weight in (w for w in self.index(model).weights if w.split and not w.packed):
-            for hole in weight.split.holes if weight.split.overlay else ():
-                found[f"{weight.path}:rest"][weight.split.cells[hole].key()] = 0
+            for hole in weight.partition.covering if weight.partition.stays_overlay else ():
+                found[f"{weight.path}:rest"][weight.partition.elements[hole].key()] = 0
         return found
 
     def mask(self, model, path, name):
         """Where a region lies."""
-        (split,) = (w.split for w in self.index(model).weights if w.path == path)
-        return Resolved(split.cells[name]).mask(split.shape)
+        (split,) = (w.partition for w in self.index(model).weights if w.path == path)
+        return Resolved(split.elements[name]).mask(split.shape)
 
     def everything(self, model):
         """All that a refusal must leave as it was."""

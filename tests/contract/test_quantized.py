@@ -77,7 +77,7 @@ def test_files_go_between_floats_and_packed_weights(b, other, regions, source, t
     for name in [*regions, "new"]:
         saved = b.snn.leaf(layer, f"weight:{name}")
         assert_equal(other.numpy(other.snn.leaf(base, f"weight:{name}")), b.numpy(saved))
-        where = b.index(layer).weights[0].split.cells[name].key()
+        where = b.index(layer).weights[0].partition.elements[name].key()
         expected[where] = b.numpy(saved)
     assert_close(output(other, base), X @ expected.T + b.read(layer, "bias"), 1e-4)
 

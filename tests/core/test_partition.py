@@ -12,9 +12,9 @@ from tests import strategies
 
 
 def leaves_of(partition, weight):
-    leaves = [weight[cells.key()].copy() for cells in partition.cells.values()]
-    for name in partition.carved_names if partition.holed else ():
-        leaves[0][partition.cells[name].key()] = 0
+    leaves = [weight[elements.key()].copy() for elements in partition.elements.values()]
+    for name in partition.carved_names if partition.is_overlay else ():
+        leaves[0][partition.elements[name].key()] = 0
     return leaves
 
 
@@ -33,7 +33,7 @@ def test_leaves_hold_each_element_once(data, shape):
     for (name, mask), leaf in zip(masks.items(), leaves_of(partition, weight), strict=True):
         assert sorted(leaf[leaf != 0]) == sorted(weight[mask])
         assert partition.count(name) == mask.sum()
-    assert partition.holed == (not left[np.ix_(*map(np.unique, left.nonzero()))].all())
+    assert partition.is_overlay == (not left[np.ix_(*map(np.unique, left.nonzero()))].all())
 
 
 @given(st.data(), strategies.shapes())
@@ -42,9 +42,11 @@ def test_carving_in_steps_gives_the_same_leaves(data, shape):
     partition, weight = Partition.whole(shape), values(shape)
     for name, region in regions.items():
         before, partition = partition, partition.carved({name: region})
-        cells = partition.cells[name]
+        elements = partition.elements[name]
         rest = leaves_of(before, weight)[0]
-        np.testing.assert_array_equal(rest[before.within_rest(cells).key()], weight[cells.key()])
+        np.testing.assert_array_equal(
+            rest[before.within_rest(elements).key()], weight[elements.key()]
+        )
     assert partition == Partition.whole(shape).carved(regions)
     assert partition.carved(regions) is partition
 
@@ -62,7 +64,7 @@ def test_overlap_is_refused_exactly_when_masks_meet(data, shape):
 
 @given(st.data(), strategies.shapes())
 def test_what_growth_carries_over_is_what_a_fresh_partition_computes(data, shape):
-    partition = Partition.whole(shape).overlaid(data.draw(st.booleans()))
+    partition = Partition.whole(shape).as_overlay(data.draw(st.booleans()))
     partition = partition.carved(data.draw(strategies.partitions(shape))[0])
     for number, axis in enumerate(data.draw(st.lists(st.integers(0, len(shape) - 1), max_size=3))):
         partition = partition.grown(f"grown{number}", axis, 2)

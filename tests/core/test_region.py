@@ -76,8 +76,8 @@ def test_long_unions_need_no_recursion():
 
 
 def test_blocks_of_a_huge_weight_need_no_mask():
-    cells = resolve(~at[[5, 9]] & at[:, :7], (10**6, 10**6))
-    assert cells.shape == (10**6 - 2, 7)
+    elements = resolve(~at[[5, 9]] & at[:, :7], (10**6, 10**6))
+    assert elements.shape == (10**6 - 2, 7)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Block, Cells, flat_places
+from slicenn._core.elements import Block, Elements, flat_places
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import container, loading, manifest, transfer
 from slicenn._core.files.loading import Fill, Load, Paths, WeightInfo
@@ -40,7 +40,7 @@ class _Piece(NamedTuple):
     """One saved leaf, with its axes in the model's order."""
 
     strength: float
-    cells: Cells
+    elements: Elements
     values: NDArray[Any]
     trainable: bool
 
@@ -103,58 +103,64 @@ def _plan(
         grown.update(growth.name for growth in record.growth)
         for name in (n for n in (REST, *loading.needed(record, info, order)) if n in record.saved):
             whole = loading.Placed(name, Block.whole(info.shape))
-            _, cells, pick = whole if name == REST else loading.in_place(record, name, order)
+            _, elements, pick = whole if name == REST else loading.in_place(record, name, order)
             if name != REST:
                 dtypes |= loading.wide_dtype(contents, record, name, info, name)
             values = store.to_numpy(saved[record.key(name)])
-            values = (values.transpose(order) if isinstance(cells, Block) else values)[pick]
-            pieces.setdefault(name, []).append(_Piece(strength, cells, values, record.saved[name]))
+            values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
+            pieces.setdefault(name, []).append(
+                _Piece(strength, elements, values, record.saved[name])
+            )
     if REST in pieces and (info.split or any(source.record.regions for source in sources)):
         raise SliceError(
             "a file holds its 'rest', which cannot be combined with regions. Save the regions "
             "alone, or load that file by itself."
         )
     united = {name: _united(info, name, found, name in grown) for name, found in pieces.items()}
-    start = info.partition.overlaid(any(source.record.overlay for source in sources))
-    steps = steps_to(start, {name: cells for name, cells in united.items() if name != REST})
+    start = info.partition.as_overlay(any(source.record.overlay for source in sources))
+    steps = steps_to(start, {name: elements for name, elements in united.items() if name != REST})
     fills = []
     for name, found in pieces.items():
-        key, cells = f"{info.paths[0]}:{name}", united[name]
-        total = found[-1].values if name in grown else _sum(store, info, name, cells, found)
+        key, elements = f"{info.paths[0]}:{name}", united[name]
+        total = found[-1].values if name in grown else _sum(store, info, name, elements, found)
         tensors[key] = store.from_numpy(total)
         fills.append(Fill(name, key, any(p.trainable for p in found), tuple(range(total.ndim))))
     return Load(info, steps, fills, dtypes)
 
 
-def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Cells:
-    if all(piece.cells == pieces[0].cells for piece in pieces):
+def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:
+    if all(piece.elements == pieces[0].elements for piece in pieces):
         if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
             warnings.warn(
                 f"{info.paths[0]}: several files hold the grown region {name!r}, which has no "
                 "base to combine them over. The last file's values are loaded.",
                 stacklevel=2,
             )
-        return pieces[0].cells
+        return pieces[0].elements
     if grown:
         raise SliceError(f"the files grew it differently as {name!r}. Load them one by one.")
-    return cover(info.shape, [piece.cells for piece in pieces])[0].cells()
+    return cover(info.shape, [piece.elements for piece in pieces])[0].elements()
 
 
 def _sum(
-    store: transfer.Store[W], info: WeightInfo[W], name: str, cells: Cells, pieces: Sequence[_Piece]
+    store: transfer.Store[W],
+    info: WeightInfo[W],
+    name: str,
+    elements: Elements,
+    pieces: Sequence[_Piece],
 ) -> NDArray[Any]:
     weight = info.weight
-    if name != REST and name in info.partition.cells:
-        base = store.to_numpy(weight.first_values(name))
+    if name != REST and name in info.partition.elements:
+        base = store.to_numpy(weight.initial_values(name))
     elif name == REST and weight.rest_changed():
         raise SliceError("it has changed, so its base is lost. Load into a fresh model.")
     else:
-        base = store.to_numpy(store.values(weight))[cells.key()]
+        base = store.to_numpy(store.values(weight))[elements.key()]
     base = base.astype(np.result_type(base, np.float64)).ravel()
-    total, places = base.copy(), flat_places(cells, info.shape).ravel()
+    total, places = base.copy(), flat_places(elements, info.shape).ravel()
     ascending = np.argsort(places)
     for strength, own, values, _ in pieces:
         wanted = flat_places(own, info.shape).ravel()
         inside = ascending[np.searchsorted(places, wanted, sorter=ascending)]
         total[inside] += strength * (values.ravel() - base[inside])
-    return total.reshape(cells.shape)
+    return total.reshape(elements.shape)

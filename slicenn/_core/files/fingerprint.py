@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Block, Indices, Mask, Shape, as_axis, as_indices, mix
+from slicenn._core.elements import Block, Indices, Mask, Shape, as_axis, as_indices, mix
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model.weights import Floats
 from slicenn._core.partition import REST, Partition
@@ -82,7 +82,7 @@ def _measure(saved: Partition, rest: RestRows) -> Iterator[tuple[float, float, f
 
 def _in_rest(partition: Partition, frame: Shape) -> Grid:
     """Which elements of a weight of shape `frame` are in this partition's `rest`."""
-    named = [partition.cells[name] for name in partition.carved_names]
+    named = [partition.elements[name] for name in partition.carved_names]
     free = cover(partition.base, named)[0].inverted()
     # One more class on each axis, which selects nothing, is for positions beyond the base.
     classes = tuple(
@@ -103,7 +103,7 @@ def _mask_rows(grid: Grid, rows: Indices) -> Mask | None:
 def _dense_rows(rest: RestRows, frame: Shape, rows: Indices) -> NDArray[np.float64]:
     """These consecutive rows of a weight of shape `frame`, with zeros where `rest` has none."""
     values = np.zeros((len(rows), *frame[1:]))
-    block = rest.partition.cells[REST]
+    block = rest.partition.elements[REST]
     assert isinstance(block, Block)
     own, *others = map(as_indices, block.axes)
     start, stop = np.searchsorted(own, [rows[0], rows[-1] + 1]).tolist()

@@ -11,8 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from slicenn._core.axes import Order, axis_order, permuted, permuted_cells, permuted_partition
-from slicenn._core.cells import Block, Cells, Indices, Shape, as_axis, as_indices
+from slicenn._core.axes import Order, permuted, permuted_elements, permuted_partition, transposition
+from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files import fingerprint
 from slicenn._core.files.manifest import Manifest, Record, damaged, dtype_code, is_float
@@ -35,7 +35,7 @@ class WeightInfo(Generic[T]):
     shape: Shape
     dtype: str  # as safetensors spells it: "F32", "BF16", ...
     split: Partition | None
-    letters: str | None  # see `slicenn._core.axes`
+    axis_order: str | None  # see `slicenn._core.axes`
     # Opens the leaf of `rest`, or the unsplit weight. None exempts it from fingerprints.
     open_rest: Callable[[], Reader | None]
     roles: tuple[str, ...] = ()
@@ -44,17 +44,24 @@ class WeightInfo(Generic[T]):
 
     @property
     def partition(self) -> Partition:
-        return self.split or Partition.whole(self.shape).overlaid(self.overlay)
+        return self.split or Partition.whole(self.shape).as_overlay(self.overlay)
 
 
 def describe(weight: W) -> WeightInfo[W]:
-    first = weight.places[0]
+    first = weight.owners[0]
     with about(weight.path):
         shape = weight.shape
-    letters = weight.letters(first) if first.name == "weight" else None
-    letters = letters if letters and len(letters) == len(shape) else None
+    axis_order = weight.axis_order(first) if first.name == "weight" else None
+    axis_order = axis_order if axis_order and len(axis_order) == len(shape) else None
     dtype = dtype_code(dtype_name(weight.dtype))
-    facts = (weight.paths, shape, dtype, weight.split, letters, weight.rest_reader)
+    facts = (
+        weight.paths,
+        shape,
+        dtype,
+        weight.split_partition,
+        axis_order,
+        weight.rest_reader,
+    )
     return WeightInfo(weight, *facts, overlay=weight.needs_overlay)
 
 
@@ -86,7 +93,7 @@ class Placed(NamedTuple):
     """A saved region, where the model is to have it, and how to reorder its transposed tensor."""
 
     source: str | None  # its name in the file; None for rows that start as the mean
-    cells: Cells
+    elements: Elements
     pick: tuple[Any, ...] = ()
 
 
@@ -99,14 +106,16 @@ def record_of(info: WeightInfo[Any], saved: Mapping[str, bool]) -> Record:
         info.paths,
         split.base if split else info.shape,
         info.dtype,
-        info.letters,
-        {name: cells for name, cells in split.cells.items() if name != REST} if split else {},
+        info.axis_order,
+        {name: elements for name, elements in split.elements.items() if name != REST}
+        if split
+        else {},
         split.growth if split else (),
         saved,
         mark,
         info.roles,
         info.token_axis,
-        bool(split and split.overlay),
+        bool(split and split.stays_overlay),
     )
 
 
@@ -207,12 +216,12 @@ def order_for(record: Record, info: WeightInfo[Any]) -> Order:
         raise SliceError(
             f"it is {info.dtype}, and {record.dtype} in the file. Load before quantizing."
         )
-    return axis_order(record.letters, info.letters, len(info.shape))
+    return transposition(record.axis_order, info.axis_order, len(info.shape))
 
 
 def in_place(record: Record, name: str, order: Order) -> Placed:
-    cells, picks = permuted_cells(record.regions[name], order)
-    return Placed(name, cells, () if picks is None else (picks,))
+    elements, picks = permuted_elements(record.regions[name], order)
+    return Placed(name, elements, () if picks is None else (picks,))
 
 
 def plan_placed(
@@ -230,16 +239,16 @@ def plan_placed(
     """
     order = order_for(record, info)
     saved = _saved_base(manifest, record)
-    start = info.partition.overlaid(record.overlay)
-    steps = steps_to(start, {name: p.cells for name, p in placed.items()})
+    start = info.partition.as_overlay(record.overlay)
+    steps = steps_to(start, {name: p.elements for name, p in placed.items()})
     if check_base:
         check_same_base(manifest, record, info)
     fills, dtypes = [], dict[str, str]()
-    for name, (source, cells, pick) in placed.items():
+    for name, (source, elements, pick) in placed.items():
         if source is None:
             fills.append(Fill(name, None, True))
         elif source in record.saved:
-            axes = order if isinstance(cells, Block) else (0,)
+            axes = order if isinstance(elements, Block) else (0,)
             fills.append(Fill(name, record.key(source), record.saved[source], axes, pick))
             dtypes |= wide_dtype(manifest, record, source, info, name)
     if REST in record.saved:
@@ -275,7 +284,9 @@ def needed(record: Record, info: WeightInfo[Any], order: Order) -> list[str]:
     while grown and grown[-1] not in record.saved:
         grown.pop()
     for name in grown:
-        if name not in record.saved and not fits(in_place(record, name, order).cells, info.shape):
+        if name not in record.saved and not fits(
+            in_place(record, name, order).elements, info.shape
+        ):
             raise SliceError(
                 f"it had grown by region {name!r}, which the file does not hold. First load a "
                 "file that does."
@@ -289,11 +300,11 @@ def _saved_base(manifest: Manifest, record: Record) -> Partition:
     grown = {growth.name for growth in record.growth}
     carved = {name: Resolved(c) for name, c in record.regions.items() if name not in grown}
     try:
-        saved = Partition.whole(record.base).overlaid(record.overlay)
+        saved = Partition.whole(record.base).as_overlay(record.overlay)
         saved = saved.carved(carved) if carved else saved
     except SliceError as error:
         raise damaged("its regions overlap") from error
-    rest = saved.cells[REST].shape if REST in saved.cells else None
+    rest = saved.elements[REST].shape if REST in saved.elements else None
     if REST in record.saved and manifest.tensors[record.key(REST)].shape != rest:
         raise damaged(f"the tensor of 'rest' should have shape {rest}")
     return saved
@@ -303,7 +314,7 @@ def _rest_keys(
     saved: Partition, after: Partition, token_axis: int | None, taken: Collection[int]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The part of a saved `rest` to copy, and where it goes in the model's."""
-    source, target = saved.cells[REST], after.cells.get(REST)
+    source, target = saved.elements[REST], after.elements.get(REST)
     if target is not None and saved.digest(REST) == after.digest(REST):
         return (), ()
     refusal = SliceError(
@@ -312,11 +323,13 @@ def _rest_keys(
     )
     if not (isinstance(source, Block) and isinstance(target, Block)):
         raise refusal
-    if saved.holed or after.holed:  # one may be an overlay of the same regions, and the other not
-        same = all(saved.cells.get(name) == after.cells[name] for name in after.carved_names)
+    if (
+        saved.is_overlay or after.is_overlay
+    ):  # one may be an overlay of the same regions, and the other not
+        same = all(saved.elements.get(name) == after.elements[name] for name in after.carved_names)
         if not same or saved.carved_names != after.carved_names or saved.base != after.base:
             raise refusal
-        return target.key() if saved.holed else (), source.key() if after.holed else ()
+        return target.key() if saved.is_overlay else (), source.key() if after.is_overlay else ()
     picks: list[Indices] = []
     places: list[Indices] = []
     for axis, (theirs, ours) in enumerate(zip(source.axes, target.axes, strict=True)):
@@ -330,7 +343,7 @@ def _rest_keys(
 
 
 def _rest(info: WeightInfo[Any], order: Order) -> fingerprint.RestRows | None:
-    read = info.open_rest() if REST in info.partition.cells else None
+    read = info.open_rest() if REST in info.partition.elements else None
     if read is None:
         return None
     return fingerprint.RestRows(

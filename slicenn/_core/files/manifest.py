@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from slicenn._core.cells import Axis, Block, Cells, Indices, Points, Shape, as_axis
+from slicenn._core.elements import Axis, Block, Elements, Indices, Points, Shape, as_axis
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import container
 from slicenn._core.files.fingerprint import BANDS, Fingerprint
@@ -49,8 +49,8 @@ class Record:
     paths: tuple[str, ...]  # one for each owner
     base: Shape  # before any growth
     dtype: str  # the weight's, as safetensors spells it
-    letters: str | None  # one for each axis, such as "OIHW"
-    regions: Mapping[str, Cells]  # carved and grown, as they were made; `rest` is not among them
+    axis_order: str | None  # one for each axis, such as "OIHW"
+    regions: Mapping[str, Elements]  # carved and grown, as they were made; `rest` is not among them
     growth: tuple[Growth, ...]
     saved: Mapping[str, bool]  # the leaves that have a tensor, and whether each is trainable
     fingerprint: Fingerprint | None = None  # of a `rest` that is left out
@@ -182,22 +182,22 @@ def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
 
     grown = {growth.name: growth for growth in record.growth}
     regions = []
-    for name, cells in record.regions.items():
+    for name, elements in record.regions.items():
         key = record.key(name)
         where: dict[str, Any]
         if name in grown:
             where = {"axis": grown[name].axis, "added": grown[name].added}
-        elif isinstance(cells, Points):
-            where = {"points": stored(f"{key}/points", cells.flat)}
+        elif isinstance(elements, Points):
+            where = {"points": stored(f"{key}/points", elements.flat)}
         else:
             axes = [
                 [a.start, a.stop] if isinstance(a, range) else stored(f"{key}/axis{d}", a)
-                for d, a in enumerate(cells.axes)
+                for d, a in enumerate(elements.axes)
             ]
             where = {"block": axes}
         regions.append({"name": name, **where})
     optional = {
-        "layout": record.letters,
+        "layout": record.axis_order,
         "fingerprint": record.fingerprint,
         "roles": record.roles or None,
         "token_axis": record.token_axis,
@@ -306,8 +306,8 @@ class _Decoder:
 
     def regions(
         self, entries: tuple[Any, ...], base: Shape
-    ) -> tuple[dict[str, Cells], tuple[Growth, ...]]:
-        regions: dict[str, Cells] = {}
+    ) -> tuple[dict[str, Elements], tuple[Growth, ...]]:
+        regions: dict[str, Elements] = {}
         growth, shape = [], list(base)
         for entry in entries:
             name = _field(entry, "name", str)
@@ -360,8 +360,8 @@ class _Decoder:
 
 
 def _check_notes(record: Record) -> None:
-    layout, axes = record.letters, len(record.base)
-    _require(layout is None or len(set(layout)) == len(layout) == axes, "its layout is wrong")
+    split, axes = record.axis_order, len(record.base)
+    _require(split is None or len(set(split)) == len(split) == axes, "its split is wrong")
     _require(record.token_axis in (None, *range(axes)), "its token axis is wrong")
     _require(not record.roles or record.token_axis is not None, "it has no token axis")
     if record.fingerprint is not None:

@@ -95,7 +95,7 @@ def save(
     flags: dict[W, dict[str, bool]] = {}
     for leaf in chosen:
         flags.setdefault(leaf.weight, {})[leaf.name] = store.index.trains(leaf)
-    owners = {id(place.module) for weight in flags for place in weight.places}
+    owners = {id(owner.module) for weight in flags for owner in weight.owners}
     unique: dict[tuple[int, str], tuple[str, Values]] = {}
     for path, (module, array) in store.statistics().items():
         if everything or id(module) in owners:
@@ -142,7 +142,7 @@ def check_loads(store: Store[W], loads: Sequence[Load]) -> None:
     store.check_changeable([load.info.weight for load in loads if load.steps])
     for load in loads:
         weight = load.info.weight
-        is_bias = any(place.name == "bias" and weight.letters(place) for place in weight.places)
+        is_bias = any(owner.name == "bias" and weight.axis_order(owner) for owner in weight.owners)
         with about(weight.path):
             store.check_fillable(weight)
             if weight.packed and any(fill.name == REST for fill in load.fills):
@@ -181,9 +181,11 @@ def _take_step(editor: Editor[W], weight: W, step: Step, codes: Mapping[str, str
     for code, run in itertools.groupby(names, codes.get):  # one carving stores its regions alike
         dtype = None if code is None else editor.dtypes[code]
         if axis is None:
-            regions = {name: Resolved(after.cells[name]) for name in run}
-            editor.carve(weight, weight.partition.overlaid(after.overlay).carved(regions), dtype)
+            regions = {name: Resolved(after.elements[name]) for name in run}
+            editor.carve(
+                weight, weight.partition.as_overlay(after.stays_overlay).carved(regions), dtype
+            )
         else:
             stored = weight.dtype if dtype is None else dtype
-            zeros = editor.new_values(weight, after.cells[names[0]].shape, stored)
+            zeros = editor.new_values(weight, after.elements[names[0]].shape, stored)
             editor.append(weight, after, zeros, dtype)

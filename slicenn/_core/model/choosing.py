@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from slicenn._core.cells import Cells, Mask, as_axis, mix, slab
+from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
@@ -38,7 +38,7 @@ class Chooser(Editor[W], Protocol[W]):
     def is_linear(self, weight: W) -> bool:
         """Whether only linear layers own it, and none of them is known to be the output head."""
 
-    def expert_letters(self, weight: W) -> str | None:
+    def expert_axis_order(self, weight: W) -> str | None:
         """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
 
     def gradients(
@@ -78,10 +78,10 @@ def choose(
     cuts = []
     for weight, scores in _scores(editor, list(targets), by, loss, batches):
         with about(weight.path):
-            cells = _best(weight, wants[weight], scores, operator.index(seed))
+            elements = _best(weight, wants[weight], scores, operator.index(seed))
         narrow = weight.packed or dtype_name(weight.dtype) in ("float16", "bfloat16")
         stored = editor.dtypes["F32"] if dtype is None and narrow else dtype
-        cuts.append(surgery.Cut(weight, targets[weight], {name: Resolved(cells)}, stored))
+        cuts.append(surgery.Cut(weight, targets[weight], {name: Resolved(elements)}, stored))
     made = surgery.carve(editor, cuts, overlay=True)
     editor.set_trainable([Leaf(weight, name) for weight in made], [])
     for weight in editor.index.weights:
@@ -116,10 +116,10 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
     for path in paths:
         found |= index.targets(path)
     for weight in () if paths else index.weights:
-        layer = weight.places[0].module_path.split(".")
+        layer = weight.owners[0].module_path.split(".")
         is_head = layer[-1] in _HEADS and not any(map(str.isdecimal, layer))
         is_linear = editor.is_linear(weight) and not (is_head or index.is_adapter(weight))
-        if is_linear or editor.expert_letters(weight):
+        if is_linear or editor.expert_axis_order(weight):
             found[weight] = is_linear
     if not found:
         raise SliceError(
@@ -132,18 +132,20 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
 def _want(
     editor: Chooser[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
 ) -> _Want:
-    partition, first = weight.partition, weight.places[0]
-    if name in partition.cells:
+    partition, first = weight.partition, weight.owners[0]
+    if name in partition.elements:
         raise SliceError(f"it has a region {name!r} already. Pass name=, or merge() that first.")
     editor.check_dtype(weight, dtype)
     if not editor.optimizers.has_vacancy(Leaf(weight, name)):
         editor.optimizers.source_for_growth(weight)
     if weight.packed and unit == "elements":
         raise SliceError("it is quantized, so choose whole inputs or outputs of it.")
-    letters = editor.expert_letters(weight) or (first.name == "weight" and weight.letters(first))
-    letters = (letters or "OI").ljust(len(partition.shape))[: len(partition.shape)]
-    order = sorted(range(len(letters)), key=lambda axis: "EOIDHW ".index(letters[axis]))
-    axis = None if unit == "elements" else letters.find(unit[0].upper())
+    axis_order = editor.expert_axis_order(weight) or (
+        first.name == "weight" and weight.axis_order(first)
+    )
+    axis_order = (axis_order or "OI").ljust(len(partition.shape))[: len(partition.shape)]
+    order = sorted(range(len(axis_order)), key=lambda axis: "EOIDHW ".index(axis_order[axis]))
+    axis = None if unit == "elements" else axis_order.find(unit[0].upper())
     if axis == -1:
         raise SliceError(f"a vector has no {unit}. Use unit='outputs' or 'elements'.")
     size = math.prod(partition.shape) if axis is None else partition.shape[axis]
@@ -158,7 +160,7 @@ def _taken(weight: W, axis: int | None) -> Mask | bool:
     """The units, or elements, that a region holds some of."""
     if weight.split is None:
         return False
-    regions = [cells for name, cells in weight.split.cells.items() if name != REST]
+    regions = [elements for name, elements in weight.partition.elements.items() if name != REST]
     grid = cover(weight.shape, regions)[0]
     if axis is None:
         return grid.mask()
@@ -210,7 +212,7 @@ def _gradients(
         )
 
 
-def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Cells:
+def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Elements:
     axis, order, count = want
     shape = weight.shape
     if scores is None:
@@ -230,5 +232,5 @@ def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Cel
     best = ranked > least
     best[np.flatnonzero(ranked == least)[: count - np.count_nonzero(best)]] = True
     if axis is None:
-        return Grid.of_mask(best.reshape(shape)).cells()
+        return Grid.of_mask(best.reshape(shape)).elements()
     return slab(shape, axis, as_axis(np.flatnonzero(best)))

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.optimizers import OptimizerSync
 from slicenn._core.model.weights import DType, Leaf, Module, Values, W

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Generic
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import refusals
-from slicenn._core.model.weights import Leaf, Module, Place, W, leaves_of
+from slicenn._core.model.weights import Leaf, Module, Owner, W, leaves_of
 from slicenn._core.selector import Entry, Selectors, join, select
 
 
@@ -19,7 +19,7 @@ class ModelIndex(ABC, Generic[W]):
 
     def __init__(self, model: Module, weights: list[W]) -> None:
         self.model, self.weights = model, weights
-        self._at = {(id(p.module), p.name): w for w in weights for p in w.places}
+        self._at = {(id(p.module), p.name): w for w in weights for p in w.owners}
 
     @abstractmethod
     def modules(self) -> Mapping[str, Module]:
@@ -37,7 +37,7 @@ class ModelIndex(ABC, Generic[W]):
         return weight.path.rpartition(".")[2] in ("lora_a", "lora_b")
 
     def check_enabled(self) -> None:
-        for weight in (w for w in self.weights if w.layout is not None and w.layout.off):
+        for weight in (w for w in self.weights if w.split is not None and w.split.disabled):
             raise refusals.inside_disabled(weight.path)
 
     def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
@@ -48,9 +48,9 @@ class ModelIndex(ABC, Generic[W]):
     def at(self, module: Module, name: str) -> W | None:
         return self._at.get((id(module), name))
 
-    def biases(self, weight: W) -> list[tuple[Place, W]]:
+    def biases(self, weight: W) -> list[tuple[Owner, W]]:
         """The bias of each layer that owns `weight`, with that owner."""
-        layers = (p for p in weight.places if p.name == "weight" and weight.letters(p))
+        layers = (p for p in weight.owners if p.name == "weight" and weight.axis_order(p))
         return [(p, bias) for p in layers if (bias := self.at(p.module, "bias")) is not None]
 
     def check_biases_follow(self, shapes: Mapping[W, Shape], fault: str) -> None:
@@ -60,8 +60,8 @@ class ModelIndex(ABC, Generic[W]):
             return shapes[weight][axis] - weight.shape[axis] if weight in shapes else 0
 
         for weight in self.weights:
-            for place, bias in self.biases(weight):
-                if added(weight, weight.out_axis(place) or 0) != added(bias, 0):
+            for owner, bias in self.biases(weight):
+                if added(weight, weight.out_axis(owner) or 0) != added(bias, 0):
                     raise SliceError(
                         f"{bias.path}: it grew with its weight, and {fault}, such as the region's "
                         "name."
@@ -72,8 +72,8 @@ class ModelIndex(ABC, Generic[W]):
         check_path(path)
         found, matches = {}, self._matcher(path)
         for weight in self.weights:
-            layers = [p for p in weight.places if matches(p.module_path) and weight.letters(p)]
-            if any(place.name == "weight" for place in layers):
+            layers = [p for p in weight.owners if matches(p.module_path) and weight.axis_order(p)]
+            if any(owner.name == "weight" for owner in layers):
                 found[weight] = True
             elif not layers and any(matches(own) for own in weight.paths):
                 found[weight] = False
@@ -92,7 +92,7 @@ class ModelIndex(ABC, Generic[W]):
         listed = [Entry(weight.paths, None, weight) for weight in self.weights]
         chosen = [entry.value for entry in select(listed, [path])]
         matches = self._matcher(path)
-        layers = [w for w in chosen if any(matches(place.module_path) for place in w.places)]
+        layers = [w for w in chosen if any(matches(owner.module_path) for owner in w.owners)]
         return list(dict.fromkeys(chosen + [bias for w in layers for _, bias in self.biases(w)]))
 
     def _matcher(self, path: str) -> Callable[[str], bool]:
@@ -114,7 +114,7 @@ class ModelIndex(ABC, Generic[W]):
                 "or embedding layer with a plain weight. Name a parameter. "
                 f"{suggest(join(path, 'weight'), inside)}"
             )
-        layers = [p.module_path for w in self.weights for p in w.places if w.letters(p)]
+        layers = [p.module_path for w in self.weights for p in w.owners if w.axis_order(p)]
         return SliceError(
             f"{path!r} matches no parameter or layer. {suggest(path, layers + paths)}"
         )

@@ -11,10 +11,10 @@ from slicenn._core.model.weights import Leaf, Values, W, leaf_of
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
 
-JOINT = "joint"  # stands in a seat's state for what an optimizer keeps of all leaves together
+JOINT = "joint"  # stands in a membership's state for what an optimizer keeps of all leaves together
 
 
-class Seat(NamedTuple):
+class Membership(NamedTuple):
     """Where one optimizer keeps a leaf."""
 
     optimizer: object
@@ -35,14 +35,14 @@ class OptimizerSync(ABC, Generic[W]):
             )
 
     @abstractmethod
-    def seats(self, leaf: Leaf[W]) -> list[Seat]: ...
+    def memberships(self, leaf: Leaf[W]) -> list[Membership]: ...
 
     @abstractmethod
     def has_vacancy(self, leaf: Leaf[W]) -> bool:
         """Whether a merged region had this address, so that its successor takes its group."""
 
     def check_divisible(self, leaf: Leaf[W]) -> None:
-        for optimizer, _, state in self.seats(leaf):
+        for optimizer, _, state in self.memberships(leaf):
             if not all(is_shared(v) or is_per_element(v, leaf.array) for v in state.values()):
                 raise SliceError(
                     f"{type(optimizer).__name__}'s state is not kept element by element, so it "
@@ -51,27 +51,34 @@ class OptimizerSync(ABC, Generic[W]):
 
     def active(self, leaves: Sequence[Leaf[W]], trains: Callable[[Leaf[W]], bool]) -> list[Leaf[W]]:
         """The leaves that train or have state, which the others follow in a merge; or the first."""
-        found = [x for x in leaves if trains(x) or any(seat.state for seat in self.seats(x))]
+        found = [
+            x
+            for x in leaves
+            if trains(x) or any(membership.state for membership in self.memberships(x))
+        ]
         return found or list(leaves[:1])
 
     def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
-        seats = list(map(self.seats, leaves))
-        if len({tuple(id(seat.group) for seat in each) for each in seats}) > 1:
+        memberships = list(map(self.memberships, leaves))
+        if len({tuple(id(membership.group) for membership in each) for each in memberships}) > 1:
             raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
         for leaf in leaves:
             self.check_divisible(leaf)
-        if any(list(map(self.progress, s)) != list(map(self.progress, seats[0])) for s in seats):
+        if any(
+            list(map(self.progress, s)) != list(map(self.progress, memberships[0]))
+            for s in memberships
+        ):
             raise SliceError(f"its leaves have different step counts. {_WITHOUT}")
 
-    def progress(self, seat: Seat) -> dict[str, float | None]:
+    def progress(self, membership: Membership) -> dict[str, float | None]:
         """What must agree among leaves that are joined."""
-        return {k: float(v) for k, v in seat.state.items() if v is not None and is_shared(v)}
+        return {k: float(v) for k, v in membership.state.items() if v is not None and is_shared(v)}
 
     def source_for_growth(self, weight: W) -> Leaf[W]:
         """The leaf whose group a grown region joins."""
         leaves = (leaf_of(weight, name) for name in weight.partition.names)
-        for leaf in filter(self.seats, leaves) if self.optimizers else leaves:
-            if any(JOINT in seat.state for seat in self.seats(leaf)):
+        for leaf in filter(self.memberships, leaves) if self.optimizers else leaves:
+            if any(JOINT in membership.state for membership in self.memberships(leaf)):
                 self.check_divisible(leaf)
             return leaf
         raise SliceError(

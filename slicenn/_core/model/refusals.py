@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slicenn._core.cells import Points, Shape
+from slicenn._core.elements import Points, Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import Partition
 
@@ -61,7 +61,7 @@ def inside_disabled(path: str) -> SliceError:
 
 def check_packable(partition: Partition) -> None:
     """Whether these regions can lie over a quantized weight."""
-    if any(isinstance(cells, Points) for cells in partition.cells.values()):
+    if any(isinstance(elements, Points) for elements in partition.elements.values()):
         raise SliceError(
             "on a quantized layer, regions must be whole rows, whole columns or blocks. Choose "
             "those, or keep this layer as floats."

@@ -10,7 +10,7 @@ import numpy as np
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import DType, Leaf, Place, Values, W, Weight, leaf_of
+from slicenn._core.model.weights import DType, Leaf, Owner, Values, W, Weight, leaf_of
 from slicenn._core.partition import REST, Partition, normal_axis
 from slicenn._core.region import RegionLike, Resolved
 
@@ -56,10 +56,10 @@ def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
     def plan(weight: W, regions: Regions, dtype: DType | None) -> Partition:
         with about(weight.path):
             editor.check_dtype(weight, dtype)
-            before, dtypes[weight] = weight.partition.overlaid(overlay), dtype
+            before, dtypes[weight] = weight.partition.as_overlay(overlay), dtype
             planned[weight] = planned.get(weight, before).carved(regions)
             for name in regions if dtype is not None else ():
-                if name in before.cells and weight.array(name).dtype != dtype:
+                if name in before.elements and weight.array(name).dtype != dtype:
                     raise refusals.already_stored(name, weight.array(name).dtype)
             editor.check_partition(weight, planned[weight])
         return planned[weight]
@@ -67,8 +67,8 @@ def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
     biases = []
     for weight, as_layer, regions, dtype in cuts:
         after = plan(weight, regions, dtype)
-        for place, bias in editor.index.biases(weight) if as_layer else ():
-            units = _output_units(weight, place, after, list(regions))
+        for owner, bias in editor.index.biases(weight) if as_layer else ():
+            units = _output_units(weight, owner, after, list(regions))
             if units:
                 plan(bias, units, dtype)
                 biases.append(bias)
@@ -78,7 +78,9 @@ def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
         with about(weight.path):
             editor.optimizers.check_divisible(leaf_of(weight, REST))
             fresh = [
-                Leaf(weight, n) for n in changing[weight].names if n not in weight.partition.cells
+                Leaf(weight, n)
+                for n in changing[weight].names
+                if n not in weight.partition.elements
             ]
             if weight.packed and not all(map(editor.optimizers.has_vacancy, fresh)):
                 editor.optimizers.source_for_growth(weight)  # its regions train at once
@@ -87,15 +89,15 @@ def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
     return list(planned)
 
 
-def _output_units(weight: Weight, place: Place, after: Partition, names: list[str]) -> Regions:
+def _output_units(weight: Weight, owner: Owner, after: Partition, names: list[str]) -> Regions:
     """The named regions that are whole output units of this owner, as regions of its bias."""
-    axis, groups = weight.out_axis(place), getattr(place.module, "groups", 1)
+    axis, groups = weight.out_axis(owner), getattr(owner.module, "groups", 1)
     if not axis or groups == 1:
         return after.whole_units(names, axis or 0)
     # A grouped transposed convolution's weight is (group, input, output, ...).
     shape, units = after.shape, {}
     for name in names:
-        mask = Resolved(after.cells[name]).mask(shape)
+        mask = Resolved(after.elements[name]).mask(shape)
         mask = mask.reshape(groups, shape[0] // groups, shape[1], -1)
         if np.array_equal(mask.all(axis=(1, 3)), mask.any(axis=(1, 3))):
             units[name] = mask.all(axis=(1, 3)).ravel()
@@ -134,11 +136,11 @@ def grow(
         with about(weight.path):
             axes[weight] = normal_axis(axis, weight.partition.shape)
         pairs = editor.index.biases(weight)
-        biases |= {bias: 0 for place, bias in pairs if weight.out_axis(place) == axes[weight]}
+        biases |= {bias: 0 for owner, bias in pairs if weight.out_axis(owner) == axes[weight]}
     editor.check_changeable(list(biases))
 
     planned = {}
-    growing = {id(place.module) for weight in targets for place in weight.places}
+    growing = {id(owner.module) for weight in targets for owner in weight.owners}
     for weight, along in (axes | biases).items():
         with about(weight.path):
             editor.check_dtype(weight, dtype)
@@ -148,12 +150,12 @@ def grow(
             start = None
             if weight not in biases:
                 check_resizable(editor, weight, along)
-                is_output = any(along == (weight.out_axis(p) or 0) for p in weight.places)
+                is_output = any(along == (weight.out_axis(p) or 0) for p in weight.owners)
                 start = editor.mean(weight, along) if init is None and is_output else init
-            elif any(weight.letters(p) and id(p.module) not in growing for p in weight.places):
+            elif any(weight.axis_order(p) and id(p.module) not in growing for p in weight.owners):
                 raise SliceError("another layer shares this bias. Grow both layers in one call.")
             stored = weight.dtype if dtype is None else dtype
-            values = editor.new_values(weight, after.cells[name].shape, stored, start)
+            values = editor.new_values(weight, after.elements[name].shape, stored, start)
             planned[weight] = (after, values)
     shapes = {weight: weight.shape for weight in planned}
     for weight, (after, values) in planned.items():
@@ -163,16 +165,16 @@ def grow(
 
 
 def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
-    for place in weight.places:
-        letters, kind = weight.letters(place), type(place.module).__name__
+    for owner in weight.owners:
+        axis_order, kind = weight.axis_order(owner), type(owner.module).__name__
         remedy = f"Build a larger {kind}, and copy the values in."
-        if letters is None:
-            if not editor.is_container(place.module):
+        if axis_order is None:
+            if not editor.is_container(owner.module):
                 raise SliceError(f"a {kind}'s other tensors and sizes cannot follow. {remedy}")
-        elif place.name == "bias":
+        elif owner.name == "bias":
             raise SliceError("a bias cannot grow without its weight. Give the layer's path.")
-        elif place.name == "weight" and (
-            letters[axis : axis + 1] not in ("O", "I") or getattr(place.module, "groups", 1) != 1
+        elif owner.name == "weight" and (
+            axis_order[axis : axis + 1] not in ("O", "I") or getattr(owner.module, "groups", 1) != 1
         ):
             raise SliceError(
                 "growing a kernel, or a grouped convolution, would change what the old entries "

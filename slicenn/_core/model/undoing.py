@@ -71,7 +71,7 @@ def _sharing_state(editor: Editor[W], weight: W, names: set[str] | None) -> list
 
 
 def unload(editor: Editor[W], selectors: Sequence[str]) -> None:
-    index, regions = editor.index, _undoable(editor.index, selectors)
+    index, regions = editor.index, _undoable(editor.index, selectors, quick=False)
     editor.check_changeable(list(regions))
     planned, shapes = {}, {weight: weight.shape for weight in regions}
     for weight, names in regions.items():
@@ -89,18 +89,18 @@ def unload(editor: Editor[W], selectors: Sequence[str]) -> None:
 
 @contextmanager
 def disabled(index: ModelIndex[W], selectors: Sequence[str]) -> Iterator[None]:
-    regions = _undoable(index, selectors)
-    before = {weight: weight.layout.off for weight in regions}
+    regions = _undoable(index, selectors, quick=True)
+    before = {weight: weight.split.disabled for weight in regions}
     try:
         for weight, names in regions.items():
-            weight.switch_off(before[weight] | names)
+            weight.disable(before[weight] | names)
         yield
     finally:
         for weight, names in before.items():
-            weight.switch_off(names)
+            weight.disable(names)
 
 
-def _undoable(index: ModelIndex[W], selectors: Sequence[str]) -> dict[W, set[str]]:
+def _undoable(index: ModelIndex[W], selectors: Sequence[str], quick: bool) -> dict[W, set[str]]:
     """The selected regions, which must all have first values in a model that is otherwise stock."""
     leaves = [] if selectors else index.leaves()
     for selector in flatten(selectors):
@@ -112,9 +112,9 @@ def _undoable(index: ModelIndex[W], selectors: Sequence[str]) -> dict[W, set[str
     for weight, names in regions.items():
         with about(weight.path):
             for name in sorted(names):
-                weight.first_values(name)
+                weight.initial_values(name)
     for weight in index.weights:
-        if not index.is_adapter(weight) and weight.rest_changed(quick=True):
+        if not index.is_adapter(weight) and weight.rest_changed(quick):
             raise SliceError(
                 f"{weight.path}: training, a merge or a file has changed it outside any region, "
                 "which cannot be undone. Load the base model again, and train only regions."
@@ -130,5 +130,5 @@ def _by_weight(leaves: Iterable[Leaf[W]]) -> dict[W, set[str]]:
 
 
 def _release(editor: Editor[W], weights: Iterable[W]) -> None:
-    for place in (place for weight in weights for place in weight.places):
-        editor.release(place.module)
+    for owner in (owner for weight in weights for owner in weight.owners):
+        editor.release(owner.module)

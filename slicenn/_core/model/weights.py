@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import address, join
@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 Reader = Callable[[int, int, int], Floats]
 
 
-class Place(NamedTuple):
+class Owner(NamedTuple):
     """One owner of a weight, under one of its paths."""
 
     module: Module
@@ -38,10 +38,10 @@ class Place(NamedTuple):
 class Weight(Protocol):
     """A parameter, split or not. It reads its owners each time, so it keeps no memory alive."""
 
-    places: list[Place]
+    owners: list[Owner]
 
     @property
-    def layout(self) -> Any:
+    def split(self) -> Any:
         """The back end's record of a split, or None if it is not split.
 
         It has a `partition`, the `first` values of its regions, and the names that are `off`.
@@ -65,7 +65,7 @@ class Weight(Protocol):
     def array(self, name: str) -> Values:
         """One leaf's values. An unsplit weight is its own `rest`."""
 
-    def letters(self, place: Place) -> str | None:
+    def axis_order(self, owner: Owner) -> str | None:
         """The axis letters of that owner's weight, if it is a linear, convolution or embedding."""
 
     def rest_changed(self, quick: bool = False) -> bool:
@@ -80,32 +80,33 @@ class Weight(Protocol):
     def note_changed(self) -> None:
         """The base lacks the values of `rest`, so a later save needs them."""
 
-    def switch_off(self, names: frozenset[str]) -> None:
+    def disable(self, names: frozenset[str]) -> None:
         """Have the layers compute with the first values of just these regions."""
 
     def rest_reader(self) -> Reader | None:
         """None if `rest` is packed, and so cannot be compared with a file's base."""
 
     @property
-    def split(self) -> Partition | None:
-        layout = self.layout
-        return None if layout is None else layout.partition
+    def split_partition(self) -> Partition | None:
+        """Its partition, or None if it is not split."""
+        split = self.split
+        return None if split is None else split.partition
 
     @property
     def path(self) -> str:
-        return self.places[0].path
+        return self.owners[0].path
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(place.path for place in self.places))
+        return tuple(dict.fromkeys(owner.path for owner in self.owners))
 
     @property
     def partition(self) -> Partition:
-        return self.split or Partition.whole(self.shape).overlaid(self.needs_overlay)
+        return self.split_partition or Partition.whole(self.shape).as_overlay(self.needs_overlay)
 
-    def first_values(self, name: str) -> Values:
+    def initial_values(self, name: str) -> Values:
         """What a region held when it was made."""
-        first = self.layout.first.get(name)
+        first = self.split.initial_values.get(name)
         if first is None or getattr(first, "is_meta", False):
             raise SliceError(
                 f"region {name!r} has no first values. None are kept where the regions leave no "
@@ -114,10 +115,10 @@ class Weight(Protocol):
             )
         return first
 
-    def out_axis(self, place: Place) -> int | None:
+    def out_axis(self, owner: Owner) -> int | None:
         """Where that owner's weight has its outputs or rows; None unless it is a layer."""
-        letters = self.letters(place)
-        return None if letters is None else letters.index("O")
+        axis_order = self.axis_order(owner)
+        return None if axis_order is None else axis_order.index("O")
 
 
 W = TypeVar("W", bound=Weight)
@@ -150,7 +151,7 @@ class Leaf(Generic[W]):
 
 def leaves_of(weight: W) -> list[Leaf[W]]:
     """In the order of `partition.names`."""
-    names: Sequence[str | None] = [None] if weight.split is None else weight.split.names
+    names: Sequence[str | None] = [None] if weight.split is None else weight.partition.names
     return [Leaf(weight, name) for name in names]
 
 

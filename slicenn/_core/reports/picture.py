@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Block, Cells, Indices, Points, Shape, as_indices
+from slicenn._core.elements import Block, Elements, Indices, Points, Shape, as_indices
 from slicenn._core.errors import SliceError, about, listing, needs_extra
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.weights import W, leaves_of
@@ -65,14 +65,14 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
 
     shape = partition.shape
     height, width = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
-    spots = {name: _spots(cells, shape) for name, cells in partition.cells.items()}
+    spots = {name: _spots(elements, shape) for name, elements in partition.elements.items()}
     down = _bands([_cuts(spot.rows, spot.paired) for spot in spots.values()], height)
     across = _bands([_cuts(spot.columns, spot.paired) for spot in spots.values()], width)
     tiles = _tiles(partition, spots, down, across)
     flags = np.array([bool(trainable[name]) for name in partition.names])
     colors = _colors(partition, flags, colormaps["tab20"](np.arange(20))[:, :3])
 
-    figure, axes = pyplot.subplots(figsize=(8, 2 if len(shape) == 1 else 4), layout="compressed")
+    figure, axes = pyplot.subplots(figsize=(8, 2 if len(shape) == 1 else 4), split="compressed")
     # The hatching covers the whole picture, and the trainable tiles are painted over it.
     axes.pcolormesh(across.places, down.places, colors[tiles], zorder=0)
     if not flags.all():
@@ -99,14 +99,14 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
     return figure
 
 
-def _spots(cells: Cells, shape: Shape) -> _Spots:
+def _spots(elements: Elements, shape: Shape) -> _Spots:
     width = shape[0] if len(shape) == 1 else math.prod(shape[1:])
-    if isinstance(cells, Points):
-        return _Spots(*np.divmod(cells.reframed(shape).flat, width), paired=True)
+    if isinstance(elements, Points):
+        return _Spots(*np.divmod(elements.reframed(shape).flat, width), paired=True)
     if len(shape) == 1:
-        return _Spots(np.zeros(1, np.int64), as_indices(cells.axes[0]), paired=False)
-    first, *others = Block(cells.axes[1:]).offsets(shape[1:])
-    return _Spots(as_indices(cells.axes[0]), sum(others, first).ravel(), paired=False)
+        return _Spots(np.zeros(1, np.int64), as_indices(elements.axes[0]), paired=False)
+    first, *others = Block(elements.axes[1:]).offsets(shape[1:])
+    return _Spots(as_indices(elements.axes[0]), sum(others, first).ravel(), paired=False)
 
 
 def _cuts(positions: Indices, paired: bool) -> Indices:
@@ -136,7 +136,7 @@ def _tiles(
     """
     areas = np.outer(np.diff(down.edges), np.diff(across.edges))
     tiles, chance = np.full(areas.shape, -1), np.random.default_rng(0)
-    leaves = sorted(enumerate(partition.names), key=lambda leaf: -partition.cells[leaf[1]].size)
+    leaves = sorted(enumerate(partition.names), key=lambda leaf: -partition.elements[leaf[1]].size)
     for number, name in leaves:
         rows, columns = down.of(spots[name].rows), across.of(spots[name].columns)
         if spots[name].paired:
@@ -155,8 +155,8 @@ def _tiles(
 def _colors(partition: Partition, flags: NDArray[np.bool_], tab20: NDArray[Any]) -> NDArray[Any]:
     """A hue for each region and grey for `rest`: strong if it trains, and pale if it is frozen."""
     hues = np.delete(tab20[::2], 7, axis=0)  # without the palette's own grey
-    colors = hues[(np.arange(len(flags)) - (REST in partition.cells)) % len(hues)]
-    if REST in partition.cells:
+    colors = hues[(np.arange(len(flags)) - (REST in partition.elements)) % len(hues)]
+    if REST in partition.elements:
         colors[0] = 0.55
     return np.where(flags[:, None], colors, 0.75 + 0.25 * colors)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Block, Mask, Shape
+from slicenn._core.elements import Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model.weights import Values
 from slicenn._core.partition import REST, Partition
@@ -149,7 +149,7 @@ class Snapshot:
         values = [self._values(entry) for entry in leaves]
         whole = np.zeros(shape, np.result_type(*{array.dtype for array in values}))
         known = np.zeros(shape, bool)
-        for entry, array in zip(leaves, values, strict=True):  # a holed `rest` comes first
+        for entry, array in zip(leaves, values, strict=True):  # an overlay's `rest` comes first
             whole[_key(entry)], known[_key(entry)] = array, _elements(entry)
         return whole, known
 
@@ -178,18 +178,18 @@ def _key(entry: Entry[Part]) -> Any:
     partition = entry.value.partition
     if partition is None or entry.region is None:
         return Block.whole(_shape(entry)).key()
-    return partition.cells[entry.region].key()
+    return partition.elements[entry.region].key()
 
 
 def _elements(entry: Entry[Part]) -> Mask | bool:
     """Which of the leaf's entries are elements of the weight: all but the holes of a `rest`."""
     partition = entry.value.partition
-    if partition is None or entry.region != REST or not partition.holes:
+    if partition is None or entry.region != REST or not partition.covering:
         return True
-    elements = np.ones(partition.base, bool)
-    for name in partition.holes:
-        elements[partition.cells[name].key()] = False
-    return elements
+    mask = np.ones(partition.base, bool)
+    for name in partition.covering:
+        mask[partition.elements[name].key()] = False
+    return mask
 
 
 def _largest_change(a: NDArray[Any], b: NDArray[Any], where: Mask | bool) -> float:

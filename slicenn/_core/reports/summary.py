@@ -114,7 +114,10 @@ def summarize(
     """`rates` gives the learning rate of each optimizer group that holds a leaf."""
     rows = []
     for leaf in leaves:
-        split, found = leaf.weight.split, () if rates is None else rates(leaf)
+        split, found = (
+            leaf.weight.split_partition,
+            () if rates is None else rates(leaf),
+        )
         with about(leaf.address):
             count = math.prod(leaf.weight.shape) if split is None else split.count(leaf.name)
         packed = leaf.weight.packed and leaf.name == REST
@@ -122,7 +125,7 @@ def summarize(
             Row(
                 address=leaf.address,
                 selection="all" if split is None else split.describe(leaf.name),
-                shape=leaf.weight.partition.cells[REST].shape
+                shape=leaf.weight.partition.elements[REST].shape
                 if packed
                 else tuple(leaf.array.shape),
                 dtype=dtype_name(leaf.array.dtype),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slicenn._core.axes import permuted
-from slicenn._core.cells import Block, Cells, Indices, Shape, as_axis, as_indices, is_whole
+from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices, is_whole
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.loading import (
     Fill,
@@ -65,10 +65,12 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> Lo
     with about(table.paths[0]):
         check_name(name)
         assert table.token_axis is not None
-        cells = slab(table.shape, table.token_axis, as_axis(ids))
+        elements = slab(table.shape, table.token_axis, as_axis(ids))
         if fresh:
             _check_no_tail(table)
-        regions = {n: p.cells for n, p in _gap(table, [cells], min(ids)).items()} | {name: cells}
+        regions = {n: p.elements for n, p in _gap(table, [elements], min(ids)).items()} | {
+            name: elements
+        }
         fills = [Fill(region, None, True) for region in regions] if fresh else []
         return Load(table, steps_to(table.partition, regions), fills, _wide(table, regions))
 
@@ -86,16 +88,16 @@ def with_tail(load: Load, start: int, stop: int) -> Load:
     """Also make the rows from `start` a region that ends the table at `stop`."""
     table, name = load.info, f"tail{start}"
     with about(table.paths[0]):
-        cells = slab(table.shape, table.token_axis or 0, range(start, stop))
-        steps = steps_to(load.steps[-1].after if load.steps else table.partition, {name: cells})
+        elements = slab(table.shape, table.token_axis or 0, range(start, stop))
+        steps = steps_to(load.steps[-1].after if load.steps else table.partition, {name: elements})
     fills = [*load.fills, Fill(name, None, True)]
     return Load(table, load.steps + steps, fills, {**_wide(table, [name]), **load.dtypes})
 
 
 def token_regions(table: Table) -> dict[str, Indices]:
     """The ids of each region of whole rows that a user made."""
-    cells = {n: c for n, c in table.partition.cells.items() if n != REST}
-    found = {n: _ids(c, table.token_axis, table.shape) for n, c in cells.items()}
+    elements = {n: c for n, c in table.partition.elements.items() if n != REST}
+    found = {n: _ids(c, table.token_axis, table.shape) for n, c in elements.items()}
     return {n: ids for n, ids in found.items() if ids is not None and not _UNASKED.fullmatch(n)}
 
 
@@ -216,7 +218,7 @@ def size_after(loads: Iterable[Load]) -> int:
             for after, names, _ in load.steps
             for name in names
             if not (_UNASKED.fullmatch(name) and name.startswith("tail"))
-            and (ids := _ids(after.cells[name], load.info.token_axis, after.shape)) is not None
+            and (ids := _ids(after.elements[name], load.info.token_axis, after.shape)) is not None
         ),
         default=0,
     )
@@ -226,13 +228,13 @@ def _rows(record: Record, name: str) -> Indices | None:
     return _ids(record.regions[name], record.token_axis, record.base)
 
 
-def _ids(cells: Cells, axis: int | None, shape: Shape) -> Indices | None:
+def _ids(elements: Elements, axis: int | None, shape: Shape) -> Indices | None:
     """The ids of a region that is whole rows of a table; None for any other."""
-    if axis is None or not isinstance(cells, Block):
+    if axis is None or not isinstance(elements, Block):
         return None
-    sizes = enumerate(zip(cells.axes, shape, strict=True))
+    sizes = enumerate(zip(elements.axes, shape, strict=True))
     whole = all(d == axis or (is_whole(a, size) and a[0] == 0) for d, (a, size) in sizes)
-    return as_indices(cells.axes[axis]) if whole else None
+    return as_indices(elements.axes[axis]) if whole else None
 
 
 def _check_no_tail(table: Table) -> None:
@@ -297,11 +299,11 @@ def _place(
             placed[name] = in_place(record, source, order)
         elif source in record.saved:
             placed[name] = _place_rows(table, name, source, _moved(rows, moves))
-    return _gap(table, [p.cells for p in placed.values()], known) | placed
+    return _gap(table, [p.elements for p in placed.values()], known) | placed
 
 
 def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> Placed:
-    axis, own = table.token_axis, table.partition.cells.get(name)
+    axis, own = table.token_axis, table.partition.elements.get(name)
     assert axis is not None
     wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
     if own is not None:
@@ -317,12 +319,12 @@ def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> P
     return Placed(source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key())
 
 
-def _gap(table: Table, regions: Sequence[Cells], known: int) -> dict[str, Placed]:
+def _gap(table: Table, regions: Sequence[Elements], known: int) -> dict[str, Placed]:
     """Rows for the tokens, all with ids below `known`, between the table's end and `regions`."""
     axis = table.token_axis
     assert axis is not None
     size = table.shape[axis]
-    runs = [as_indices(cells.axes[axis]) for cells in regions if isinstance(cells, Block)]
+    runs = [as_indices(elements.axes[axis]) for elements in regions if isinstance(elements, Block)]
     start = min((int(run.min()) for run in runs if run.max() >= size), default=size)
     if not size < start <= known:
         return {}
@@ -335,8 +337,8 @@ def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> Load:
     with about(table.paths[0]):
         beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.shape[table.token_axis]}
         placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
-        placed = _gap(table, [p.cells for p in placed.values()], known) | placed
-        steps = steps_to(table.partition, {name: p.cells for name, p in placed.items()})
+        placed = _gap(table, [p.elements for p in placed.values()], known) | placed
+        steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
     return Load(table, steps, [Fill(name, None, True) for name in placed], _wide(table, placed))
 
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Generic
 
-from slicenn._core.cells import as_axis
+from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest, transfer
 from slicenn._core.files.loading import Fill, Load, WeightInfo, describe

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from slicenn._core.cells import Block, as_indices
+from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
 from slicenn._core.files import manifest, transfer
 from slicenn._core.files.loading import describe, plan_load
@@ -19,7 +19,7 @@ from slicenn.hf._tables import Vocabulary
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
-from slicenn.torch._module.owner import in_regions_format, set_format, slots
+from slicenn.torch._module.split_module import in_regions_format, set_format, slots
 from slicenn.torch._module.weights import Leaf, ModelIndex, modules
 
 FILE = manifest.IN_FOLDER
@@ -55,10 +55,10 @@ def spells_rows(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> 
         return False
     last = max(tokenizer.get_vocab().values())
     starts = [
-        as_indices(cells.axes[table.token_axis or 0]).min() if isinstance(cells, Block) else 0
+        as_indices(elements.axes[table.token_axis or 0]).min() if isinstance(elements, Block) else 0
         for table in tables
         if table.split is not None
-        for cells in table.split.cells.values()
+        for elements in table.partition.elements.values()
     ]
     return bool(starts) and max(starts) <= last
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from slicenn._core.partition import REST
 from slicenn.hf._trainer.checkpoints import adapted
-from slicenn.torch._module.owner import slots
+from slicenn.torch._module.split_module import slots
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._training.freezing import set_trainable
 
@@ -46,7 +46,7 @@ class Kept:
 
 def _was_frozen_by_hand(leaf: Leaf) -> bool:
     """Quantized layers and tables of positions may come frozen."""
-    owner = leaf.weight.places[0].module
+    owner = leaf.weight.owners[0].module
     if leaf.array.requires_grad or (isinstance(owner, nn.Embedding) and not slots(owner)):
         return False
     return all(type(parameter) is nn.Parameter for parameter in owner.parameters(recurse=False))

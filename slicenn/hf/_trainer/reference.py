@@ -81,7 +81,7 @@ class Reference(nn.Module):
     def _parameters_by_key(self) -> dict[str, nn.Parameter]:
         """A leaf's key tells its elements, and stays the same through wrapping and sharding."""
         return {
-            join(weight.places[0].module_path, key): parameter
+            join(weight.owners[0].module_path, key): parameter
             for weight in ModelIndex(self.trainer.model).weights
             for key, parameter in zip(weight.keys, weight.leaves, strict=True)
         }

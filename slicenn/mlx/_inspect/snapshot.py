@@ -44,5 +44,8 @@ def _part(leaf: Leaf) -> Part:
     weight = leaf.weight
     if weight.packed and leaf.name == REST:
         rest = copy.deepcopy(weight.parts.rest)
-        return Part(weight.split, Packed(rest.floats, weight.partition.cells[REST].shape))
-    return Part(weight.split, mx.array(leaf.array))
+        return Part(
+            weight.split_partition,
+            Packed(rest.floats, weight.partition.elements[REST].shape),
+        )
+    return Part(weight.split_partition, mx.array(leaf.array))

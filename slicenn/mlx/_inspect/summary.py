@@ -57,7 +57,7 @@ def _groups(optimizer: Optimizers, leaf: Leaf) -> list[Optimizer]:
     if isinstance(optimizer, MultiOptimizer):
         pairs = zip(optimizer.optimizers, optimizer.filters, strict=True)
         return [inner for inner, takes in pairs if takes(flat_keys(leaf)[0], leaf.array)]
-    return [seat.group for seat in OptimizerSync(optimizer).seats(leaf)]
+    return [membership.group for membership in OptimizerSync(optimizer).memberships(leaf)]
 
 
 def plot(model: nn.Module, path: str) -> Figure:

@@ -32,7 +32,7 @@ class Store(Editor):
 
     def exported(self, leaf: Leaf) -> mx.array:
         partition = leaf.weight.partition
-        if leaf.name == REST and partition.overlay:  # files have zeros in the holes
+        if leaf.name == REST and partition.stays_overlay:  # files have zeros in the holes
             return storage_for(partition).cut(partition, partition, leaf.array)
         return leaf.array
 
@@ -54,7 +54,7 @@ class Store(Editor):
         return tensors
 
     def check_fillable(self, weight: Weight) -> None:
-        weight.parts.layout.check_enabled()
+        weight.parts.split.check_enabled()
 
     def fill(self, leaf: Leaf, fill: Fill, values: mx.array) -> None:
         weight, array = leaf.weight, mx.array(leaf.array)

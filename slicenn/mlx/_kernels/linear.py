@@ -11,12 +11,12 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from slicenn._core.cells import Block, as_indices
+from slicenn._core.elements import Block, as_indices
 from slicenn._core.partition import Partition
 from slicenn._core.plan import product_plan
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.assemble import Joint, assemble
-from slicenn.mlx._storage.layout import Layout, Parts
+from slicenn.mlx._storage.state import Parts, SplitState
 
 _THIN = 128  # rows; transposing the product of a wider block would cost more than it saves
 
@@ -35,10 +35,10 @@ class _Plan(NamedTuple):
 
 
 def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
-    partition = parts.layout.partition
+    partition = parts.split.partition
     if x.shape[-1:] != partition.shape[1:]:  # slices of `x` would hide the mismatch
         raise ValueError(
-            f"{parts.layout.path}: an input of shape {x.shape} does not fit a weight of shape "
+            f"{parts.split.path}: an input of shape {x.shape} does not fit a weight of shape "
             f"{partition.shape}."
         )
     out = _over_packed(x, parts) if parts.rest.spans_base else _product(x, parts)
@@ -48,12 +48,12 @@ def linear(x: mx.array, parts: Parts, bias: mx.array | None = None) -> mx.array:
 def bundle(parts: Parts, numbers: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """Some leaves as one array of `dtype`, with no copy of a lone leaf that already has it."""
     cast = [parts.leaves[number].astype(dtype) for number in numbers]
-    return cast[0] if len(cast) == 1 else mx.concatenate(cast, parts.layout.partition.cut_axis)
+    return cast[0] if len(cast) == 1 else mx.concatenate(cast, parts.split.partition.cut_axis)
 
 
 def _product(x: mx.array, parts: Parts) -> mx.array:
-    layout, dtype, partition = parts.layout, parts.dtype, parts.layout.partition
-    plan = layout.cached(("product", parts.trainable), lambda: _plan(partition, parts.trainable))
+    split, dtype, partition = parts.split, parts.dtype, parts.split.partition
+    plan = split.cached(("product", parts.trainable), lambda: _plan(partition, parts.trainable))
     if plan is None:
         return x @ assemble(parts).T
     if plan.joint is not None:
@@ -62,7 +62,7 @@ def _product(x: mx.array, parts: Parts) -> mx.array:
     # `rest` comes last, and adds to the others as it multiplies.
     for term, inputs in reversed(list(zip(plan.terms, _inputs(x, plan), strict=True))):
         block, name = bundle(parts, term.leaves, dtype), partition.names[term.leaves[0]]
-        if name in partition.holes:
+        if name in partition.covering:
             rows = parts.leaves[0] if term.outputs is None else parts.leaves[0][term.outputs]
             block = block - _columns(rows, term.inputs)
         if term.outputs is None:
@@ -125,8 +125,8 @@ def _over_packed(x: mx.array, parts: Parts) -> mx.array:
 
     Only the rows under a block are ever unpacked.
     """
-    layout, rest, regions = parts.layout, parts.rest, parts.regions()
-    patches, kept = layout.cached(("packed", layout.off), lambda: _patches(layout))
+    split, rest, regions = parts.split, parts.rest, parts.regions()
+    patches, kept = split.cached(("packed", split.disabled), lambda: _patches(split))
     out = rest.times(x if kept is None else mx.where(kept, x, 0))
     for name, (outputs, inputs) in patches.items():
         block = regions[name].astype(out.dtype)
@@ -137,19 +137,19 @@ def _over_packed(x: mx.array, parts: Parts) -> mx.array:
         else:
             change = block - _columns(rest.rows(outputs), inputs)
             out[..., outputs] = out[..., outputs] + _columns(x, inputs) @ change.T
-    grown = [x @ regions[name].astype(out.dtype).T for name, _, _ in layout.partition.growth]
+    grown = [x @ regions[name].astype(out.dtype).T for name, _, _ in split.partition.growth]
     return mx.concatenate([out, *grown], -1) if grown else out
 
 
-def _patches(layout: Layout) -> tuple[dict[str, _Patch], mx.array | None]:
+def _patches(split: SplitState) -> tuple[dict[str, _Patch], mx.array | None]:
     """The regions that are on, and which inputs none of them holds whole."""
-    partition, patches = layout.partition, {}
+    partition, patches = split.partition, {}
     kept = np.ones(partition.base[1], bool)
-    for name in (name for name in partition.carved_names if name not in layout.off):
-        cells = partition.cells[name]
-        assert isinstance(cells, Block)
-        cut = cells.cut_axes(partition.base) or (0,)
-        patches[name] = _Patch(*(span(cells.axes[d]) if d in cut else None for d in (0, 1)))
+    for name in (name for name in partition.carved_names if name not in split.disabled):
+        elements = partition.elements[name]
+        assert isinstance(elements, Block)
+        cut = elements.cut_axes(partition.base) or (0,)
+        patches[name] = _Patch(*(span(elements.axes[d]) if d in cut else None for d in (0, 1)))
         if 0 not in cut:
-            kept[as_indices(cells.axes[1])] = False
+            kept[as_indices(elements.axes[1])] = False
     return patches, None if kept.all() else mx.array(kept)

@@ -18,8 +18,8 @@ from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
 from slicenn.mlx._storage.assemble import stock_arrays
-from slicenn.mlx._storage.layout import amend, layouts
 from slicenn.mlx._storage.routes import flat, store
+from slicenn.mlx._storage.state import amend, splits
 
 Method = Callable[..., Any]
 _LEAF_KEY = re.compile(r"[:.]\w+@[0-9a-f]{8}$")
@@ -36,27 +36,27 @@ def follow_split_weights() -> None:
 
 
 def _split_weights(model: nn.Module) -> list[Weight]:
-    if not any(layouts(module) for _, module in modules(model)):
+    if not any(splits(module) for _, module in modules(model)):
         return []
-    return [weight for weight in ModelIndex(model).weights if weight.layout is not None]
+    return [weight for weight in ModelIndex(model).weights if weight.split is not None]
 
 
 def save_weights(stock: Method, model: nn.Module, file: File) -> None:
     """The stock layers' keys, and one more for each region that they cannot hold exactly."""
-    split = _split_weights(model)
-    if not split:
+    own_splits = _split_weights(model)
+    if not own_splits:
         return stock(model, file)
     arrays = flat(model.parameters())
-    for weight in split:
-        parts, keys = weight.parts, weight.parts.layout.keys
-        parts.layout.check_enabled()
+    for weight in own_splits:
+        parts, keys = weight.parts, weight.parts.split.keys
+        parts.split.check_enabled()
         saved = stock_arrays(parts, weight.name)
         dtype = saved[weight.name].dtype
         saved |= {keys[name]: leaf for name, leaf in parts.regions().items() if leaf.dtype != dtype}
-        for place in weight.places:
+        for owner in weight.owners:
             for key in keys.values():
-                del arrays[join(place.module_path, key)]
-            arrays |= {join(place.module_path, key): array for key, array in saved.items()}
+                del arrays[join(owner.module_path, key)]
+            arrays |= {join(owner.module_path, key): array for key, array in saved.items()}
     holder = nn.Module()  # it has no children, so its flattened keys are these
     dict.update(holder, arrays)
     return stock(holder, os.fspath(file))
@@ -66,22 +66,22 @@ def load_weights(
     stock: Method, model: nn.Module, file_or_weights: Any, strict: bool = True
 ) -> nn.Module:
     """Accepts the stock layers' keys, the leaves' keys, or both."""
-    split = _split_weights(model)
+    own_splits = _split_weights(model)
     is_file = isinstance(file_or_weights, str | os.PathLike)
     given: Any = mx.load(os.fspath(file_or_weights)) if is_file else dict(file_or_weights)
-    if not split and not any(_LEAF_KEY.search(key) for key in given):
+    if not own_splits and not any(_LEAF_KEY.search(key) for key in given):
         return stock(model, list(given.items()), strict)
     current = flat(model.parameters())
     _check_leaves(given, current)
     dtypes, missing = {}, []
-    for weight in split:
-        weight.parts.layout.check_enabled()
-        keys = weight.parts.layout.keys.values()
-        for place in weight.places:
-            if place.path in given:
-                dtypes[weight] = _divide(weight, place.module_path, given)
-            elif not all(join(place.module_path, key) in given for key in keys):
-                missing.append(place.path)
+    for weight in own_splits:
+        weight.parts.split.check_enabled()
+        keys = weight.parts.split.keys.values()
+        for owner in weight.owners:
+            if owner.path in given:
+                dtypes[weight] = _divide(weight, owner.module_path, given)
+            elif not all(join(owner.module_path, key) in given for key in keys):
+                missing.append(owner.path)
     if strict and missing:
         raise SliceError(
             f"{listing(missing)}: missing from the checkpoint. To load part of a model, pass "
@@ -89,7 +89,7 @@ def load_weights(
         )
     stock(model, list(given.items()), strict)
     for weight, dtype in dtypes.items():
-        amend(weight.module, weight.parts.layout, dtype=dtype_name(dtype))
+        amend(weight.module, weight.parts.split, dtype=dtype_name(dtype))
     return model
 
 
@@ -123,8 +123,8 @@ def _divide(weight: Weight, prefix: str, given: Arrays) -> mx.Dtype:
 
     The stock entries prevail. A leaf's own entry only adds the bits that they lack.
     """
-    parts, layout = weight.parts, weight.parts.layout
-    keys = {name: join(prefix, key) for name, key in layout.keys.items()}
+    parts, split = weight.parts, weight.parts.split
+    keys = {name: join(prefix, key) for name, key in split.keys.items()}
     shapes = parts.rest.stock_shapes(weight.name)
     for key, shape in shapes.items():
         _check_shape(join(prefix, key), given.get(join(prefix, key)), shape)
@@ -149,14 +149,14 @@ def set_dtype(
     before = [(weight, weight.parts) for weight in _split_weights(model)]
     stock(model, dtype, predicate)
     for weight, parts in before:
-        layout = parts.layout
+        split = parts.split
         computes = dtype if predicate is None or predicate(parts.dtype) else parts.dtype
-        for name in layout.stored:
-            exact = parts.named()[name].astype(layout.leaf_dtype(name, computes))
-            store(weight.module, layout.routes[name], exact)
+        for name in split.stored:
+            exact = parts.named()[name].astype(split.leaf_dtype(name, computes))
+            store(weight.module, split.routes[name], exact)
         if computes != parts.dtype:  # a cast is not training
             origin = None if parts.rest_changed() else checksum(weight.parts.leaves[0])
-            first = {name: owned(x.astype(computes)) for name, x in layout.first.items()}
-            tail = {k: x.astype(computes) if can_train(x) else x for k, x in layout.tail.items()}
-            changes = {"origin": origin, "first": first, "tail": tail}
-            amend(weight.module, layout, dtype=dtype_name(computes), **changes)
+            first = {name: owned(x.astype(computes)) for name, x in split.initial_values.items()}
+            tail = {k: x.astype(computes) if can_train(x) else x for k, x in split.tail.items()}
+            changes = {"origin": origin, "initial_values": first, "tail": tail}
+            amend(weight.module, split, dtype=dtype_name(computes), **changes)

@@ -19,8 +19,8 @@ import mlx.nn as nn
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
 from slicenn.mlx._compat.patches import wrap
-from slicenn.mlx._storage.layout import layouts
 from slicenn.mlx._storage.routes import Route, dotted
+from slicenn.mlx._storage.state import splits
 
 _MARK = "_slicenn_flags"
 
@@ -54,19 +54,19 @@ class _Frozen(set[str]):
 
     def _leaf_keys(self, names: set[str]) -> set[str]:
         module = self._module()
-        split = {} if module is None else layouts(module)
-        leaves = (layout.keys.values() for name, layout in split.items() if name in names)
-        return names.difference(split).union(*leaves)
+        own_splits = {} if module is None else splits(module)
+        leaves = (split.keys.values() for name, split in own_splits.items() if name in names)
+        return names.difference(own_splits).union(*leaves)
 
     def _mark(self) -> None:
         module = self._module()
         if module is None:
             return
-        split = layouts(module).values()
-        super().update(layout.keys[REST] for layout in split if not layout.storage.can_train)
+        own_splits = splits(module).values()
+        super().update(split.keys[REST] for split in own_splits if not split.storage.can_train)
         if any("." in key for key in self):
             wrap(update)
-        leaves = [("/".join(layout.keys.values()), sorted(layout.off)) for layout in split]
+        leaves = [("/".join(split.keys.values()), sorted(split.disabled)) for split in own_splits]
         story = repr((sorted(self), leaves))
         dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(story.encode()) >> 1)))
 

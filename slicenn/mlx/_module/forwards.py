@@ -1,7 +1,7 @@
 """The tuned `__call__` of each stock layer that has one.
 
 A subclass of a stock layer gets its class here placed between itself and that layer, so that its
-own `super().__call__` arrives at the tuned path.
+own `super().__call__` arrives at the fast path.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ import mlx.nn as nn
 
 from slicenn.mlx._kernels.linear import linear
 from slicenn.mlx._kernels.lookup import lookup
-from slicenn.mlx._storage.layout import Parts, layouts
+from slicenn.mlx._storage.state import Parts, splits
 
 
 def _parts(layer: Any) -> Parts | None:
-    layout = layouts(layer).get("weight")
-    return None if layout is None else layout.values(layer)
+    split = splits(layer).get("weight")
+    return None if split is None else split.values(layer)
 
 
 class _Linear:

@@ -14,7 +14,7 @@ _LETTERS = {
 }
 
 
-def axis_letters(module: nn.Module) -> str | None:
+def layer_axis_order(module: nn.Module) -> str | None:
     """Those of a linear, convolution or embedding layer's weight; None for other modules."""
     return next((found for found, kinds in _LETTERS.items() if isinstance(module, kinds)), None)
 

@@ -10,20 +10,20 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Floats, Place, Reader, dtype_name
+from slicenn._core.model.weights import Floats, Owner, Reader, dtype_name
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import QUANTIZED, Packed
 from slicenn.mlx._module import origins
 from slicenn.mlx._module.flags import set_flags
-from slicenn.mlx._module.kinds import axis_letters, is_statistic
+from slicenn.mlx._module.kinds import is_statistic, layer_axis_order
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.layout import Layout, Parts, amend, layouts, switched_off
 from slicenn.mlx._storage.routes import Route, contents, dotted, fetch, flat, store
+from slicenn.mlx._storage.state import Parts, SplitState, amend, splits, switched_off
 
 
 @dataclass(eq=False)
@@ -32,15 +32,15 @@ class Weight(core.Weight):
 
     module: nn.Module
     route: Route
-    places: list[Place]
+    owners: list[Owner]
 
     @property
     def name(self) -> str:
-        return self.places[0].name
+        return self.owners[0].name
 
     @property
-    def layout(self) -> Layout | None:
-        return layouts(self.module).get(self.name)
+    def split(self) -> SplitState | None:
+        return splits(self.module).get(self.name)
 
     @property
     def packed(self) -> bool:
@@ -49,12 +49,12 @@ class Weight(core.Weight):
     @property
     def parts(self) -> Parts:
         """An unsplit weight is all `rest`."""
-        if self.layout is not None:
-            return self.layout.read(self.module)
+        if self.split is not None:
+            return self.split.read(self.module)
         partition, array, dtype = self.partition, self._whole, dtype_name(self.dtype)
-        layout = Layout(self.path, self.route, partition, dtype, {}, None, self.packed)
+        split = SplitState(self.path, self.route, partition, dtype, {}, None, self.packed)
         trains = self.name not in frozen_keys(self.module)
-        return Parts(layout, [array], (trains,), layout.storage(partition, self.module, array))
+        return Parts(split, [array], (trains,), split.storage(partition, self.module, array))
 
     @property
     def _whole(self) -> mx.array:
@@ -66,17 +66,17 @@ class Weight(core.Weight):
 
     @property
     def shape(self) -> Shape:
-        return (self._unsplit if self.split is None else self.split).shape
+        return (self._unsplit if self.split is None else self.partition).shape
 
     @property
     def dtype(self) -> mx.Dtype:
-        layout = self.layout
-        if layout is not None and not (layout.stored or layout.quantized):
-            return self.array(layout.partition.names[0]).dtype
-        return (self._unsplit if layout is None else self.parts).dtype
+        split = self.split
+        if split is not None and not (split.stored or split.quantized):
+            return self.array(split.partition.names[0]).dtype
+        return (self._unsplit if split is None else self.parts).dtype
 
     def route_of(self, name: str) -> Route:
-        return self.route if self.layout is None else self.layout.routes[name]
+        return self.route if self.split is None else self.split.routes[name]
 
     def array(self, name: str) -> mx.array:
         return fetch(self.module, self.route_of(name))
@@ -84,12 +84,12 @@ class Weight(core.Weight):
     def set(self, name: str, array: mx.array) -> None:
         store(self.module, self.route_of(name), array)
 
-    def letters(self, place: Place) -> str | None:
-        return axis_letters(self.module)
+    def axis_order(self, owner: Owner) -> str | None:
+        return layer_axis_order(self.module)
 
     def rest_changed(self, quick: bool = False) -> bool:
         try:
-            if self.layout is None:
+            if self.split is None:
                 return origins.changed(self.module, self.name, self._whole)
             return self.parts.rest_changed(quick)
         except ValueError:
@@ -98,19 +98,19 @@ class Weight(core.Weight):
             raise
 
     def note_origin(self) -> None:
-        if self.layout is None and can_train(self._whole):
+        if self.split is None and can_train(self._whole):
             origins.note(self.module, self.name, self._whole)
 
     def note_changed(self) -> None:
-        if self.layout is None:
+        if self.split is None:
             origins.note_changed(self.module, self.name)
         else:
-            amend(self.module, self.layout, origin=None)
+            amend(self.module, self.split, origin=None)
 
-    def switch_off(self, names: frozenset[str]) -> None:
-        layout = self.parts.layout
-        layout.passing.off = names
-        (switched_off.add if names else switched_off.discard)(layout.passing)
+    def disable(self, names: frozenset[str]) -> None:
+        split = self.parts.split
+        split.passing.disabled = names
+        (switched_off.add if names else switched_off.discard)(split.passing)
         set_flags(self.module)
 
     def rest_reader(self) -> Reader | None:
@@ -134,7 +134,7 @@ def own_key(leaf: Leaf) -> str:
 
 def flat_keys(leaf: Leaf) -> list[str]:
     """Its keys in the model's flattened `parameters()`."""
-    return [join(place.module_path, own_key(leaf)) for place in leaf.weight.places]
+    return [join(owner.module_path, own_key(leaf)) for owner in leaf.weight.owners]
 
 
 class ModelIndex(core_index.ModelIndex[Weight]):
@@ -181,11 +181,15 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, a module's own before its children's."""
     found: dict[tuple[int, Route], Weight] = {}
     for path, module in walked:
-        split = {r: each.route for each in layouts(module).values() for r in each.routes.values()}
-        routes = [split.get(r, r) for r, value in contents(module) if isinstance(value, mx.array)]
+        own_splits = {
+            r: each.route for each in splits(module).values() for r in each.routes.values()
+        }
+        routes = [
+            own_splits.get(r, r) for r, value in contents(module) if isinstance(value, mx.array)
+        ]
         for route in dict.fromkeys(routes):
             weight = found.setdefault((id(module), route), Weight(module, route, []))
-            weight.places.append(Place(module, dotted(route), path))
+            weight.owners.append(Owner(module, dotted(route), path))
     return list(found.values())
 
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Axis, Cells, Indices
+from slicenn._core.elements import Axis, Elements, Indices
 
 Span = slice | mx.array  # positions along one axis
 Arrays = dict[str, mx.array]
@@ -23,9 +23,9 @@ def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
     return tuple(part if isinstance(part, slice) else mx.array(part) for part in key)
 
 
-def index(cells: Cells) -> tuple[Span, ...]:
-    """What reads or writes these cells of an array."""
-    return as_index(cells.key())
+def index(elements: Elements) -> tuple[Span, ...]:
+    """What reads or writes these elements of an array."""
+    return as_index(elements.key())
 
 
 def span(axis: Axis | None) -> Span:

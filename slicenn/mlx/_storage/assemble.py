@@ -1,4 +1,4 @@
-"""From leaves to the whole weight and back. `assemble` defines what every tuned path computes."""
+"""From leaves to the whole weight and back. `assemble` defines what every fast path computes."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from slicenn._core.cells import Axis, Block, Cells, as_indices
+from slicenn._core.elements import Axis, Block, Elements, as_indices
 from slicenn._core.plan import Stitch, stitch_plan
 from slicenn.mlx._storage.arrays import Arrays, Span, as_index, index
-from slicenn.mlx._storage.layout import Layout, Parts
+from slicenn.mlx._storage.state import Parts, SplitState
 
 
-def indices(layout: Layout) -> dict[str, tuple[Span, ...]]:
-    cells = layout.partition.cells
-    return layout.cached("indices", lambda: {name: index(c) for name, c in cells.items()})
+def indices(split: SplitState) -> dict[str, tuple[Span, ...]]:
+    elements = split.partition.elements
+    return split.cached("indices", lambda: {name: index(c) for name, c in elements.items()})
 
 
 class Joint(NamedTuple):
@@ -41,32 +41,32 @@ class Joint(NamedTuple):
         return joined if self.gather is None else mx.take(joined, self.gather, axis)
 
 
-def joint(layout: Layout) -> Joint:
-    return layout.cached("joint", lambda: Joint.of(layout.partition.leaf_axes))
+def joint(split: SplitState) -> Joint:
+    return split.cached("joint", lambda: Joint.of(split.partition.leaf_axes))
 
 
 def assemble(parts: Parts) -> mx.array:
     """The weight, as floats. Nothing is computed until something needs its values."""
-    return join(parts.layout, parts.floats(), parts.dtype)
+    return join(parts.split, parts.floats(), parts.dtype)
 
 
-def join(layout: Layout, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
+def join(split: SplitState, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
     """Arrays that are laid out as the leaves, as one array that is laid out as the weight."""
-    partition, cast = layout.partition, [leaf.astype(dtype) for leaf in leaves]
+    partition, cast = split.partition, [leaf.astype(dtype) for leaf in leaves]
     if partition.axis is not None:
-        return joint(layout)(cast, partition.axis)
+        return joint(split)(cast, partition.axis)
     whole = mx.zeros(partition.shape, dtype)
-    places = layout.cached("places", lambda: list(map(_place, partition.cells.values())))
+    places = split.cached("places", lambda: list(map(_place, partition.elements.values())))
     for place, leaf in zip(places, cast, strict=True):
         whole[place] = leaf  # `rest` comes first, so the regions fill its holes
     return whole
 
 
-def _place(cells: Cells) -> tuple[Span, ...]:
+def _place(elements: Elements) -> tuple[Span, ...]:
     """As `index`. MLX cannot differentiate a write whose index has a slice after an array."""
-    if isinstance(cells, Block) and not all(isinstance(axis, range) for axis in cells.axes):
-        return as_index(np.ix_(*map(as_indices, cells.axes)))
-    return index(cells)
+    if isinstance(elements, Block) and not all(isinstance(axis, range) for axis in elements.axes):
+        return as_index(np.ix_(*map(as_indices, elements.axes)))
+    return index(elements)
 
 
 def stock_arrays(parts: Parts, name: str) -> Arrays:

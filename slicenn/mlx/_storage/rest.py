@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from slicenn._core.cells import Block, Cells, Shape, as_axis, as_indices
+from slicenn._core.elements import Block, Elements, Shape, as_axis, as_indices
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.quantized import Packed
@@ -40,12 +40,12 @@ class Rest(ABC):
         return None
 
     def floats(self) -> mx.array:
-        """The values that lie at the cells of `rest`."""
+        """The values that lie at the elements of `rest`."""
         return self.leaf
 
-    def read(self, cells: Cells) -> mx.array:
-        """The values of some cells that it still covers."""
-        return self.leaf[index(self.partition.within_rest(cells))]
+    def read(self, elements: Elements) -> mx.array:
+        """The values of some elements that it still covers."""
+        return self.leaf[index(self.partition.within_rest(elements))]
 
     def times(self, x: mx.array) -> mx.array:
         return x @ self.leaf.T
@@ -55,12 +55,12 @@ class Rest(ABC):
 
     def carved(self, after: Partition) -> mx.array:
         """The leaf once more regions have been cut out."""
-        if after.overlay:
+        if after.stays_overlay:
             return self.leaf
         return owned(storage_for(after).cut(self.partition, after, self.leaf))
 
     def share(self, values: mx.array) -> mx.array:
-        """The leaf for other values at the cells of `rest`."""
+        """The leaf for other values at the elements of `rest`."""
         return self.cut(self.partition, self.partition, values)
 
     def shortened(self, rows: int) -> Arrays:
@@ -86,7 +86,7 @@ class Rest(ABC):
         that the stock arrays lack.
         """
         (whole,), partition = stock.values(), self.partition
-        leaves = {name: whole[index(cells)] for name, cells in partition.cells.items()}
+        leaves = {name: whole[index(elements)] for name, elements in partition.elements.items()}
         if REST in leaves:
             leaves[REST] = self.share(leaves[REST])
         wide = {name: refine(leaves[name], leaf) for name, leaf in exact.items() if name != REST}
@@ -98,7 +98,7 @@ class BlockRest(Rest):
 
     @staticmethod
     def cut(before: Partition, after: Partition, old: mx.array) -> mx.array:
-        return old if before is after else old[index(before.within_rest(after.cells[REST]))]
+        return old if before is after else old[index(before.within_rest(after.elements[REST]))]
 
 
 class HoledRest(Rest):
@@ -110,9 +110,9 @@ class HoledRest(Rest):
     @staticmethod
     def cut(before: Partition, after: Partition, old: mx.array) -> mx.array:
         base = mx.zeros(after.base, old.dtype)
-        base[index(before.cells[REST])] = old
-        for hole in after.holes:
-            base[index(after.cells[hole])] = 0
+        base[index(before.elements[REST])] = old
+        for hole in after.covering:
+            base[index(after.elements[hole])] = 0
         return base
 
 
@@ -125,7 +125,7 @@ class OverlayRest(HoledRest):
     def share(self, values: mx.array) -> mx.array:
         """The holes stay as they are, so that the checksum tells only of other elements."""
         values = mx.array(values)
-        for hole in (index(self.partition.cells[name]) for name in self.partition.holes):
+        for hole in (index(self.partition.elements[name]) for name in self.partition.covering):
             values[hole] = self.leaf[hole]
         return values
 
@@ -152,11 +152,11 @@ class PackedRest(Rest):
         return self.packed.dtype
 
     def floats(self) -> mx.array:
-        return self.read(self.partition.cells[REST])
+        return self.read(self.partition.elements[REST])
 
-    def read(self, cells: Cells) -> mx.array:
-        assert isinstance(cells, Block)
-        return self.packed.rows(span(cells.axes[0]))[:, span(cells.axes[1])]
+    def read(self, elements: Elements) -> mx.array:
+        assert isinstance(elements, Block)
+        return self.packed.rows(span(elements.axes[0]))[:, span(elements.axes[1])]
 
     def times(self, x: mx.array) -> mx.array:
         return self.packed.times(x)
@@ -228,12 +228,12 @@ class PackedRest(Rest):
 
 
 def _block(partition: Partition, name: str) -> Block:
-    cells = partition.cells[name]
-    assert isinstance(cells, Block)
-    return cells
+    elements = partition.elements[name]
+    assert isinstance(elements, Block)
+    return elements
 
 
 def storage_for(partition: Partition, quantized: bool = False) -> type[Rest]:
-    if quantized or not partition.holed:
+    if quantized or not partition.is_overlay:
         return PackedRest if quantized else BlockRest
-    return OverlayRest if partition.overlay else HoledRest
+    return OverlayRest if partition.stays_overlay else HoledRest

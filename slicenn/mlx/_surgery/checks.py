@@ -13,7 +13,7 @@ from slicenn._core.partition import REST
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module.weights import ModelIndex, Weight
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.layout import layouts
+from slicenn.mlx._storage.state import splits
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
@@ -35,7 +35,7 @@ def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
 
 
 def _first(weight: Weight) -> mx.array:
-    return weight.array(REST if weight.split is None else weight.split.names[0])
+    return weight.array(REST if weight.split is None else weight.partition.names[0])
 
 
 def _check_storage(weight: Weight) -> None:
@@ -68,7 +68,7 @@ def check_dtype(dtype: mx.Dtype | None, weight_dtype: mx.Dtype) -> None:
 def check_unpackable(weight: Weight, merging: Sequence[Weight]) -> None:
     """Whether its layer can become a stock layer of floats."""
     module = weight.module
-    if left := set(layouts(module)) - {other.name for other in merging if other.module is module}:
+    if left := set(splits(module)) - {other.name for other in merging if other.module is module}:
         raise refusals.still_split(left.pop())
     if classes.plain_class(type(module)) not in QUANTIZED:
         raise SliceError(

@@ -32,7 +32,7 @@ class Chooser(Editor):
     def is_linear(self, weight: Weight) -> bool:
         return weight.name == "weight" and isinstance(weight.module, LINEARS)
 
-    def expert_letters(self, weight: Weight) -> str | None:
+    def expert_axis_order(self, weight: Weight) -> str | None:
         fused = type(weight.module).__name__.endswith("SwitchLinear") and weight.name == "weight"
         return "EOI" if fused else None
 
@@ -113,4 +113,4 @@ def _whole(weight: Weight, grad: mx.array) -> mx.array:
     if grad.shape == weight.shape:
         return grad
     regions = map(mx.zeros_like, weight.parts.regions().values())
-    return assemble.join(weight.parts.layout, [grad, *regions], grad.dtype)
+    return assemble.join(weight.parts.split, [grad, *regions], grad.dtype)

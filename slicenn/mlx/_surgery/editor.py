@@ -10,18 +10,18 @@ import mlx.core as mx
 import mlx.nn as nn
 from numpy.typing import NDArray
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.index import is_exact
 from slicenn._core.partition import Partition
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
-from slicenn.mlx._module import owner
+from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.layout import layouts, switched_off
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.routes import dotted
+from slicenn.mlx._storage.state import splits, switched_off
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._training.freezing import set_trainable
@@ -62,7 +62,7 @@ class Editor:
 
     def values(self, weight: Weight) -> mx.array:
         return mx.array(
-            weight.parts.floats()[0] if weight.layout is None else assemble(weight.parts)
+            weight.parts.floats()[0] if weight.split is None else assemble(weight.parts)
         )
 
     def to_numpy(self, values: mx.array) -> NDArray[Any]:
@@ -116,13 +116,13 @@ class Editor:
         rebuild.remember(leaf.weight, leaf.name)
 
     def forget(self, weight: Weight) -> None:
-        weight.parts.layout.first.clear()
+        weight.parts.split.initial_values.clear()
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
         sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
-        owner.release(module)
+        split_module.release(module)
         while self._unpacked:
             undo.dequantized(self._unpacked.pop())
 
@@ -141,7 +141,7 @@ def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
         present = key in range(len(node)) if isinstance(node, list) else key in node
         if not present or dotted(tuple(steps[depth : number + 1])) in frozen_keys(layer):
             return None
-        if isinstance(node, nn.Module) and key in layouts(node):
+        if isinstance(node, nn.Module) and key in splits(node):
             break  # a split weight, which cannot be read if it is packed
         if not isinstance(node[key], dict | list):
             break
@@ -150,6 +150,8 @@ def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
         node = node[key]
         layer, depth = (node, number + 1) if isinstance(node, nn.Module) else (layer, depth)
     index = ModelIndex(model, modules(layer, ".".join(steps[:depth])))
-    routes = ((w.module, w.route_of(w.split.names[0] if w.split else "")) for w in index.weights)
+    routes = (
+        (w.module, w.route_of(w.partition.names[0] if w.split else "")) for w in index.weights
+    )
     alone = all(len(route) == 1 and is_held_once(module, route[0]) for module, route in routes)
     return index if alone and index.named(path) else None

@@ -10,7 +10,7 @@ from slicenn._core.model.classes import copied_as
 from slicenn._core.model.surgery import Regions, split_layer
 from slicenn.mlx._module.forwards import EmbeddingForward, LinearForward
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
-from slicenn.mlx._module.owner import Owner, Quantizable
+from slicenn.mlx._module.split_module import Quantizable, SplitModule
 from slicenn.mlx._storage.arrays import can_train
 from slicenn.mlx._surgery.editor import Editor
 
@@ -86,7 +86,7 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
         return split_layer(Editor, copied_as(cls, EMBEDDINGS, layer), regions, fresh=False)
 
 
-class SlicedTensor(Owner):
+class SlicedTensor(SplitModule):
     """A bare array as a module, so that its regions can train apart. Calling it gives the array.
 
     Examples:

@@ -11,7 +11,7 @@ from mlx.optimizers import MultiOptimizer, Optimizer
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model import optimizers as core
-from slicenn._core.model.optimizers import Seat, is_shared
+from slicenn._core.model.optimizers import Membership, is_shared
 from slicenn._core.model.weights import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
@@ -123,12 +123,14 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             )
         self._books = [_Flat(o) if isinstance(o, Grouped) else _Nested(o) for o in self.optimizers]
 
-    def seats(self, leaf: Leaf) -> list[Seat]:
-        return [Seat(g, g, b.state(leaf)) for b in self._books if (g := b.group(leaf)) is not None]
+    def memberships(self, leaf: Leaf) -> list[Membership]:
+        return [
+            Membership(g, g, b.state(leaf)) for b in self._books if (g := b.group(leaf)) is not None
+        ]
 
-    def progress(self, seat: Seat) -> dict[str, float | None]:
+    def progress(self, membership: Membership) -> dict[str, float | None]:
         """Stock optimizers count no steps for a leaf, but have no state for one that never ran."""
-        return dict.fromkeys(seat.state) | super().progress(seat)
+        return dict.fromkeys(membership.state) | super().progress(membership)
 
     def _holding(self, leaf: Leaf) -> list[_Flat | _Nested]:
         return [book for book in self._books if book.holds(leaf)]
@@ -153,11 +155,11 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                 book.optimizer.vacant[leaf.address] = group
             book.remove(leaf)
 
-    def seat(self, leaf: Leaf) -> None:
+    def add_to_param_group(self, leaf: Leaf) -> None:
         """Give a new region its predecessor's group, or else see that it is in some group."""
         for book in (book for book in self._books if isinstance(book, _Flat)):
             group = book.optimizer.vacant.pop(leaf.address, None)
-            if group is None and leaf.weight.partition.overlay and book.group(leaf) is None:
+            if group is None and leaf.weight.partition.stays_overlay and book.group(leaf) is None:
                 group = next(filter(None, map(book.group, leaves_of(leaf.weight))), None)
             if group is not None:
                 book.remove(leaf)

@@ -11,11 +11,11 @@ import mlx.nn as nn
 
 from slicenn._core.model.weights import dtype_name, leaves_of
 from slicenn._core.partition import REST, Partition
-from slicenn.mlx._module.owner import install
+from slicenn.mlx._module.split_module import install
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import Arrays, checksum, index, owned
-from slicenn.mlx._storage.layout import Parts, Passing, amend
 from slicenn.mlx._storage.rest import storage_for
+from slicenn.mlx._storage.state import Parts, Passing, amend
 from slicenn.mlx._surgery.optimizers import OptimizerSync
 
 
@@ -24,15 +24,15 @@ def carve(
 ) -> None:
     """Cut the regions that are new in `after` out of `rest`."""
     parts, before = weight.parts, weight.partition
-    fresh = [name for name in after.names if name not in before.cells]
+    fresh = [name for name in after.names if name not in before.elements]
 
     def cut(name: str, states: list[mx.array]) -> mx.array:
         """A leaf's share of an array that is laid out as the old `rest`."""
         if name == REST:
             return storage_for(after).cut(before, after, states[0])
-        return states[0][index(before.within_rest(after.cells[name]))]
+        return states[0][index(before.within_rest(after.elements[name]))]
 
-    made = {name: parts.rest.read(after.cells[name]) for name in fresh}
+    made = {name: parts.rest.read(after.elements[name]) for name in fresh}
     first = {name: owned(part) for name, part in made.items()}
     made = {name: owned(x.astype(dtype or x.dtype)) for name, x in first.items()}
     if REST in after.names:
@@ -41,11 +41,11 @@ def carve(
     # Packed rows are frozen because they cannot train. Floats cut from them can.
     frozen = set(fresh) if parts.rest.can_train and not parts.trainable[0] else set()
     removed = optimizers.remove(leaves_of(weight)[:1])
-    replace(weight, parts, after, made, frozen, dtype, origin, first, parts.layout.tail)
+    replace(weight, parts, after, made, frozen, dtype, origin, first, parts.split.tail)
     for held, name in itertools.product(removed, made):
         held.give(Leaf(weight, name), functools.partial(cut, name))
     for name in fresh:
-        optimizers.seat(Leaf(weight, name))
+        optimizers.add_to_param_group(Leaf(weight, name))
 
 
 def append(
@@ -56,13 +56,13 @@ def append(
     optimizers: OptimizerSync,
 ) -> None:
     """Add `values` as the region that `after` has grown by."""
-    parts, name, was_split = weight.parts, after.names[-1], weight.layout is not None
-    origin, tail = parts.layout.origin, parts.layout.tail
+    parts, name, was_split = weight.parts, after.names[-1], weight.split is not None
+    origin, tail = parts.split.origin, parts.split.tail
     if not (was_split or weight.rest_changed()):
         origin = checksum(parts.leaves[0])
     first = mx.array(values.astype(parts.dtype))
-    if name in parts.layout.first:  # it takes over the end of the base
-        first[_entries(after, name, 0, after.taken)] = parts.layout.first[name]
+    if name in parts.split.initial_values:  # it takes over the end of the base
+        first[_entries(after, name, 0, after.taken)] = parts.split.initial_values[name]
     source, made = optimizers.source_for_growth(weight), {name: owned(values)}
     if kept := parts.rest.shortened(after.base[0]):  # as when tokens take a table's spare rows
         made[REST], tail = (
@@ -81,12 +81,12 @@ def append(
 
 def remember(weight: Weight, name: str) -> None:
     """Take a grown region's values as its first ones, but for those that were the base's."""
-    layout, partition = weight.parts.layout, weight.partition
-    if name in layout.first:
-        first = mx.array(layout.first[name])
+    split, partition = weight.parts.split, weight.partition
+    if name in split.initial_values:
+        first = mx.array(split.initial_values[name])
         new = _entries(partition, name, partition.taken * (name == partition.growth[0].name), None)
         first[new] = weight.array(name)[new]
-        amend(weight.module, layout, first=layout.first | {name: owned(first)})
+        amend(weight.module, split, initial_values=split.initial_values | {name: owned(first)})
 
 
 def _entries(partition: Partition, name: str, start: int, stop: int | None) -> tuple[slice, ...]:
@@ -112,22 +112,24 @@ def replace(
     tail: Arrays,
 ) -> None:
     """Give the weight the partition `after`. What is not among the arguments stays as it is."""
-    old, leaves = parts.layout, parts.named()
+    old, leaves = parts.split, parts.named()
     frozen = frozen | {name for name, on in zip(leaves, parts.trainable, strict=True) if not on}
     if REST in old.routes:  # a packed matrix stays even if regions cover all of it
         leaves[REST] = parts.rest.leaf
     wide = {} if dtype is None else {name: dtype_name(dtype) for name in made if name != REST}
     first = {name: mx.array(values) for name, values in first.items()}  # leaves can be written to
-    known = old.first | first if REST in after.cells or old.quantized else {}
-    layout = dataclasses.replace(
+    known = old.initial_values | first if REST in after.elements or old.quantized else {}
+    split = dataclasses.replace(
         old,
         path=weight.path,
         partition=after,
         dtype=dtype_name(parts.dtype),
-        stored={name: kind for name, kind in {**old.stored, **wide}.items() if name in after.cells},
+        stored={
+            name: kind for name, kind in {**old.stored, **wide}.items() if name in after.elements
+        },
         origin=origin,
-        first={name: values for name, values in known.items() if name in after.cells},
+        initial_values={name: values for name, values in known.items() if name in after.elements},
         tail=tail,
         passing=Passing(),
     )
-    install(weight.module, layout, leaves | made, frozen & set(after.names))
+    install(weight.module, split, leaves | made, frozen & set(after.names))

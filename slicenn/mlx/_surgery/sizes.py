@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.nn as nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn.mlx._module.kinds import EMBEDDINGS
 from slicenn.mlx._module.weights import ModelIndex, Weight
 

@@ -48,7 +48,7 @@ def split(
         path: The dotted path of a parameter, or of a linear, convolution or embedding layer
             (`""` for the model itself); globs are allowed. For a layer, regions of whole output
             units take their bias entries with them.
-        regions: Name to region, in MLX's layout of the weight, or to a function of the weight that
+        regions: Name to region, in MLX's split of the weight, or to a function of the weight that
             returns one.
         overlay: Whether the regions lie over the weight, whose array `rest` then is. A later split
             follows the first.
@@ -124,7 +124,7 @@ def grow(
         path: A parameter or layer, as in `split`.
         count: The number of new classes, rows or channels.
         name: The region that holds them; each growth of one weight needs its own.
-        axis: An axis in MLX's layout, where a convolution's input channels are `-1`.
+        axis: An axis in MLX's split, where a convolution's input channels are `-1`.
         init: An array that broadcasts to the new entries, or an initializer such as those of
             `nn.init`. Without one, entries along axis 0 are the mean of the old, others zero.
         dtype: A wider dtype to store the region in.

@@ -104,11 +104,11 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         return per_layer or weight.partition.shape[0] == self.size
 
     def _has_adapter(self, weight: Weight) -> bool:
-        return "lora_a" in self._modules.get(weight.places[0].module_path.rpartition(".")[0], ())
+        return "lora_a" in self._modules.get(weight.owners[0].module_path.rpartition(".")[0], ())
 
     def _layer_name(self, weight: Weight) -> str:
         """The name of the weight's layer, or of the adapter that has taken its place."""
-        names = weight.places[0].module_path.split(".")
+        names = weight.owners[0].module_path.split(".")
         return names[-2] if self._has_adapter(weight) and len(names) > 1 else names[-1]
 
     def _heads(self, matrices: list[Weight]) -> list[Weight]:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat.libraries import ancestor
 
@@ -24,7 +24,7 @@ _ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
 _SUPPORTED = "bitsandbytes' 4-bit or int8 linear layers, or torchao's weight-only formats"
 
 
-class Format(ABC):
+class Quantization(ABC):
     """What to do with one packed parameter. It is passed in, since a model may replace it."""
 
     casts_back = False  # whether the layer gives its output the dtype of its input
@@ -71,7 +71,7 @@ class Format(ABC):
         """Raise if a layer of class `plain` cannot be packed again, or else become floats."""
 
 
-class _Bitsandbytes(Format):
+class _Bitsandbytes(Quantization):
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
@@ -177,7 +177,7 @@ class EightBit(_Bitsandbytes):
         return Int8Params(values.cpu(), requires_grad=False).to(values.device)
 
 
-class Torchao(Format):
+class Torchao(Quantization):
     """A tensor subclass that has the shape and dtype of the floats that it stands for."""
 
     def unpack(self, packed: Any) -> Tensor:
@@ -242,7 +242,7 @@ def by_product(packed: Tensor) -> Tensor:
         return F.linear(identity, packed).t().contiguous()
 
 
-def format_of(layer: Any, name: str, parameter: Tensor) -> Format | None:
+def quantization_of(layer: Any, name: str, parameter: Tensor) -> Quantization | None:
     """How that parameter of the layer is packed, if it is."""
     if type(parameter).__module__.startswith("torchao"):
         return Torchao()

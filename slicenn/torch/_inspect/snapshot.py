@@ -11,7 +11,7 @@ from slicenn._core.partition import REST
 from slicenn._core.reports.snapshot import Packed, Part, Snapshot
 from slicenn._core.selector import Entry
 from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._compat.quantized import Format
+from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._storage.assemble import to_numpy
 
@@ -38,31 +38,31 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
 
     def read() -> list[Entry[Part]]:
         leaves = ModelIndex(model).leaves()
-        return [Entry(x.paths, x.region, Part(x.weight.split, _array(x))) for x in leaves]
+        return [Entry(x.paths, x.region, Part(x.weight.split_partition, _array(x))) for x in leaves]
 
     return Snapshot(read, selectors, _copy, to_numpy)
 
 
 @dataclass(frozen=True)
 class _Unpacking:
-    format: Format
+    quantization: Quantization
     packed: Tensor
 
     def __call__(self) -> Tensor:
-        return self.format.unpack(self.packed)
+        return self.quantization.unpack(self.packed)
 
 
 def _array(leaf: Leaf) -> Tensor | Packed:
-    format = leaf.weight.format
-    if format is None or leaf.name != REST:
+    quantization = leaf.weight.quantization
+    if quantization is None or leaf.name != REST:
         return leaf.array
-    return Packed(_Unpacking(format, leaf.array), leaf.weight.partition.base)
+    return Packed(_Unpacking(quantization, leaf.array), leaf.weight.partition.base)
 
 
 def _copy(leaf: Tensor | Packed) -> Tensor | Packed:
     if isinstance(leaf, Packed):
         assert isinstance(leaf.unpack, _Unpacking)
-        return Packed(leaf.unpack.format.copied(leaf.unpack.packed), leaf.shape)
+        return Packed(leaf.unpack.quantization.copied(leaf.unpack.packed), leaf.shape)
     if nn.parameter.is_lazy(leaf) or leaf.is_meta:
         raise SliceError("it has no values yet. Load or run the model first.")
     return gathered(leaf.detach()).to("cpu", copy=True)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from slicenn._core.cells import Indices
+from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest
 from slicenn._core.files.loading import Fill
@@ -41,9 +41,9 @@ class Store(Editor):
     def exported(self, leaf: Leaf) -> Tensor:
         with about(leaf.weight.path):
             leaf.weight.check_has_values()
-        layout, values = leaf.weight.layout, gathered(leaf.array.detach())
-        is_overlaid = leaf.name == REST and layout is not None and layout.holes is not None
-        return layout.rest.own_share(values) if layout and is_overlaid else values
+        split, values = leaf.weight.split, gathered(leaf.array.detach())
+        is_overlaid = leaf.name == REST and split is not None and split.holes is not None
+        return split.rest.own_share(values) if split and is_overlaid else values
 
     def write(self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
         def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
@@ -77,8 +77,8 @@ class Store(Editor):
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:
-            if leaf.weight.layout is not None:
-                note_in_file(leaf.weight.layout, {leaf.name: leaf.array})
+            if leaf.weight.split is not None:
+                note_in_file(leaf.weight.split, {leaf.name: leaf.array})
 
 
 def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:

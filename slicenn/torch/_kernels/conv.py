@@ -9,34 +9,29 @@ from torch import Tensor
 
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, bundle, patch_values, restrict, stitch
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
 
 def convolve(
     operation: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
-    layout: Layout,
+    split: SplitState,
     leaves: Leaves,
     bias: Tensor | None,
     out_axis: int,
 ) -> Tensor:
     """`operation(x, weight) + bias`, for an ungrouped convolution of any number of dimensions."""
-    plan = layout.plan(plans.transposed_product if out_axis else plans.product, leaves)
-    channels = 1 - len(layout.shape)  # counted from the end, since the batch axis is optional
-    fits = x.dim() >= -channels and x.shape[channels] == layout.shape[1 - out_axis]
-    if (
-        fits
-        and layout.holes is not None
-        and layout.cut_axis in (0, 1)
-        and not layout.partition.growth
-    ):
-        y = _over_rest(operation, x, layout, leaves, layout.cut_axis == out_axis)
+    plan = split.plan(plans.transposed_product if out_axis else plans.product, leaves)
+    channels = 1 - len(split.shape)  # counted from the end, since the batch axis is optional
+    fits = x.dim() >= -channels and x.shape[channels] == split.shape[1 - out_axis]
+    if fits and split.holes is not None and split.cut_axis in (0, 1) and not split.partition.growth:
+        y = _over_rest(operation, x, split, leaves, split.cut_axis == out_axis)
     elif plan is None or not fits:
-        y = operation(x, assemble(layout, leaves))
+        y = operation(x, assemble(split, leaves))
     else:
-        dtype, parts = layout.weight_dtype(leaves), []
+        dtype, parts = split.weight_dtype(leaves), []
         for term in plan.terms:
-            weight = bundle(leaves, term.leaves, layout.axis or 0, dtype)
+            weight = bundle(leaves, term.leaves, split.axis or 0, dtype)
             parts.append(operation(restrict(x, channels, term.inputs), weight))
         if plan.stitch is not None:
             y = stitch(parts, plan.stitch, channels)
@@ -52,12 +47,12 @@ def convolve(
 def _over_rest(
     operation: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
-    layout: Layout,
+    split: SplitState,
     leaves: Leaves,
     by_outputs: bool,
 ) -> Tensor:
     """An overlay's channels replace those of its `rest`, whatever the holes hold."""
-    plan, rest, channels = layout.plan(plans.overlay, leaves), leaves[0], 1 - len(layout.shape)
+    plan, rest, channels = split.plan(plans.overlay, leaves), leaves[0], 1 - len(split.shape)
     places = [patch.index.to(x.device) for patch in plan.patches if patch.index is not None]
     blocks = [values.to(rest.dtype) for values in patch_values(leaves, plan)]
     y = operation(x if by_outputs else x.index_fill(channels, torch.cat(places), 0), rest)

@@ -15,8 +15,8 @@ from slicenn.torch._kernels.blocks import BlockMatmul, sum_products
 from slicenn.torch._kernels.scattered import add_scattered, has_sparse_kernels
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, bundle, restrict, stitch
-from slicenn.torch._storage.layout import Layout, Leaves
 from slicenn.torch._storage.plans import Product, Term
+from slicenn.torch._storage.state import Leaves, SplitState
 
 # With no more inputs than this, copying the outputs costs less than a custom autograd node.
 FEW_INPUTS = 8
@@ -25,35 +25,35 @@ MANY_ELEMENTS = 2**19
 
 
 def linear(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int = 0
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int = 0
 ) -> Tensor:
     """`F.linear` for a 2-D split weight that has its outputs along `out_axis`."""
-    if layout.holes is not None and _fits(x, layout.shape[1 - out_axis]):
-        y = overlay.product(x, layout, leaves, bias, out_axis)
+    if split.holes is not None and _fits(x, split.shape[1 - out_axis]):
+        y = overlay.product(x, split, leaves, bias, out_axis)
         if y is not None:
             return y
     if (
-        layout.tiles is not None
-        and _is_one_vector(x, layout.shape[1 - out_axis])
-        and (bias is None or bias.shape == (layout.shape[out_axis],))
+        split.tiles is not None
+        and _is_one_vector(x, split.shape[1 - out_axis])
+        and (bias is None or bias.shape == (split.shape[out_axis],))
     ):
-        return _times_vector(x, layout, leaves, bias, out_axis)
-    plan = layout.plan(plans.transposed_product if out_axis else plans.product, leaves)
+        return _times_vector(x, split, leaves, bias, out_axis)
+    plan = split.plan(plans.transposed_product if out_axis else plans.product, leaves)
     plain = internals.tracing() or x.is_complex()  # the custom derivatives are for real numbers
     if (
         plan is None
         or not _fits(x, plan.inputs)
         or (plan.scattered and (plain or not has_sparse_kernels(x)))
-        or not layout.rest.has_own_product(leaves[0])
+        or not split.rest.has_own_product(leaves[0])
     ):
-        weight = assemble(layout, leaves)
+        weight = assemble(split, leaves)
         return F.linear(x, weight.t() if out_axis else weight, bias)
 
-    dtype = layout.weight_dtype(leaves)
+    dtype = split.weight_dtype(leaves)
     narrowed = _autocast_dtype(x, dtype)
     if narrowed is not None:
         x, dtype, bias = x.to(narrowed), narrowed, bias if bias is None else bias.to(narrowed)
-    blocks = [_block(term, layout, leaves, out_axis, dtype) for term in plan.terms]
+    blocks = [_block(term, split, leaves, out_axis, dtype) for term in plan.terms]
     if not plan.scattered and (plain or x.numel() <= FEW_INPUTS * plan.inputs):
         y = _with_plain_ops(x, blocks, plan)
         return y if bias is None else y + bias
@@ -82,13 +82,13 @@ def _is_one_vector(x: Tensor, inputs: int) -> bool:
 
 
 def _times_vector(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor:
-    assert layout.tiles is not None
-    (order, sizes), vector = layout.tiles, x.reshape(-1)
+    assert split.tiles is not None
+    (order, sizes), vector = split.tiles, x.reshape(-1)
     blocks = [leaves[number].t() if out_axis else leaves[number] for number in order]
-    y = x.new_zeros(layout.shape[out_axis]) if bias is None else bias.clone()
-    if layout.axis == out_axis:
+    y = x.new_zeros(split.shape[out_axis]) if bias is None else bias.clone()
+    if split.axis == out_axis:
         for part, block in zip(y.split_with_sizes(sizes), blocks, strict=True):
             _add_product(part, block, vector)
     else:
@@ -130,9 +130,11 @@ def _autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if x.is_floating_point() else None
 
 
-def _block(term: Term, layout: Layout, leaves: Leaves, out_axis: int, dtype: torch.dtype) -> Tensor:
+def _block(
+    term: Term, split: SplitState, leaves: Leaves, out_axis: int, dtype: torch.dtype
+) -> Tensor:
     """A term's matrix, outputs by inputs."""
-    block = bundle(leaves, term.leaves, layout.axis or 0, dtype)
+    block = bundle(leaves, term.leaves, split.axis or 0, dtype)
     block = block.t() if out_axis else block
     if term.in_hole:
         under = leaves[0].t() if out_axis else leaves[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from slicenn.torch._compat import internals
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, bundle, dense, stitch, without_autocast, write
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
 
 class Options(NamedTuple):
@@ -24,27 +24,27 @@ class Options(NamedTuple):
     sparse: bool = False
 
 
-def lookup(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Tensor:
+def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> Tensor:
     """`F.embedding` for a 2-D split weight. An id out of range fails as it does there."""
-    if layout.cut_axis == 0 and not ids.is_nested:
+    if split.cut_axis == 0 and not ids.is_nested:
         if options.max_norm is not None or options.sparse:
-            return _by_hits_untraced(ids, layout, leaves, options)
+            return _by_hits_untraced(ids, split, leaves, options)
         tracing = internals.tracing() or ids.is_meta
         if not tracing and (ids.is_cpu or options.scale_grad_by_freq):
-            return _by_hits(ids, layout, leaves, options)
+            return _by_hits(ids, split, leaves, options)
         if not options.scale_grad_by_freq:
-            return _by_selection(ids, layout, leaves, options.padding_idx)
+            return _by_selection(ids, split, leaves, options.padding_idx)
     if options.max_norm is not None:
-        _renormalize(ids, layout, leaves, options)
+        _renormalize(ids, split, leaves, options)
         options = options._replace(max_norm=None)
-    if layout.cut_axis != 1:
+    if split.cut_axis != 1:
         # A gradient that is sparse cannot pass through the assembly.
-        return F.embedding(ids, assemble(layout, leaves), *options._replace(sparse=False))
-    dtype = layout.weight_dtype(leaves)
+        return F.embedding(ids, assemble(split, leaves), *options._replace(sparse=False))
+    dtype = split.weight_dtype(leaves)
     parts = [F.embedding(ids, leaf, *options).to(dtype) for leaf in leaves]
-    if layout.holes is not None:
-        return _over_columns(parts, layout.plan(plans.overlay, leaves))
-    joint = layout.plan(plans.assembly, leaves).stitch
+    if split.holes is not None:
+        return _over_columns(parts, split.plan(plans.overlay, leaves))
+    joint = split.plan(plans.assembly, leaves).stitch
     assert joint is not None
     return stitch(parts, joint, -1)
 
@@ -65,11 +65,13 @@ def _table(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tens
     return leaves[numbers[0]] if len(numbers) == 1 else bundle(leaves, numbers, 0, dtype)
 
 
-def _by_selection(ids: Tensor, layout: Layout, leaves: Leaves, padding_idx: int | None) -> Tensor:
+def _by_selection(
+    ids: Tensor, split: SplitState, leaves: Leaves, padding_idx: int | None
+) -> Tensor:
     """Read every group for every id, and select. No shape depends on the data, so no GPU waits."""
-    plan = layout.plan(plans.lookup, leaves)
+    plan = split.plan(plans.lookup, leaves)
     assert plan is not None
-    dtype = layout.weight_dtype(leaves)
+    dtype = split.weight_dtype(leaves)
     group, row = F.embedding(ids, plan.table.to(leaves[0].device)).unbind(-1)
     tables = [_table(leaves, numbers, dtype) for numbers in plan.groups]
     longest = max([len(table) for table in tables])
@@ -79,15 +81,15 @@ def _by_selection(ids: Tensor, layout: Layout, leaves: Leaves, padding_idx: int 
         out = torch.where((group == number).unsqueeze(-1), found, out)
     if padding_idx is None:
         return out
-    return torch.where((ids == padding_idx % layout.shape[0]).unsqueeze(-1), out.detach(), out)
+    return torch.where((ids == padding_idx % split.shape[0]).unsqueeze(-1), out.detach(), out)
 
 
-def _by_hits(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> Tensor:
+def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> Tensor:
     """Read each group for just the ids that hit it. A group that none hit still gets a gradient."""
     in_place = options.sparse or options.max_norm is not None  # these must see the leaves
-    plan = layout.plan(plans.lookup_by_leaf if in_place else plans.lookup, leaves)
+    plan = split.plan(plans.lookup_by_leaf if in_place else plans.lookup, leaves)
     assert plan is not None
-    dtype = layout.weight_dtype(leaves)
+    dtype = split.weight_dtype(leaves)
     group, row = F.embedding(ids.reshape(-1), plan.table).unbind(-1)
     padding = (-1, -1) if options.padding_idx is None else plan.host_table[options.padding_idx]
 
@@ -113,8 +115,8 @@ _by_hits_untraced = internals.never_compiled(_by_hits)
 
 
 @internals.never_compiled
-def _renormalize(ids: Tensor, layout: Layout, leaves: Leaves, options: Options) -> None:
+def _renormalize(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> None:
     """Apply `max_norm` to rows that are spread over several leaves."""
-    whole = dense(layout.partition, layout.floats(leaves), layout.weight_dtype(leaves))
+    whole = dense(split.partition, split.floats(leaves), split.weight_dtype(leaves))
     F.embedding(ids, whole, max_norm=options.max_norm, norm_type=options.norm_type)
-    write(layout, leaves if layout.format is None else [None, *leaves[1:]], whole)
+    write(split, leaves if split.quantization is None else [None, *leaves[1:]], whole)

@@ -19,23 +19,23 @@ from slicenn.torch._kernels.scattered import sampled_gradient
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import cat, filled, patch_values, restrict
 from slicenn.torch._storage.holes import is_writable, put
-from slicenn.torch._storage.layout import Layout, Leaves
 from slicenn.torch._storage.plans import Overlay, Patch
 from slicenn.torch._storage.rest import PackedRest
+from slicenn.torch._storage.state import Leaves, SplitState
 
 
 def product(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     """As `linear`, for an input that fits. None says to assemble the weight."""
-    if layout.base == layout.shape:
-        return _over_base(x, layout, leaves, bias, out_axis)
-    inputs = layout.base[1 - out_axis]
-    y = _over_base(x[..., :inputs], layout, leaves, None, out_axis)
+    if split.base == split.shape:
+        return _over_base(x, split, leaves, bias, out_axis)
+    inputs = split.base[1 - out_axis]
+    y = _over_base(x[..., :inputs], split, leaves, None, out_axis)
     if y is None:
         return None
-    dtype = layout.weight_dtype(leaves) if layout.format is None else x.dtype
-    for number, axis in layout.plan(plans.overlay, leaves).grown:
+    dtype = split.weight_dtype(leaves) if split.quantization is None else x.dtype
+    for number, axis in split.plan(plans.overlay, leaves).grown:
         block = _by_outputs(leaves[number].to(dtype), out_axis)
         if axis == out_axis:
             y = cat([y, F.linear(x[..., :inputs], block).to(y.dtype)], -1)
@@ -50,26 +50,26 @@ def _by_outputs(matrix: Tensor, out_axis: int) -> Tensor:
 
 
 def _over_base(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     rest, recording = leaves[0], torch.is_grad_enabled()
-    if layout.format is not None:
-        return _over_packed(x, layout, leaves, bias, out_axis)
+    if split.quantization is not None:
+        return _over_packed(x, split, leaves, bias, out_axis)
     if internals.tracing() or not is_writable(rest):
-        return _masked(x, layout, leaves, bias, out_axis)
+        return _masked(x, split, leaves, bias, out_axis)
     if not recording:
-        weight = filled(layout, leaves)
+        weight = filled(split, leaves)
         return F.linear(x, weight.t() if out_axis else weight, bias)
     if rest.requires_grad or rest.is_complex():
-        return _masked(x, layout, leaves, bias, out_axis)
-    return _recorded(x, _Call(layout, layout.plan(plans.overlay, leaves), out_axis), leaves, bias)
+        return _masked(x, split, leaves, bias, out_axis)
+    return _recorded(x, _Call(split, split.plan(plans.overlay, leaves), out_axis), leaves, bias)
 
 
 def _masked(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     """With operations that every transform supports, and whatever the holes hold."""
-    plan = layout.plan(plans.overlay, leaves)
+    plan = split.plan(plans.overlay, leaves)
     if plan.axis is None:
         return None
     rest = _by_outputs(leaves[0], out_axis)
@@ -87,44 +87,44 @@ def _masked(
 
 
 def _over_packed(
-    x: Tensor, layout: Layout, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
-    plan, format = layout.plan(plans.overlay, leaves), layout.format
-    assert format is not None
+    plan, quantization = split.plan(plans.overlay, leaves), split.quantization
+    assert quantization is not None
     if out_axis or plan.has_points:
         return None
-    cast = x.to(format.compute_dtype(x))
+    cast = x.to(quantization.compute_dtype(x))
     if not internals.tracing():
-        y = _recorded(cast, _Call(layout, plan, 0), leaves, bias)
+        y = _recorded(cast, _Call(split, plan, 0), leaves, bias)
     else:
-        y = _packed(layout).times(cast, leaves[0], bias)
-        changes = _changes(layout, plan, patch_values(leaves, plan))
+        y = _packed(split).times(cast, leaves[0], bias)
+        changes = _changes(split, plan, patch_values(leaves, plan))
         pieces = [(c.to(cast.dtype), *p.spans) for c, p in zip(changes, plan.patches, strict=True)]
-        y = y + sum_products(cast, pieces, layout.base[0]) if pieces else y  # type: ignore[arg-type]
-    return y.to(x.dtype) if format.casts_back else y
+        y = y + sum_products(cast, pieces, split.base[0]) if pieces else y  # type: ignore[arg-type]
+    return y.to(x.dtype) if quantization.casts_back else y
 
 
-def _packed(layout: Layout) -> PackedRest:
-    assert isinstance(layout.rest, PackedRest)
-    return layout.rest
+def _packed(split: SplitState) -> PackedRest:
+    assert isinstance(split.rest, PackedRest)
+    return split.rest
 
 
-def _changes(layout: Layout, plan: Overlay, values: Sequence[Tensor]) -> list[Tensor]:
+def _changes(split: SplitState, plan: Overlay, values: Sequence[Tensor]) -> list[Tensor]:
     """How far each patch is from the packed values under it."""
-    first = [layout.first.get(name) for name in layout.names]
+    first = [split.initial_values.get(name) for name in split.names]
     under = patch_values(first, plan)  # type: ignore[arg-type]
     return [now - old.to(now.device, now.dtype) for now, old in zip(values, under, strict=True)]
 
 
 class _Call(NamedTuple):
-    layout: Layout
+    split: SplitState
     plan: Overlay
     out_axis: int
 
 
 def _recorded(x: Tensor, call: _Call, leaves: Leaves, bias: Tensor | None) -> Tensor:
     flat, values = x.reshape(-1, x.shape[-1]), patch_values(leaves, call.plan)
-    always, recording = call.layout.format is not None, torch.is_grad_enabled()
+    always, recording = call.split.quantization is not None, torch.is_grad_enabled()
     read = [
         _columns(flat, patch, call.out_axis) if always or part.requires_grad else None
         for patch, part in zip(call.plan.patches, values, strict=True)
@@ -145,9 +145,9 @@ def _columns(x: Tensor, patch: Patch, out_axis: int) -> Tensor:
 def _corrected(
     call: _Call, x: Tensor, bias: Tensor | None, rest: Tensor, values: Leaves, read: Sequence[Any]
 ) -> Tensor:
-    layout, plan, _ = call
-    y = _packed(layout).times(x, rest, bias)
-    changes = _changes(layout, plan, values)
+    split, plan, _ = call
+    y = _packed(split).times(x, rest, bias)
+    changes = _changes(split, plan, values)
     for patch, change, columns in zip(plan.patches, changes, read, strict=True):
         outputs, change, columns = patch.spans[0], change.to(y.dtype).t(), columns.to(y.dtype)
         if outputs is None:
@@ -169,16 +169,16 @@ class _OverlayMatmul(torch.autograd.Function):
     def forward(
         ctx: Any, call: _Call, x: Tensor, bias: Tensor | None, rest: Tensor, *tensors: Any
     ) -> Tensor:
-        layout, plan, out_axis = ctx.call = call
+        split, plan, out_axis = ctx.call = call
         values, read = tensors[: len(plan.patches)], tensors[len(plan.patches) :]
         kept = [c if needed else None for c, needed in zip(read, ctx.needs_input_grad[4:])]  # noqa: B905
-        if layout.format is not None:
+        if split.quantization is not None:
             ctx.packed = rest  # a saved tensor would lose what its library has attached
             ctx.save_for_backward(None, *values, *kept)
             return _corrected(call, x, bias, rest, values, read)
-        assert layout.holes is not None
-        weight = layout.holes.write(rest, plan, values)
-        ctx.stamp = layout.holes.stamp
+        assert split.holes is not None
+        weight = split.holes.write(rest, plan, values)
+        ctx.stamp = split.holes.stamp
         ctx.save_for_backward(rest, *values, *kept)
         return F.linear(x, _by_outputs(weight, out_axis), bias)
 
@@ -198,15 +198,15 @@ class _OverlayMatmul(torch.autograd.Function):
 
 
 def _weight_of_the_forward_pass(ctx: Any, rest: Tensor, values: Leaves) -> Tensor:
-    layout, plan, _ = ctx.call
-    if layout.format is not None:
-        return put(layout.rest.floats(ctx.packed), plan.patches, values)
+    split, plan, _ = ctx.call
+    if split.quantization is not None:
+        return put(split.rest.floats(ctx.packed), plan.patches, values)
     if torch.is_grad_enabled() or internals.tracing():
         return put(rest.clone(), plan.patches, values)
-    if layout.holes.is_current(ctx.stamp):
+    if split.holes.is_current(ctx.stamp):
         return rest
-    weight = layout.holes.write(rest, plan, values)
-    layout.holes.forget()  # a hook may have saved a copy of `rest`, and this wrote to that
+    weight = split.holes.write(rest, plan, values)
+    split.holes.forget()  # a hook may have saved a copy of `rest`, and this wrote to that
     return weight
 
 

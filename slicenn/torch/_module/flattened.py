@@ -14,7 +14,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST
 from slicenn.torch._compat import callers
 from slicenn.torch._compat.distributed import FSDP1, ZERO_3, ZERO_3_MARK, flattened_by
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
 _told: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -37,17 +37,17 @@ def note_deleted(owner: nn.Module) -> None:
         _tell(owner, FSDP1)
 
 
-def check_whole(layout: Layout, leaves: Leaves) -> None:
+def check_whole(split: SplitState, leaves: Leaves) -> None:
     """They are whole inside `summon_full_params` and `GatheredParameters`."""
     engine = flattened_by(leaves[0])
-    named = zip(layout.names, leaves, strict=True)
-    if engine and any(_is_piece(layout, name, leaf) for name, leaf in named):
+    named = zip(split.names, leaves, strict=True)
+    if engine and any(_is_piece(split, name, leaf) for name, leaf in named):
         raise SliceError(cause(engine))
 
 
-def _is_piece(layout: Layout, name: str, leaf: Tensor) -> bool:
-    is_packed = name == REST and layout.format is not None
-    return not is_packed and leaf.shape != layout.partition.cells[name].shape
+def _is_piece(split: SplitState, name: str, leaf: Tensor) -> bool:
+    is_packed = name == REST and split.quantization is not None
+    return not is_packed and leaf.shape != split.partition.elements[name].shape
 
 
 def _tell(owner: nn.Module, engine: str) -> None:

@@ -1,6 +1,6 @@
-"""Stock layers' `forward`, sent straight to the tuned paths.
+"""Stock layers' `forward`, sent straight to the fast paths.
 
-The weight handle would get there too, but a compiler cannot trace a handle. Each class here goes
+The weight proxy would get there too, but a compiler cannot trace a proxy. Each class here goes
 just above its stock layer in the method order, so a subclass's `super().forward` reaches it.
 """
 
@@ -18,7 +18,7 @@ from slicenn.torch._kernels import conv, linear, lookup
 from slicenn.torch._module.kinds import CONVOLUTIONS
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble
-from slicenn.torch._storage.layout import Slot
+from slicenn.torch._storage.state import Slot
 
 
 def _weight_slot(layer: nn.Module) -> Slot | None:
@@ -28,7 +28,7 @@ def _weight_slot(layer: nn.Module) -> Slot | None:
 
 def _bias(layer: Any) -> Tensor | None:
     slot = layer._slicenn_slots.get("bias")
-    return layer.bias if slot is None else assemble(slot.layout, slot.values(layer))
+    return layer.bias if slot is None else assemble(slot.split, slot.values(layer))
 
 
 class LinearForward(nn.Linear):
@@ -38,7 +38,7 @@ class LinearForward(nn.Linear):
         slot = _weight_slot(self)
         if slot is None:
             return nn.Linear.forward(self, input)
-        return linear.linear(input, slot.layout, slot.values(self), _bias(self))
+        return linear.linear(input, slot.split, slot.values(self), _bias(self))
 
 
 class EmbeddingForward(nn.Embedding):
@@ -51,7 +51,7 @@ class EmbeddingForward(nn.Embedding):
         options = lookup.Options(
             self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )
-        return lookup.lookup(input, slot.layout, slot.values(self), options)
+        return lookup.lookup(input, slot.split, slot.values(self), options)
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def _conv_forward(stock: Any) -> type:
             if slot is None or self.groups != 1 or not internals.convolves_as(self, stock):
                 return stock.forward(self, input)
             operation = functools.partial(internals.convolve, self)
-            return conv.convolve(operation, input, slot.layout, slot.values(self), _bias(self), 0)
+            return conv.convolve(operation, input, slot.split, slot.values(self), _bias(self), 0)
 
     return ConvForward
 
@@ -76,7 +76,7 @@ def _packed_forward(stock: Any) -> type:
             slot = _weight_slot(self)
             if slot is None:
                 return (stock if isinstance(self, stock) else nn.Linear).forward(self, x)
-            return linear.linear(x, slot.layout, slot.values(self), _bias(self))
+            return linear.linear(x, slot.split, slot.values(self), _bias(self))
 
     return PackedForward
 
@@ -90,7 +90,7 @@ def _conv1d_forward(stock: Any) -> type:
             slot = _weight_slot(self)
             if slot is None:
                 return stock.forward(self, x)
-            return linear.linear(x, slot.layout, slot.values(self), _bias(self), 1)
+            return linear.linear(x, slot.split, slot.values(self), _bias(self), 1)
 
     return Conv1DForward
 

@@ -17,7 +17,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 class LayerKind(NamedTuple):
     """For a layer's `weight`."""
 
-    letters: str  # see `slicenn._core.axes`
+    axis_order: str  # see `slicenn._core.axes`
     sizes: tuple[str, str]  # the attributes that hold the sizes of the first two axes
 
 

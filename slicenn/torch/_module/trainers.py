@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.cells import Block, as_indices
+from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
@@ -22,7 +22,7 @@ from slicenn.torch._compat import callers, trainers
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES
 from slicenn.torch._module import flattened
-from slicenn.torch._storage.layout import Slot
+from slicenn.torch._storage.state import Slot
 
 _REMEDY = "Make the trainer from slicenn.hf.with_regions({})"
 
@@ -44,7 +44,7 @@ class _Part(NamedTuple):
     leaf: Tensor
 
     def says(self, text: str) -> str:
-        return f"{self.slot.layout.path}: {self.name!r} {text}"
+        return f"{self.slot.split.path}: {self.name!r} {text}"
 
 
 def note_frozen(owner: nn.Module, attribute: str, region: str, frozen: bool) -> None:
@@ -59,19 +59,19 @@ def check_running_trainer() -> None:
     if trainer is None or _checked.get(trainer) is trainer.state:
         return
     _checked[trainer] = trainer.state
-    split = _split_weights(trainer.model)
+    weights = _split_weights(trainer.model)
     engine = next(filter(None, map(flattened_by, trainer.model.parameters())), None)
-    if split and engine:
-        is_dense = any(owner._slicenn_format == "dense" for _, owner, _, _ in split)
+    if weights and engine:
+        is_dense = any(owner._slicenn_format == "dense" for _, owner, _, _ in weights)
         if is_dense and trainer.args.save_strategy != "no":
             raise SliceError(flattened.cause(engine))
         return
     reshard(trainer.model.modules())
-    trainers.extend_overrides((owner, name, slot.keys) for _, owner, name, slot in split)
+    trainers.extend_overrides((owner, name, slot.keys) for _, owner, name, slot in weights)
     parts = [
         _Part(path, owner, attribute, slot, *leaf)
-        for path, owner, attribute, slot in split
-        for leaf in zip(slot.layout.names, slot.keys, slot.leaves(owner), strict=True)
+        for path, owner, attribute, slot in weights
+        for leaf in zip(slot.split.names, slot.keys, slot.leaves(owner), strict=True)
     ]
     remedy = _REMEDY.format(type(trainer).__name__)
     for check in (_frozen_by_peft, _narrowed, _decay, _reference, _unspelled):
@@ -110,7 +110,7 @@ def _frozen_by_peft(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
 
 def _narrowed(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
     for part in parts:
-        stored = part.slot.layout.stored.get(part.name)
+        stored = part.slot.split.stored.get(part.name)
         if stored and part.leaf.requires_grad and part.leaf.itemsize < stored.itemsize:
             yield part.says(
                 f"was stored in {dtype_name(stored)} and has been cast to "
@@ -158,14 +158,14 @@ def _reference(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
 
 def _lacks(weight: Tensor, part: _Part, resumed: bool) -> bool:
     """Whether a stock weight differs from the region. After a resume only its shape can tell."""
-    layout = part.slot.layout
+    split = part.slot.split
     if part.name == REST or not (type(weight) is nn.Parameter or is_sharded(weight)):
         return False  # packed values cannot be compared
-    if weight.shape != layout.shape:
+    if weight.shape != split.shape:
         return True
     if resumed:
         return False
-    theirs = gathered(weight.detach())[layout.partition.cells[part.name].key()]
+    theirs = gathered(weight.detach())[split.partition.elements[part.name].key()]
     ours = gathered(part.leaf.detach()).to(theirs)
     return not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-22)  # half precision rounds
 
@@ -178,13 +178,13 @@ def _unspelled(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
     """Given no tokenizer, TRL loads one by the model's name, which lacks the added tokens."""
     tokenizer, config = trainers.tokenizer_of(trainer), getattr(trainer.model, "config", None)
     for part in parts if tokenizer is not None else ():
-        layout = part.slot.layout
-        cells = layout.partition.cells[part.name]
-        is_table = isinstance(part.owner, nn.Embedding) and isinstance(cells, Block)
-        if not is_table or layout.shape[0] != getattr(config, "vocab_size", None):
+        split = part.slot.split
+        elements = split.partition.elements[part.name]
+        is_table = isinstance(part.owner, nn.Embedding) and isinstance(elements, Block)
+        if not is_table or split.shape[0] != getattr(config, "vocab_size", None):
             continue
-        assert isinstance(cells, Block)
-        if part.leaf.requires_grad and as_indices(cells.axes[0]).min() > _last_id(tokenizer):
+        assert isinstance(elements, Block)
+        if part.leaf.requires_grad and as_indices(elements.axes[0]).min() > _last_id(tokenizer):
             yield part.says(
                 "has rows that the trainer's tokenizer has no tokens for, so no text reaches "
                 "them. Pass the tokenizer that they were added to as processing_class."

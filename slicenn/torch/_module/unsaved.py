@@ -14,28 +14,28 @@ from torch import Tensor
 from slicenn._core.errors import listing
 from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import local_part
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
 # For each leaf's name, what `_state` gave when the leaf was last saved or loaded.
-_in_file: WeakKeyDictionary[Layout, dict[str, int]] = WeakKeyDictionary()
+_in_file: WeakKeyDictionary[SplitState, dict[str, int]] = WeakKeyDictionary()
 # The weights whose regions follow each saved adapter anyway, as under a `RegionsCallback`.
-saved_with_adapters: WeakSet[Layout] = WeakSet()
+saved_with_adapters: WeakSet[SplitState] = WeakSet()
 
 
-def note_in_file(layout: Layout, leaves: Mapping[str, Tensor]) -> None:
-    _in_file.setdefault(layout, {}).update({name: _state(leaf) for name, leaf in leaves.items()})
+def note_in_file(split: SplitState, leaves: Mapping[str, Tensor]) -> None:
+    _in_file.setdefault(split, {}).update({name: _state(leaf) for name, leaf in leaves.items()})
 
 
-def warn_if_unsaved(layout: Layout, leaves: Leaves) -> None:
-    in_file = _in_file.get(layout, {})
+def warn_if_unsaved(split: SplitState, leaves: Leaves) -> None:
+    in_file = _in_file.get(split, {})
     unsaved = [
         name
-        for name, leaf in zip(layout.names, leaves, strict=True)
+        for name, leaf in zip(split.names, leaves, strict=True)
         if (name != REST or leaf.requires_grad) and in_file.get(name) != _state(leaf)
     ]
-    if unsaved and layout not in saved_with_adapters:
+    if unsaved and split not in saved_with_adapters:
         warnings.warn(
-            f"{layout.path}: {listing(unsaved)} is in no file, and is no part of a PEFT adapter. "
+            f"{split.path}: {listing(unsaved)} is in no file, and is no part of a PEFT adapter. "
             "Call save_tokens() or save_regions() before saving the adapter. Make a Trainer from "
             "slicenn.hf.with_regions(), or give it slicenn.hf.RegionsCallback().",
             stacklevel=2,

@@ -10,59 +10,61 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Floats, Place, Reader
+from slicenn._core.model.weights import Floats, Owner, Reader
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_flat_piece, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
-from slicenn.torch._compat.quantized import Format, format_of
+from slicenn.torch._compat.quantized import Quantization, quantization_of
 from slicenn.torch._module import flattened, origins, state_dict
 from slicenn.torch._module.kinds import layer_kind
-from slicenn.torch._module.owner import slots
+from slicenn.torch._module.split_module import slots
 from slicenn.torch._storage.assemble import can_be_whole, filled
 from slicenn.torch._storage.checksums import CHANGED
-from slicenn.torch._storage.layout import Layout, switched_off
+from slicenn.torch._storage.state import SplitState, switched_off
 
 
 @dataclass(eq=False)
 class Weight(core.Weight):
-    places: list[Place]
+    owners: list[Owner]
 
     @property
-    def layout(self) -> Layout | None:
-        slot = slots(self.places[0].module).get(self.places[0].name)
-        return None if slot is None else slot.layout
+    def split(self) -> SplitState | None:
+        slot = slots(self.owners[0].module).get(self.owners[0].name)
+        return None if slot is None else slot.split
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Its leaves' names among the first owner's parameters."""
-        module, name, _ = self.places[0]
+        module, name, _ = self.owners[0]
         return slots(module)[name].keys if name in slots(module) else (name,)
 
     @property
     def leaves(self) -> list[nn.Parameter]:
         """In the order of `partition.names`. An unsplit weight is its own one leaf."""
-        table = internals.own_parameters(self.places[0].module)
+        table = internals.own_parameters(self.owners[0].module)
         return [table[key] for key in self.keys]
 
     @property
-    def first(self) -> nn.Parameter:
-        return internals.own_parameters(self.places[0].module)[self.keys[0]]
+    def first_leaf(self) -> nn.Parameter:
+        return internals.own_parameters(self.owners[0].module)[self.keys[0]]
 
     @property
-    def format(self) -> Format | None:
+    def quantization(self) -> Quantization | None:
         """How it is quantized, if it is."""
-        (module, name, _), layout = self.places[0], self.layout
-        return format_of(module, name, self.first) if layout is None else layout.format
+        (module, name, _), split = self.owners[0], self.split
+        return (
+            quantization_of(module, name, self.first_leaf) if split is None else split.quantization
+        )
 
     @property
     def packed(self) -> bool:
-        return self.format is not None
+        return self.quantization is not None
 
     @property
     def needs_overlay(self) -> bool:
@@ -71,66 +73,74 @@ class Weight(core.Weight):
     @property
     def floats(self) -> list[Tensor]:
         """Its leaves, with a packed one unpacked."""
-        if self.layout is not None:
-            return list(self.layout.floats(self.leaves))
-        return [self.first if self.format is None else self.format.unpack(self.first)]
+        if self.split is not None:
+            return list(self.split.floats(self.leaves))
+        return [
+            self.first_leaf
+            if self.quantization is None
+            else self.quantization.unpack(self.first_leaf)
+        ]
 
     @property
     def shape(self) -> Shape:
-        if nn.parameter.is_lazy(self.first):
+        if nn.parameter.is_lazy(self.first_leaf):
             raise SliceError("it has no shape yet. Run the model once, then try again.")
-        if self.layout is not None:
-            return self.layout.shape
-        return tuple(self.first.shape) if self.format is None else self.format.shape(self.first)
+        if self.split is not None:
+            return self.split.shape
+        return (
+            tuple(self.first_leaf.shape)
+            if self.quantization is None
+            else self.quantization.shape(self.first_leaf)
+        )
 
     @property
     def dtype(self) -> torch.dtype:
-        layout, format = self.layout, self.format
-        if format is not None:
-            return format.dtype(self.first)
+        split, quantization = self.split, self.quantization
+        if quantization is not None:
+            return quantization.dtype(self.first_leaf)
         return (
-            self.first.dtype
-            if layout is None or not layout.stored
-            else layout.weight_dtype(self.leaves)
+            self.first_leaf.dtype
+            if split is None or not split.stored
+            else split.weight_dtype(self.leaves)
         )
 
     def array(self, name: str) -> nn.Parameter:
-        number = 0 if self.layout is None else self.layout.numbers[name]
-        return internals.own_parameters(self.places[0].module)[self.keys[number]]
+        number = 0 if self.split is None else self.split.numbers[name]
+        return internals.own_parameters(self.owners[0].module)[self.keys[number]]
 
-    def letters(self, place: Place) -> str | None:
-        kind = layer_kind(place.module.__class__)
-        return None if kind is None else kind.letters
+    def axis_order(self, owner: Owner) -> str | None:
+        kind = layer_kind(owner.module.__class__)
+        return None if kind is None else kind.axis_order
 
     def rest_changed(self, quick: bool = False) -> bool:
         self._check_whole()
-        layout = self.layout
-        if layout is None:
-            return any(origins.changed(p.module, p.name, self.first) for p in self.places)
-        return REST in layout.numbers and layout.rest_changed(self.first, quick)
+        split = self.split
+        if split is None:
+            return any(origins.changed(p.module, p.name, self.first_leaf) for p in self.owners)
+        return REST in split.numbers and split.rest_changed(self.first_leaf, quick)
 
     def note_origin(self) -> None:
         """It may be about to train."""
-        if self.layout is None:
-            origins.note(*self.places[0][:2], self.first)
+        if self.split is None:
+            origins.note(*self.owners[0][:2], self.first_leaf)
         else:
-            self.layout.verified = None
+            self.split.verified = None
 
     def note_changed(self) -> None:
         """The base lacks the values of `rest`, so a later save needs them."""
-        if self.layout is None:
-            origins.note_changed(*self.places[0][:2])
+        if self.split is None:
+            origins.note_changed(*self.owners[0][:2])
         else:
-            self.layout.origin = CHANGED
+            self.split.origin = CHANGED
 
-    def switch_off(self, names: frozenset[str]) -> None:
-        layout = self.layout
-        assert layout is not None
-        layout.off = names
-        (switched_off.add if names else switched_off.discard)(layout)
-        if not names and state_dict.is_exposed(layout) and can_be_whole(layout, self.leaves):
+    def disable(self, names: frozenset[str]) -> None:
+        split = self.split
+        assert split is not None
+        split.disabled = names
+        (switched_off.add if names else switched_off.discard)(split)
+        if not names and state_dict.is_exposed(split) and can_be_whole(split, self.leaves):
             with torch.no_grad():
-                filled(layout, self.leaves)
+                filled(split, self.leaves)
 
     def rest_reader(self) -> Reader | None:
         self.check_has_values()
@@ -147,15 +157,15 @@ class Weight(core.Weight):
         return read
 
     def _check_whole(self) -> None:
-        if engine := flattened_by(self.first):
-            if is_flat_piece(self.first):
+        if engine := flattened_by(self.first_leaf):
+            if is_flat_piece(self.first_leaf):
                 raise SliceError(flattened.cause(engine))
-            if self.layout is not None:
-                flattened.check_whole(self.layout, self.leaves)
+            if self.split is not None:
+                flattened.check_whole(self.split, self.leaves)
 
     def check_has_values(self) -> None:
         self._check_whole()
-        if 0 not in self.shape and self.first.is_meta:
+        if 0 not in self.shape and self.first_leaf.is_meta:
             raise SliceError(
                 "it is on the meta device, or offloaded, so it has no values. Load the model's "
                 "weights into memory first."
@@ -258,5 +268,5 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
             attribute = names.get(key, key)
             if parameter is not None and attribute is not None:
                 weight = found.setdefault(id(parameter), Weight([]))
-                weight.places.append(Place(module, attribute, path))
+                weight.owners.append(Owner(module, attribute, path))
     return list(found.values())

@@ -1,4 +1,4 @@
-"""From leaves to the whole weight and back. `assemble` defines what every tuned path computes."""
+"""From leaves to the whole weight and back. `assemble` defines what every fast path computes."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.holes import is_writable
-from slicenn.torch._storage.layout import Layout, Leaves
 from slicenn.torch._storage.plans import Span, Stitch
+from slicenn.torch._storage.state import Leaves, SplitState
 
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
-def assemble(layout: Layout, leaves: Leaves) -> Tensor:
+def assemble(split: SplitState, leaves: Leaves) -> Tensor:
     """A new tensor holding the weight, made with operations that every transform supports."""
-    if layout.tiles is not None:
-        return cat([leaves[number] for number in layout.tiles[0]], layout.axis or 0)
-    plan, dtype = layout.plan(plans.assembly, leaves), layout.weight_dtype(leaves)
-    parts = [leaf.to(dtype) for leaf in layout.floats(leaves)]
+    if split.tiles is not None:
+        return cat([leaves[number] for number in split.tiles[0]], split.axis or 0)
+    plan, dtype = split.plan(plans.assembly, leaves), split.weight_dtype(leaves)
+    parts = [leaf.to(dtype) for leaf in split.floats(leaves)]
     if plan.stitch is not None:
         return stitch(parts, plan.stitch, plan.axis or 0)
-    ground, placed = layout.rest.ground(parts)
+    ground, placed = split.rest.ground(parts)
     with without_autocast(ground):
         places = torch.cat([sum(offsets[1:], offsets[0]).flatten() for offsets in plan.offsets])
         values = torch.cat([part.flatten() for part in placed])
-        return ground.flatten().index_put((places.to(ground.device),), values).view(layout.shape)
+        return ground.flatten().index_put((places.to(ground.device),), values).view(split.shape)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
@@ -95,21 +95,21 @@ def patch_values(leaves: Leaves, plan: plans.Overlay) -> list[Tensor]:
     ]
 
 
-def filled(layout: Layout, leaves: Leaves) -> Tensor:
+def filled(split: SplitState, leaves: Leaves) -> Tensor:
     """The memory of an overlay's `rest`, with the regions written into it. Autograd must be off."""
-    rest, holes = leaves[0], layout.holes
+    rest, holes = leaves[0], split.holes
     assert holes is not None
     if not holes.hold(leaves):
-        plan = layout.plan(plans.overlay, leaves)
+        plan = split.plan(plans.overlay, leaves)
         holes.write(rest, plan, patch_values(leaves, plan))
         holes.watch(leaves, plan)
     return rest.detach() if rest.requires_grad else rest
 
 
-def can_be_whole(layout: Layout, leaves: Leaves) -> bool:
+def can_be_whole(split: SplitState, leaves: Leaves) -> bool:
     """Whether `filled` gives the whole weight."""
-    is_overlay = layout.holes is not None and layout.format is None
-    return is_overlay and layout.base == layout.shape and is_writable(leaves[0])
+    is_overlay = split.holes is not None and split.quantization is None
+    return is_overlay and split.base == split.shape and is_writable(leaves[0])
 
 
 def touch(result: Tensor, leaves: Leaves) -> Tensor:
@@ -129,14 +129,14 @@ def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dty
     """The values that `assemble` gives, with one allocation and no graph. A None part is zeros."""
     whole = next(part for part in parts if part is not None).new_empty(partition.shape, dtype=dtype)
     with without_autocast(whole):
-        for cells, part in zip(partition.cells.values(), parts, strict=True):
-            whole[cells.key()] = 0 if part is None else part.to(dtype)
+        for elements, part in zip(partition.elements.values(), parts, strict=True):
+            whole[elements.key()] = 0 if part is None else part.to(dtype)
     return whole
 
 
-def take(layout: Layout, whole: Tensor, name: str) -> Tensor:
+def take(split: SplitState, whole: Tensor, name: str) -> Tensor:
     """One leaf's share of a weight-shaped tensor. It may be a view."""
-    return layout.rest.share(whole) if name == REST else whole[layout.partition.cells[name].key()]
+    return split.rest.share(whole) if name == REST else whole[split.partition.elements[name].key()]
 
 
 def owned(part: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
@@ -159,17 +159,17 @@ def refine(values: Tensor, exact: Tensor) -> Tensor:
 
 @torch.no_grad()
 def write(
-    layout: Layout, parts: Sequence[Tensor | None], whole: Tensor, set_anew: Tensor | None = None
+    split: SplitState, parts: Sequence[Tensor | None], whole: Tensor, set_anew: Tensor | None = None
 ) -> None:
     """Copy an edited weight into its leaves.
 
     A wide leaf keeps its further bits where nothing changed, unless the mask `set_anew` says that
     the value was written all the same.
     """
-    for name, part in zip(layout.names, parts, strict=True):
+    for name, part in zip(split.names, parts, strict=True):
         if part is not None:
-            values = take(layout, whole, name)
-            part.copy_(keeping_bits(values, part, set_anew, partial(take, layout, name=name)))
+            values = take(split, whole, name)
+            part.copy_(keeping_bits(values, part, set_anew, partial(take, split, name=name)))
 
 
 def keeping_bits(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from slicenn._core import plan as core
-from slicenn._core.cells import Axis, Block, Cells, Indices, Shape, as_indices
+from slicenn._core.elements import Axis, Block, Elements, Indices, Shape, as_indices
 from slicenn._core.partition import Partition
 
 Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
@@ -38,7 +38,7 @@ class Stitch:
 
 @dataclass(frozen=True, eq=False)
 class Assembly:
-    """Either a stitch along `axis`, or the flat offsets of every leaf but a holed `rest`."""
+    """Either a stitch along `axis`, or the flat offsets of every leaf but an overlay's `rest`."""
 
     axis: int | None
     stitch: Stitch | None
@@ -132,16 +132,16 @@ Planner = Callable[[Partition, torch.device, Flags], P]
 def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assembly:
     if partition.axis is not None:
         return Assembly(partition.axis, _stitch(partition.leaf_axes, device), ())
-    placed = list(partition.cells.values())[partition.holed :]
+    placed = list(partition.elements.values())[partition.is_overlay :]
     offsets = (
-        tuple(_tensor(o, device) for o in cells.offsets(partition.shape)) for cells in placed
+        tuple(_tensor(o, device) for o in elements.offsets(partition.shape)) for elements in placed
     )
     return Assembly(None, None, tuple(offsets))
 
 
 def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay:
     found, base = core.patches(partition, flags), partition.base
-    patches = tuple(_patch(leaves, cells, base, device) for leaves, cells in found)
+    patches = tuple(_patch(leaves, elements, base, device) for leaves, elements in found)
     axes = {patch.axis for patch in patches} or {0}
     grown = tuple((partition.names.index(name), axis) for name, axis, _ in partition.growth)
     ends = (sum(int(o.flat[end]) for o in c.offsets(base)) for _, c in found for end in (0, -1))
@@ -149,17 +149,19 @@ def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay
     return Overlay(patches, axes.pop() if len(axes) == 1 else None, has_points, grown, tuple(ends))
 
 
-def _patch(leaves: tuple[int, ...], cells: Cells, base: Shape, device: torch.device) -> Patch:
-    if not isinstance(cells, Block):
-        where = cells.key()
+def _patch(leaves: tuple[int, ...], elements: Elements, base: Shape, device: torch.device) -> Patch:
+    if not isinstance(elements, Block):
+        where = elements.key()
         points = _rows(where[0], where[1], base[0], device) if len(base) == 2 else None
-        return Patch(leaves, (), (), None, _tensor(cells.offsets(base)[0], device), points)
-    key = tuple(k if isinstance(k, slice) else _tensor(k, device) for k in cells.key())
-    cut = cells.cut_axes(base)
-    spans = tuple(_span(a if d in cut else None, device) for d, a in enumerate(cells.axes))
+        return Patch(leaves, (), (), None, _tensor(elements.offsets(base)[0], device), points)
+    key = tuple(k if isinstance(k, slice) else _tensor(k, device) for k in elements.key())
+    cut = elements.cut_axes(base)
+    spans = tuple(_span(a if d in cut else None, device) for d, a in enumerate(elements.axes))
     if len(cut) != 1:
         return Patch(leaves, key, spans, None, None, None)
-    return Patch(leaves, key, spans, cut[0], _tensor(as_indices(cells.axes[cut[0]]), device), None)
+    return Patch(
+        leaves, key, spans, cut[0], _tensor(as_indices(elements.axes[cut[0]]), device), None
+    )
 
 
 def product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
@@ -210,13 +212,13 @@ def _stitch(axes: Sequence[Axis], device: torch.device) -> Stitch:
 def _product(
     partition: Partition, out_axis: int, device: torch.device, flags: Flags
 ) -> Product | None:
-    overlaid = partition.overlay and partition.holed
+    overlaid = partition.stays_overlay and partition.is_overlay
     plan = None if overlaid else core.product_plan(partition, out_axis, flags, device.type != "cpu")
     if plan is None:
         return None
     outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
-    holes = set(partition.holes)
-    terms, axes, cells = [], [], list(partition.cells.values())
+    holes = set(partition.covering)
+    terms, axes, elements = [], [], list(partition.elements.values())
     for term in plan.terms:
         cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
         axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
@@ -228,7 +230,7 @@ def _product(
             points.leaf,
             _rows(points.outputs, points.inputs, outputs, device),
             _rows(points.inputs, points.outputs, inputs, device),
-            _tensor(cells[points.leaf].offsets(partition.base)[0], device) if holes else None,
+            _tensor(elements[points.leaf].offsets(partition.base)[0], device) if holes else None,
         )
         for points in plan.scattered
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._compat.quantized import Format
+from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._storage import checksums
 
 
@@ -64,10 +64,10 @@ class BlockRest(Rest):
     """The remainder is a block, and its leaf holds just that. So it is when nothing remains."""
 
     def share(self, whole: Tensor) -> Tensor:
-        return whole[self.partition.cells[REST].key()]
+        return whole[self.partition.elements[REST].key()]
 
     def cut(self, before: Partition, old: Tensor) -> Tensor:
-        return old[before.within_rest(self.partition.cells[REST]).key()]
+        return old[before.within_rest(self.partition.elements[REST]).key()]
 
     def ground(self, parts: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         return parts[0].new_zeros(self.shape), parts
@@ -80,11 +80,11 @@ class HoledRest(Rest):
     """
 
     def share(self, whole: Tensor) -> Tensor:
-        return self._emptied(whole[self.partition.cells[REST].key()].clone())
+        return self._emptied(whole[self.partition.elements[REST].key()].clone())
 
     def cut(self, before: Partition, old: Tensor) -> Tensor:
         base = old.new_zeros(self.base)
-        base[before.cells[REST].key()] = old
+        base[before.elements[REST].key()] = old
         return self._emptied(base)
 
     def ground(self, parts: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -98,8 +98,8 @@ class HoledRest(Rest):
         return not (leaf.requires_grad and torch.is_grad_enabled())
 
     def _emptied(self, base: Tensor) -> Tensor:
-        for hole in self.partition.holes:
-            base[self.partition.cells[hole].key()] = 0
+        for hole in self.partition.covering:
+            base[self.partition.elements[hole].key()] = 0
         return base
 
 
@@ -110,7 +110,7 @@ class OverlayRest(HoledRest):
     """
 
     def share(self, whole: Tensor) -> Tensor:
-        return whole[self.partition.cells[REST].key()]
+        return whole[self.partition.elements[REST].key()]
 
     def own_share(self, whole: Tensor) -> Tensor:
         return super().share(whole)
@@ -126,7 +126,7 @@ class OverlayRest(HoledRest):
     @contextmanager
     def _without_holes(self, leaf: Tensor) -> Iterator[Tensor]:
         """The leaf with zeros in its holes for a while, which spares a copy of it."""
-        keys = [self.partition.cells[hole].key() for hole in self.partition.holes]
+        keys = [self.partition.elements[hole].key() for hole in self.partition.covering]
         with torch.inference_mode(leaf.is_inference()), torch.no_grad():
             values = gathered(leaf.data)
             kept = [values[key].clone() for key in keys]
@@ -143,28 +143,28 @@ class PackedRest(HoledRest):
     It is longer than the base if a grown region has taken over its last rows.
     """
 
-    def __init__(self, partition: Partition, format: Format) -> None:
+    def __init__(self, partition: Partition, quantization: Quantization) -> None:
         super().__init__(partition)
-        self.format = format
+        self.quantization = quantization
 
     def floats(self, leaf: Tensor) -> Tensor:
-        return self.format.unpack(leaf)[: self.base[0]]
+        return self.quantization.unpack(leaf)[: self.base[0]]
 
     def times(self, x: Tensor, leaf: Tensor, bias: Tensor | None) -> Tensor:
         """The stock layer's product, for the outputs of the base."""
-        y = self.format.times(x, leaf, bias)
+        y = self.quantization.times(x, leaf, bias)
         return y if y.shape[-1] == self.base[0] else y[..., : self.base[0]].contiguous()
 
     def checksum(self, leaf: Tensor) -> int | None:
-        return super().checksum(self.format.bits(leaf))
+        return super().checksum(self.quantization.bits(leaf))
 
     def matches(self, leaf: Tensor, origin: int) -> bool:
         return self.checksum(leaf) == origin
 
 
-def storage_for(partition: Partition, format: Format | None = None) -> Rest:
-    if format is not None:
-        return PackedRest(partition, format)
-    if not partition.holed:
+def storage_for(partition: Partition, quantization: Quantization | None = None) -> Rest:
+    if quantization is not None:
+        return PackedRest(partition, quantization)
+    if not partition.is_overlay:
         return BlockRest(partition)
-    return (OverlayRest if partition.overlay else HoledRest)(partition)
+    return (OverlayRest if partition.stays_overlay else HoledRest)(partition)

@@ -21,7 +21,7 @@ from slicenn.torch._surgery.optimizers import OptimizerSync
 
 def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] = ()) -> bool:
     """Whether anything but its owners and these optimizers holds its first leaf, or those keys'."""
-    module, owners = weight.places[0].module, {(id(p.module), p.name) for p in weight.places}
+    module, owners = weight.owners[0].module, {(id(p.module), p.name) for p in weight.owners}
     table, keys = internals.own_parameters(module), keys or weight.keys[:1]
     counts = heap.references(table, keys, len(owners)).items()
     return any(count > len(owners) + sync.references(table[key]) for key, count in counts)
@@ -30,7 +30,9 @@ def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] =
 def may_share_memory(weight: Weight) -> bool:
     if weight.packed:
         return False
-    return not (_is_ordinary(weight.first) and internals.has_its_memory_to_itself(weight.first))
+    return not (
+        _is_ordinary(weight.first_leaf) and internals.has_its_memory_to_itself(weight.first_leaf)
+    )
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight], sync: OptimizerSync) -> None:
@@ -47,14 +49,17 @@ def check_changeable(index: ModelIndex, changing: Sequence[Weight], sync: Optimi
                 )
     suspects = [weight for weight in changing if is_held_elsewhere(weight, sync)]
     if suspects:
-        check_unwrapped([(weight.path, weight.first) for weight in suspects])
+        check_unwrapped([(weight.path, weight.first_leaf) for weight in suspects])
         _check_owners(suspects)
 
 
 def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
     """For each tensor that starts where another does, the paths of all that start there."""
     starts: dict[tuple[torch.device, int], list[str]] = {}
-    for path, tensor in [*((w.path, w.first) for w in index.weights), *index.model.named_buffers()]:
+    for path, tensor in [
+        *((w.path, w.first_leaf) for w in index.weights),
+        *index.model.named_buffers(),
+    ]:
         if _is_ordinary(tensor) and tensor.data_ptr():
             starts.setdefault((tensor.device, tensor.data_ptr()), []).append(path)
     return {path: paths for paths in starts.values() if len(paths) > 1 for path in paths}
@@ -62,8 +67,8 @@ def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
 
 def _check_owners(suspects: Sequence[Weight]) -> None:
     """Refuse to untie a weight from an owner outside the module that the caller passed."""
-    known = [place.module for weight in suspects for place in weight.places]
-    number = heap.held_by_other_module([weight.first for weight in suspects], known)
+    known = [owner.module for weight in suspects for owner in weight.owners]
+    number = heap.held_by_other_module([weight.first_leaf for weight in suspects], known)
     outside = "tied to a module outside the one passed, which would be left behind"
     remedy = "Pass a model that holds both, with the path from there."
     if number is not None:
@@ -86,12 +91,12 @@ def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
 def check_partition(weight: Weight, after: Partition) -> None:
     if weight.packed:
         refusals.check_packable(after)
-        if REST not in after.cells:
+        if REST not in after.elements:
             raise SliceError(
                 "it is quantized, and the regions would cover all of it. Leave some of it out, or "
                 "keep this layer as floats."
             )
-    for module, _, _ in weight.places:
+    for module, _, _ in weight.owners:
         if (
             isinstance(module, nn.Embedding | nn.EmbeddingBag)
             and module.sparse
@@ -108,7 +113,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def _check_storage(weight: Weight) -> None:
-    leaf = weight.first
+    leaf = weight.first_leaf
     if nn.parameter.is_lazy(leaf):
         raise SliceError("it has no shape yet. Run the model once, then try again.")
     if is_sharded(leaf):
@@ -116,9 +121,9 @@ def _check_storage(weight: Weight) -> None:
             "it is sharded. Split and grow before fully_shard(). For a merged model, load "
             "the full state dict into a stock one."
         )
-    module, format = weight.places[0].module, weight.format
-    if format is not None:
-        format.check(leaf)
+    module, quantization = weight.owners[0].module, weight.quantization
+    if quantization is not None:
+        quantization.check(leaf)
         if len(weight.shape) != 2:
             raise quantized.unsupported(f"{len(weight.shape)}-D {type(leaf).__name__}")
     elif leaf.itemsize == 1 and any("scale" in name for name in dir(module)):
@@ -133,7 +138,7 @@ def _check_storage(weight: Weight) -> None:
             "it has gradient hooks, which would not reach its new leaves. Remove them, and "
             "register them on leaves() afterwards."
         )
-    for module, _, _ in weight.places:
+    for module, _, _ in weight.owners:
         if is_offloaded(module):
             raise SliceError("accelerate has offloaded it. Keep this layer in memory.")
         if parametrize.is_parametrized(module) or isinstance(

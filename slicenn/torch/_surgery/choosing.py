@@ -36,12 +36,12 @@ class Chooser(Editor):
             name == "weight"
             and (isinstance(module, nn.Linear) or conv1d_class(type(module)))
             and id(module) not in self._heads
-            for module, name, _ in weight.places
+            for module, name, _ in weight.owners
         )
 
-    def expert_letters(self, weight: Weight) -> str | None:
+    def expert_axis_order(self, weight: Weight) -> str | None:
         """transformers says which way round its experts are. Otherwise the model's width tells."""
-        module, name, _ = weight.places[0]
+        module, name, _ = weight.owners[0]
         if not type(module).__name__.endswith("Experts") or len(weight.shape) != 3:
             return None
         transposed = getattr(module, "is_transposed", None)
@@ -107,16 +107,16 @@ def _as_it_was(model: nn.Module) -> Iterator[None]:
 def _probe(weight: Weight, hooks: contextlib.ExitStack) -> Tensor:
     """A tensor whose gradient is that of the weight's `rest`."""
     if not weight.packed:
-        return weight.first.requires_grad_()
+        return weight.first_leaf.requires_grad_()
     # Packed values take no gradient, so zeros that do are added to them.
-    zeros = torch.zeros(weight.shape, device=weight.first.device, requires_grad=True)
+    zeros = torch.zeros(weight.shape, device=weight.first_leaf.device, requires_grad=True)
 
     def add(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if isinstance(module, nn.Embedding):
             return output + F.embedding(inputs[0], zeros).to(output.dtype)
         return output + F.linear(inputs[0].float(), zeros).to(output.dtype)
 
-    for module in {place.module for place in weight.places}:
+    for module in {owner.module for owner in weight.owners}:
         hooks.enter_context(module.register_forward_hook(add))
     return zeros
 

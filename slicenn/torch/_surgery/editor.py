@@ -13,17 +13,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.index import is_exact
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import configs
 from slicenn.torch._compat.distributed import gathered, is_distributed
-from slicenn.torch._compat.quantized import Format, Torchao
-from slicenn.torch._module import owner
+from slicenn.torch._compat.quantized import Quantization, Torchao
+from slicenn.torch._module import split_module
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
-from slicenn.torch._storage.layout import switched_off
+from slicenn.torch._storage.state import switched_off
 from slicenn.torch._surgery import checks, rebuild, sizes, undo
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
@@ -53,8 +53,12 @@ class Editor:
         self.optimizers = OptimizerSync(optimizer)
         self.index = self._nearby(model, path) or ModelIndex(model)
         # Weights that are split now follow those already split, if these agree.
-        owners = [m for _, m in modules(model) if owner.slots(m)] if owner.in_regions_format else []
-        self._unpacked: dict[nn.Module, Format] = {}  # layers that are to become stock ones
+        owners = (
+            [m for _, m in modules(model) if split_module.slots(m)]
+            if split_module.in_regions_format
+            else []
+        )
+        self._unpacked: dict[nn.Module, Quantization] = {}  # layers that are to become stock ones
         self._floats: set[nn.Module] = set()  # those that have
         self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
 
@@ -82,17 +86,19 @@ class Editor:
         return classes.stock_class(type(module), "torch.nn") in _CONTAINERS
 
     def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
-        module, format = weight.places[0].module, weight.format
-        assert format is not None
-        format.check_merge(weight.first, bool(self.requantize), classes.plain_class(type(module)))
-        merged = {p.name for other in merging for p in other.places if p.module is module}
-        if not self.requantize and (left := set(owner.slots(module)) - merged):
+        module, quantization = weight.owners[0].module, weight.quantization
+        assert quantization is not None
+        quantization.check_merge(
+            weight.first_leaf, bool(self.requantize), classes.plain_class(type(module))
+        )
+        merged = {p.name for other in merging for p in other.owners if p.module is module}
+        if not self.requantize and (left := set(split_module.slots(module)) - merged):
             raise refusals.still_split(left.pop())
 
     @torch.no_grad()
     def values(self, weight: Weight) -> Tensor:
         parts = [gathered(part.detach()) for part in weight.floats]
-        return parts[0] if weight.layout is None else dense(weight.partition, parts, weight.dtype)
+        return parts[0] if weight.split is None else dense(weight.partition, parts, weight.dtype)
 
     def to_numpy(self, values: Tensor) -> NDArray[Any]:
         return to_numpy(torch.as_tensor(values))
@@ -132,18 +138,18 @@ class Editor:
         self._keep_format(weight)
 
     def join(self, weight: Weight) -> None:
-        format = weight.format
-        if format is None:
+        quantization = weight.quantization
+        if quantization is None:
             undo.join(weight, self.optimizers)
         elif self.requantize:
             undo.unpack(weight, None, self.optimizers)
         else:
-            self._unpacked |= {place.module: format for place in weight.places}
+            self._unpacked |= {owner.module: quantization for owner in weight.owners}
             undo.unpack(weight, self._float_dtype(weight), self.optimizers)
 
     def _float_dtype(self, weight: Weight) -> torch.dtype:
         """bitsandbytes' layers take inputs of any dtype, so the rest of the model must tell."""
-        if isinstance(weight.format, Torchao):
+        if isinstance(weight.quantization, Torchao):
             return weight.dtype
         return self._model_dtype or weight.dtype
 
@@ -159,16 +165,16 @@ class Editor:
         rebuild.remember(leaf.weight, leaf.name)
 
     def forget(self, weight: Weight) -> None:
-        if weight.layout is not None:
-            weight.layout.first.clear()
+        if weight.split is not None:
+            weight.split.initial_values.clear()
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
         sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
-        owner.release(module)
-        if (format := self._unpacked.pop(module, None)) is not None:
-            format.become_floats(module)
+        split_module.release(module)
+        if (quantization := self._unpacked.pop(module, None)) is not None:
+            quantization.become_floats(module)
             self._floats.add(module)
             if not self._unpacked:
                 self._follow_unpacking()
@@ -186,13 +192,13 @@ class Editor:
         set_trainable(train, frozen)
 
     def _keep_format(self, weight: Weight) -> None:
-        for place in weight.places if self._regions_format else ():
-            owner.set_format(place.module, "regions")
+        for owner in weight.owners if self._regions_format else ():
+            split_module.set_format(owner.module, "regions")
 
 
 @rebuild.makes_leaves
 def _new_values(weight: Weight, shape: Shape, dtype: torch.dtype, init: object) -> Tensor:
-    values = torch.zeros(shape, dtype=dtype, device=weight.first.device)
+    values = torch.zeros(shape, dtype=dtype, device=weight.first_leaf.device)
     if callable(init):
         returned = init(values)
         # A function such as `torch.randn_like` returns its values, and fills nothing.

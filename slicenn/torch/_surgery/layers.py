@@ -9,12 +9,12 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.classes import copied_as
 from slicenn._core.model.surgery import Regions, split_layer
 from slicenn.torch._module.forwards import EmbeddingForward, LinearForward
-from slicenn.torch._module.owner import Owner, slots
+from slicenn.torch._module.split_module import SplitModule, slots
 from slicenn.torch._storage.assemble import assemble
 from slicenn.torch._surgery.editor import Editor
 
 
-class SlicedLinear(Owner, LinearForward):
+class SlicedLinear(SplitModule, LinearForward):
     """An `nn.Linear`, `y = x @ weight.T + bias`, whose weight is stored as named regions.
 
     Examples:
@@ -55,7 +55,7 @@ class SlicedLinear(Owner, LinearForward):
         return split_layer(Editor, copied_as(cls, (nn.Linear,), layer), regions, fresh=False)
 
 
-class SlicedEmbedding(Owner, EmbeddingForward):
+class SlicedEmbedding(SplitModule, EmbeddingForward):
     """An `nn.Embedding` whose table is stored as named regions.
 
     Examples:
@@ -119,7 +119,7 @@ class SlicedEmbedding(Owner, EmbeddingForward):
         return split_layer(Editor, copied_as(cls, (nn.Embedding,), layer), regions, fresh=False)
 
 
-class SlicedTensor(Owner):
+class SlicedTensor(SplitModule):
     """A module around a copy of a bare tensor, with every leaf trainable. Call it for the tensor.
 
     Examples:
@@ -146,4 +146,4 @@ class SlicedTensor(Owner):
 
     def forward(self) -> Tensor:
         slot = slots(self).get("weight")
-        return self.weight if slot is None else assemble(slot.layout, slot.values(self))
+        return self.weight if slot is None else assemble(slot.split, slot.values(self))

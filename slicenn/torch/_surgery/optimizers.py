@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from slicenn._core.model import optimizers as core
-from slicenn._core.model.optimizers import JOINT, Seat, is_per_element
+from slicenn._core.model.optimizers import JOINT, Membership, is_per_element
 from slicenn._core.partition import REST
 from slicenn.torch._module.weights import Leaf, Weight
 
@@ -43,13 +43,13 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         rates = (group.get("lr") for _, group in reversed(self._holding(leaf.array)))
         return [None if rate is None else float(rate) for rate in rates]
 
-    def seats(self, leaf: Leaf) -> list[Seat]:
-        seats = []
+    def memberships(self, leaf: Leaf) -> list[Membership]:
+        memberships = []
         for optimizer, group in self._holding(leaf.array):
             joint = isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS)
             state = {JOINT: []} if joint else optimizer.state.get(leaf.array, {})
-            seats.append(Seat(optimizer, group, state))
-        return seats
+            memberships.append(Membership(optimizer, group, state))
+        return memberships
 
     def has_vacancy(self, leaf: Leaf) -> bool:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
@@ -66,7 +66,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             if address is not None:
                 group.setdefault(_VACANT, {})[address] = place
 
-    def seat(self, leaf: Leaf) -> None:
+    def add_to_param_group(self, leaf: Leaf) -> None:
         """Give a new region its predecessor's place, or else see that it is in some group."""
         new = leaf.array
         for optimizer, groups in zip(self.optimizers, self._groups, strict=True):
@@ -83,7 +83,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                 if not group[_VACANT]:
                     del group[_VACANT]
         siblings = [other for other in leaf.weight.leaves if self._holding(other)]
-        if leaf.weight.partition.overlay and siblings and not self._holding(new):
+        if leaf.weight.partition.stays_overlay and siblings and not self._holding(new):
             self.add(siblings[0], leaf.name, new)
 
     def divide(

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.cells import Shape
+from slicenn._core.elements import Shape
 from slicenn._core.errors import listing
 from slicenn._core.selector import join
 from slicenn.torch._compat.configs import (
@@ -34,7 +34,7 @@ def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
     """Bring along the outermost config above each weight that has changed shape."""
     found: dict[nn.Module, tuple[Config, list[Weight]]] = {}
     for weight in (weight for weight, shape in before.items() if weight.shape != shape):
-        configs = map(config_of, modules_above(model, weight.places[0].module_path))
+        configs = map(config_of, modules_above(model, weight.owners[0].module_path))
         if config := next(filter(None, configs), None):
             found.setdefault(config.model, (config, []))[1].append(weight)
     for config, weights in found.values():
@@ -51,7 +51,7 @@ def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
     """Returns the paths of what the config does not describe even now."""
     index = ModelIndex(config.model)
     shapes = {path: weight.shape for weight in index.weights for path in weight.paths}
-    own = (index.at(*weight.places[0][:2]) for weight in weights)
+    own = (index.at(*weight.owners[0][:2]) for weight in weights)
     paths = {path for weight in own if weight is not None for path in weight.paths}
     stock = best = config.empty_model({})
     if stock is None or best is None:

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.cells import Block
+from slicenn._core.elements import Block
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import address
 from slicenn.torch._compat.stale import retire
-from slicenn.torch._module.owner import install_plain
+from slicenn.torch._module.split_module import install_plain
 from slicenn.torch._module.weights import Weight
 from slicenn.torch._storage.assemble import can_be_whole, dense, filled, owned
 from slicenn.torch._storage.checksums import CHANGED
@@ -32,17 +32,17 @@ def join(weight: Weight, optimizers: OptimizerSync) -> None:
         set_grad(whole, dense(partition, parts, dtype), sparse=True)
     elif known:
         whole.grad = torch.zeros_like(whole)
-        for cells, grad in zip(partition.cells.values(), grads, strict=True):
+        for elements, grad in zip(partition.elements.values(), grads, strict=True):
             if grad is not None:
-                whole.grad[cells.key()] = grad.to(dtype)
+                whole.grad[elements.key()] = grad.to(dtype)
 
 
 def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
-    layout, partition, leaves = weight.layout, weight.partition, weight.leaves
-    assert layout is not None
+    split, partition, leaves = weight.split, weight.partition, weight.leaves
+    assert split is not None
     changed = _differs_from_base(weight, partition.names)
-    if can_be_whole(layout, leaves):
-        whole = successor(filled(layout, leaves).detach(), leaves)
+    if can_be_whole(split, leaves):
+        whole = successor(filled(split, leaves).detach(), leaves)
     else:
         whole = successor(dense(partition, leaves, weight.dtype), leaves)
     optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
@@ -53,11 +53,11 @@ def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
 @makes_leaves
 def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync) -> None:
     """Replace a quantized weight's leaves by floats of `dtype`, or with None by a packed whole."""
-    format, leaves, partition = weight.format, weight.leaves, weight.partition
-    assert format is not None
+    quantization, leaves, partition = weight.quantization, weight.leaves, weight.partition
+    assert quantization is not None
     values = dense(weight.partition, weight.floats, dtype or weight.dtype)
     if dtype is None:
-        whole = format.pack(values, leaves[0])
+        whole = quantization.pack(values, leaves[0])
         for leaf in leaves:
             optimizers.remove(leaf)
     else:
@@ -69,13 +69,13 @@ def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync)
 @makes_leaves
 def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: OptimizerSync) -> None:
     """Return the regions that `after` lacks to `rest`, with their first values if `restore`."""
-    layout, before = weight.layout, weight.partition
-    assert layout is not None
+    split, before = weight.split, weight.partition
+    assert split is not None
     old = dict(zip(before.names, weight.leaves, strict=True))
-    gone = {name: leaf for name, leaf in old.items() if name != REST and name not in after.cells}
+    gone = {name: leaf for name, leaf in old.items() if name != REST and name not in after.elements}
     changed = _differs_from_base(weight, [] if restore else gone)
-    values = [layout.first[n].to(x) if restore and n in gone else x for n, x in old.items()]
-    storage = storage_for(after, layout.format)
+    values = [split.initial_values[n].to(x) if restore and n in gone else x for n, x in old.items()]
+    storage = storage_for(after, split.quantization)
 
     def share(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """The new `rest`'s share of tensors that are laid out as the old leaves."""
@@ -83,14 +83,14 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
 
     rest = old.get(REST)
     same_base = rest is not None and after.base == before.base
-    if same_base and layout.holes is not None and layout.format is None:
-        filled(layout, values)
+    if same_base and split.holes is not None and split.quantization is None:
+        filled(split, values)
     elif not (weight.packed or (same_base and gone.keys().isdisjoint(before.carved_names))):
         whole = dense(before, values, weight.dtype)
         part = storage.share(whole[Block.whole(after.shape).key()])
         part = (
             whole
-            if part.shape == whole.shape and not after.holed
+            if part.shape == whole.shape and not after.is_overlay
             else owned(part, whole, whole.dtype)
         )
         rest = successor(part, list(gone.values()) if rest is None else [rest])
@@ -127,13 +127,13 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
 
 def _differs_from_base(weight: Weight, names: Iterable[str]) -> bool:
     """Whether `rest` with these regions in it would be other than the base model's."""
-    layout = weight.layout
-    assert layout is not None
-    if weight.first.is_meta:
+    split = weight.split
+    assert split is not None
+    if weight.first_leaf.is_meta:
         return False
     grown = {growth.name for growth in weight.partition.growth}
     for name in (name for name in names if name != REST):
-        first, leaf = layout.first.get(name), weight.array(name)
+        first, leaf = split.initial_values.get(name), weight.array(name)
         if name in grown or first is None or first.is_meta or not torch.equal(first.to(leaf), leaf):
             return True
     return weight.rest_changed()
@@ -142,13 +142,13 @@ def _differs_from_base(weight: Weight, names: Iterable[str]) -> bool:
 def _make_plain(
     weight: Weight, whole: nn.Parameter, changed: bool, dropped: Sequence[nn.Parameter]
 ) -> None:
-    layout, anchor, packed = weight.layout, weight.first, weight.packed
-    assert layout is not None
-    for module, name, _ in weight.places:
+    split, anchor, packed = weight.split, weight.first_leaf, weight.packed
+    assert split is not None
+    for module, name, _ in weight.owners:
         install_plain(module, name, whole)
-    layout.retired[id(anchor)] = anchor
-    if layout.holes is not None:
-        layout.holes.forget()
+    split.retired[id(anchor)] = anchor
+    if split.holes is not None:
+        split.holes.forget()
     for leaf in (leaf for leaf in dropped if not (packed and leaf is anchor)):
         retire(leaf, weight.path)
     if changed:

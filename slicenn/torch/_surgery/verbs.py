@@ -15,7 +15,7 @@ from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.torch._compat.internals import never_compiled
-from slicenn.torch._module.owner import set_format, slots
+from slicenn.torch._module.split_module import set_format, slots
 from slicenn.torch._module.weights import ModelIndex, modules
 from slicenn.torch._surgery.choosing import Chooser
 from slicenn.torch._surgery.editor import Editor

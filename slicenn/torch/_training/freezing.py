@@ -112,8 +112,8 @@ def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         each.array.requires_grad = False
         each.array.grad = None
     for each in (*train, *frozen):
-        for place in each.weight.places if each.region else ():
-            note_frozen(place.module, place.name, each.name, not each.array.requires_grad)
+        for owner in each.weight.owners if each.region else ():
+            note_frozen(owner.module, owner.name, each.name, not each.array.requires_grad)
     weights = {each.weight for each in (*train, *frozen)}
-    for module in {id(p.module): p.module for weight in weights for p in weight.places}.values():
+    for module in {id(p.module): p.module for weight in weights for p in weight.owners}.values():
         recheck_when_compiled(module)

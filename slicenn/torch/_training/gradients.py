@@ -11,7 +11,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.region import RegionLike
 from slicenn._core.where import check_broadcast, check_factor, plain_key, where_mask
 from slicenn.torch._compat import internals
-from slicenn.torch._handle.handle import Handle
+from slicenn.torch._proxy.weight import WeightProxy
 from slicenn.torch._training import graph
 
 
@@ -144,7 +144,7 @@ def _differentiable(x: object) -> Tensor:
             f"x is {x.dtype}, and integer tensors have no gradient. Convert it with .float(); for "
             "token ids, pass their embeddings."
         )
-    return x.value() if isinstance(x, Handle) else x
+    return x.value() if isinstance(x, WeightProxy) else x
 
 
 def _mask(where: RegionLike, shape: torch.Size, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat import internals, nodes
 from slicenn.torch._compat.nodes import Node
-from slicenn.torch._handle.handle import Handle
+from slicenn.torch._proxy.weight import WeightProxy
 
 Output = Tensor | float | None  # a loss that was skipped is often a number, or None
 
@@ -93,7 +93,7 @@ def mark_gate(node: Node, shut: Callable[[], bool]) -> None:
 def keep_absent_gradients_absent(start: Node) -> None:
     """Make the nodes behind `start` pass on no gradient when they are given none.
 
-    torch's own nodes do. A custom function, such as a tuned path or a compiled block, is handed
+    torch's own nodes do. A custom function, such as a fast path or a compiled block, is handed
     zeros instead, and the zeros that it returns would let weight decay move its parameters.
     """
 
@@ -132,7 +132,7 @@ def listed(items: Any) -> list[Any]:
 
 
 def as_tensor(output: object) -> Tensor | None:
-    if isinstance(output, Handle):
+    if isinstance(output, WeightProxy):
         with torch.enable_grad():
             return output.value()
     if output is None or isinstance(output, numbers.Number):

@@ -20,7 +20,7 @@ MASK = np.random.default_rng(1).random((6, 4)) < 0.3
 
 def held(array, split=None, layout=None):
     """`array` has the weight's values, without any growth."""
-    rest = array if split is None else array[split.cells["rest"].key()]
+    rest = array if split is None else array[split.elements["rest"].key()]
 
     def read(axis, start, stop):
         return rest.take(range(start, stop), axis).astype(np.float32)
@@ -47,7 +47,7 @@ SPLIT = Partition.whole(BASE.shape).carved(REGIONS).grown("new", 0, 2)
 
 @pytest.fixture
 def file(tmp_path):
-    leaves = {name: np.ones(SPLIT.cells[name].shape, np.float32) for name in SPLIT.names[1:]}
+    leaves = {name: np.ones(SPLIT.elements[name].shape, np.float32) for name in SPLIT.names[1:]}
     write(tmp_path / "file", BASE, SPLIT, leaves)
     return tmp_path / "file"
 
@@ -185,19 +185,19 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     trained = rng.standard_normal(split.shape, dtype=np.float32)
     if not with_rest:
         trained[:, :4] = np.where((regions["a"] | regions["b"]).mask(base.shape), 7, base)
-    leaves = {n: trained[c.key()] for n, c in split.cells.items() if with_rest or n != "rest"}
+    leaves = {n: trained[c.key()] for n, c in split.elements.items() if with_rest or n != "rest"}
     write(tmp_path / "file", base, split, leaves, source)
 
     target = held(base.transpose(order), layout="OHWI")
     (plan,) = plan_load(manifest.read(tmp_path / "file"), [target])
     after, tensors = plan.steps[-1].after, load_file(tmp_path / "file")
     loaded = {"rest": base.transpose(order).copy()}
-    loaded |= {name: np.empty(after.cells[name].shape) for name in after.names[1:]}
+    loaded |= {name: np.empty(after.elements[name].shape) for name in after.names[1:]}
     for fill in plan.fills:
         loaded[fill.name][fill.into] = tensors[fill.key].transpose(fill.order)[fill.pick]
     whole = np.empty(after.shape)
-    for name, cells in after.cells.items():
-        whole[cells.key()] = loaded[name]
+    for name, elements in after.elements.items():
+        whole[elements.key()] = loaded[name]
     assert np.array_equal(whole, trained.transpose(order))
 
 

@@ -49,7 +49,9 @@ def test_a_small_weight_is_drawn_exactly(shape, region):
     _, pixels = render(Partition.whole(shape).carved({"a": region}), "a")
     mask = region.mask(shape).reshape(shape[0] if len(shape) > 1 else 1, -1)
     sizes = zip(mask.shape, pixels.shape, strict=False)
-    centres = [((np.arange(cells) + 0.5) * size / cells).astype(int) for cells, size in sizes]
+    centres = [
+        ((np.arange(elements) + 0.5) * size / elements).astype(int) for elements, size in sizes
+    ]
     assert np.array_equal(strong(pixels)[np.ix_(*centres)], mask)
 
 

@@ -10,13 +10,13 @@ def row(address, trainable=False, **others):
 
 
 def table(rows):
-    """The printed table's lines, as lists of their cells."""
+    """The printed table's lines, as lists of their elements."""
     lines = str(Summary(rows)).split("\n\n")[0].splitlines()
     return [re.split(r"\s{2,}", line.strip()) for line in lines[2:]]
 
 
 def names(rows):
-    return [cells[0] for cells in table(rows)]
+    return [elements[0] for elements in table(rows)]
 
 
 def layers(count, trains):
@@ -53,7 +53,7 @@ def test_like_layers_share_lines_only_in_a_long_table():
         "layers.20.*",
         *(f"layers.{{21..39}}.{name}" for name in ("attention.q", "attention.k", "mlp.*")),
     ]
-    assert sum(int(cells[-2].replace(",", "")) for cells in table(rows)) == 160_000
+    assert sum(int(elements[-2].replace(",", "")) for elements in table(rows)) == 160_000
 
 
 def test_sharing_hides_no_gap_rate_or_flag():
@@ -62,7 +62,7 @@ def test_sharing_hides_no_gap_rate_or_flag():
         for i in range(40)
         if i != 10
     ]
-    assert [(cells[0], cells[-1]) for cells in table(rows)] == [
+    assert [(elements[0], elements[-1]) for elements in table(rows)] == [
         ("{0..9}.w", "0.1"),
         ("{11..29}.w", "0.1"),
         ("{30..34}.w", "1e-05"),

@@ -198,7 +198,7 @@ def test_exported(pair, strict):
 
 
 def test_values_stored_under_a_region_do_not_count(pair):
-    """A loop over all parameters also fills the holes of a holed `rest`."""
+    """A loop over all parameters also fills the holes of an overlay's `rest`."""
     model, stock, _ = pair
     for parameter in model.parameters():
         nn.init.normal_(parameter)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._handle.sources import Gradient, Source
+from slicenn.torch._proxy.sources import Gradient, Source
 
 View = Callable[[Tensor], Tensor]
 P = TypeVar("P", bound="Proxy")
@@ -21,7 +21,7 @@ _detached: WeakValueDictionary[int, Proxy] = WeakValueDictionary()
 
 
 class Proxy(Tensor):
-    """What a handle reads, and how. `Handle` adds what it does."""
+    """What a proxy reads, and how. `WeightProxy` adds what it does."""
 
     source: Source
     views: tuple[View, ...]  # what leads from the source to this tensor
@@ -38,11 +38,11 @@ class Proxy(Tensor):
         transposed: bool | None,
     ) -> P:
         def new() -> P:
-            handle = internals.storageless(cls, shell)
-            vars(handle).update(source=source, views=views, tracked=tracked, transposed=transposed)
+            proxy = internals.storageless(cls, shell)
+            vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
             if not tracked and not isinstance(source, Gradient):
-                _detached[id(handle)] = handle
-            return handle
+                _detached[id(proxy)] = proxy
+            return proxy
 
         trainable = [leaf for leaf in source.leaves if leaf.requires_grad]
         if not (tracked and trainable):
@@ -69,7 +69,7 @@ def detached_aliases(source: Source) -> list[Proxy]:
 
 
 class _Tether(torch.autograd.Function):
-    """Joins a handle to its leaves for custom autograd functions, which no override can see."""
+    """Joins a proxy to its leaves for custom autograd functions, which no override can see."""
 
     @staticmethod
     def forward(ctx: Any, make: Callable[[], Proxy], *trainable: Tensor) -> Proxy:
@@ -80,11 +80,11 @@ class _Tether(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         higher = torch.is_grad_enabled()
         with torch.enable_grad():
-            handle = ctx.make()
+            proxy = ctx.make()
             # Stand-ins keep this inner pass from firing the leaves' hooks a second time.
             stand_ins = {id(leaf): leaf.detach().requires_grad_() for leaf in ctx.trainable}
-            swapped = [stand_ins.get(id(leaf), leaf) for leaf in handle.source.leaves]
-            vars(handle)["source"] = replace(handle.source, leaves=swapped)
+            swapped = [stand_ins.get(id(leaf), leaf) for leaf in proxy.source.leaves]
+            vars(proxy)["source"] = replace(proxy.source, leaves=swapped)
             return None, *torch.autograd.grad(
-                handle.value(), list(stand_ins.values()), grad, create_graph=higher
+                proxy.value(), list(stand_ins.values()), grad, create_graph=higher
             )

@@ -1,4 +1,4 @@
-"""What a weight handle reads from and writes to."""
+"""What a weight proxy reads from and writes to."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slicenn._core.cells import Block, as_indices
+from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, dense, keeping_bits, touch, write
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
     """A whole split weight."""
 
-    layout: Layout
+    split: SplitState
     leaves: Leaves
     quiet: bool = field(default=False, kw_only=True)  # from `.data`, whose writes autograd ignores
 
     def read(self) -> Tensor:
         """A new tensor with the current values."""
-        return assemble(self.layout, self.leaves).contiguous()
+        return assemble(self.split, self.leaves).contiguous()
 
     def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
         """Store what `read` gave, after an edit. `set_anew` is as for `assemble.write`."""
-        write(self.layout, self._targets(), values, set_anew)
+        write(self.split, self._targets(), values, set_anew)
 
     def _targets(self) -> Leaves:
         return [leaf.data for leaf in self.leaves] if self.quiet else self.leaves
@@ -49,18 +49,18 @@ class Source:
         return widened
 
     def refusal(self, message: str) -> SliceError:
-        return SliceError(f"{self.layout.path}: {message}")
+        return SliceError(f"{self.split.path}: {message}")
 
     def check_current(self) -> None:
-        if id(self.leaves[0]) in self.layout.retired:
+        if id(self.leaves[0]) in self.split.retired:
             raise self.refusal(
                 "this tensor was read from the layer before a later split, grow or merge. Read "
                 "it from the layer again."
             )
 
     def check_writable(self) -> None:
-        self.layout.check_enabled()
-        if self.layout.format is not None:
+        self.split.check_enabled()
+        if self.split.quantization is not None:
             raise self.refusal(
                 "it is quantized outside its regions, so it cannot be written as a whole. Write "
                 "to the regions, from leaves(), or merge() first."
@@ -87,7 +87,7 @@ class Gradient(Source):
 
     def read(self) -> Tensor:
         grads = [None if grad is None else grad.to_dense() for grad in self.grads]
-        return dense(self.layout.partition, grads, self.layout.weight_dtype(self.leaves))
+        return dense(self.split.partition, grads, self.split.weight_dtype(self.leaves))
 
     def check_writable(self) -> None:
         """Gradients are floats, whatever the weight is."""
@@ -95,9 +95,9 @@ class Gradient(Source):
     def write(self, values: Tensor, set_anew: Tensor | None = None) -> None:
         if any(grad is not None and grad.is_sparse for grad in self.grads):
             raise self.refusal("its gradient is sparse. Edit each leaf's .grad, from leaves().")
-        write(self.layout, self.grads, values, set_anew)
-        if self.layout.holes is not None and self.grads[0] is not None:
-            self.grads[0].copy_(self.layout.rest.own_share(values))
+        write(self.split, self.grads, values, set_anew)
+        if self.split.holes is not None and self.grads[0] is not None:
+            self.grads[0].copy_(self.split.rest.own_share(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,29 +109,29 @@ class Slab(Source):
     row: int  # in that leaf
 
     @classmethod
-    def exists(cls, layout: Layout) -> bool:
+    def exists(cls, split: SplitState) -> bool:
         """Whether an entry can be read without the others."""
-        experts = layout.holes is not None and len(layout.shape) > 2 and layout.base == layout.shape
-        return layout.format is None and (layout.cut_axis == 0 or experts)
+        experts = split.holes is not None and len(split.shape) > 2 and split.base == split.shape
+        return split.quantization is None and (split.cut_axis == 0 or experts)
 
     @classmethod
     def of(cls, whole: Source, index: int) -> Slab:
-        if whole.layout.cut_axis != 0:
-            index %= whole.layout.shape[0]
-            return _Overlaid(whole.layout, whole.leaves, index, 0, index, quiet=whole.quiet)
-        plan = whole.layout.plan(plans.lookup_by_leaf, whole.leaves)
+        if whole.split.cut_axis != 0:
+            index %= whole.split.shape[0]
+            return _Overlaid(whole.split, whole.leaves, index, 0, index, quiet=whole.quiet)
+        plan = whole.split.plan(plans.lookup_by_leaf, whole.leaves)
         assert plan is not None
         group, row = plan.host_table[index].tolist()
-        return cls(whole.layout, whole.leaves, index, plan.groups[group][0], row, quiet=whole.quiet)
+        return cls(whole.split, whole.leaves, index, plan.groups[group][0], row, quiet=whole.quiet)
 
     def widened(self) -> Source:
-        return Source(self.layout, self.leaves, quiet=self.quiet)
+        return Source(self.split, self.leaves, quiet=self.quiet)
 
     def within(self, widened: Tensor) -> Tensor:
         return widened[self.index]
 
     def view(self) -> Tensor:
-        return self.leaves[self.leaf][self.row].to(self.layout.weight_dtype(self.leaves))
+        return self.leaves[self.leaf][self.row].to(self.split.weight_dtype(self.leaves))
 
     def touch_others(self, result: Tensor) -> Tensor:
         return touch(result, [leaf for i, leaf in enumerate(self.leaves) if i != self.leaf])
@@ -150,15 +150,15 @@ class _Overlaid(Slab):
 
     def view(self) -> Tensor:
         out = self.leaves[0][self.index].clone()
-        regions = zip(self.layout.partition.cells.values(), self.leaves, strict=True)
-        for cells, leaf in list(regions)[1:]:
-            if isinstance(cells, Block):
-                for row in np.flatnonzero(as_indices(cells.axes[0]) == self.index).tolist():
-                    out[Block(cells.axes[1:]).key()] = leaf[row].to(out.dtype)
+        regions = zip(self.split.partition.elements.values(), self.leaves, strict=True)
+        for elements, leaf in list(regions)[1:]:
+            if isinstance(elements, Block):
+                for row in np.flatnonzero(as_indices(elements.axes[0]) == self.index).tolist():
+                    out[Block(elements.axes[1:]).key()] = leaf[row].to(out.dtype)
             else:
                 first = self.index * out.numel()
-                start, stop = np.searchsorted(cells.flat, [first, first + out.numel()]).tolist()
-                key = np.unravel_index(cells.flat[start:stop] - first, out.shape)
+                start, stop = np.searchsorted(elements.flat, [first, first + out.numel()]).tolist()
+                key = np.unravel_index(elements.flat[start:stop] - first, out.shape)
                 out[tuple(map(np.array, key))] = leaf[start:stop].to(out.dtype)
         return out
 

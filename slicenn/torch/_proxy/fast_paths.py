@@ -1,6 +1,6 @@
-"""The operations that a weight handle sends to the tuned paths.
+"""The operations that a weight proxy sends to the fast paths.
 
-Each function here takes its operation's arguments, with an `Operand` where the handle stood. It
+Each function here takes its operation's arguments, with an `Operand` where the proxy stood. It
 returns `NotImplemented` to have the weight assembled instead.
 """
 
@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._handle.sources import Slab, Source
 from slicenn.torch._kernels import conv, linear, lookup
+from slicenn.torch._proxy.sources import Slab, Source
 
 
 class Operand(NamedTuple):
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
     ndim: int
 
 
-Argument = Any  # whatever the caller passed, with an `Operand` for the handle
+Argument = Any  # whatever the caller passed, with an `Operand` for the proxy
 
 
 def _product(x: Argument, weight: Argument, bias: Tensor | None, out_axis: int) -> Tensor:
@@ -37,9 +37,9 @@ def _product(x: Argument, weight: Argument, bias: Tensor | None, out_axis: int) 
     if isinstance(source, Slab):
         matrix = source.view()
         return source.touch_others(F.linear(x, matrix.t() if out_axis else matrix, bias))
-    if bias is not None and bias.shape != (source.layout.shape[out_axis],):
+    if bias is not None and bias.shape != (source.split.shape[out_axis],):
         return NotImplemented
-    return linear.linear(x, source.layout, source.leaves, bias, out_axis)
+    return linear.linear(x, source.split, source.leaves, bias, out_axis)
 
 
 def _linear(input: Argument, weight: Argument, bias: Tensor | None = None) -> Tensor:
@@ -65,18 +65,18 @@ def _embedding(input: Argument, weight: Argument, *args: Any, **kwargs: Any) -> 
     source = _whole(weight)
     if source is None or weight.ndim != 2:
         return NotImplemented
-    return lookup.lookup(input, source.layout, source.leaves, lookup.Options(*args, **kwargs))
+    return lookup.lookup(input, source.split, source.leaves, lookup.Options(*args, **kwargs))
 
 
 def _rows(weight: Argument, ids: Argument) -> Tensor:
     if _whole(weight) is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
         return NotImplemented
-    layout, leaves = weight.source.layout, weight.source.leaves
-    if layout.cut_axis != 0 or layout.format is not None:
+    split, leaves = weight.source.split, weight.source.leaves
+    if split.cut_axis != 0 or split.quantization is not None:
         return NotImplemented
-    ids = torch.where(ids < 0, ids + layout.shape[0], ids).to(leaves[0].device)
-    rows = lookup.lookup(ids, layout, [leaf.flatten(1) for leaf in leaves], lookup.Options())
-    return rows.unflatten(-1, layout.shape[1:])
+    ids = torch.where(ids < 0, ids + split.shape[0], ids).to(leaves[0].device)
+    rows = lookup.lookup(ids, split, [leaf.flatten(1) for leaf in leaves], lookup.Options())
+    return rows.unflatten(-1, split.shape[1:])
 
 
 def _by_expert(
@@ -87,15 +87,15 @@ def _by_expert(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`F.grouped_mm`, expert by expert. Reading `offs` would make a GPU wait, so that assembles."""
-    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.layout.cut_axis == 0):
+    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.split.cut_axis == 0):
         return NotImplemented
     whole = mat2.source
-    if offs is None or not offs.is_cpu or offs.shape != whole.layout.shape[:1]:
+    if offs is None or not offs.is_cpu or offs.shape != whole.split.shape[:1]:
         return NotImplemented
     if isinstance(whole, Slab) or bias is not None or out_dtype is not None:
         return NotImplemented
     *shares, unused = input.tensor_split(offs.tolist())
-    dtype = whole.layout.weight_dtype(whole.leaves)
+    dtype = whole.split.weight_dtype(whole.leaves)
     experts = [leaf.to(dtype).unbind() for leaf in whole.leaves]
     products = []
     for index, share in enumerate(shares):
@@ -123,10 +123,10 @@ def _convolution(
     def operation(x: Tensor, part: Tensor) -> Tensor:
         return function(x, part, None, *args, **kwargs)
 
-    return conv.convolve(operation, input, source.layout, source.leaves, bias, out_axis)
+    return conv.convolve(operation, input, source.split, source.leaves, bias, out_axis)
 
 
-TUNED: dict[object, Callable[..., Tensor]] = {
+FAST_PATHS: dict[object, Callable[..., Tensor]] = {
     F.linear: _linear,
     F.embedding: _embedding,
     torch.addmm: _addmm,

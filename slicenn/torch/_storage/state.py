@@ -14,7 +14,7 @@ from slicenn._core.partition import REST, Partition
 from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._compat.quantized import Format
+from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.checksums import CHANGED
 from slicenn.torch._storage.holes import Holes
@@ -23,11 +23,11 @@ from slicenn.torch._storage.rest import storage_for
 Leaves = Sequence[Tensor]
 CPU = torch.device("cpu")
 
-switched_off: WeakSet[Layout] = WeakSet()  # those inside a `disabled` block
-_PICKLED = ("path", "partition", "dtype", "stored", "origin", "first", "format")
+switched_off: WeakSet[SplitState] = WeakSet()  # those inside a `disabled` block
+_PICKLED = ("path", "partition", "dtype", "stored", "origin", "initial_values", "quantization")
 
 
-class Layout:
+class SplitState:
     """Shared by all owners of one split weight. It holds no values but the regions' first ones.
 
     Indices live here and not in buffers, which `to_empty`, `from_pretrained` and weight
@@ -41,31 +41,33 @@ class Layout:
         dtype: torch.dtype,
         stored: dict[str, torch.dtype],
         origin: int | None,
-        first: dict[str, Tensor],
-        format: Format | None,
+        initial_values: dict[str, Tensor],
+        quantization: Quantization | None,
     ) -> None:
         self.path = path  # as it was at the split; for messages only
         self.partition = partition
         self.dtype = dtype  # consulted only when every leaf is in `stored`
         self.stored = stored  # the regions that asked for a dtype of their own
         self.origin = origin  # the checksum of `rest` at the split; None if it was on `meta`
-        self.first = first  # each region's first values; on `meta` until some are loaded
-        self.format = format  # of a quantized `rest`
+        self.initial_values = (
+            initial_values  # each region's first values; on `meta` until some are loaded
+        )
+        self.quantization = quantization  # of a quantized `rest`
         self._reset()
 
     def _reset(self) -> None:
         partition = self.partition
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
         self.axis, self.cut_axis = partition.axis, partition.cut_axis
-        self.rest = storage_for(partition, self.format)
-        self.holes = Holes() if partition.overlay and partition.holed else None
-        self.off: frozenset[str] = frozenset()  # the regions that are disabled
+        self.rest = storage_for(partition, self.quantization)
+        self.holes = Holes() if partition.stays_overlay and partition.is_overlay else None
+        self.disabled: frozenset[str] = frozenset()  # the regions that are disabled
         self.owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.verified: object = None  # the state in which `rest` was last found unchanged
         self.numbers = {name: number for number, name in enumerate(self.names)}
         # Set if joining the leaves in some order, with no cast, gives the weight.
         self.tiles = None if self.stored else tiles(partition)
-        # By id: the first leaf of each owner that has since moved on to another layout. Owners
+        # By id: the first leaf of each owner that has since moved on to another split. Owners
         # that `to_empty` untied still share one.
         self.retired: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._anchor = next((i for i, n in enumerate(self.names) if n not in self.stored), None)
@@ -78,13 +80,13 @@ class Layout:
         return {key: vars(self)[key] for key in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"first": {}, "format": None} | state)
+        vars(self).update({"initial_values": {}, "quantization": None} | state)
         self._reset()
 
     def weight_dtype(self, leaves: Leaves) -> torch.dtype:
         """The dtype that the layer computes in."""
-        if self.format is not None:
-            return self.format.dtype(leaves[0])
+        if self.quantization is not None:
+            return self.quantization.dtype(leaves[0])
         if self._anchor is not None:
             return leaves[self._anchor].dtype
         # FSDP's mixed precision narrows the leaves without telling their owner.
@@ -99,7 +101,7 @@ class Layout:
 
     def floats(self, leaves: Leaves) -> Leaves:
         """The leaves, with `rest` unpacked if need be."""
-        return leaves if self.format is None else [self.rest.floats(leaves[0]), *leaves[1:]]
+        return leaves if self.quantization is None else [self.rest.floats(leaves[0]), *leaves[1:]]
 
     def rest_changed(self, rest: Tensor, quick: bool = False) -> bool:
         """Whether `rest` differs from what it was at the split. If that is unknown, it does."""
@@ -120,19 +122,19 @@ class Layout:
         if self.origin is None:
             self.origin = self.rest.checksum(leaves[0])
         dtype = self.weight_dtype(leaves)
-        waiting = [name for name, values in self.first.items() if values.is_meta]
+        waiting = [name for name, values in self.initial_values.items() if values.is_meta]
         with torch.inference_mode(False), torch.no_grad():
             for name in waiting:
-                self.first[name] = gathered(leaves[self.numbers[name]].detach()).to(
+                self.initial_values[name] = gathered(leaves[self.numbers[name]].detach()).to(
                     dtype, copy=True
                 )
-            if self.format is not None and self.partition.holes:
+            if self.quantization is not None and self.partition.covering:
                 whole = self.rest.floats(leaves[0])  # a product subtracts what is under a region
-                for name in self.partition.holes:
-                    self.first[name] = whole[self.partition.cells[name].key()].clone()
+                for name in self.partition.covering:
+                    self.initial_values[name] = whole[self.partition.elements[name].key()].clone()
 
     def check_enabled(self) -> None:
-        if self.off:
+        if self.disabled:
             raise refusals.inside_disabled(self.path)
 
     def plan(self, planner: plans.Planner[plans.P], leaves: Leaves) -> plans.P:
@@ -170,15 +172,15 @@ class Layout:
 
 
 class Slot:
-    """One owner's hold on a split weight: the layout, and its leaves' names in that owner.
+    """One owner's hold on a split weight: the split, and its leaves' names in that owner.
 
     A leaf is a parameter of the owner named like `weight:new@5d41402a`. The digits identify its
     geometry, so a checkpoint keyed by parameter names cannot load into other elements.
     """
 
-    def __init__(self, name: str, layout: Layout) -> None:
-        self.layout = layout
-        self.keys = tuple(f"{name}:{tag}" for tag in layout.partition.tags.values())
+    def __init__(self, name: str, split: SplitState) -> None:
+        self.split = split
+        self.keys = tuple(f"{name}:{tag}" for tag in split.partition.tags.values())
 
     def leaves(self, module: nn.Module) -> list[nn.Parameter]:
         table = internals.own_parameters(module)
@@ -188,10 +190,12 @@ class Slot:
 
     def values(self, module: nn.Module) -> Leaves:
         """What the layer computes with: its leaves, or the first values of those that are off."""
-        layout, leaves = self.layout, self.leaves(module)
-        if not layout.off:
+        split, leaves = self.split, self.leaves(module)
+        if not split.disabled:
             return leaves
         return [
-            layout.first[name].to(leaf.device, leaf.dtype) if name in layout.off else leaf
-            for name, leaf in zip(layout.names, leaves, strict=True)
+            split.initial_values[name].to(leaf.device, leaf.dtype)
+            if name in split.disabled
+            else leaf
+            for name, leaf in zip(split.names, leaves, strict=True)
         ]

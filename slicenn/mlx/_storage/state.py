@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Passing:
     """What holds of a split weight for now, and is never copied."""
 
-    off: frozenset[str] = frozenset()  # the regions that are disabled
+    disabled: frozenset[str] = frozenset()  # the regions that are disabled
     verified: bool = False  # `rest` was found unchanged, and has not been assigned since
 
 
@@ -33,7 +33,7 @@ switched_off: WeakSet[Passing] = WeakSet()  # of the weights inside a `disabled`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class SplitState:
     """It is a plain object, so that MLX never takes its indices for parameters.
 
     A leaf is a parameter of the owner named like `weight:new@5d41402a`. The digits identify its
@@ -49,7 +49,7 @@ class Layout:
     stored: Mapping[str, str]  # the regions that asked for a dtype of their own
     origin: int | None  # the checksum of `rest` at the split; None once it is known to differ
     quantized: bool
-    first: Arrays = dataclasses.field(default_factory=dict)  # each region's first values
+    initial_values: Arrays = dataclasses.field(default_factory=dict)  # each region's first values
     # The packed rows that a grown region has taken over, by the module's keys.
     tail: Arrays = dataclasses.field(default_factory=dict)
     passing: Passing = dataclasses.field(default_factory=Passing)
@@ -59,14 +59,14 @@ class Layout:
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[:-1]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"first": {}, "tail": {}, "passing": Passing()} | state)
+        vars(self).update({"initial_values": {}, "tail": {}, "passing": Passing()} | state)
 
     @property
-    def off(self) -> frozenset[str]:
-        return self.passing.off
+    def disabled(self) -> frozenset[str]:
+        return self.passing.disabled
 
     def check_enabled(self) -> None:
-        if self.off:
+        if self.disabled:
             raise refusals.inside_disabled(self.path)
 
     @cached_property
@@ -104,9 +104,9 @@ class Layout:
     def values(self, module: nn.Module) -> Parts:
         """What the layer computes with: its leaves, or the first values of those that are off."""
         parts = self.read(module)
-        for number, name in enumerate(self.partition.names if self.off else ()):
-            if name in self.off:
-                parts.leaves[number] = self.first[name].astype(parts.leaves[number].dtype)
+        for number, name in enumerate(self.partition.names if self.disabled else ()):
+            if name in self.disabled:
+                parts.leaves[number] = self.initial_values[name].astype(parts.leaves[number].dtype)
         return parts
 
     def leaf_dtype(self, name: str, weight_dtype: mx.Dtype) -> mx.Dtype:
@@ -126,7 +126,7 @@ class Layout:
 class Parts(NamedTuple):
     """A weight's values at one moment, in the order of `partition.names`."""
 
-    layout: Layout
+    split: SplitState
     leaves: list[mx.array]
     trainable: tuple[bool, ...]
     rest: Rest
@@ -136,12 +136,12 @@ class Parts(NamedTuple):
         """The dtype that the layer computes in."""
         if (dtype := self.rest.dtype) is not None:
             return dtype
-        layout = self.layout
-        plain = (leaf for name, leaf in self.named().items() if name not in layout.stored)
-        return next((leaf.dtype for leaf in plain), getattr(mx, layout.dtype))
+        split = self.split
+        plain = (leaf for name, leaf in self.named().items() if name not in split.stored)
+        return next((leaf.dtype for leaf in plain), getattr(mx, split.dtype))
 
     def named(self) -> Arrays:
-        return dict(zip(self.layout.partition.names, self.leaves, strict=True))
+        return dict(zip(self.split.partition.names, self.leaves, strict=True))
 
     def regions(self) -> Arrays:
         return {name: leaf for name, leaf in self.named().items() if name != REST}
@@ -154,26 +154,26 @@ class Parts(NamedTuple):
         """As `Rest.from_stock`, with each region in its own dtype; and the weight's new dtype."""
         arrays, dtype = self.rest.from_stock(stock, exact)
         for name in self.regions():
-            arrays[name] = arrays[name].astype(self.layout.leaf_dtype(name, dtype))
+            arrays[name] = arrays[name].astype(self.split.leaf_dtype(name, dtype))
         return arrays, dtype
 
     def rest_changed(self, quick: bool = False) -> bool:
         """Whether `rest` differs from what it was at the split."""
-        layout = self.layout
-        if REST not in layout.partition.names or (quick and layout.passing.verified):
+        split = self.split
+        if REST not in split.partition.names or (quick and split.passing.verified):
             return False
-        changed = layout.origin is None or checksum(self.leaves[0]) != layout.origin
-        layout.passing.verified = not (changed or self.trainable[0])
+        changed = split.origin is None or checksum(self.leaves[0]) != split.origin
+        split.passing.verified = not (changed or self.trainable[0])
         return changed
 
 
-def layouts(module: nn.Module) -> dict[str, Layout]:
+def splits(module: nn.Module) -> dict[str, SplitState]:
     """The module's own split weights, by name. The dict is replaced on a change, never edited."""
-    return vars(module).get("_slicenn_layouts", {})
+    return vars(module).get("_slicenn_splits", {})
 
 
-def amend(module: nn.Module, layout: Layout, **changes: Any) -> None:
-    """Change what a layout records, but not its geometry."""
-    layout.passing.verified = False
-    amended = {dotted(layout.route): dataclasses.replace(layout, **changes)}
-    vars(module)["_slicenn_layouts"] = layouts(module) | amended
+def amend(module: nn.Module, split: SplitState, **changes: Any) -> None:
+    """Change what a split records, but not its geometry."""
+    split.passing.verified = False
+    amended = {dotted(split.route): dataclasses.replace(split, **changes)}
+    vars(module)["_slicenn_splits"] = splits(module) | amended

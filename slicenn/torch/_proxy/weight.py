@@ -14,18 +14,18 @@ from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals
 from slicenn.torch._compat.ddp import check_flags
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM
-from slicenn.torch._handle import dispatch
-from slicenn.torch._handle.proxy import Proxy, detached_aliases
-from slicenn.torch._handle.sources import Gradient, Source
+from slicenn.torch._proxy import dispatch
+from slicenn.torch._proxy.base import Proxy, detached_aliases
+from slicenn.torch._proxy.sources import Gradient, Source
 from slicenn.torch._storage.assemble import owned, take
-from slicenn.torch._storage.layout import Layout, Leaves
+from slicenn.torch._storage.state import Leaves, SplitState
 
-# The handle that each weight last gave out, with what it depends on.
-_latest: weakref.WeakKeyDictionary[Layout, tuple[object, weakref.ref[Handle]]]
+# The proxy that each weight last gave out, with what it depends on.
+_latest: weakref.WeakKeyDictionary[SplitState, tuple[object, weakref.ref[WeightProxy]]]
 _latest = weakref.WeakKeyDictionary()
 
 
-class Handle(Proxy):
+class WeightProxy(Proxy):
     """A split weight, or a view of one, that behaves as a stock parameter does."""
 
     # Libraries leave marks on parameters, such as "already initialised". The leaves keep those.
@@ -37,7 +37,7 @@ class Handle(Proxy):
         return marks[name]
 
     def __setattr__(self, name: str, value: object) -> None:
-        if hasattr(Handle, name) or not self.is_whole:
+        if hasattr(WeightProxy, name) or not self.is_whole:
             super().__setattr__(name, value)
         else:
             for leaf in self.source.leaves:
@@ -53,22 +53,24 @@ class Handle(Proxy):
         if func is internals.DEVICE_QUERY:
             return args[0].source.leaves[0].device
 
-        def read(handle: Handle) -> Tensor:
+        def read(proxy: WeightProxy) -> Tensor:
             if internals.writes_arguments(func):
-                raise handle.source.refusal(f"{func} may write in place, but {dispatch.NO_MEMORY}")
-            return handle.value()
+                raise proxy.source.refusal(f"{func} may write in place, but {dispatch.NO_MEMORY}")
+            return proxy.value()
 
         with torch.no_grad():
-            args, kwargs = internals.tree_map_only(Handle, read, (args, kwargs or {}))
+            args, kwargs = internals.tree_map_only(WeightProxy, read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def detach(self) -> Tensor:
-        return Handle.make(self.source, dispatch.shell_of(self), self.views, False, self.transposed)
+        return WeightProxy.make(
+            self.source, dispatch.shell_of(self), self.views, False, self.transposed
+        )
 
     @property
     def data(self) -> Tensor:
         quiet = replace(self.source, quiet=True)
-        return Handle.make(quiet, dispatch.shell_of(self), self.views, False, self.transposed)
+        return WeightProxy.make(quiet, dispatch.shell_of(self), self.views, False, self.transposed)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -77,7 +79,7 @@ class Handle(Proxy):
                 "assigning .data cannot change a split weight's shape, dtype or device. Use grow() "
                 "or slicenn.hf.add_tokens() to enlarge it, and model.to() to cast or move it."
             )
-        if isinstance(values, Handle):
+        if isinstance(values, WeightProxy):
             same = values.source.identity == self.source.identity and not values.views
             if same and self.is_whole and type(values.source) is Source:  # as after `.data += 1`
                 return
@@ -91,8 +93,8 @@ class Handle(Proxy):
         """A stock `.data` that was read before such an assignment keeps the old values."""
         aliases = detached_aliases(self.source)
         old = [leaf.detach().clone() for leaf in self.source.leaves] if aliases else []
-        for handle in aliases:
-            vars(handle)["source"] = replace(handle.source, leaves=old)
+        for proxy in aliases:
+            vars(proxy)["source"] = replace(proxy.source, leaves=old)
 
     @property
     def requires_grad(self) -> bool:
@@ -105,10 +107,10 @@ class Handle(Proxy):
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self.source.check_current()
         if self.is_whole:
-            layout = self.source.layout
-            layout.check_enabled()
-            floats = self.source.leaves[layout.format is not None :]
-            check_flags([(layout.path, leaf, requires_grad) for leaf in floats])
+            split = self.source.split
+            split.check_enabled()
+            floats = self.source.leaves[split.quantization is not None :]
+            check_flags([(split.path, leaf, requires_grad) for leaf in floats])
             for leaf in floats:
                 leaf.requires_grad_(requires_grad)
         elif requires_grad != self.requires_grad:
@@ -121,26 +123,26 @@ class Handle(Proxy):
     @property
     def grad(self) -> Tensor | None:
         self.source.check_current()
-        layout, leaves = self.source.layout, self.source.leaves
+        split, leaves = self.source.split, self.source.leaves
         grads = [leaf.grad for leaf in leaves]
         if not self.is_whole or all(grad is None for grad in grads):
             return None
-        source = Gradient(layout, leaves, grads)
-        return Handle.make(source, dispatch.shell_of(self), (), False, None)
+        source = Gradient(split, leaves, grads)
+        return WeightProxy.make(source, dispatch.shell_of(self), (), False, None)
 
     @grad.setter
     def grad(self, values: Tensor | None) -> None:
-        layout, leaves = self.source.layout, self.source.leaves
+        split, leaves = self.source.split, self.source.leaves
         if not self.is_whole or (values is not None and values.shape != self.shape):
             raise self.source.refusal(
                 f"only the whole weight's gradient can be set. {dispatch.USE_LEAVES}"
             )
-        values = values.value() if isinstance(values, Handle) else values
-        for name, leaf in zip(layout.names, leaves, strict=True):
+        values = values.value() if isinstance(values, WeightProxy) else values
+        for name, leaf in zip(split.names, leaves, strict=True):
             if values is None or not leaf.requires_grad:
                 leaf.grad = None
             else:
-                part = layout.rest.own_share(values) if name == REST else take(layout, values, name)
+                part = split.rest.own_share(values) if name == REST else take(split, values, name)
                 leaf.grad = owned(part, values, leaf.dtype)
 
     @property
@@ -177,26 +179,26 @@ class Handle(Proxy):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         values = repr(self.value().detach())
         return (
-            f"Split weight ({', '.join(self.source.layout.names)}):\n{values}"
+            f"Split weight ({', '.join(self.source.split.names)}):\n{values}"
             if self.is_whole
             else values
         )
 
 
-def weight_handle(layout: Layout, leaves: Leaves) -> Handle:
-    """The handle of a whole weight. Tied owners give the same object while one is in use."""
-    dtype = layout.weight_dtype(leaves)
+def weight_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
+    """The proxy of a whole weight. Tied owners give the same object while one is in use."""
+    dtype = split.weight_dtype(leaves)
     state = (
         dtype,
         leaves[0].device,
         torch.is_inference_mode_enabled(),
         [(id(leaf), leaf.requires_grad) for leaf in leaves],
     )
-    known_state, known = _latest.get(layout, (None, lambda: None))
-    handle = known() if known_state == state else None
-    if handle is None:
-        shell = torch.empty(layout.shape, dtype=dtype, device="meta")
-        handle = Handle.make(Source(layout, leaves), shell, (), True, False)
-        internals.pass_for_parameter(handle)
-        _latest[layout] = (state, weakref.ref(handle))
-    return handle
+    known_state, known = _latest.get(split, (None, lambda: None))
+    proxy = known() if known_state == state else None
+    if proxy is None:
+        shell = torch.empty(split.shape, dtype=dtype, device="meta")
+        proxy = WeightProxy.make(Source(split, leaves), shell, (), True, False)
+        internals.pass_for_parameter(proxy)
+        _latest[split] = (state, weakref.ref(proxy))
+    return proxy

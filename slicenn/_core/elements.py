@@ -45,7 +45,7 @@ def _strides(shape: Shape) -> list[int]:
 
 
 class _Comparable:
-    """Cells are equal when they put the same elements in the same places of a leaf."""
+    """Elements are equal when they put the same elements in the same places of a leaf."""
 
     def _identity(self) -> bytes:
         raise NotImplementedError
@@ -144,7 +144,7 @@ class Points(_Comparable):
         return f"p{self.frame};".encode() + self.flat.astype("<i8").tobytes()
 
 
-Cells = Block | Points
+Elements = Block | Points
 
 
 def slab(shape: Shape, axis: int, positions: Axis) -> Block:
@@ -152,9 +152,9 @@ def slab(shape: Shape, axis: int, positions: Axis) -> Block:
     return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
 
 
-def flat_places(cells: Cells, shape: Shape) -> Indices:
+def flat_places(elements: Elements, shape: Shape) -> Indices:
     """Each entry's place in a flattened weight of `shape`, as an array of the leaf's shape."""
-    first, *others = cells.offsets(shape)
+    first, *others = elements.offsets(shape)
     return sum(others, first)
 
 

@@ -13,7 +13,7 @@ from slicenn._core.errors import SliceError
 from slicenn.mlx._kernels.linear import linear
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.layout import Parts, layouts
+from slicenn.mlx._storage.state import Parts, splits
 
 
 class _Watched(mx.array):
@@ -42,15 +42,15 @@ for _name in _IN_PLACE.split():
     setattr(_Watched, f"__{_name}__", _editing(f"__{_name}__"))
 
 
-class Handle(_Watched):
+class WeightProxy(_Watched):
     """The assembled weight, which costs nothing until its values are needed.
 
-    Writes in place reach the leaves. `weight[ids]` and `x @ weight.T` take the tuned paths.
+    Writes in place reach the leaves. `weight[ids]` and `x @ weight.T` take the fast paths.
     """
 
     def __init__(self, owner: nn.Module, name: str) -> None:
-        parts = layouts(owner)[name].values(owner)
-        if parts.layout.quantized:
+        parts = splits(owner)[name].values(owner)
+        if parts.split.quantized:
             raise _no_single_array(parts)
         super().__init__(assemble(parts))
         self._owner, self._name = weakref.ref(owner), name
@@ -59,15 +59,15 @@ class Handle(_Watched):
     def _edit(self, operation: str, *args: object) -> None:
         owner, read = self._owner(), self._parts
         if read is not None:
-            read.layout.check_enabled()
+            read.split.check_enabled()
         super()._edit(operation, *args)
-        if owner is None or read is None or self._name not in layouts(owner):
+        if owner is None or read is None or self._name not in splits(owner):
             return
         # As with a stock layer, an array that the layer has replaced since is on its own.
-        now = layouts(owner)[self._name].read(owner)
+        now = splits(owner)[self._name].read(owner)
         if list(map(id, now.leaves)) == list(map(id, read.leaves)):
             owner._slicenn_assign(self._name, self)
-            self._parts = layouts(owner)[self._name].read(owner)
+            self._parts = splits(owner)[self._name].read(owner)
 
     def __getitem__(self, key: Any) -> mx.array:
         if self._parts is not None and self.ndim == 2 and isinstance(key, mx.array):
@@ -97,7 +97,7 @@ class Outline:
     def __init__(self, parts: Parts) -> None:
         packed = parts.rest.leaf
         self._parts, self.dtype, self.ndim = parts, packed.dtype, packed.ndim
-        self.shape = (parts.layout.partition.shape[0], packed.shape[1])
+        self.shape = (parts.split.partition.shape[0], packed.shape[1])
         self.size = self.shape[0] * self.shape[1]
 
     def __getattr__(self, name: str) -> Any:
@@ -116,6 +116,6 @@ class Outline:
 
 def _no_single_array(parts: Parts) -> SliceError:
     return SliceError(
-        f"{parts.layout.path}: it is partly packed and partly floats, so it has no single array. "
+        f"{parts.split.path}: it is partly packed and partly floats, so it has no single array. "
         "Call the layer, or merge() with requantize=True or False first."
     )

@@ -1,6 +1,6 @@
-"""What torch's functions do when they are given a weight handle.
+"""What torch's functions do when they are given a weight proxy.
 
-Products and lookups go to the tuned paths. Views stay handles, so that a write through one
+Products and lookups go to the fast paths. Views stay proxies, so that a write through one
 still reaches the leaves. Any other operation runs on an assembled copy, which is written back
 if the operation changed it.
 """
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from slicenn.torch._compat import callers, internals
-from slicenn.torch._handle.proxy import Proxy, View
-from slicenn.torch._handle.sources import Slab, Source
-from slicenn.torch._handle.tuned import TUNED, Operand
+from slicenn.torch._proxy.base import Proxy, View
+from slicenn.torch._proxy.fast_paths import FAST_PATHS, Operand
+from slicenn.torch._proxy.sources import Slab, Source
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -81,26 +81,26 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func in _METADATA:
         with internals.without_torch_function():
             return func(*args, **kwargs)
-    handles = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
+    proxies = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
     if func is Tensor.data_ptr and callers.only_inspects_pointer():
-        return handles[0].source.leaves[0].data_ptr()
-    if func in _MEMORY and not handles[0].requires_grad and callers.serializing():
-        return func(_pinned(handles[0]))
+        return proxies[0].source.leaves[0].data_ptr()
+    if func in _MEMORY and not proxies[0].requires_grad and callers.serializing():
+        return func(_pinned(proxies[0]))
     if func in _REFUSED:
-        raise handles[0].source.refusal(_REFUSED[func])
+        raise proxies[0].source.refusal(_REFUSED[func])
     if func in _BY_SHAPE:
         return _BY_SHAPE[func](args[0], (args[1] if len(args) > 1 else kwargs["other"]).shape)
-    for shortcut in (_viewed, _tuned, _without_values):
-        result = shortcut(func, args, kwargs, handles)
+    for shortcut in (_viewed, _fast_path, _without_values):
+        result = shortcut(func, args, kwargs, proxies)
         if result is not NotImplemented:
             return result
-    return _on_copies(func, args, kwargs, handles)
+    return _on_copies(func, args, kwargs, proxies)
 
 
-def _pinned(handle: Proxy) -> Tensor:
-    """Its values in memory that stays where it is for as long as the handle lives."""
-    values = handle.value().detach()
-    return vars(handle).setdefault("pinned", values.clone()).copy_(values)
+def _pinned(proxy: Proxy) -> Tensor:
+    """Its values in memory that stays where it is for as long as the proxy lives."""
+    values = proxy.value().detach()
+    return vars(proxy).setdefault("pinned", values.clone()).copy_(values)
 
 
 def shell_of(tensor: Tensor) -> Tensor:
@@ -108,32 +108,28 @@ def shell_of(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _as_views(
-    handle: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None
-) -> Any:
-    """`result`, with a handle in place of each tensor in it that is a view of `whole`."""
+def _as_views(proxy: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None) -> Any:
+    """`result`, with a proxy in place of each tensor in it that is a view of `whole`."""
     if isinstance(result, Tensor) and internals.share_storage(result, whole):
         tracked = (
-            handle.tracked
+            proxy.tracked
             and torch.is_grad_enabled()
             and result.requires_grad == whole.requires_grad
         )
-        return handle.make(
-            handle.source, shell_of(result), (*handle.views, view), tracked, transposed
-        )
+        return proxy.make(proxy.source, shell_of(result), (*proxy.views, view), tracked, transposed)
     if type(result) in (tuple, list):
         return type(result)(
-            _as_views(handle, item, whole, lambda t, i=i: view(t)[i], None)  # type: ignore[misc]
+            _as_views(proxy, item, whole, lambda t, i=i: view(t)[i], None)  # type: ignore[misc]
             for i, item in enumerate(result)
         )
     return result
 
 
-def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """A common view, worked out from the shape alone."""
-    if func not in _VIEWS or len(handles) != 1 or not args or args[0] is not handles[0]:
+    if func not in _VIEWS or len(proxies) != 1 or not args or args[0] is not proxies[0]:
         return NotImplemented
-    handle, (rest, kwargs) = handles[0], _as_they_are(args[1:], kwargs)
+    proxy, (rest, kwargs) = proxies[0], _as_they_are(args[1:], kwargs)
     if func is Tensor.__getitem__:
         keys = rest[0] if isinstance(rest[0], tuple) else rest
         if not all(map(_is_basic, keys)):
@@ -142,31 +138,29 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) ->
         rest = keys if len(keys) == 1 else (keys,)
     elif any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
         return NotImplemented
-    shell = shell_of(handle)
+    shell = shell_of(proxy)
     result = func(shell, *rest, **kwargs)
     if result is shell:
-        return handle
+        return proxy
     if not internals.share_storage(internals.tree_leaves(result)[0], shell):
         return NotImplemented
-    source = handle.source
+    source = proxy.source
     if (
         func is Tensor.__getitem__
         and type(rest[0]) is int
         and type(source) is Source
-        and not handle.views
-        and Slab.exists(source.layout)
+        and not proxy.views
+        and Slab.exists(source.split)
     ):
         slab = Slab.of(source, rest[0])
-        return handle.make(slab, result, (), handle.tracked and torch.is_grad_enabled(), False)
+        return proxy.make(slab, result, (), proxy.tracked and torch.is_grad_enabled(), False)
     swaps = func in _TRANSPOSES or (
         func in (Tensor.transpose, torch.transpose)
         and not kwargs
         and {d % shell.dim() for d in rest} == {shell.dim() - 2, shell.dim() - 1}
     )
-    transposed = None if handle.transposed is None or not swaps else not handle.transposed
-    return _as_views(
-        handle, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed
-    )
+    transposed = None if proxy.transposed is None or not swaps else not proxy.transposed
+    return _as_views(proxy, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed)
 
 
 def _as_they_are(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -181,11 +175,11 @@ def _is_basic(key: object) -> bool:
     return not isinstance(key, bool) and isinstance(key, Integral | slice | EllipsisType | None)
 
 
-def _tuned(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
-    """An operation that has a tuned path. A split bias is small, so it is assembled."""
-    if func not in TUNED:
+def _fast_path(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
+    """An operation that has a fast path. A split bias is small, so it is assembled."""
+    if func not in FAST_PATHS:
         return NotImplemented
-    weights = [handle for handle in handles if handle.dim() > 1]
+    weights = [proxy for proxy in proxies if proxy.dim() > 1]
     if (
         len(weights) != 1
         or weights[0].transposed is None
@@ -201,10 +195,10 @@ def _tuned(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> 
             return operand
         return item.value() if isinstance(item, Proxy) else item
 
-    return TUNED[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
+    return FAST_PATHS[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
 
 
-def _without_values(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+def _without_values(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """An operation that needs only the dtype and device, such as a cast that changes neither."""
     if func not in _CASTS and func not in _FACTORIES:
         return NotImplemented
@@ -223,25 +217,25 @@ def _without_values(func: Function, args: Args, kwargs: Kwargs, handles: list[Pr
     )
 
 
-def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy]) -> Any:
+def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """Run on assembled copies, then write back those that changed.
 
     The copy's version tells of a write. Names would not: `_foreach_add_`, `out=` and
     `inplace=True` all write.
     """
-    sources = _without_overlaps(handles)
+    sources = _without_overlaps(proxies)
     recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recording):  # so copies have versions
         copies = {source: source.read() for source in dict.fromkeys(sources.values())}
         values = {}
-        for handle in handles:
-            source = sources[handle.source]
+        for proxy in proxies:
+            source = sources[proxy.source]
             whole = copies[source]
-            values[id(handle)] = handle.value(
-                whole if source is handle.source else handle.source.within(whole)
+            values[id(proxy)] = proxy.value(
+                whole if source is proxy.source else proxy.source.within(whole)
             )
     before = {s: (internals.version(c), internals.history(c)) for s, c in copies.items()}
-    result = _call(func, args, kwargs, lambda handle: values[id(handle)])
+    result = _call(func, args, kwargs, lambda proxy: values[id(proxy)])
 
     written = [s for s, copy in copies.items() if internals.version(copy) != before[s][0]]
     for source in written:
@@ -250,24 +244,24 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy])
             raise source.refusal(
                 "autograd cannot record a write to a weight. Write under torch.no_grad()."
             )
-        if func in _RESTRIDES or any(values[id(h)].shape != h.shape for h in handles):
+        if func in _RESTRIDES or any(values[id(h)].shape != h.shape for h in proxies):
             raise source.refusal(
                 "a split weight cannot be reshaped in place. Use grow(), or merge() first."
             )
     for source in written:
-        is_plain = len(sources) == 1 and func in _SETTERS and source.layout.stored
+        is_plain = len(sources) == 1 and func in _SETTERS and source.split.stored
         source.write(
             copies[source], _set_by(func, args, kwargs, copies[source]) if is_plain else None
         )
 
-    for handle in handles:
-        if result is values[id(handle)]:
-            return handle
+    for proxy in proxies:
+        if result is values[id(proxy)]:
+            return proxy
     if len(values) > 1 or written:
         return result
-    whole, (args, kwargs) = copies[handles[0].source], _as_they_are(args, kwargs)
+    whole, (args, kwargs) = copies[proxies[0].source], _as_they_are(args, kwargs)
     return _as_views(
-        handles[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t), None
+        proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t), None
     )
 
 
@@ -275,16 +269,16 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, handles: list[Proxy])
 def _set_by(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> Tensor:
     """Which elements a setter gives a value of its own, which may be the one that they had."""
     unknown = torch.full_like(like, torch.nan)
-    _call(func, args, kwargs, lambda handle: handle.value(unknown))
+    _call(func, args, kwargs, lambda proxy: proxy.value(unknown))
     return ~unknown.isnan()
 
 
-def _without_overlaps(handles: list[Proxy]) -> dict[Source, Source]:
-    """What to copy for each handle's source. Parts of one weight share one copy."""
+def _without_overlaps(proxies: list[Proxy]) -> dict[Source, Source]:
+    """What to copy for each proxy's source. Parts of one weight share one copy."""
     groups: dict[int, set[Source]] = {}
-    for handle in handles:
-        handle.source.check_readable()
-        groups.setdefault(handle.source.identity, set()).add(handle.source)
+    for proxy in proxies:
+        proxy.source.check_readable()
+        groups.setdefault(proxy.source.identity, set()).add(proxy.source)
     sources: dict[Source, Source] = {}
     for group in groups.values():
         first = min(group, key=lambda source: source.quiet)

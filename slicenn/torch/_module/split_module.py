@@ -1,7 +1,7 @@
 """Turning a module into an owner of split weights, and back.
 
 The module stays the same object, with its hooks and its own `forward`. Only its class changes, to
-a subclass with `Owner` in front.
+a subclass with `SplitModule` in front.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ from slicenn._core.model import classes
 from slicenn._core.partition import REST
 from slicenn.torch._compat import callers, internals, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
-from slicenn.torch._compat.quantized import Torchao, format_of
-from slicenn.torch._handle.handle import Handle, weight_handle
+from slicenn.torch._compat.quantized import Torchao, quantization_of
 from slicenn.torch._module import flattened, quantizing, state_dict, trainers
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.unsaved import warn_if_unsaved
+from slicenn.torch._proxy.weight import WeightProxy, weight_proxy
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, owned, take
-from slicenn.torch._storage.layout import Layout, Leaves, Slot
+from slicenn.torch._storage.state import Leaves, Slot, SplitState
 
 # By id, the owners that are in the "regions" format, so that a split need not search for any.
 in_regions_format: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
-class Owner(nn.Module):
+class SplitModule(nn.Module):
     """A module that may hold split weights. Each leaf is one of its own parameters."""
 
     # An instance replaces these; it never edits them, since shallow copies share them.
@@ -44,11 +44,11 @@ class Owner(nn.Module):
         if slot is None:
             return super().__getattr__(name)
         if internals.tracing():
-            return assemble(slot.layout, slot.values(self))
+            return assemble(slot.split, slot.values(self))
         if slot.keys[0] not in internals.own_parameters(self) and slot.keys[0] not in vars(self):
             raise AttributeError(name)  # DataParallel is still making this replica
-        tying.intercept(Handle, _check_tie, _tie)
-        return weight_handle(slot.layout, slot.values(self))
+        tying.intercept(WeightProxy, _check_tie, _tie)
+        return weight_proxy(slot.split, slot.values(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._slicenn_slots:
@@ -62,7 +62,7 @@ class Owner(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         slot = self._slicenn_leaf_of(name) if is_sharded(param) else None
         if slot is not None:
-            raise SliceError(f"{slot.layout.path}: {NO_TENSOR_PARALLELISM}")
+            raise SliceError(f"{slot.split.path}: {NO_TENSOR_PARALLELISM}")
         super().register_parameter(name, param)
 
     def _slicenn_leaf_of(self, key: str) -> Slot | None:
@@ -89,7 +89,7 @@ class Owner(nn.Module):
         _prime(self)
 
     def extra_repr(self) -> str:
-        regions = (f"{n}=<{', '.join(s.layout.names)}>" for n, s in self._slicenn_slots.items())
+        regions = (f"{n}=<{', '.join(s.split.names)}>" for n, s in self._slicenn_slots.items())
         return ", ".join(filter(None, [super().extra_repr(), *regions]))
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
@@ -106,21 +106,17 @@ class Owner(nn.Module):
         wide: dict[int, torch.dtype] = {}
         unchanged = []
         for slot in self._slicenn_slots.values():
-            layout, leaves = slot.layout, slot.leaves(self)
-            if layout.holes is not None:
-                layout.holes.forget()
-            dtype = layout.weight_dtype(leaves)
-            layout.dtype = fn(torch.empty(0, dtype=dtype, device=leaves[0].device)).dtype
-            for name, leaf in zip(layout.names, leaves, strict=True):
-                if layout.leaf_dtype(name, layout.dtype) != layout.dtype:
+            split, leaves = slot.split, slot.leaves(self)
+            if split.holes is not None:
+                split.holes.forget()
+            dtype = split.weight_dtype(leaves)
+            split.dtype = fn(torch.empty(0, dtype=dtype, device=leaves[0].device)).dtype
+            for name, leaf in zip(split.names, leaves, strict=True):
+                if split.leaf_dtype(name, split.dtype) != split.dtype:
                     wide |= dict.fromkeys(
-                        [id(leaf), id(leaf.grad)], layout.leaf_dtype(name, layout.dtype)
+                        [id(leaf), id(leaf.grad)], split.leaf_dtype(name, split.dtype)
                     )
-            if (
-                layout.dtype != dtype
-                and REST in layout.names
-                and not layout.rest_changed(leaves[0])
-            ):
+            if split.dtype != dtype and REST in split.names and not split.rest_changed(leaves[0]):
                 unchanged.append(slot)
 
         def convert(tensor: Tensor) -> Tensor:
@@ -131,18 +127,20 @@ class Owner(nn.Module):
 
         super()._apply(convert if wide else fn, recurse)
         for slot in unchanged:  # a cast is not training
-            slot.layout.origin = slot.layout.rest.checksum(slot.leaves(self)[0])
+            slot.split.origin = slot.split.rest.checksum(slot.leaves(self)[0])
         for slot in self._slicenn_slots.values():
-            layout, device = slot.layout, slot.leaves(self)[0].device
-            for name, values in layout.first.items():
-                dtype = layout.dtype if layout.format is None else values.dtype
-                layout.first[name] = values.to(values.device if values.is_meta else device, dtype)
+            split, device = slot.split, slot.leaves(self)[0].device
+            for name, values in split.initial_values.items():
+                dtype = split.dtype if split.quantization is None else values.dtype
+                split.initial_values[name] = values.to(
+                    values.device if values.is_meta else device, dtype
+                )
         _prime(self)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for slot in self._slicenn_slots.values() if callers.saving_an_adapter() else ():
-            warn_if_unsaved(slot.layout, slot.leaves(self))
+            warn_if_unsaved(slot.split, slot.leaves(self))
         own: dict[str, Any] = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
         destination.update(state_dict.entries(self, own, destination, prefix, keep_vars))
@@ -155,14 +153,14 @@ class Owner(nn.Module):
 
 def slots(module: nn.Module) -> dict[str, Slot]:
     """The module's own split weights, by attribute name."""
-    return module._slicenn_slots if isinstance(module, Owner) else {}
+    return module._slicenn_slots if isinstance(module, SplitModule) else {}
 
 
-def install(module: nn.Module, name: str, layout: Layout, leaves: Leaves) -> None:
+def install(module: nn.Module, name: str, split: SplitState, leaves: Leaves) -> None:
     """Make these leaves the module's weight `name`, in place of whatever was there."""
-    if not isinstance(module, Owner):
+    if not isinstance(module, SplitModule):
         module.__class__ = _owner_class(module.__class__)  # type: ignore[arg-type]
-    slot = Slot(name, layout)
+    slot = Slot(name, split)
     _store(module, name, slot, dict(zip(slot.keys, leaves, strict=True)))
     _prime(module)
 
@@ -174,7 +172,7 @@ def install_plain(module: nn.Module, name: str, parameter: nn.Parameter) -> None
 
 def release(module: nn.Module) -> None:
     """Give a module that has no split weight left its original class back."""
-    if isinstance(module, Owner) and not slots(module):
+    if isinstance(module, SplitModule) and not slots(module):
         for attribute in ("_slicenn_slots", "_slicenn_format"):
             vars(module).pop(attribute, None)
         module.__class__ = classes.plain_class(type(module))
@@ -192,19 +190,19 @@ def set_format(owner: nn.Module, format: str) -> None:
 
 def new_owner(cls: type) -> nn.Module:
     """An empty instance for pickle to fill. Pickles name this function, so it must stay."""
-    return object.__new__(cls if issubclass(cls, Owner) else _owner_class(cls))  # type: ignore[arg-type]
+    return object.__new__(cls if issubclass(cls, SplitModule) else _owner_class(cls))  # type: ignore[arg-type]
 
 
 @functools.cache
 def _owner_class(plain: type) -> type[nn.Module]:
-    return classes.owner_class(Owner, plain, forward_class(plain))
+    return classes.owner_class(SplitModule, plain, forward_class(plain))
 
 
 def _store(module: nn.Module, name: str, slot: Slot | None, parameters: dict[str, Tensor]) -> None:
     """Put `parameters` where the weight `name` stood, keeping the order of the others."""
     table, others = internals.own_parameters(module), dict(slots(module))
     if name in others:
-        others[name].layout.owners.pop(id(module), None)
+        others[name].split.owners.pop(id(module), None)
     old = others.pop(name).keys if name in others else (name,)
     items = list(table.items())
     place = list(table).index(old[0]) if old[0] in table else len(items)
@@ -220,44 +218,44 @@ def _store(module: nn.Module, name: str, slot: Slot | None, parameters: dict[str
 
 def _prime(module: nn.Module) -> None:
     for name, slot in slots(module).items():
-        slot.layout.owners[id(module)] = module
+        slot.split.owners[id(module)] = module
         tuned = getattr(type(module), "_slicenn_plans", ()) if name == "weight" else ()
-        slot.layout.prime((plans.assembly, *tuned), slot.leaves(module)[0].device)
+        slot.split.prime((plans.assembly, *tuned), slot.leaves(module)[0].device)
 
 
-def _assign(module: Owner, name: str, value: object) -> None:
+def _assign(module: SplitModule, name: str, value: object) -> None:
     """`module.weight = value`, where the weight is split."""
     slot = slots(module)[name]
-    layout, leaves = slot.layout, slot.leaves(module)
-    if isinstance(value, Handle) and value.is_whole:
+    split, leaves = slot.split, slot.leaves(module)
+    if isinstance(value, WeightProxy) and value.is_whole:
         value.source.check_current()
         _tie(module, name, value)
-    elif leaves[0].is_meta and isinstance(value, nn.Parameter) and value.shape == layout.shape:
-        layout.dtype = value.dtype
+    elif leaves[0].is_meta and isinstance(value, nn.Parameter) and value.shape == split.shape:
+        split.dtype = value.dtype
         parts = (
-            owned(take(layout, value, n), value, layout.leaf_dtype(n, value.dtype))
-            for n in layout.names
+            owned(take(split, value, n), value, split.leaf_dtype(n, value.dtype))
+            for n in split.names
         )
         filled = [nn.Parameter(p, old.requires_grad) for p, old in zip(parts, leaves, strict=True)]
         for leaf in filled:
             vars(leaf).update(vars(value))
-        layout.origin = None
-        layout.note_loaded(filled)
-        install(module, name, layout, filled)
-    elif isinstance(value, Tensor) and isinstance(format_of(module, name, value), Torchao):
-        if repacked := quantizing.over_packed(layout, leaves, value):
+        split.origin = None
+        split.note_loaded(filled)
+        install(module, name, split, filled)
+    elif isinstance(value, Tensor) and isinstance(quantization_of(module, name, value), Torchao):
+        if repacked := quantizing.over_packed(split, leaves, value):
             install(module, name, *repacked)
-            layout.retired[id(leaves[0])] = leaves[0]
+            split.retired[id(leaves[0])] = leaves[0]
     else:
         raise SliceError(
-            f"{layout.path}: assigning to it would discard its regions. To set its values, use "
+            f"{split.path}: assigning to it would discard its regions. To set its values, use "
             "weight.copy_(values) under torch.no_grad(); to replace it, merge() first. For "
             "torch.func.functional_call, use the names from named_parameters()."
         )
 
 
-def _check_tie(module: nn.Module, name: str, value: Handle) -> None:
-    if not value.is_whole or any(s.layout is value.source.layout for s in slots(module).values()):
+def _check_tie(module: nn.Module, name: str, value: WeightProxy) -> None:
+    if not value.is_whole or any(s.split is value.source.split for s in slots(module).values()):
         raise value.source.refusal(
             f"it cannot become the parameter {name!r} in this form. Use .detach().clone() for a "
             "separate copy, or merge() first."
@@ -265,6 +263,6 @@ def _check_tie(module: nn.Module, name: str, value: Handle) -> None:
     value.source.check_current()
 
 
-def _tie(module: nn.Module, name: str, value: Handle) -> None:
+def _tie(module: nn.Module, name: str, value: WeightProxy) -> None:
     """Make `head.weight = embedding.weight` share the leaves."""
-    install(module, name, value.source.layout, value.source.leaves)
+    install(module, name, value.source.split, value.source.leaves)
