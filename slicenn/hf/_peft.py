@@ -17,7 +17,7 @@ from slicenn._core.elements import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import transfer
 from slicenn._core.files.container import replace_file
-from slicenn._core.files.loading import Fill, Load, WeightInfo
+from slicenn._core.files.loading import LeafWrite, WeightEdit, WeightInfo
 from slicenn._core.files.manifest import File, as_path
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab
@@ -159,7 +159,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     if not found:
         raise SliceError(f"{folder}: {_TENSORS} has no token rows. Save the adapter again.")
     loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
-    transfer.check_loads(vocabulary.store, loads)
+    transfer.check_edits(vocabulary.store, loads)
     skipped = [key for key in tensors if not key.endswith(_SUFFIX)]
     if skipped:
         warnings.warn(
@@ -167,7 +167,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
             "PEFT.",
             stacklevel=2,
         )
-    transfer.run_loads(vocabulary.store, loads, tensors)
+    transfer.apply_edits(vocabulary.store, loads, tensors)
     return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
 
 
@@ -234,17 +234,19 @@ def _checked_ids(table: WeightInfo[Weight], ids: Any, rows: Tensor) -> list[int]
     return core.existing_ids(ids, table.shape[0])
 
 
-def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> Load:
+def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> WeightEdit:
     regions = _row_regions(table)
     covered = {i for rows in regions.values() for i in rows}
     loose = [i for i in ids if i not in covered]
-    load = core.plan_rows(table, name, loose, fresh=False) if loose else Load(table, [], [], {})
-    numbers, fills = {i: number for number, i in enumerate(ids)}, []
+    load = (
+        core.plan_rows(table, name, loose, fresh=False) if loose else WeightEdit(table, [], [], {})
+    )
+    numbers, writes = {i: number for number, i in enumerate(ids)}, []
     for region, rows in (regions | ({name: loose} if loose else {})).items():
         pairs = [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]
         if pairs:
             pick, into = (
                 slab(table.shape, 0, as_axis(side)).key() for side in zip(*pairs, strict=True)
             )
-            fills.append(Fill(region, key, True, (0, 1), pick, into))
-    return load._replace(fills=fills)
+            writes.append(LeafWrite(region, key, True, (0, 1), pick, into))
+    return load._replace(writes=writes)

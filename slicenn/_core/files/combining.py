@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from slicenn._core.elements import Block, Elements, flat_places
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import container, loading, manifest, transfer
-from slicenn._core.files.loading import Fill, Load, Paths, WeightInfo
-from slicenn._core.files.manifest import File, FileOrStream, Manifest, Record
+from slicenn._core.files.loading import LeafWrite, Paths, WeightEdit, WeightInfo
+from slicenn._core.files.manifest import File, FileEntry, FileOrStream, Manifest
 from slicenn._core.grid import cover
 from slicenn._core.model.weights import Values, W
 from slicenn._core.partition import REST
@@ -32,7 +32,7 @@ class _Source(NamedTuple):
 
     strength: float
     contents: Manifest
-    record: Record
+    entry: FileEntry
     tensors: Mapping[str, Values]
 
 
@@ -71,19 +71,19 @@ def _combine(
     for each, strength in files:
         found = manifest.read(each)
         pairs, tensors = loading.paired(found, infos, paths), store.read(each, found)
-        for record, info in pairs:
-            sources.setdefault(info, []).append(_Source(float(strength), found, record, tensors))
+        for entry, info in pairs:
+            sources.setdefault(info, []).append(_Source(float(strength), found, entry, tensors))
         keys = loading.plan_statistics(found, shapes, paths)
         statistics |= {path: tensors[key] for path, key in keys.items()}
-    loads, combined = [], dict[str, Values]()
+    edits, combined = [], dict[str, Values]()
     for info, found_in in sources.items():
         with about(info.paths[0]):
-            loads.append(_plan(store, info, found_in, check_base, combined))
-    transfer.check_loads(store, loads)
-    transfer.run_loads(store, loads, combined)
+            edits.append(_plan(store, info, found_in, check_base, combined))
+    transfer.check_edits(store, edits)
+    transfer.apply_edits(store, edits, combined)
     for path, values in statistics.items():
         store.set_statistic(kept[path][0], path.rpartition(".")[2], values)
-    store.follow_sizes({load.info.weight: load.info.shape for load in loads})
+    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
 
 def _plan(
@@ -92,40 +92,42 @@ def _plan(
     sources: Sequence[_Source],
     check_base: bool,
     tensors: dict[str, Values],
-) -> Load:
+) -> WeightEdit:
     """The load of one weight. What its fills read is added to `tensors`."""
     pieces: dict[str, list[_Piece]] = {}
     grown, dtypes = set[str](), dict[str, str]()
-    for strength, contents, record, saved in sources:
-        order = loading.fitting_order(record, info)
+    for strength, contents, entry, saved in sources:
+        order = loading.fitting_order(entry, info)
         if check_base:
-            loading.check_same_base(contents, record, info)
-        grown.update(growth.name for growth in record.growth)
-        for name in (n for n in (REST, *loading.needed(record, info, order)) if n in record.saved):
-            whole = loading.Placed(name, Block.whole(info.shape))
-            _, elements, pick = whole if name == REST else loading.in_place(record, name, order)
+            loading.check_same_base(contents, entry, info)
+        grown.update(growth.name for growth in entry.growth)
+        for name in (n for n in (REST, *loading.needed(entry, info, order)) if n in entry.saved):
+            whole = loading.TargetRegion(name, Block.whole(info.shape))
+            _, elements, pick = whole if name == REST else loading.in_place(entry, name, order)
             if name != REST:
-                dtypes |= loading.wide_dtype(contents, record, name, info, name)
-            values = store.to_numpy(saved[record.key(name)])
+                dtypes |= loading.wide_dtype(contents, entry, name, info, name)
+            values = store.to_numpy(saved[entry.key(name)])
             values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
             pieces.setdefault(name, []).append(
-                _Piece(strength, elements, values, record.saved[name])
+                _Piece(strength, elements, values, entry.saved[name])
             )
-    if REST in pieces and (info.split or any(source.record.regions for source in sources)):
+    if REST in pieces and (info.split or any(source.entry.regions for source in sources)):
         raise SliceError(
             "a file holds its 'rest', which cannot be combined with regions. Save the regions "
             "alone, or load that file by itself."
         )
     united = {name: _united(info, name, found, name in grown) for name, found in pieces.items()}
-    start = info.partition.as_overlay(any(source.record.overlay for source in sources))
+    start = info.partition.as_overlay(any(source.entry.overlay for source in sources))
     steps = steps_to(start, {name: elements for name, elements in united.items() if name != REST})
-    fills = []
+    writes = []
     for name, found in pieces.items():
         key, elements = f"{info.paths[0]}:{name}", united[name]
         total = found[-1].values if name in grown else _sum(store, info, name, elements, found)
         tensors[key] = store.from_numpy(total)
-        fills.append(Fill(name, key, any(p.trainable for p in found), tuple(range(total.ndim))))
-    return Load(info, steps, fills, dtypes)
+        writes.append(
+            LeafWrite(name, key, any(p.trainable for p in found), tuple(range(total.ndim)))
+        )
+    return WeightEdit(info, steps, writes, dtypes)
 
 
 def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:

@@ -15,7 +15,7 @@ from slicenn._core.axes import Order, permuted, permuted_elements, permuted_part
 from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files import fingerprint
-from slicenn._core.files.manifest import Manifest, Record, damaged, dtype_code, is_float
+from slicenn._core.files.manifest import FileEntry, Manifest, damaged, dtype_code, is_float
 from slicenn._core.model.weights import Reader, W, dtype_name
 from slicenn._core.partition import REST, Partition
 from slicenn._core.region import Resolved
@@ -65,7 +65,7 @@ def describe(weight: W) -> WeightInfo[W]:
     return WeightInfo(weight, *facts, overlay=weight.needs_overlay)
 
 
-class Fill(NamedTuple):
+class LeafWrite(NamedTuple):
     """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
 
     An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
@@ -80,16 +80,16 @@ class Fill(NamedTuple):
     into: tuple[Any, ...] = ()
 
 
-class Load(NamedTuple):
+class WeightEdit(NamedTuple):
     """What to do to one weight. A leaf that a step lengthens always has a fill."""
 
     info: WeightInfo[Any]
     steps: list[Step]
-    fills: list[Fill]
+    writes: list[LeafWrite]
     dtypes: Mapping[str, str]  # the regions to store wider than the weight, if a step makes them
 
 
-class Placed(NamedTuple):
+class TargetRegion(NamedTuple):
     """A saved region, where the model is to have it, and how to reorder its transposed tensor."""
 
     source: str | None  # its name in the file; None for rows that start as the mean
@@ -97,12 +97,12 @@ class Placed(NamedTuple):
     pick: tuple[Any, ...] = ()
 
 
-def record_of(info: WeightInfo[Any], saved: Mapping[str, bool]) -> Record:
+def entry_for(info: WeightInfo[Any], saved: Mapping[str, bool]) -> FileEntry:
     """`saved` names the leaves that the file is to hold, and says whether each is trainable."""
     split, mark = info.split, None
     if split and REST not in saved and (rest := _rest(info, tuple(range(len(info.shape))))):
         mark = fingerprint.fingerprint(rest)
-    return Record(
+    return FileEntry(
         info.paths,
         split.base if split else info.shape,
         info.dtype,
@@ -124,14 +124,14 @@ def plan_load(
     model: Sequence[WeightInfo[Any]],
     paths: Paths = None,
     check_base: bool = True,
-) -> list[Load]:
+) -> list[WeightEdit]:
     """Check the file against the model, and say what to do to each weight that it names."""
     return [plan_weight(manifest, *pair, check_base) for pair in paired(manifest, model, paths)]
 
 
 def paired(
     manifest: Manifest, model: Sequence[WeightInfo[Any]], paths: Paths
-) -> list[tuple[Record, WeightInfo[Any]]]:
+) -> list[tuple[FileEntry, WeightInfo[Any]]]:
     """Each record, with each weight that it loads into."""
     _check_paths(manifest, paths)
     index = path_index(model)
@@ -162,45 +162,45 @@ def path_index(model: Sequence[WeightInfo[Any]]) -> dict[str, WeightInfo[Any]]:
 
 
 def by_path(
-    record: Record, index: Mapping[str, WeightInfo[Any]], paths: Paths = None
+    entry: FileEntry, index: Mapping[str, WeightInfo[Any]], paths: Paths = None
 ) -> list[WeightInfo[Any]]:
     """The weights at the record's paths: several, if the model does not tie its owners."""
-    wanted = [_mapped(path, paths) for path in record.paths]
+    wanted = [_mapped(path, paths) for path in entry.paths]
     found = list(dict.fromkeys(index[path] for path in wanted if path in index))
     if not found:
         raise _absent(wanted[0], index)
     return found
 
 
-def check_distinct(pairs: Sequence[tuple[Record, WeightInfo[Any]]]) -> None:
-    seen: dict[WeightInfo[Any], Record] = {}
-    for record, info in pairs:
-        if seen.setdefault(info, record) is not record:
+def check_distinct(pairs: Sequence[tuple[FileEntry, WeightInfo[Any]]]) -> None:
+    seen: dict[WeightInfo[Any], FileEntry] = {}
+    for entry, info in pairs:
+        if seen.setdefault(info, entry) is not entry:
             raise SliceError(
-                f"{info.paths[0]}: the file's {seen[info].paths[0]!r} and {record.paths[0]!r} "
+                f"{info.paths[0]}: the file's {seen[info].paths[0]!r} and {entry.paths[0]!r} "
                 "would both load into it. Load into a model that does not tie them."
             )
 
 
 def plan_weight(
-    manifest: Manifest, record: Record, info: WeightInfo[Any], check_base: bool
-) -> Load:
+    manifest: Manifest, entry: FileEntry, info: WeightInfo[Any], check_base: bool
+) -> WeightEdit:
     """The load of one weight whose regions keep the places that they had."""
     with about(info.paths[0]):
-        order = fitting_order(record, info)
-        if not record.regions and info.split is None:
-            fill = Fill(REST, record.key(REST), record.saved[REST], order)
-            return Load(info, [], [fill], {})
-        placed = {name: in_place(record, name, order) for name in needed(record, info, order)}
-        return plan_placed(manifest, record, info, placed, check_base)
+        order = fitting_order(entry, info)
+        if not entry.regions and info.split is None:
+            write = LeafWrite(REST, entry.key(REST), entry.saved[REST], order)
+            return WeightEdit(info, [], [write], {})
+        placed = {name: in_place(entry, name, order) for name in needed(entry, info, order)}
+        return plan_placed(manifest, entry, info, placed, check_base)
 
 
-def fitting_order(record: Record, info: WeightInfo[Any]) -> Order:
+def fitting_order(entry: FileEntry, info: WeightInfo[Any]) -> Order:
     """As `order_for`, where the model's shape must be that of the file's base, or grown from it."""
-    order = order_for(record, info)
-    base, own = permuted(record.base, order), info.split.base if info.split else info.shape
+    order = order_for(entry, info)
+    base, own = permuted(entry.base, order), info.split.base if info.split else info.shape
     ends = list(base)
-    for _, axis, added in record.growth:
+    for _, axis, added in entry.growth:
         ends[order.index(axis)] += added
     # A model may already have some of the grown entries, or growth of its own.
     if any(b > s or o > e for b, s, o, e in zip(base, info.shape, own, ends, strict=True)):
@@ -208,104 +208,100 @@ def fitting_order(record: Record, info: WeightInfo[Any]) -> Order:
     return order
 
 
-def order_for(record: Record, info: WeightInfo[Any]) -> Order:
+def order_for(entry: FileEntry, info: WeightInfo[Any]) -> Order:
     """The transposition from the file's axes to the model's, if the two weights are alike."""
-    if len(record.base) != len(info.shape):
-        raise _wrong_shape(record.base, info.shape)
-    if is_float(record.dtype) != is_float(info.dtype):
+    if len(entry.base) != len(info.shape):
+        raise _wrong_shape(entry.base, info.shape)
+    if is_float(entry.dtype) != is_float(info.dtype):
         raise SliceError(
-            f"it is {info.dtype}, and {record.dtype} in the file. Load before quantizing."
+            f"it is {info.dtype}, and {entry.dtype} in the file. Load before quantizing."
         )
-    return transposition(record.axis_order, info.axis_order, len(info.shape))
+    return transposition(entry.axis_order, info.axis_order, len(info.shape))
 
 
-def in_place(record: Record, name: str, order: Order) -> Placed:
-    elements, picks = permuted_elements(record.regions[name], order)
-    return Placed(name, elements, () if picks is None else (picks,))
+def in_place(entry: FileEntry, name: str, order: Order) -> TargetRegion:
+    elements, picks = permuted_elements(entry.regions[name], order)
+    return TargetRegion(name, elements, () if picks is None else (picks,))
 
 
 def plan_placed(
     manifest: Manifest,
-    record: Record,
+    entry: FileEntry,
     info: WeightInfo[Any],
-    placed: Mapping[str, Placed],
+    placed: Mapping[str, TargetRegion],
     check_base: bool,
     taken: Collection[int] = (),
-) -> Load:
+) -> WeightEdit:
     """The load of one weight, with its regions named and placed as the caller decided.
 
     The caller has bounded the record's base by the model's shape. `taken` are the ids of added
     tokens, whose rows a saved `rest` leaves alone.
     """
-    order = order_for(record, info)
-    saved = _saved_base(manifest, record)
-    start = info.partition.as_overlay(record.overlay)
+    order = order_for(entry, info)
+    saved = _saved_base(manifest, entry)
+    start = info.partition.as_overlay(entry.overlay)
     steps = steps_to(start, {name: p.elements for name, p in placed.items()})
     if check_base:
-        check_same_base(manifest, record, info)
-    fills, dtypes = [], dict[str, str]()
+        check_same_base(manifest, entry, info)
+    writes, dtypes = [], dict[str, str]()
     for name, (source, elements, pick) in placed.items():
         if source is None:
-            fills.append(Fill(name, None, True))
-        elif source in record.saved:
+            writes.append(LeafWrite(name, None, True))
+        elif source in entry.saved:
             axes = order if isinstance(elements, Block) else (0,)
-            fills.append(Fill(name, record.key(source), record.saved[source], axes, pick))
-            dtypes |= wide_dtype(manifest, record, source, info, name)
-    if REST in record.saved:
+            writes.append(LeafWrite(name, entry.key(source), entry.saved[source], axes, pick))
+            dtypes |= wide_dtype(manifest, entry, source, info, name)
+    if REST in entry.saved:
         after = steps[-1].after if steps else info.partition
         pick, into = _rest_keys(permuted_partition(saved, order), after, info.token_axis, taken)
-        fills.append(Fill(REST, record.key(REST), record.saved[REST], order, pick, into))
-    return Load(info, steps, fills, dtypes)
+        writes.append(LeafWrite(REST, entry.key(REST), entry.saved[REST], order, pick, into))
+    return WeightEdit(info, steps, writes, dtypes)
 
 
 def wide_dtype(
-    manifest: Manifest, record: Record, source: str, info: WeightInfo[Any], name: str
+    manifest: Manifest, entry: FileEntry, source: str, info: WeightInfo[Any], name: str
 ) -> dict[str, str]:
     """`name` with the dtype of the saved region `source`, if that is wider than both weights."""
-    dtype = manifest.tensors[record.key(source)].dtype
-    return {name: dtype} if dtype != record.dtype and _bits(dtype) > _bits(info.dtype) else {}
+    dtype = manifest.tensors[entry.key(source)].dtype
+    return {name: dtype} if dtype != entry.dtype and _bits(dtype) > _bits(info.dtype) else {}
 
 
-def check_same_base(manifest: Manifest, record: Record, info: WeightInfo[Any]) -> None:
-    if record.fingerprint:
-        rest = _rest(info, tuple(np.argsort(order_for(record, info)).tolist()))
-        if rest and not fingerprint.matches(
-            record.fingerprint, _saved_base(manifest, record), rest
-        ):
+def check_same_base(manifest: Manifest, entry: FileEntry, info: WeightInfo[Any]) -> None:
+    if entry.fingerprint:
+        rest = _rest(info, tuple(np.argsort(order_for(entry, info)).tolist()))
+        if rest and not fingerprint.matches(entry.fingerprint, _saved_base(manifest, entry), rest):
             raise SliceError(
                 "its values outside the saved regions differ from those of the base that the file "
                 "was trained on. Load onto that base, or pass check_base=False."
             )
 
 
-def needed(record: Record, info: WeightInfo[Any], order: Order) -> list[str]:
+def needed(entry: FileEntry, info: WeightInfo[Any], order: Order) -> list[str]:
     """The regions to make. Growth that the file has no values for is left out if it came last."""
-    grown = [growth.name for growth in record.growth]
-    while grown and grown[-1] not in record.saved:
+    grown = [growth.name for growth in entry.growth]
+    while grown and grown[-1] not in entry.saved:
         grown.pop()
     for name in grown:
-        if name not in record.saved and not fits(
-            in_place(record, name, order).elements, info.shape
-        ):
+        if name not in entry.saved and not fits(in_place(entry, name, order).elements, info.shape):
             raise SliceError(
                 f"it had grown by region {name!r}, which the file does not hold. First load a "
                 "file that does."
             )
-    skipped = {growth.name for growth in record.growth} - set(grown)
-    return [name for name in record.regions if name not in skipped]
+    skipped = {growth.name for growth in entry.growth} - set(grown)
+    return [name for name in entry.regions if name not in skipped]
 
 
-def _saved_base(manifest: Manifest, record: Record) -> Partition:
+def _saved_base(manifest: Manifest, entry: FileEntry) -> Partition:
     """The saved weight without its growth."""
-    grown = {growth.name for growth in record.growth}
-    carved = {name: Resolved(c) for name, c in record.regions.items() if name not in grown}
+    grown = {growth.name for growth in entry.growth}
+    carved = {name: Resolved(c) for name, c in entry.regions.items() if name not in grown}
     try:
-        saved = Partition.whole(record.base).as_overlay(record.overlay)
+        saved = Partition.whole(entry.base).as_overlay(entry.overlay)
         saved = saved.carved(carved) if carved else saved
     except SliceError as error:
         raise damaged("its regions overlap") from error
     rest = saved.elements[REST].shape if REST in saved.elements else None
-    if REST in record.saved and manifest.tensors[record.key(REST)].shape != rest:
+    if REST in entry.saved and manifest.tensors[entry.key(REST)].shape != rest:
         raise damaged(f"the tensor of 'rest' should have shape {rest}")
     return saved
 
@@ -375,7 +371,7 @@ def _check_paths(manifest: Manifest, paths: Paths) -> None:
         raise SliceError(
             "paths must be a dict of saved path to this model's, as in {'fc': 'head'}."
         )
-    known = [path for record in manifest.weights for path in record.paths] + [*manifest.statistics]
+    known = [path for entry in manifest.weights for path in entry.paths] + [*manifest.statistics]
     for key in paths:
         if key and not any(f"{path}.".startswith(f"{key}.") for path in known):
             raise SliceError(f"paths: the file has nothing at {key!r}. {suggest(key, known)}")

@@ -43,7 +43,7 @@ Save = Callable[[str, dict[str, NDArray[Any]], dict[str, str]], None]
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class FileEntry:
     """What a file says of one weight. An unsplit weight has no regions: all of it is `rest`."""
 
     paths: tuple[str, ...]  # one for each owner
@@ -82,7 +82,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    weights: tuple[Record, ...]
+    weights: tuple[FileEntry, ...]
     statistics: tuple[str, ...] = ()  # the paths, and keys, of running statistics
     tokens: tuple[Token, ...] | None = None  # None unless `save_tokens` wrote the file
     tensors: Mapping[str, Stored] = field(default_factory=dict)  # filled by `read`
@@ -106,14 +106,14 @@ def located(file: File) -> File:
 
 def version_of(manifest: Manifest) -> int:
     """The earliest version that can say all of it, so that older releases open what they can."""
-    overlaid = any(record.overlay for record in manifest.weights)
+    overlaid = any(entry.overlay for entry in manifest.weights)
     learned = any(token.parts is not None for token in manifest.tokens or ())
     return 2 if overlaid or learned or _needs_notice(manifest) else 1
 
 
 def _needs_notice(manifest: Manifest) -> bool:
     """Whether all that it holds is one leaf of a text encoder's embedding."""
-    leaves = [record.roles for record in manifest.weights for _ in record.saved]
+    leaves = [entry.roles for entry in manifest.weights for _ in entry.saved]
     return leaves == [("embedding",)] and not manifest.statistics
 
 
@@ -122,7 +122,7 @@ def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
     indices: dict[str, NDArray[Any]] = {}
     body: dict[str, Any] = {
         "version": version_of(manifest),
-        "weights": [_encode(record, indices) for record in manifest.weights],
+        "weights": [_encode(entry, indices) for entry in manifest.weights],
         "statistics": manifest.statistics,
     }
     if manifest.tokens is not None:
@@ -175,15 +175,15 @@ def is_float(dtype: str) -> bool:
     return dtype.startswith(("F", "BF", "C"))
 
 
-def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
+def _encode(entry: FileEntry, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
     def stored(key: str, array: Indices) -> str:
         indices[key] = array.astype(np.int32 if array.max() < 2**31 else np.int64)
         return key
 
-    grown = {growth.name: growth for growth in record.growth}
+    grown = {growth.name: growth for growth in entry.growth}
     regions = []
-    for name, elements in record.regions.items():
-        key = record.key(name)
+    for name, elements in entry.regions.items():
+        key = entry.key(name)
         where: dict[str, Any]
         if name in grown:
             where = {"axis": grown[name].axis, "added": grown[name].added}
@@ -197,18 +197,18 @@ def _encode(record: Record, indices: dict[str, NDArray[Any]]) -> dict[str, Any]:
             where = {"block": axes}
         regions.append({"name": name, **where})
     optional = {
-        "layout": record.axis_order,
-        "fingerprint": record.fingerprint,
-        "roles": record.roles or None,
-        "token_axis": record.token_axis,
-        "overlay": record.overlay or None,
+        "layout": entry.axis_order,
+        "fingerprint": entry.fingerprint,
+        "roles": entry.roles or None,
+        "token_axis": entry.token_axis,
+        "overlay": entry.overlay or None,
     }
     return {
-        "paths": record.paths,
-        "shape": record.base,
-        "dtype": record.dtype,
+        "paths": entry.paths,
+        "shape": entry.base,
+        "dtype": entry.dtype,
         "regions": regions,
-        "trainable": dict(record.saved),
+        "trainable": dict(entry.saved),
         **{key: value for key, value in optional.items() if value is not None},
     }
 
@@ -261,7 +261,7 @@ class _Decoder:
                 "slicenn."
             )
         _require(version >= 1, f"there is no format version {version}")
-        weights = tuple(map(self.record, _items(body, "weights", dict)))
+        weights = tuple(map(self.entry, _items(body, "weights", dict)))
         statistics = _items(body, "statistics", str)
         for key in statistics:
             self.claim(key)
@@ -280,62 +280,64 @@ class _Decoder:
         _require(_DTYPES.fullmatch(dtype), f"tensor {key!r} is {dtype}, which slicenn never writes")
         return self.tensors[key]
 
-    def record(self, entry: dict[str, Any]) -> Record:
-        paths, base = _items(entry, "paths", str), _items(entry, "shape", int)
+    def entry(self, fields: dict[str, Any]) -> FileEntry:
+        paths, base = _items(fields, "paths", str), _items(fields, "shape", int)
         _require(paths, "a weight has no path")
         with about(paths[0]):
             _require(len(base) <= 32 and all(0 <= n < 2**62 for n in base), "its shape is absurd")
             _require(math.prod(base) < 2**62, "its shape is absurd")
-            regions, growth = self.regions(_items(entry, "regions", dict), base)
-            record = Record(
+            regions, growth = self.regions(_items(fields, "regions", dict), base)
+            entry = FileEntry(
                 paths,
                 base,
-                _field(entry, "dtype", str),
-                _field(entry, "layout", str, optional=True),
+                _field(fields, "dtype", str),
+                _field(fields, "layout", str, optional=True),
                 regions,
                 growth,
-                _field(entry, "trainable", dict),
-                _field(entry, "fingerprint", list, optional=True),
-                _items(entry, "roles", str, optional=True),
-                _field(entry, "token_axis", int, optional=True),
-                bool(_field(entry, "overlay", bool, optional=True)),
+                _field(fields, "trainable", dict),
+                _field(fields, "fingerprint", list, optional=True),
+                _items(fields, "roles", str, optional=True),
+                _field(fields, "token_axis", int, optional=True),
+                bool(_field(fields, "overlay", bool, optional=True)),
             )
-            _check_notes(record)
-            self.check_leaves(record)
-        return record
+            _check_notes(entry)
+            self.check_leaves(entry)
+        return entry
 
     def regions(
-        self, entries: tuple[Any, ...], base: Shape
+        self, listed: tuple[Any, ...], base: Shape
     ) -> tuple[dict[str, Elements], tuple[Growth, ...]]:
         regions: dict[str, Elements] = {}
         growth, shape = [], list(base)
-        for entry in entries:
-            name = _field(entry, "name", str)
+        for fields in listed:
+            name = _field(fields, "name", str)
             check_name(name)
             _require(name not in regions, f"it lists region {name!r} twice")
             _require(base and all(base), "it has regions but no elements")
-            if "added" in entry:
-                axis, added = _field(entry, "axis", int), _field(entry, "added", int)
+            if "added" in fields:
+                axis, added = _field(fields, "axis", int), _field(fields, "added", int)
                 _require(0 <= axis < len(base) and 0 < added < 2**48, f"{name!r} grows absurdly")
                 regions[name] = slab(tuple(shape), axis, range(shape[axis], shape[axis] + added))
                 growth.append(Growth(name, axis, added))
                 shape[axis] += added
-            elif "points" in entry:
-                flat = self.positions(_field(entry, "points", str), math.prod(base))
+            elif "points" in fields:
+                flat = self.positions(_field(fields, "points", str), math.prod(base))
                 _require((np.diff(flat) > 0).all(), f"the points of {name!r} do not ascend")
                 regions[name] = Points(flat, base)
             else:
-                axes = _field(entry, "block", list)
+                axes = _field(fields, "block", list)
                 _require(len(axes) == len(base), f"{name!r} has the wrong number of axes")
                 regions[name] = Block(tuple(map(self.axis, axes, base)))
         return regions, tuple(growth)
 
-    def axis(self, entry: Any, size: int) -> Axis:
-        if type(entry) is str:
-            return as_axis(self.positions(entry, size))
-        _require(type(entry) is list and list(map(type, entry)) == [int, int], "a range is no pair")
-        _require(0 <= entry[0] < entry[1] <= size, f"range {entry} is not within size {size}")
-        return range(*entry)
+    def axis(self, fields: Any, size: int) -> Axis:
+        if type(fields) is str:
+            return as_axis(self.positions(fields, size))
+        _require(
+            type(fields) is list and list(map(type, fields)) == [int, int], "a range is no pair"
+        )
+        _require(0 <= fields[0] < fields[1] <= size, f"range {fields} is not within size {size}")
+        return range(*fields)
 
     def positions(self, key: str, size: int) -> Indices:
         dtype, shape = self.claim(key)
@@ -345,28 +347,28 @@ class _Decoder:
         _require(len(np.unique(array)) == len(array), f"{key!r} repeats a position")
         return array
 
-    def check_leaves(self, record: Record) -> None:
+    def check_leaves(self, entry: FileEntry) -> None:
         """A split weight's `rest` waits for the load's plan, since finding it takes memory."""
-        _require(record.saved, "none of its leaves is saved")
-        for name, trainable in record.saved.items():
-            _require(name == REST or name in record.regions, f"it has no region {name!r}")
+        _require(entry.saved, "none of its leaves is saved")
+        for name, trainable in entry.saved.items():
+            _require(name == REST or name in entry.regions, f"it has no region {name!r}")
             _require(type(trainable) is bool, f"the flag of {name!r} is no bool")
-            dtype, shape = self.claim(record.key(name))
-            _require(is_float(dtype) == is_float(record.dtype), f"{name!r} is {dtype}")
-            _require(is_float(dtype) or not (trainable or record.regions), f"{name!r} is {dtype}")
-            if name != REST or not record.regions:
-                claimed = record.base if name == REST else record.regions[name].shape
+            dtype, shape = self.claim(entry.key(name))
+            _require(is_float(dtype) == is_float(entry.dtype), f"{name!r} is {dtype}")
+            _require(is_float(dtype) or not (trainable or entry.regions), f"{name!r} is {dtype}")
+            if name != REST or not entry.regions:
+                claimed = entry.base if name == REST else entry.regions[name].shape
                 _require(shape == claimed, f"{name!r} should have shape {claimed}, not {shape}")
 
 
-def _check_notes(record: Record) -> None:
-    split, axes = record.axis_order, len(record.base)
+def _check_notes(entry: FileEntry) -> None:
+    split, axes = entry.axis_order, len(entry.base)
     _require(split is None or len(set(split)) == len(split) == axes, "its split is wrong")
-    _require(record.token_axis in (None, *range(axes)), "its token axis is wrong")
-    _require(not record.roles or record.token_axis is not None, "it has no token axis")
-    if record.fingerprint is not None:
-        bands = record.fingerprint
-        _require(record.regions and len(bands) == min(BANDS, record.base[0]), "a band is missing")
+    _require(entry.token_axis in (None, *range(axes)), "its token axis is wrong")
+    _require(not entry.roles or entry.token_axis is not None, "it has no token axis")
+    if entry.fingerprint is not None:
+        bands = entry.fingerprint
+        _require(entry.regions and len(bands) == min(BANDS, entry.base[0]), "a band is missing")
         for band in bands:
             _require(
                 type(band) is list
@@ -376,10 +378,10 @@ def _check_notes(record: Record) -> None:
             )
 
 
-def _token(entry: dict[str, Any]) -> Token:
-    parts = _items(entry, "parts", str) if "parts" in entry else None
+def _token(fields: dict[str, Any]) -> Token:
+    parts = _items(fields, "parts", str) if "parts" in fields else None
     _require(parts is None or len(parts) in (0, 2), "a merge does not join two tokens")
-    options = {key: _field(entry, key, bool) for key in TOKEN_OPTIONS if parts is None}
-    token = Token(_field(entry, "id", int), _field(entry, "content", str), options, parts)
+    options = {key: _field(fields, key, bool) for key in TOKEN_OPTIONS if parts is None}
+    token = Token(_field(fields, "id", int), _field(fields, "content", str), options, parts)
     _require(token.content and token.id >= 0, "a token is empty, or has a negative id")
     return token

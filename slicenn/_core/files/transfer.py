@@ -10,16 +10,16 @@ from typing import Protocol
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import container, manifest
 from slicenn._core.files.loading import (
-    Fill,
-    Load,
+    LeafWrite,
     Paths,
+    WeightEdit,
     WeightInfo,
     describe,
+    entry_for,
     plan_load,
     plan_statistics,
-    record_of,
 )
-from slicenn._core.files.manifest import File, FileOrStream, Manifest, Record, Token
+from slicenn._core.files.manifest import File, FileEntry, FileOrStream, Manifest, Token
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.index import ModelIndex
@@ -47,10 +47,10 @@ class Store(Editor[W], Protocol[W]):
 
     def read(self, file: File, contents: Manifest) -> Mapping[str, Values]: ...
 
-    def check_fillable(self, weight: W) -> None:
+    def check_writable(self, weight: W) -> None:
         """Whether its leaves can take values."""
 
-    def fill(self, leaf: Leaf[W], fill: Fill, values: Values) -> None:
+    def write_leaf(self, leaf: Leaf[W], write: LeafWrite, values: Values) -> None:
         """Do what `fill` says, with `values` as its tensor or mean."""
 
     def note_in_file(self, leaves: Iterable[Leaf[W]]) -> None:
@@ -83,7 +83,7 @@ def save(
     chosen: Sequence[Leaf[W]],
     everything: bool,
     describe: Callable[[W], WeightInfo[W]] = describe,
-    tokens: Callable[[Iterable[Record]], tuple[Token, ...]] | None = None,
+    tokens: Callable[[Iterable[FileEntry]], tuple[Token, ...]] | None = None,
 ) -> None:
     """Write `chosen`, with the running statistics of their modules, or of `everything`."""
     if not container.is_stream(file, "write"):
@@ -101,77 +101,79 @@ def save(
         if everything or id(module) in owners:
             unique.setdefault((id(module), path.rpartition(".")[2]), (path, array))
     statistics = dict(unique.values())
-    records = {weight: record_of(describe(weight), saved) for weight, saved in flags.items()}
-    tensors = {records[leaf.weight].key(leaf.name): array for leaf, array in values.items()}
-    found = None if tokens is None else tokens(records.values())
-    contents = Manifest(tuple(records.values()), tuple(statistics), found)
+    entries = {weight: entry_for(describe(weight), saved) for weight, saved in flags.items()}
+    tensors = {entries[leaf.weight].key(leaf.name): array for leaf, array in values.items()}
+    found = None if tokens is None else tokens(entries.values())
+    contents = Manifest(tuple(entries.values()), tuple(statistics), found)
     store.write(file, contents, statistics | tensors)
     store.note_in_file(chosen)
 
 
 def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) -> None:
     found = manifest.read(file)
-    loads = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
-    load(store, file, found, loads, paths)
-    tables = {path for record in found.weights if record.roles for path in record.paths}
-    if found.tokens and any(each.steps and each.info.weight.path in tables for each in loads):
+    edits = plan_load(found, list(map(describe, store.index.weights)), paths, check_base)
+    load(store, file, found, edits, paths)
+    tables = {path for entry in found.weights if entry.roles for path in entry.paths}
+    if found.tokens and any(each.steps and each.info.weight.path in tables for each in edits):
         warnings.warn(
             f"{file}: its tokens' rows are loaded, but load_regions() adds no token to a "
             "tokenizer. Use load_tokens().",
             stacklevel=4,
         )
-    store.follow_sizes({each.info.weight: each.info.shape for each in loads})
+    store.follow_sizes({each.info.weight: each.info.shape for each in edits})
 
 
 def load(
-    store: Store[W], file: File, found: Manifest, loads: Sequence[Load], paths: Paths = None
+    store: Store[W], file: File, found: Manifest, edits: Sequence[WeightEdit], paths: Paths = None
 ) -> None:
     """Make the last checks, read the tensors, and only then change the model."""
     kept = store.statistics()
     keys = plan_statistics(found, {path: tuple(a.shape) for path, (_, a) in kept.items()}, paths)
-    check_loads(store, loads)
+    check_edits(store, edits)
     tensors = store.read(file, found)
-    run_loads(store, loads, tensors)
+    apply_edits(store, edits, tensors)
     for path, key in keys.items():
         store.set_statistic(kept[path][0], path.rpartition(".")[2], tensors[key])
-    store.note_in_file(leaf_of(each.info.weight, f.name) for each in loads for f in each.fills)
+    store.note_in_file(leaf_of(each.info.weight, f.name) for each in edits for f in each.writes)
 
 
-def check_loads(store: Store[W], loads: Sequence[Load]) -> None:
+def check_edits(store: Store[W], edits: Sequence[WeightEdit]) -> None:
     """The checks that need the modules themselves."""
-    store.check_changeable([load.info.weight for load in loads if load.steps])
-    for load in loads:
-        weight = load.info.weight
+    store.check_changeable([edit.info.weight for edit in edits if edit.steps])
+    for edit in edits:
+        weight = edit.info.weight
         is_bias = any(owner.name == "bias" and weight.axis_order(owner) for owner in weight.owners)
         with about(weight.path):
-            store.check_fillable(weight)
-            if weight.packed and any(fill.name == REST for fill in load.fills):
+            store.check_writable(weight)
+            if weight.packed and any(write.name == REST for write in edit.writes):
                 raise refusals.values_for_packed()
-            for step in load.steps:
+            for step in edit.steps:
                 store.check_partition(weight, step.after)
                 if step.axis is not None and not is_bias:
                     check_resizable(store, weight, step.axis)
-    shapes = {load.info.weight: load.steps[-1].after.shape for load in loads if load.steps}
+    shapes = {edit.info.weight: edit.steps[-1].after.shape for edit in edits if edit.steps}
     fault = "the file holds only one of the two. Save with a selector that covers both"
     store.index.check_biases_follow(shapes, fault)
 
 
-def run_loads(store: Store[W], loads: Sequence[Load], tensors: Mapping[str, Values]) -> None:
+def apply_edits(
+    store: Store[W], edits: Sequence[WeightEdit], tensors: Mapping[str, Values]
+) -> None:
     """Make the regions, then set values and flags. `check_loads` has passed."""
     flags: dict[Leaf[W], bool] = {}
-    for load in loads:
-        weight, mean = load.info.weight, None
-        if any(fill.key is None for fill in load.fills):
-            mean = store.mean(weight, load.info.token_axis or 0)
-        for step in load.steps:
-            _take_step(store, weight, step, load.dtypes)
-        for fill in load.fills:
-            leaf = leaf_of(weight, fill.name)
-            store.fill(leaf, fill, mean if fill.key is None else tensors[fill.key])
-            flags[leaf] = fill.trainable
-            if fill.name == REST:
+    for edit in edits:
+        weight, mean = edit.info.weight, None
+        if any(write.key is None for write in edit.writes):
+            mean = store.mean(weight, edit.info.token_axis or 0)
+        for step in edit.steps:
+            _take_step(store, weight, step, edit.dtypes)
+        for write in edit.writes:
+            leaf = leaf_of(weight, write.name)
+            store.write_leaf(leaf, write, mean if write.key is None else tensors[write.key])
+            flags[leaf] = write.trainable
+            if write.name == REST:
                 weight.note_changed()
-        for step in (step for step in load.steps if step.axis is not None):
+        for step in (step for step in edit.steps if step.axis is not None):
             store.remember(Leaf(weight, step.names[0]))
     store.set_trainable([x for x in flags if flags[x]], [x for x in flags if not flags[x]])
 

@@ -72,7 +72,7 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
     flags = np.array([bool(trainable[name]) for name in partition.names])
     colors = _colors(partition, flags, colormaps["tab20"](np.arange(20))[:, :3])
 
-    figure, axes = pyplot.subplots(figsize=(8, 2 if len(shape) == 1 else 4), split="compressed")
+    figure, axes = pyplot.subplots(figsize=(8, 2 if len(shape) == 1 else 4), layout="compressed")
     # The hatching covers the whole picture, and the trainable tiles are painted over it.
     axes.pcolormesh(across.places, down.places, colors[tiles], zorder=0)
     if not flags.all():

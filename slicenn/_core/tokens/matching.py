@@ -6,49 +6,51 @@ from collections.abc import Sequence
 from typing import Any
 
 from slicenn._core.files.loading import WeightInfo, by_path, check_distinct, path_index
-from slicenn._core.files.manifest import Record
+from slicenn._core.files.manifest import FileEntry
 
 Table = WeightInfo[Any]
 # Before a role, it marks the layer that an adapter has replaced by a copy of its own.
 ORIGINAL = "original "
 
 
-def pairs_of(records: Sequence[Record], model: Sequence[Table]) -> list[tuple[Record, Table]]:
+def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[tuple[FileEntry, Table]]:
     """A table goes by its name, or else by its role; any other weight by its path.
 
     The model may lack a table, as an encoder lacks a head, and then has no use for its rows.
     """
-    saved = [record for record in records if record.token_axis is not None]
+    saved = [entry for entry in entries if entry.token_axis is not None]
     tables = [info for info in model if info.token_axis is not None]
-    pairs = [(record, table) for table in tables for record in _records_for(table, saved, tables)]
+    pairs = [(entry, table) for table in tables for entry in _entries_for(table, saved, tables)]
     index = path_index(model)
-    for record in records:
-        if record.token_axis is None:
-            pairs += [(record, info) for info in by_path(record, index)]
+    for entry in entries:
+        if entry.token_axis is None:
+            pairs += [(entry, info) for info in by_path(entry, index)]
     check_distinct(pairs)
     return pairs
 
 
-def _records_for(table: Table, saved: Sequence[Record], tables: Sequence[Table]) -> list[Record]:
+def _entries_for(
+    table: Table, saved: Sequence[FileEntry], tables: Sequence[Table]
+) -> list[FileEntry]:
     found = []
     for own in table.paths:
         ends = {r: max(_shared_end(own, path) for path in r.paths) for r in saved}
         longest = max(ends.values(), default=0)
-        best = [record for record in ends if ends[record] == longest]
+        best = [entry for entry in ends if ends[entry] == longest]
         # A record that another table fits better is that table's.
         if longest > 1 and len(best) == 1 and longest >= _best_fit(best[0], own, tables):
             found += best
     for role in table.roles:
-        met = any(role in record.roles for record in found)
+        met = any(role in entry.roles for entry in found)
         if not met and not (found and role != "head"):
             plain = role.removeprefix(ORIGINAL)
             found += [r for r in saved if role in r.roles] or [r for r in saved if plain in r.roles]
     return list(dict.fromkeys(found))
 
 
-def _best_fit(record: Record, own: str, tables: Sequence[Table]) -> int:
+def _best_fit(entry: FileEntry, own: str, tables: Sequence[Table]) -> int:
     """How well any table fits that path of the record which is most like `own`."""
-    path = max(record.paths, key=lambda path: _shared_end(own, path))
+    path = max(entry.paths, key=lambda path: _shared_end(own, path))
     return max(_shared_end(path, other) for table in tables for other in table.paths)
 
 

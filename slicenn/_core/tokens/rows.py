@@ -15,16 +15,16 @@ from slicenn._core.axes import permuted
 from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices, is_whole
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.loading import (
-    Fill,
-    Load,
-    Placed,
+    LeafWrite,
+    TargetRegion,
+    WeightEdit,
     WeightInfo,
     in_place,
     order_for,
     plan_placed,
     plan_weight,
 )
-from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Record, Token
+from slicenn._core.files.manifest import TOKEN_OPTIONS, FileEntry, Manifest, Token
 from slicenn._core.index import IndexLike, parse_index, resolve_index
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
@@ -60,7 +60,7 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
     return found
 
 
-def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> Load:
+def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> WeightEdit:
     """Make the rows `ids` of a table the region `name`. If `fresh`, they start as the mean row."""
     with about(table.paths[0]):
         check_name(name)
@@ -71,8 +71,8 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> Lo
         regions = {n: p.elements for n, p in _gap(table, [elements], min(ids)).items()} | {
             name: elements
         }
-        fills = [Fill(region, None, True) for region in regions] if fresh else []
-        return Load(table, steps_to(table.partition, regions), fills, _wide(table, regions))
+        writes = [LeafWrite(region, None, True) for region in regions] if fresh else []
+        return WeightEdit(table, steps_to(table.partition, regions), writes, _wide(table, regions))
 
 
 def check_split(tables: Sequence[Table]) -> None:
@@ -84,14 +84,14 @@ def check_split(tables: Sequence[Table]) -> None:
         )
 
 
-def with_tail(load: Load, start: int, stop: int) -> Load:
+def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
     """Also make the rows from `start` a region that ends the table at `stop`."""
-    table, name = load.info, f"tail{start}"
+    table, name = edit.info, f"tail{start}"
     with about(table.paths[0]):
         elements = slab(table.shape, table.token_axis or 0, range(start, stop))
-        steps = steps_to(load.steps[-1].after if load.steps else table.partition, {name: elements})
-    fills = [*load.fills, Fill(name, None, True)]
-    return Load(table, load.steps + steps, fills, {**_wide(table, [name]), **load.dtypes})
+        steps = steps_to(edit.steps[-1].after if edit.steps else table.partition, {name: elements})
+    writes = [*edit.writes, LeafWrite(name, None, True)]
+    return WeightEdit(table, edit.steps + steps, writes, {**_wide(table, [name]), **edit.dtypes})
 
 
 def token_regions(table: Table) -> dict[str, Indices]:
@@ -101,18 +101,18 @@ def token_regions(table: Table) -> dict[str, Indices]:
     return {n: ids for n, ids in found.items() if ids is not None and not _UNASKED.fullmatch(n)}
 
 
-def saved_tokens(tokenizer: Tokenizer, records: Iterable[Record]) -> tuple[Token, ...]:
+def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[Token, ...]:
     """The tokens, added or learned, that have their rows in saved regions."""
     vocabulary = vocabulary_of(tokenizer)
     last, rows, held = max(vocabulary.values()), set[int](), set[int]()
-    for record in records:
+    for entry in entries:
         regions = {
-            n: found.tolist() for n in record.regions if (found := _rows(record, n)) is not None
+            n: found.tolist() for n in entry.regions if (found := _rows(entry, n)) is not None
         }
-        ids = [i for name, found in regions.items() if name in record.saved for i in found]
+        ids = [i for name, found in regions.items() if name in entry.saved for i in found]
         if ids and min(ids) > last:
             raise SliceError(
-                f"{record.paths[0]}: the tokenizer has no token for its saved rows. Pass the "
+                f"{entry.paths[0]}: the tokenizer has no token for its saved rows. Pass the "
                 "tokenizer that they were added to, or use save_regions()."
             )
         rows.update(ids)
@@ -138,7 +138,7 @@ def saved_tokens(tokenizer: Tokenizer, records: Iterable[Record]) -> tuple[Token
 
 
 class TokenPlan(NamedTuple):
-    loads: list[Load]
+    edits: list[WeightEdit]
     additions: Additions
     ids: list[int]  # of the file's token rows in this model, in the file's order
 
@@ -166,26 +166,26 @@ def plan_tokens(
     names = _renaming(manifest, name)
     rows = {
         names.get(region, region): _moved(found, moves)
-        for record in reversed(manifest.weights)
-        for region in record.regions
-        if region in record.saved and (found := _rows(record, region)) is not None
+        for entry in reversed(manifest.weights)
+        for region in entry.regions
+        if region in entry.saved and (found := _rows(entry, region)) is not None
     }
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
     known = max([*vocabulary.values(), *additions.ids]) + 1
 
-    loads = []
-    for record, info in pairs_of(manifest.weights, model):
-        if record.token_axis is None or info.token_axis is None:
-            loads.append(plan_weight(manifest, record, info, check_base))
+    edits = []
+    for entry, info in pairs_of(manifest.weights, model):
+        if entry.token_axis is None or info.token_axis is None:
+            edits.append(plan_weight(manifest, entry, info, check_base))
             continue
         with about(info.paths[0]):
-            placed = _place(record, info, moves, names, known)
-            load = plan_placed(manifest, record, info, placed, check_base, taken)
-        loads.append(load._replace(dtypes=_wide(info, placed) | dict(load.dtypes)))
+            placed = _place(entry, info, moves, names, known)
+            edit = plan_placed(manifest, entry, info, placed, check_base, taken)
+        edits.append(edit._replace(dtypes=_wide(info, placed) | dict(edit.dtypes)))
     for table in (info for info in model if info.token_axis is not None and info not in fixed):
-        if all(load.info is not table for load in loads):
-            loads.append(_keep_up(table, rows, known))
-    _check_lengths([load for load in loads if load.info not in fixed])
+        if all(edit.info is not table for edit in edits):
+            edits.append(_keep_up(table, rows, known))
+    _check_lengths([edit for edit in edits if edit.info not in fixed])
     ids = [
         i
         for region, found in rows.items()
@@ -200,32 +200,32 @@ def plan_tokens(
             f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
             "holds none. Load with the tokenizer that was used in training."
         )
-    return TokenPlan(loads, additions, list(dict.fromkeys(ids)))
+    return TokenPlan(edits, additions, list(dict.fromkeys(ids)))
 
 
-def length(load: Load) -> int:
+def length(edit: WeightEdit) -> int:
     """How many rows a table has once it is loaded."""
-    assert load.info.token_axis is not None
-    return (load.steps[-1].after.shape if load.steps else load.info.shape)[load.info.token_axis]
+    assert edit.info.token_axis is not None
+    return (edit.steps[-1].after.shape if edit.steps else edit.info.shape)[edit.info.token_axis]
 
 
-def size_after(loads: Iterable[Load]) -> int:
-    """How many ids every table needs rows for, to hold the regions that these loads make."""
+def size_after(edits: Iterable[WeightEdit]) -> int:
+    """How many ids every table needs rows for, to hold the regions that these edits make."""
     return max(
         (
             int(ids.max()) + 1
-            for load in loads
-            for after, names, _ in load.steps
+            for edit in edits
+            for after, names, _ in edit.steps
             for name in names
             if not (_UNASKED.fullmatch(name) and name.startswith("tail"))
-            and (ids := _ids(after.elements[name], load.info.token_axis, after.shape)) is not None
+            and (ids := _ids(after.elements[name], edit.info.token_axis, after.shape)) is not None
         ),
         default=0,
     )
 
 
-def _rows(record: Record, name: str) -> Indices | None:
-    return _ids(record.regions[name], record.token_axis, record.base)
+def _rows(entry: FileEntry, name: str) -> Indices | None:
+    return _ids(entry.regions[name], entry.token_axis, entry.base)
 
 
 def _ids(elements: Elements, axis: int | None, shape: Shape) -> Indices | None:
@@ -256,10 +256,8 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
     if name is None:
         return {}
     check_name(name)
-    tables = [record for record in manifest.weights if record.token_axis is not None]
-    found = {
-        n for record in tables for n in record.saved if n != REST and not _UNASKED.fullmatch(n)
-    }
+    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
+    found = {n for entry in tables for n in entry.saved if n != REST and not _UNASKED.fullmatch(n)}
     if len(found) != 1:
         raise SliceError(
             f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
@@ -269,19 +267,19 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
 
 
 def _place(
-    record: Record,
+    entry: FileEntry,
     table: Table,
     moves: Mapping[int, int],
     names: Mapping[str, str],
     known: int,
-) -> dict[str, Placed]:
-    order, axis = order_for(record, table), table.token_axis
+) -> dict[str, TargetRegion]:
+    order, axis = order_for(entry, table), table.token_axis
     assert axis is not None
-    base, size = permuted(record.base, order), table.shape[axis]
+    base, size = permuted(entry.base, order), table.shape[axis]
     # Rows of the saved base that the table lacks can only be added tokens'.
     beyond = base[axis] - size
     if (
-        order[axis] != record.token_axis
+        order[axis] != entry.token_axis
         or any(a != b for d, (a, b) in enumerate(zip(base, table.shape, strict=True)) if d != axis)
         or beyond > sum(size <= row < base[axis] for row in moves)
     ):
@@ -289,20 +287,20 @@ def _place(
             f"its shape is {table.shape}, and the file's base has {base}. Load onto the base that "
             "the file was trained on."
         )
-    grown, placed = {growth.name for growth in record.growth}, {}
-    for source in record.regions:
+    grown, placed = {growth.name for growth in entry.growth}, {}
+    for source in entry.regions:
         name = names.get(source, source)
-        if source not in record.saved and source in grown:
+        if source not in entry.saved and source in grown:
             continue
-        rows = _rows(record, source)
+        rows = _rows(entry, source)
         if rows is None:
-            placed[name] = in_place(record, source, order)
-        elif source in record.saved:
+            placed[name] = in_place(entry, source, order)
+        elif source in entry.saved:
             placed[name] = _place_rows(table, name, source, _moved(rows, moves))
     return _gap(table, [p.elements for p in placed.values()], known) | placed
 
 
-def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> Placed:
+def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
     axis, own = table.token_axis, table.partition.elements.get(name)
     assert axis is not None
     wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
@@ -316,10 +314,12 @@ def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> P
     ascending = np.argsort(rows)
     pick = as_axis(ascending[np.searchsorted(rows[ascending], wanted)])
     shape = (*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
-    return Placed(source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key())
+    return TargetRegion(
+        source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key()
+    )
 
 
-def _gap(table: Table, regions: Sequence[Elements], known: int) -> dict[str, Placed]:
+def _gap(table: Table, regions: Sequence[Elements], known: int) -> dict[str, TargetRegion]:
     """Rows for the tokens, all with ids below `known`, between the table's end and `regions`."""
     axis = table.token_axis
     assert axis is not None
@@ -328,10 +328,10 @@ def _gap(table: Table, regions: Sequence[Elements], known: int) -> dict[str, Pla
     start = min((int(run.min()) for run in runs if run.max() >= size), default=size)
     if not size < start <= known:
         return {}
-    return {f"gap{size}": Placed(None, slab(table.shape, axis, range(size, start)))}
+    return {f"gap{size}": TargetRegion(None, slab(table.shape, axis, range(size, start)))}
 
 
-def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> Load:
+def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> WeightEdit:
     """A table that the file says nothing of still needs a row for each token."""
     assert table.token_axis is not None
     with about(table.paths[0]):
@@ -339,11 +339,13 @@ def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> Load:
         placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
         placed = _gap(table, [p.elements for p in placed.values()], known) | placed
         steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
-    return Load(table, steps, [Fill(name, None, True) for name in placed], _wide(table, placed))
+    return WeightEdit(
+        table, steps, [LeafWrite(name, None, True) for name in placed], _wide(table, placed)
+    )
 
 
-def _check_lengths(loads: Sequence[Load]) -> None:
-    tables = [load for load in loads if load.info.token_axis is not None]
+def _check_lengths(edits: Sequence[WeightEdit]) -> None:
+    tables = [edit for edit in edits if edit.info.token_axis is not None]
     if min(map(length, tables)) < size_after(tables):
         raise SliceError(
             f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "

@@ -13,7 +13,7 @@ from typing import Generic
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest, transfer
-from slicenn._core.files.loading import Fill, Load, WeightInfo, describe
+from slicenn._core.files.loading import LeafWrite, WeightEdit, WeightInfo, describe
 from slicenn._core.files.manifest import File, dtype_code
 from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
@@ -115,9 +115,9 @@ def split_tokens(
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
         found = rows.existing_ids(ids, _length(vocabulary.tables[0]))
-    loads = _plan(vocabulary, name, found, dtype, fresh=False)
-    transfer.run_loads(vocabulary.store, loads, {})
-    vocabulary.store.set_trainable([Leaf(load.info.weight, name) for load in loads], [])
+    edits = _plan(vocabulary, name, found, dtype, fresh=False)
+    transfer.apply_edits(vocabulary.store, edits, {})
+    vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
     return found
 
 
@@ -147,9 +147,9 @@ def load_tokens(
     found = manifest.read(file)
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
     plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed)
-    loads = _grown(vocabulary, plan.loads)
-    with _changing(vocabulary, tokenizer, plan.additions, loads, depth=5):
-        transfer.load(vocabulary.store, file, found, loads)
+    edits = _grown(vocabulary, plan.edits)
+    with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
+        transfer.load(vocabulary.store, file, found, edits)
     return plan.ids
 
 
@@ -163,14 +163,16 @@ def _add(
 ) -> list[int]:
     # Of the tokens that the tokenizer had, any between those listed need their rows too.
     span = range(min(additions.ids), max(additions.ids) + 1)
-    loads, tensors = _plan(vocabulary, name, span, dtype, fresh=True), {}
-    tables = [load.info for load in loads]
+    edits, tensors = _plan(vocabulary, name, span, dtype, fresh=True), {}
+    tables = [edit.info for edit in edits]
     starts = _initial_rows(vocabulary, tables, tokenizer, additions, init)
     for table, (ids, values) in starts.items():
         tensors[table.paths[0]] = values
-        loads[tables.index(table)].fills.append(_fill(table, name, [i - span[0] for i in ids]))
-    with _changing(vocabulary, tokenizer, additions, loads, depth=6):
-        transfer.run_loads(vocabulary.store, loads, tensors)
+        edits[tables.index(table)].writes.append(
+            _row_write(table, name, [i - span[0] for i in ids])
+        )
+    with _changing(vocabulary, tokenizer, additions, edits, depth=6):
+        transfer.apply_edits(vocabulary.store, edits, tensors)
     return additions.ids
 
 
@@ -179,25 +181,25 @@ def _changing(
     vocabulary: Vocabulary[W],
     tokenizer: Tokenizer,
     additions: Additions,
-    loads: Sequence[Load],
+    edits: Sequence[WeightEdit],
     depth: int,
 ) -> Iterator[None]:
-    """Around the running of `loads`: warn before, and bring everything else along after.
+    """Around the running of `edits`: warn before, and bring everything else along after.
 
     The user's call is `depth` frames up.
     """
     for notice in [*additions.notices, *vocabulary.notices(tokenizer, additions)]:
         warnings.warn(notice, stacklevel=depth)
-    size, tails, tensors = rows.size_after(loads), [], {}
-    for load in loads:
-        table, name = load.info, f"tail{size}"
-        if any(fill.name == name and fill.key is None for fill in load.fills):
+    size, tails, tensors = rows.size_after(edits), [], {}
+    for edit in edits:
+        table, name = edit.info, f"tail{size}"
+        if any(write.name == name and write.key is None for write in edit.writes):
             # The model finds its own rows by counting on from its last token, so they move up.
-            old = range(_length(table) - (rows.length(load) - size), _length(table))
+            old = range(_length(table) - (rows.length(edit) - size), _length(table))
             tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
-            tails.append(Load(table, [], [_fill(table, name, range(len(old)))], {}))
+            tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
     yield
-    transfer.run_loads(vocabulary.store, tails, tensors)
+    transfer.apply_edits(vocabulary.store, tails, tensors)
     if size > vocabulary.size:
         vocabulary.follow(size)
     vocabulary.admit(tokenizer, additions)
@@ -208,48 +210,48 @@ def _length(table: WeightInfo[W]) -> int:
     return table.shape[table.token_axis or 0]
 
 
-def _fill(table: WeightInfo[W], name: str, places: Sequence[int]) -> Fill:
+def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:
     """Set those rows of a region from the tensor that has the table's path as its key."""
     into = slab(table.shape, table.token_axis or 0, as_axis(places)).key()
-    return Fill(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
+    return LeafWrite(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
 
 
-def _grown(vocabulary: Vocabulary[W], loads: list[Load]) -> list[Load]:
+def _grown(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
     """Check the growth, and bring each table to the length that the model then gives it."""
-    size = rows.size_after(loads)
+    size = rows.size_after(edits)
     if size <= vocabulary.size:
-        return loads
+        return edits
     vocabulary.check_growth(size)
     grown = []
-    for load in loads:
-        grows = load.info.token_axis is not None and load.info not in vocabulary.fixed
-        wanted = vocabulary.length_for(load.info, size) if grows else 0
-        short = grows and rows.length(load) < wanted
-        grown.append(rows.with_tail(load, size, wanted) if short else load)
+    for edit in edits:
+        grows = edit.info.token_axis is not None and edit.info not in vocabulary.fixed
+        wanted = vocabulary.length_for(edit.info, size) if grows else 0
+        short = grows and rows.length(edit) < wanted
+        grown.append(rows.with_tail(edit, size, wanted) if short else edit)
     return grown
 
 
 def _plan(
     vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, fresh: bool
-) -> list[Load]:
-    loads = []
+) -> list[WeightEdit]:
+    edits = []
     for table in vocabulary.tables:
         grows = fresh and table not in vocabulary.fixed
         own = ids if grows else [i for i in ids if i < _length(table)]
         if not own:
             continue
-        load, weight = rows.plan_rows(table, name, own, fresh=fresh), table.weight
+        edit, weight = rows.plan_rows(table, name, own, fresh=fresh), table.weight
         if dtype is not None:
             with about(weight.path):
                 vocabulary.store.check_dtype(weight, dtype)
-                if not load.steps and weight.array(name).dtype != dtype:
+                if not edit.steps and weight.array(name).dtype != dtype:
                     raise refusals.already_stored(name, weight.array(name).dtype)
             wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
-            load = load._replace(dtypes=wide)
-        loads.append(load)
-    loads = _grown(vocabulary, loads) if fresh else loads
-    transfer.check_loads(vocabulary.store, loads)
-    return loads
+            edit = edit._replace(dtypes=wide)
+        edits.append(edit)
+    edits = _grown(vocabulary, edits) if fresh else edits
+    transfer.check_edits(vocabulary.store, edits)
+    return edits
 
 
 def _initial_rows(

@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files import manifest
-from slicenn._core.files.loading import Fill
+from slicenn._core.files.loading import LeafWrite
 from slicenn._core.files.manifest import File, FileOrStream, Manifest
 from slicenn._core.partition import REST
 from slicenn.mlx._module.weights import Leaf, Weight
@@ -53,15 +53,15 @@ class Store(Editor):
         mx.eval(tensors)
         return tensors
 
-    def check_fillable(self, weight: Weight) -> None:
+    def check_writable(self, weight: Weight) -> None:
         weight.parts.split.check_enabled()
 
-    def fill(self, leaf: Leaf, fill: Fill, values: mx.array) -> None:
+    def write_leaf(self, leaf: Leaf, write: LeafWrite, values: mx.array) -> None:
         weight, array = leaf.weight, mx.array(leaf.array)
-        values = values if fill.key is None else values.transpose(fill.order)
-        values = (values[as_index(fill.pick)] if fill.pick else values).astype(array.dtype)
-        if fill.into:
-            array[as_index(fill.into)] = values
+        values = values if write.key is None else values.transpose(write.order)
+        values = (values[as_index(write.pick)] if write.pick else values).astype(array.dtype)
+        if write.into:
+            array[as_index(write.into)] = values
         else:
             array = mx.broadcast_to(values, array.shape)
         weight.set(leaf.name, owned(array))

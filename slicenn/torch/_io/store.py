@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest
-from slicenn._core.files.loading import Fill
+from slicenn._core.files.loading import LeafWrite
 from slicenn._core.files.manifest import File, FileOrStream, Manifest
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
@@ -60,20 +60,20 @@ class Store(Editor):
     def read(self, file: File, contents: Manifest) -> dict[str, Tensor]:
         return safetensors.torch.load_file(file)
 
-    def check_fillable(self, weight: Weight) -> None:
+    def check_writable(self, weight: Weight) -> None:
         weight.check_has_values()
 
-    def fill(self, leaf: Leaf, fill: Fill, values: Tensor) -> None:
+    def write_leaf(self, leaf: Leaf, write: LeafWrite, values: Tensor) -> None:
         target = leaf.array
         with torch.inference_mode(target.is_inference()), torch.no_grad():
-            values = values if fill.key is None else values.permute(fill.order)
-            values = values[fill.pick].to(target.device, target.dtype)
+            values = values if write.key is None else values.permute(write.order)
+            values = values[write.pick].to(target.device, target.dtype)
             if is_sharded(target):
-                whole = gathered(target).clone() if fill.into else torch.empty_like(values)
-                whole[fill.into] = values
+                whole = gathered(target).clone() if write.into else torch.empty_like(values)
+                whole[write.into] = values
                 target.copy_(sharded_like(whole.contiguous(), target))
             else:
-                target[fill.into] = values
+                target[write.into] = values
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:

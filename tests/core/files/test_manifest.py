@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from slicenn import SliceError, at
 from slicenn._core.files import manifest
-from slicenn._core.files.loading import WeightInfo, plan_load, record_of
+from slicenn._core.files.loading import WeightInfo, entry_for, plan_load
 from slicenn._core.partition import Partition
 
 MASK = np.random.default_rng(1).random((6, 4)) < 0.3
@@ -30,7 +30,7 @@ def held(array, split=None, layout=None):
 
 
 def write(file, array, split, leaves, layout=None):
-    record = record_of(held(array, split, layout), dict.fromkeys(leaves, True))
+    record = entry_for(held(array, split, layout), dict.fromkeys(leaves, True))
     tensors = {record.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
     manifest.write(
         file,
@@ -193,8 +193,8 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     after, tensors = plan.steps[-1].after, load_file(tmp_path / "file")
     loaded = {"rest": base.transpose(order).copy()}
     loaded |= {name: np.empty(after.elements[name].shape) for name in after.names[1:]}
-    for fill in plan.fills:
-        loaded[fill.name][fill.into] = tensors[fill.key].transpose(fill.order)[fill.pick]
+    for write in plan.writes:
+        loaded[write.name][write.into] = tensors[write.key].transpose(write.order)[write.pick]
     whole = np.empty(after.shape)
     for name, elements in after.elements.items():
         whole[elements.key()] = loaded[name]
@@ -261,7 +261,7 @@ def test_the_fingerprint_is_as_documented():
     weight = np.random.default_rng(0).standard_normal((150, 3), dtype=np.float32)
     split = Partition.whole(weight.shape).carved({"a": at[7, 1]})
     weight[20, 0] = np.inf
-    found = record_of(held(weight, split), {"a": True}).fingerprint
+    found = entry_for(held(weight, split), {"a": True}).fingerprint
     weight[7, 1] = weight[20, 0] = 0
     for b in range(64):
         rows = range(b * 150 // 64, (b + 1) * 150 // 64)
