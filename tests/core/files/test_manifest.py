@@ -193,8 +193,8 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     after, tensors = plan.steps[-1].after, load_file(tmp_path / "file")
     loaded = {"rest": base.transpose(order).copy()}
     loaded |= {name: np.empty(after.elements[name].shape) for name in after.names[1:]}
-    for write in plan.writes:
-        loaded[write.name][write.into] = tensors[write.key].transpose(write.order)[write.pick]
+    for each in plan.writes:
+        loaded[each.name][each.into] = tensors[each.key].transpose(each.order)[each.pick]
     whole = np.empty(after.shape)
     for name, elements in after.elements.items():
         whole[elements.key()] = loaded[name]
