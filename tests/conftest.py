@@ -1,11 +1,11 @@
 import contextlib
+import copy
+import importlib
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-from slicenn._core.model import surgery
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 
@@ -19,25 +19,39 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-CARVE = surgery.carve
+
+class Split:
+    """The public `split` of the model's back end, with `overlay=` given. It returns the model."""
+
+    def __init__(self, overlay):
+        self.overlay, self.calls = overlay, 0
+
+    def __call__(self, model, path, regions, **options):
+        self.calls += 1
+        is_torch = isinstance(model, torch.nn.Module | torch.Tensor)
+        backend = importlib.import_module("slicenn.torch" if is_torch else "slicenn.mlx")
+        backend.split(model, path, regions, overlay=self.overlay, **options)
+        return model
+
+    def twin(self, stock, path, regions, **options):
+        """A split copy of `stock`."""
+        return self(copy.deepcopy(stock), path, regions, **options)
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "overlay"], scope="module")
-def overlay(request):
-    """Runs a test twice. The second time, every split is an overlay."""
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param:
-            patch.setattr(surgery, "carve", lambda editor, cuts, overlay: CARVE(editor, cuts, True))
-        yield request.param
+def split(request):
+    """Runs a test twice: with weights that are cut into blocks, and with overlays."""
+    return Split(overlay=request.param)
 
 
 @pytest.fixture(autouse=True)
-def _overlays_only_if_asked(request):
-    """`overlay` lasts for a module, which may also have tests that do not use it."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "overlay" not in request.fixturenames:
-            patch.setattr(surgery, "carve", CARVE)
-        yield
+def _an_overlay_run_must_split(request):
+    """Otherwise it would repeat the plain run, and only seem to test overlays."""
+    split = request.getfixturevalue("split") if "split" in request.fixturenames else None
+    before = split and split.calls
+    yield
+    if split and split.overlay and split.calls == before:
+        pytest.fail("this test takes the `split` fixture and never calls it")
 
 
 def pytest_addoption(parser):

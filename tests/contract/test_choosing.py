@@ -135,10 +135,10 @@ def test_a_region_moves_in_mid_run(b):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_merging_one_region_leaves_the_others_on_their_way(b, overlay, frozen):
+def test_merging_one_region_leaves_the_others_on_their_way(b, split, frozen):
     model, twin = b.mlp(), b.mlp()
     for each in (model, twin):
-        b.snn.split(each, "b", {"top": at[:2], "low": at[[5, 3]]})
+        split(each, "b", {"top": at[:2], "low": at[[5, 3]]})
         b.snn.grow(each, "c", 1)
         b.snn.train_only(each, "top", "low", "new", *([] if frozen else ["rest"]))
     optimizer, twins = (b.optimizer(each, "Adam", 0.05) for each in (model, twin))

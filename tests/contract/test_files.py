@@ -9,18 +9,16 @@ from slicenn import SliceError, at
 from tests import strategies
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "regions.safetensors"
 
 
-def trained(b, *selectors):
+def trained(b, split, *selectors):
     model = b.mlp()
-    b.snn.split(model, "a", {"rows": [4, 1]})
-    b.snn.split(model, "b", {"block": at[1:3, ::2], "dots": np.eye(6, k=-3, dtype=bool)})
+    split(model, "a", {"rows": [4, 1]})
+    split(model, "b", {"block": at[1:3, ::2], "dots": np.eye(6, k=-3, dtype=bool)})
     b.snn.grow(model, "c", 2)
     b.snn.train_only(model, "rows", "dots", "new", "b.bias", *selectors)
     b.train(model, b.optimizer(model, "SGD", 0.1), fit(b), 2)
@@ -28,8 +26,8 @@ def trained(b, *selectors):
 
 
 @pytest.mark.parametrize("spell", [str, lambda path: path.with_suffix(".rows")])
-def test_a_fresh_base_becomes_the_trained_model(b, other, file, spell):
-    model, base = trained(b), other.mlp()
+def test_a_fresh_base_becomes_the_trained_model(b, other, split, file, spell):
+    model, base = trained(b, split), other.mlp()
     b.snn.save_regions(model, spell(file))
     other.snn.freeze(base, "*")
     other.snn.load_regions(base, spell(file))
@@ -41,12 +39,12 @@ def test_a_fresh_base_becomes_the_trained_model(b, other, file, spell):
 
 @settings(max_examples=15)
 @given(st.data())
-def test_any_regions_load(b, other, tmp_path_factory, data):
+def test_any_regions_load(b, other, split, tmp_path_factory, data):
     shape = data.draw(strategies.shapes())
     regions, masks = data.draw(strategies.partitions(shape))
     file, start = tmp_path_factory.mktemp("any") / "regions.safetensors", normal(*shape)
     model, base = b.bare(start), other.bare(start)
-    b.snn.split(model, "table", regions)
+    split(model, "table", regions)
     b.snn.train_only(model, *regions)
     b.step(model, b.optimizer(model, "SGD", 1.0), lambda m: (m() ** 2).sum())
     b.snn.save_regions(model, file)
@@ -54,8 +52,8 @@ def test_any_regions_load(b, other, tmp_path_factory, data):
     assert_close(other.numpy(base()), np.where(sum(masks.values()), -start, start))
 
 
-def test_a_rest_that_trained_and_was_then_frozen_is_kept(b, other, file):
-    model, base = trained(b, "rest"), other.mlp()
+def test_a_rest_that_trained_and_was_then_frozen_is_kept(b, other, split, file):
+    model, base = trained(b, split, "rest"), other.mlp()
     b.snn.freeze(model, "rest")
     b.snn.save_regions(model, file)
     other.snn.load_regions(base, file)
@@ -65,8 +63,8 @@ def test_a_rest_that_trained_and_was_then_frozen_is_kept(b, other, file):
     assert_equal(b.values(again), b.values(model))
 
 
-def test_loading_into_a_model_split_that_way(b, file):
-    model = trained(b)
+def test_loading_into_a_model_split_that_way(b, split, file):
+    model = trained(b, split)
     b.snn.save_regions(model, file, "new")
     saved = b.values(model)
     b.step(model, b.optimizer(model, "SGD", 0.1), fit(b))
@@ -87,15 +85,15 @@ def test_wide_rows_of_a_half_precision_table_stay_exact_and_small(b, other, file
     assert file.stat().st_size < 4000
 
 
-def test_a_cast_is_not_training(b, file):
-    table = b.snn.SlicedEmbedding(2000, 16, regions={"new": at[-1]})
+def test_a_cast_is_not_training(b, split, file):
+    table = split(b.nn.Embedding(2000, 16), "", {"new": at[-1]})
     b.snn.train_only(table, "new")
     b.snn.save_regions(b.cast(table, b.bfloat16), file)
     assert file.stat().st_size < 4000
 
 
-def test_another_base_is_refused(b, other, file):
-    b.snn.save_regions(trained(b), file)
+def test_another_base_is_refused(b, other, split, file):
+    b.snn.save_regions(trained(b, split), file)
     base = other.mlp(seed=1)
     before = other.everything(base)
     with pytest.raises(SliceError, match="differ from those of the base"):
@@ -105,8 +103,8 @@ def test_another_base_is_refused(b, other, file):
     assert other.read(base, "c.weight").shape == (5, 6)
 
 
-def test_paths(b, other, file):
-    model = trained(b)
+def test_paths(b, other, split, file):
+    model = trained(b, split)
     b.snn.save_regions(model, file, "new")
     base = other.chain(head=other.mlp().c)
     with pytest.raises(SliceError, match=r"c\.weight: the file holds it, but the model does not"):
@@ -115,11 +113,11 @@ def test_paths(b, other, file):
     assert_equal(other.read(base, "head.weight"), b.read(model, "c.weight"))
 
 
-def test_bad_files(b, file):
+def test_bad_files(b, split, file):
     model = b.mlp()
     with pytest.raises(SliceError, match="cannot write there"):
         b.snn.save_regions(model, file / "inside")
-    b.snn.save_regions(trained(b), file, "c.weight:new")
+    b.snn.save_regions(trained(b, split), file, "c.weight:new")
     before = b.everything(model)
     with pytest.raises(SliceError, match=r"c\.bias: it grew with its weight"):
         b.snn.load_regions(model, file)
@@ -149,11 +147,13 @@ def convolution(b, kind):
 
 @pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
 @pytest.mark.parametrize("selection", ["channels", "mask"])
-def test_convolutions_change_layout_and_bring_their_statistics(b, other, file, kind, selection):
+def test_convolutions_change_layout_and_bring_their_statistics(
+    b, other, split, file, kind, selection
+):
     model, x, output = convolution(b, kind)
     base, _, loaded = convolution(other, kind)
     region = at[[2, 0]] if selection == "channels" else normal(*model.conv.weight.shape) > 1
-    b.snn.split(model, "conv", {"part": region})
+    split(model, "conv", {"part": region})
     b.snn.train_only(model, "part")
     b.train(model, b.optimizer(model, "Adam", 0.5), lambda m: (m(x) ** 3).sum(), 2)
     b.snn.save_regions(model, file)

@@ -9,7 +9,6 @@ import pytest
 from slicenn import SliceError, at
 from tests.contract.backends import assert_close, assert_equal, fit, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
 PATHS = [f"{layer}.{name}" for layer in "abc" for name in ("weight", "bias")]
 
 
@@ -17,21 +16,21 @@ def weights(b, model):
     return {path: b.read(model, path) for path in PATHS}
 
 
-def trained(b, regions=None, rate=0.1):
+def trained(b, split, regions=None, rate=0.1):
     model = b.mlp()
     regions = regions or {
         "a": {"rows": [4, 1]},
         "b": {"left": at[:, ::3], "dots": np.eye(6, k=1, dtype=bool) & (np.arange(6) % 3 > 0)},
     }
     for path, named in regions.items():
-        b.snn.split(model, path, named)
+        split(model, path, named)
     b.snn.train_only(model, *(name for named in regions.values() for name in named))
     b.train(model, b.optimizer(model, "SGD", rate), fit(b), 2)
     return model
 
 
-def test_disabled_nests_and_survives_an_exception(b):
-    model, stock = trained(b), b.mlp()
+def test_disabled_nests_and_survives_an_exception(b, split):
+    model, stock = trained(b, split), b.mlp()
     now, loss = weights(b, model), b.numpy(fit(b)(model))
     with pytest.raises(KeyError), b.snn.disabled(model, "rows"):
         partly = weights(b, stock) | {"b.weight": now["b.weight"]}
@@ -44,8 +43,8 @@ def test_disabled_nests_and_survives_an_exception(b):
     assert_equal(b.numpy(fit(b)(model)), loss)
 
 
-def test_a_reference_between_a_forward_pass_and_its_backward_pass(b):
-    model, stock, x = trained(b), b.mlp(), b.array(normal(5, 4))
+def test_a_reference_between_a_forward_pass_and_its_backward_pass(b, split):
+    model, stock, x = trained(b, split), b.mlp(), b.array(normal(5, 4))
 
     def loss(model):
         y = model(x)
@@ -57,14 +56,14 @@ def test_a_reference_between_a_forward_pass_and_its_backward_pass(b):
     assert_close(b.gradients(model, loss), expected)
 
 
-def test_nothing_is_saved_or_changed_while_disabled(b, tmp_path):
-    model, file = trained(b), tmp_path / "file"
+def test_nothing_is_saved_or_changed_while_disabled(b, split, tmp_path):
+    model, file = trained(b, split), tmp_path / "file"
     b.snn.save_regions(model, file)
     before = b.everything(model)
     for call in (
         lambda: b.snn.save_regions(model, file),
         lambda: b.snn.load_regions(model, file),
-        lambda: b.snn.split(model, "c", {"top": at[0]}),
+        lambda: split(model, "c", {"top": at[0]}),
         lambda: b.snn.merge(model),
         lambda: b.snn.unload(model),
         lambda: pickle.dumps(model.a),
@@ -75,8 +74,8 @@ def test_nothing_is_saved_or_changed_while_disabled(b, tmp_path):
 
 
 @pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy])
-def test_unload_gives_the_stock_model(b, clone):
-    model, stock = trained(b), b.mlp()
+def test_unload_gives_the_stock_model(b, split, clone):
+    model, stock = trained(b, split), b.mlp()
     b.snn.grow(model, "c", 2)
     b.snn.grow(model, "c", 1, name="last")
     model, now = clone(model), weights(b, model)
@@ -94,9 +93,9 @@ def test_unload_gives_the_stock_model(b, clone):
     assert repr(model) == repr(stock)
 
 
-def test_first_values_follow_a_cast_and_a_pickle(b):
+def test_first_values_follow_a_cast_and_a_pickle(b, split):
     layer, stock = (b.seeded(b.nn.Linear(4, 6)) for _ in range(2))
-    b.snn.split(layer, "", {"top": at[:2]})
+    split(layer, "", {"top": at[:2]})
     b.set(layer, "weight:top", normal(2, 4))
     layer = pickle.loads(pickle.dumps(b.cast(layer, b.bfloat16)))
     b.snn.unload(layer)
@@ -112,8 +111,8 @@ def test_grown_entries_are_disabled_to_what_they_started_as(b):
 
 
 @pytest.mark.parametrize("also", ["a:rest", "c.bias"])
-def test_what_cannot_be_undone(b, also):
-    model = trained(b)
+def test_what_cannot_be_undone(b, split, also):
+    model = trained(b, split)
     b.snn.unfreeze(model, also)
     b.step(model, b.optimizer(model, "SGD", 0.1), fit(b))
     b.snn.freeze(model, also)
@@ -125,19 +124,19 @@ def test_what_cannot_be_undone(b, also):
     assert b.everything(model) == before
 
 
-def test_where_nothing_is_remembered(b):
+def test_where_nothing_is_remembered(b, split):
     covered = b.nn.Linear(4, 4)
-    b.snn.split(covered, "", {"top": at[:2], "low": at[2:]})
+    split(covered, "", {"top": at[:2], "low": at[2:]})
     for layer in (covered, b.snn.SlicedLinear(4, 4, regions={"top": at[:2]})):
         with pytest.raises(SliceError, match="has no first values"):
             b.snn.unload(layer)
 
 
 @pytest.fixture
-def two_files(b, tmp_path):
+def two_files(b, split, tmp_path):
     """Each file with the weights that it gives. Their regions overlap."""
-    first = trained(b, {"b": {"chosen": at[:, [0, 3]]}, "a": {"rows": at[:2]}})
-    second = trained(b, {"b": {"chosen": at[:, [3, 4]]}}, 0.3)
+    first = trained(b, split, {"b": {"chosen": at[:, [0, 3]]}, "a": {"rows": at[:2]}})
+    second = trained(b, split, {"b": {"chosen": at[:, [3, 4]]}}, 0.3)
     for name, model in (("first", first), ("second", second)):
         b.snn.save_regions(model, tmp_path / name)
     return {tmp_path / "first": weights(b, first), tmp_path / "second": weights(b, second)}
@@ -163,8 +162,8 @@ def test_overlapping_files_combine(other, two_files):
     assert_equal(weights(other, model), base)
 
 
-def test_files_that_cannot_combine(b, two_files, tmp_path):
-    b.snn.save_regions(trained(b, {"b": {"other": at[:, 3]}}), tmp_path / "third")
+def test_files_that_cannot_combine(b, split, two_files, tmp_path):
+    b.snn.save_regions(trained(b, split, {"b": {"other": at[:, 3]}}), tmp_path / "third")
     model = b.mlp()
     before = b.everything(model)
     with pytest.raises(SliceError, match="'chosen' and 'other' overlap"):
@@ -174,12 +173,12 @@ def test_files_that_cannot_combine(b, two_files, tmp_path):
     assert b.everything(model) == before
 
 
-def test_a_file_holds_every_round_of_training(b, other, tmp_path):
-    model, base = trained(b), other.mlp()
+def test_a_file_holds_every_round_of_training(b, other, split, tmp_path):
+    model, base = trained(b, split), other.mlp()
     b.snn.merge(model)
     b.snn.train_only(model, "c.bias")
     b.step(model, b.optimizer(model, "SGD", 0.1), fit(b))
-    b.snn.split(model, "c.weight", {"top": at[0]})
+    split(model, "c.weight", {"top": at[0]})
     b.snn.train_only(model, "top")
     b.step(model, b.optimizer(model, "SGD", 0.1), fit(b))
     b.snn.save_regions(model, tmp_path / "file")

@@ -8,8 +8,6 @@ from matplotlib import pyplot
 from slicenn import SliceError, at
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 X = np.float32([1, 2, 3])
 
 
@@ -53,9 +51,9 @@ def test_bad_input(b, message, call):
         call(b)
 
 
-def test_reach(b):
+def test_reach(b, split):
     model, x = b.mlp(), b.array(normal(2, 4))
-    b.snn.split(model, "b.weight", {"top": at[:2]})
+    split(model, "b.weight", {"top": at[:2]})
     b.snn.freeze(model, "rest", "c.bias")
     before = b.everything(model)
     assert b.reach(model, lambda m: m.b(b.snn.stop_gradient(m.a(x))).sum()) == {
@@ -70,10 +68,10 @@ def test_reach(b):
     assert b.everything(model) == before
 
 
-def test_a_snapshot_is_a_copy_and_follows_a_split(b):
+def test_a_snapshot_is_a_copy_and_follows_a_split(b, split):
     model = b.mlp()
     before, start = b.snn.snapshot(model), b.read(model, "b.weight")
-    b.snn.split(model, "b.weight", {"block": at[1:3, 2:]})
+    split(model, "b.weight", {"block": at[1:3, 2:]})
     b.snn.train_only(model, "block")
     assert before.moved() == {}
     b.step(model, b.optimizer(model, "SGD", 0.1), fit(b))
@@ -85,16 +83,16 @@ def test_a_snapshot_is_a_copy_and_follows_a_split(b):
         before.assert_unchanged("b")
 
 
-def summarised(b):
+def summarised(b, split):
     model = b.mlp()
-    b.snn.split(model, "b", {"block": at[1:3, 2:]})
+    split(model, "b", {"block": at[1:3, 2:]})
     b.snn.grow(model, "c", 2)
     b.snn.train_only(model, "block", "new")
     return b.snn.summary(model, b.optimizer(model, "SGD", 0.001, {"new": 0.1}))
 
 
-def test_summary(b):
-    summary = summarised(b)
+def test_summary(b, split):
+    summary = summarised(b, split)
     assert (summary.trainable, summary.total) == (8 + 2 * 7, 6 * 5 + 6 * 7 + 5 * 7)
     found = [(r.address, r.selection, r.shape, r.dtype, r.lr) for r in summary if r.trainable]
     assert found == [
@@ -104,14 +102,14 @@ def test_summary(b):
     ]
 
 
-def test_a_summary_prints_alike_in_both():
-    assert str(summarised(MLX)) == str(summarised(TORCH))
+def test_a_summary_prints_alike_in_both(split):
+    assert str(summarised(MLX, split)) == str(summarised(TORCH, split))
 
 
-def pixels(b, frozen):
+def pixels(b, split, frozen):
     matplotlib.use("agg")
     model = b.mlp()
-    b.snn.split(model, "b", {"top": at[:2], "block": at[3:, :2]})
+    split(model, "b", {"top": at[:2], "block": at[3:, :2]})
     b.snn.freeze(model, frozen)
     figure = b.snn.plot(model, "b")
     figure.canvas.draw()
@@ -120,10 +118,10 @@ def pixels(b, frozen):
     return drawn
 
 
-def test_a_plot_shows_what_is_frozen_and_is_alike_in_both():
-    drawn = pixels(MLX, "top")
-    assert np.array_equal(drawn, pixels(TORCH, "top"))
-    assert not np.array_equal(drawn, pixels(MLX, "block"))
+def test_a_plot_shows_what_is_frozen_and_is_alike_in_both(split):
+    drawn = pixels(MLX, split, "top")
+    assert np.array_equal(drawn, pixels(TORCH, split, "top"))
+    assert not np.array_equal(drawn, pixels(MLX, split, "block"))
 
 
 def test_a_plot_is_of_one_weight(b):

@@ -10,7 +10,12 @@ from slicenn import SliceError, at
 from tests import strategies
 from tests.contract.backends import assert_close, assert_equal, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
+
+def sliced(b, split, stock, regions):
+    """The drop-in layer, or else a split stock one, since a drop-in layer takes no `overlay=`."""
+    if split.overlay:
+        return split(stock, "", regions)
+    return getattr(b.snn, f"Sliced{type(stock).__name__}").from_module(stock, regions)
 
 
 def assert_leaf_gradients(b, layer, loss, masks, truth):
@@ -24,12 +29,12 @@ def assert_leaf_gradients(b, layer, loss, masks, truth):
 
 
 @given(st.data())
-def test_a_linear_layer_computes_what_numpy_does(b, data):
+def test_a_linear_layer_computes_what_numpy_does(b, split, data):
     outputs, inputs = shape = data.draw(strategies.shapes(2, 2))
     regions, masks = data.draw(strategies.partitions(shape))
     stock = b.seeded(b.nn.Linear(inputs, outputs))
     weight, bias = b.read(stock, "weight"), b.read(stock, "bias")
-    layer = b.snn.SlicedLinear.from_module(stock, regions)
+    layer = sliced(b, split, stock, regions)
     x, upstream = normal(2, 3, inputs), normal(2, 3, outputs, seed=1)
     truth = np.einsum("abo,abi->oi", upstream, x)
 
@@ -44,11 +49,11 @@ def test_a_linear_layer_computes_what_numpy_does(b, data):
 
 
 @given(st.data())
-def test_an_embedding_computes_what_numpy_does(b, data):
+def test_an_embedding_computes_what_numpy_does(b, split, data):
     rows, width = shape = data.draw(strategies.shapes(2, 2))
     regions, masks = data.draw(strategies.partitions(shape))
     stock = b.seeded(b.nn.Embedding(rows, width))
-    weight, table = b.read(stock, "weight"), b.snn.SlicedEmbedding.from_module(stock, regions)
+    weight, table = b.read(stock, "weight"), sliced(b, split, stock, regions)
     ids, upstream = np.random.default_rng(0).integers(rows, size=(2, 5)), normal(2, 5, width)
     truth = np.zeros(shape, np.float32)
     np.add.at(truth, ids, upstream)
@@ -59,10 +64,10 @@ def test_an_embedding_computes_what_numpy_does(b, data):
     )
 
 
-def test_many_thin_regions_some_of_them_frozen(b):
+def test_many_thin_regions_some_of_them_frozen(b, split):
     stock = b.seeded(b.nn.Embedding(40, 3))
     weight = b.read(stock, "weight")
-    table = b.snn.SlicedEmbedding.from_module(stock, {f"r{i}": at[37 - 3 * i] for i in range(9)})
+    table = sliced(b, split, stock, {f"r{i}": at[37 - 3 * i] for i in range(9)})
     b.snn.freeze(table, "r1", "r4", "rest")
     ids, x = b.array(np.arange(40)), normal(2, 3)
     assert_equal(b.numpy(table(ids)), weight)
@@ -103,9 +108,9 @@ def test_from_module_copies(b):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_is_independent(b, clone):
+def test_a_copy_is_independent(b, split, clone):
     layer = b.seeded(b.nn.Linear(4, 6))
-    b.snn.split(layer, "", {"odd": at[1::2]})
+    split(layer, "", {"odd": at[1::2]})
     b.snn.freeze(layer, "rest")
     before, twin = b.everything(layer), clone(layer)
     assert b.everything(twin) == before

@@ -1,4 +1,5 @@
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,17 +10,15 @@ from slicenn import SliceError, at, pattern
 from tests import strategies
 from tests.contract.backends import assert_close, assert_equal, fit, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 
 @given(st.data())
-def test_any_regions_split_and_merge_bit_for_bit(b, data):
+def test_any_regions_split_and_merge_bit_for_bit(b, split, data):
     shape = data.draw(strategies.shapes())
     regions, masks = data.draw(strategies.partitions(shape))
     values = normal(*shape)
     model = b.bare(values)
     for name, region in regions.items():  # each is carved from what the others left
-        b.snn.split(model, "table", {name: region})
+        split(model, "table", {name: region})
     assert_equal(b.numpy(model()), values)
     found = b.gradients(model, lambda m: (m() ** 2).sum())
     for name, mask in masks.items():
@@ -30,18 +29,18 @@ def test_any_regions_split_and_merge_bit_for_bit(b, data):
 
 
 @pytest.mark.parametrize("key", [np.s_[[4, 1], 1:3], np.s_[1:3, [4, 1]], np.s_[::2, ::-2, 1:]])
-def test_gradients_of_a_scattered_block(b, key):
+def test_gradients_of_a_scattered_block(b, split, key):
     upstream = normal(5, 5, 3)
-    tensor = b.snn.SlicedTensor(b.array(normal(5, 5, 3, seed=1)), {"block": at[key]})
+    tensor = split(b.bare(normal(5, 5, 3, seed=1)), "table", {"block": at[key]})
     found = b.gradients(tensor, lambda m: (m() * b.array(upstream)).sum())
-    assert_equal(found["weight:block"], upstream[key])
+    assert_equal(found["table:block"], upstream[key])
 
 
 @given(st.data())
-def test_a_leaf_is_that_indexing_of_the_weight(b, data):
+def test_a_leaf_is_that_indexing_of_the_weight(b, split, data):
     shape = data.draw(strategies.shapes())
     key, values = data.draw(strategies.keys(shape)), normal(*shape)
-    tensor = b.snn.SlicedTensor(b.array(values), {"part": at[key]})
+    tensor = split(b.bare(values), "table", {"part": at[key]})
     assert_equal(b.numpy(b.snn.leaf(tensor, "part")), strategies.numpy_take(values, key))
 
 
@@ -52,12 +51,12 @@ def test_every_spelling_of_an_index_gives_one_leaf(b):
         assert_equal(b.numpy(b.snn.leaf(tensor, "part")), values[[1, 3]])
 
 
-def test_globs_patterns_and_biases(b):
+def test_globs_patterns_and_biases(b, split):
     model = b.mlp()
     x, stock = b.array(normal(5, 4)), b.values(model)
     before = b.numpy(model(x))
-    b.snn.split(model, "[ab]", pattern("(qkv d) d_in", qkv=3).each("qkv", names=["q", "k", "v"]))
-    b.snn.split(model, "c.weight", {"top": at[:1]})
+    split(model, "[ab]", pattern("(qkv d) d_in", qkv=3).each("qkv", names=["q", "k", "v"]))
+    split(model, "c.weight", {"top": at[:1]})
     assert_close(b.numpy(model(x)), before)
     expected = {f"{m}.{p}:k": stock[f"{m}.{p}"][2:4] for m in "ab" for p in ("weight", "bias")}
     assert_equal({a: b.numpy(v) for a, v in b.snn.leaves(model, "k").items()}, expected)
@@ -65,33 +64,33 @@ def test_globs_patterns_and_biases(b):
 
 
 @pytest.mark.parametrize("name", ["values", "train", "half", "update", "state"])
-def test_a_region_may_be_named_like_a_method(b, name):
-    layer = b.snn.SlicedLinear(2, 3, regions={name: at[0]})
+def test_a_region_may_be_named_like_a_method(b, split, name):
+    layer = split(b.nn.Linear(2, 3), "", {name: at[0]})
     b.snn.train_only(layer, name)
     found = b.gradients(layer.train(), fit(b, (1, 2)))
     assert set(found) == {f"weight:{name}", f"bias:{name}"}
 
 
-def test_leaves_inherit_being_frozen_and_merge_trains_if_any_did(b):
+def test_leaves_inherit_being_frozen_and_merge_trains_if_any_did(b, split):
     model = b.mlp()
     b.snn.train_only(model, "b")
-    b.snn.split(model, "*.weight", {"top": at[:1]})
+    split(model, "*.weight", {"top": at[:1]})
     assert b.trainable(model) == {"b.weight:rest", "b.weight:top", "b.bias"}
     b.snn.train_only(model, "c:top")
     b.snn.merge(model)
     assert b.trainable(model) == {"c.weight"}
 
 
-def test_repeating_a_region_does_nothing(b):
-    layer = b.snn.SlicedLinear(4, 6, regions={"top": at[:2]})
+def test_repeating_a_region_does_nothing(b, split):
+    layer = split(b.nn.Linear(4, 6), "", {"top": at[:2]})
     before = b.everything(layer)
-    b.snn.split(layer, "", {"top": [0, 1]})
+    split(layer, "", {"top": [0, 1]})
     assert b.everything(layer) == before
 
 
-def test_merge_by_path_and_the_result_needs_no_slicenn(b):
+def test_merge_by_path_and_the_result_needs_no_slicenn(b, split):
     model = b.mlp()
-    b.snn.split(model, "[ab]", {"top": at[:2]})
+    split(model, "[ab]", {"top": at[:2]})
     b.snn.freeze(model, "a.bias")
     b.snn.merge(model, "a")
     assert list(b.snn.leaves(model, "top")) == ["b.weight:top", "b.bias:top"]
@@ -99,19 +98,19 @@ def test_merge_by_path_and_the_result_needs_no_slicenn(b):
     assert b"slicenn." not in pickle.dumps(model.a)
 
 
-def test_a_module_used_twice_is_one_weight(b):
+def test_a_module_used_twice_is_one_weight(b, split):
     shared = b.seeded(b.nn.Linear(4, 4))
     model = b.chain(first=shared, second=shared)
-    b.snn.split(model, "first.weight", {"top": at[:2]})
-    b.snn.split(model, "second.weight", {"top": at[:2]})
+    split(model, "first.weight", {"top": at[:2]})
+    split(model, "second.weight", {"top": at[:2]})
     assert list(b.snn.leaves(model, "second:top")) == ["first.weight:top"]
     with pytest.raises(SliceError, match="already belongs"):
-        b.snn.split(model, "second.weight", {"top": at[:3]})
+        split(model, "second.weight", {"top": at[:3]})
 
 
-def test_wide_regions_take_updates_that_half_precision_would_lose(b):
+def test_wide_regions_take_updates_that_half_precision_would_lose(b, split):
     layer = b.cast(b.seeded(b.nn.Embedding(6, 4)), b.bfloat16)
-    b.snn.split(layer, "", {"new": at[-2:]}, dtype=b.float32)
+    split(layer, "", {"new": at[-2:]}, dtype=b.float32)
     b.snn.train_only(layer, "new")
     before, ids = b.values(layer)["weight:new"], b.array([4, 5])
     b.train(layer, b.optimizer(layer, "SGD", 1e-5), lambda m: m(ids).sum(), 3)
@@ -174,12 +173,12 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("message", "call"), REFUSALS, ids=[message for message, _ in REFUSALS])
-def test_a_refusal_leaves_the_model_unchanged(b, message, call):
+def test_a_refusal_leaves_the_model_unchanged(b, split, message, call):
     model = b.mlp()
-    b.snn.split(model, "a", {"top": at[:2]})
+    split(model, "a", {"top": at[:2]})
     before = b.everything(model)
     with pytest.raises(SliceError, match=message):
-        call(b.snn, model, b)
+        call(SimpleNamespace(**vars(b.snn) | {"split": split}), model, b)
     assert b.everything(model) == before
 
 

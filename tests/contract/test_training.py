@@ -6,8 +6,6 @@ import pytest
 from slicenn import SliceError, at
 from tests.contract.backends import MLX, TORCH, assert_close, assert_equal, fit, normal
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 A = {"a.weight:rest", "a.weight:top", "a.bias:rest", "a.bias:top"}
 
 
@@ -22,10 +20,10 @@ A = {"a.weight:rest", "a.weight:top", "a.bias:rest", "a.bias:top"}
         (["rest"], {"a.weight:rest", "a.bias:rest", "c.weight:rest"}),
     ],
 )
-def test_selectors(b, selectors, expected):
+def test_selectors(b, split, selectors, expected):
     model = b.mlp()
-    b.snn.split(model, "a", {"top": at[:2]})
-    b.snn.split(model, "c.weight", {"top": at[:1]})
+    split(model, "a", {"top": at[:2]})
+    split(model, "c.weight", {"top": at[:1]})
     everything = set(b.snn.leaves(model))
     assert set(b.snn.leaves(model, *selectors)) == expected
     b.snn.freeze(model, *selectors)
@@ -36,9 +34,9 @@ def test_selectors(b, selectors, expected):
     assert set(b.gradients(model, fit(b))) == expected
 
 
-def test_a_name_that_is_both_a_region_and_a_path(b):
+def test_a_name_that_is_both_a_region_and_a_path(b, split):
     model = b.mlp()
-    b.snn.split(model, "a", {"b": at[:2]})
+    split(model, "a", {"b": at[:2]})
     with pytest.raises(SliceError, match="both a region and a path"):
         b.snn.freeze(model, "b")
 
@@ -55,9 +53,9 @@ def test_the_middle_of_a_vector_converges(b):
     assert_equal(found[[0, 1, 8, 9]], start[[0, 1, 8, 9]])
 
 
-def test_a_frozen_block_of_a_3d_tensor(b):
+def test_a_frozen_block_of_a_3d_tensor(b, split):
     start = normal(4, 12, 2)
-    tensor = b.snn.SlicedTensor(b.array(start), {"block": at[1:3, 5:10, :]})
+    tensor = split(b.bare(start), "table", {"block": at[1:3, 5:10, :]})
     b.snn.freeze(tensor, "block")
     b.train(tensor, b.optimizer(tensor, "AdamW", 0.1), lambda m: m().sum(), 2)
     assert_equal(b.numpy(tensor()) == start, at[1:3, 5:10, :].mask(start.shape))
@@ -72,8 +70,8 @@ def test_two_rates_in_one_layer(b):
     )
 
 
-def test_frozen_rows_do_not_drift_under_weight_decay(b):
-    layer = b.snn.SlicedLinear(3, 4, regions={"kept": at[:2]})
+def test_frozen_rows_do_not_drift_under_weight_decay(b, split):
+    layer = split(b.nn.Linear(3, 4), "", {"kept": at[:2]})
     before = b.read(layer, "weight")
     b.snn.freeze(layer, "kept")
     b.train(layer, b.optimizer(layer, "AdamW", 0.01, weight_decay=0.1), fit(b, (5, 3)), 20)
@@ -82,16 +80,16 @@ def test_frozen_rows_do_not_drift_under_weight_decay(b):
 
 
 @pytest.mark.parametrize("frozen", ["b", "b:top", "b:rest"])
-def test_gradients_flow_through_what_is_frozen(b, frozen):
+def test_gradients_flow_through_what_is_frozen(b, split, frozen):
     model = b.mlp()
     expected = b.gradients(b.mlp(), fit(b))["a.weight"]
-    b.snn.split(model, "b", {"top": at[:2]})
+    split(model, "b", {"top": at[:2]})
     b.snn.freeze(model, frozen)
     assert_close(b.gradients(model, fit(b))["a.weight"], expected)
 
 
-def test_state_covers_only_what_trains(b):
-    table = b.snn.SlicedEmbedding(1000, 8, regions={"new": at[-2:]})
+def test_state_covers_only_what_trains(b, split):
+    table = split(b.nn.Embedding(1000, 8), "", {"new": at[-2:]})
     b.snn.train_only(table, "new")
     optimizer = b.optimizer(table, "Adam", 0.1)
     b.step(table, optimizer, lambda m: m(b.array([3, 999])).sum())
@@ -104,13 +102,13 @@ def test_a_leaf_claimed_twice(b):
         b.optimizer(layer, "SGD", 0.1, {"top": 1.0, "bias": 2.0})
 
 
-def test_a_block_frozen_in_mid_run_is_like_writing_it_back(b):
+def test_a_block_frozen_in_mid_run_is_like_writing_it_back(b, split):
     model, twin, block = b.mlp(), b.mlp(), np.s_[2:4, 2:4]
     optimizer, twins = b.optimizer(model, "Adam", 0.05), b.optimizer(twin, "Adam", 0.05)
     b.train(model, optimizer, fit(b), 3)
     b.train(twin, twins, fit(b), 3)
     kept = b.read(model, "b.weight")[block]
-    b.snn.split(model, "b", {"block": at[block]}, optimizer=optimizer)
+    split(model, "b", {"block": at[block]}, optimizer=optimizer)
     b.snn.freeze(model, "block")
     for _ in range(3):
         b.step(model, optimizer, fit(b))
@@ -122,12 +120,12 @@ def test_a_block_frozen_in_mid_run_is_like_writing_it_back(b):
     assert_close(b.read(model, "b.weight"), b.read(twin, "b.weight"))
 
 
-def test_splitting_and_merging_in_mid_run_change_no_step(b):
+def test_splitting_and_merging_in_mid_run_change_no_step(b, split):
     model, twin = b.mlp(), b.mlp()
     optimizer, twins = (b.optimizer(m, "Adam", 0.05, {"a": 0.01}) for m in (model, twin))
     changes = [
-        lambda: b.snn.split(model, "?", {"first": at[0]}, optimizer=optimizer),
-        lambda: b.snn.split(model, "a", {"dots": at[[5, 2], 1::2]}, optimizer=[optimizer]),
+        lambda: split(model, "?", {"first": at[0]}, optimizer=optimizer),
+        lambda: split(model, "a", {"dots": at[[5, 2], 1::2]}, optimizer=[optimizer]),
         lambda: b.snn.merge(model, optimizer=optimizer),
         lambda: None,
     ]
@@ -138,8 +136,8 @@ def test_splitting_and_merging_in_mid_run_change_no_step(b):
     assert_close(b.values(model), b.values(twin))
 
 
-def test_merging_leaves_that_an_optimizer_treats_differently(b):
-    layer = b.snn.SlicedLinear(4, 4, regions={"top": at[:2]})
+def test_merging_leaves_that_an_optimizer_treats_differently(b, split):
+    layer = split(b.nn.Linear(4, 4), "", {"top": at[:2]})
     with pytest.raises(SliceError, match="weight: its leaves are not all in the same"):
         b.snn.merge(layer, optimizer=b.optimizer(layer, "Adam", 0.1, {"top": 0.2}))
     optimizer = b.optimizer(layer, "Adam", 0.1)
@@ -150,25 +148,25 @@ def test_merging_leaves_that_an_optimizer_treats_differently(b):
         b.snn.merge(layer, optimizer=optimizer)
 
 
-def test_state_that_cannot_be_divided(b):
+def test_state_that_cannot_be_divided(b, split):
     model = b.mlp()
     optimizer = b.optimizer(model, "Adafactor", 0.01)
     b.step(model, optimizer, fit(b))
     before = b.everything(model)
     with pytest.raises(SliceError, match=r"a\.weight: Adafactor's state is not kept element by"):
-        b.snn.split(model, "a", {"top": at[:2]}, optimizer=optimizer)
+        split(model, "a", {"top": at[:2]}, optimizer=optimizer)
     assert b.everything(model) == before
 
 
-def test_an_optimizer_that_was_left_out_warns(b):
+def test_an_optimizer_that_was_left_out_warns(b, split):
     model = b.mlp()
     optimizer = b.optimizer(model, "SGD", 0.1)
-    b.snn.split(model, "a.weight", {"top": at[:2]})
+    split(model, "a.weight", {"top": at[:2]})
     with pytest.warns(UserWarning, match=r"a\.weight.*Pass optimizer="):
         b.step(model, optimizer, fit(b))
 
 
-def five_steps(b, kind, options):
+def five_steps(b, split, kind, options):
     """A run that uses every verb, and freezes, unfreezes and grows on the way."""
 
     def forward(model, ids):
@@ -176,9 +174,9 @@ def five_steps(b, kind, options):
 
     parts = {"table": b.nn.Embedding(9, 4), "norm": b.nn.LayerNorm(4), "mix": b.nn.Linear(4, 4)}
     model, ids = b.seeded(b.model(forward, **parts)), b.array([[0, 7, 2], [8, 2, 5]])
-    b.snn.split(model, "table", {"words": [7, 2]})
-    b.snn.split(model, "mix", {"left": at[:, 0], "dots": np.eye(4, k=1, dtype=bool)})
-    b.snn.split(model, "norm.weight", {"first": at[0]})
+    split(model, "table", {"words": [7, 2]})
+    split(model, "mix", {"left": at[:, 0], "dots": np.eye(4, k=1, dtype=bool)})
+    split(model, "norm.weight", {"first": at[0]})
     b.snn.train_only(model, "words", "left", "dots", "first", "mix.bias")
     optimizer = b.optimizer(model, kind, 0.01, {("words", "dots"): 0.03}, **options)
     changes = [
@@ -198,5 +196,5 @@ def five_steps(b, kind, options):
     ("kind", "options"),
     [("SGD", {"momentum": 0.9, "weight_decay": 0.1}), ("AdamW", {"weight_decay": 0.1})],
 )
-def test_five_steps_agree_across_back_ends(kind, options):
-    assert_close(five_steps(MLX, kind, options), five_steps(TORCH, kind, options))
+def test_five_steps_agree_across_back_ends(split, kind, options):
+    assert_close(five_steps(MLX, split, kind, options), five_steps(TORCH, split, kind, options))

@@ -16,23 +16,22 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from tests.torch.helpers import backward, bf16_autocast, twins
+from tests.torch.helpers import backward, bf16_autocast
 from tests.torch.kernels.test_costs import Allocations
 
-pytestmark = pytest.mark.usefixtures("overlay")
 each_region = pytest.mark.parametrize("region", [at[:2], at[:, [3, 0]], at[1:3, 1:3]], ids=str)
 
 
-def test_a_view_does_not_follow_its_list():
+def test_a_view_does_not_follow_its_list(split):
     stock, shape = nn.Linear(4, 6), [3, 8]
-    view = twins(stock, "", {"top": at[:2]}).weight.view(shape)
+    view = split.twin(stock, "", {"top": at[:2]}).weight.view(shape)
     shape[:] = [24]
     assert_close(view + 0, stock.weight.view(3, 8))
 
 
 @each_region
-def test_a_write_sets_all_bits_of_a_wide_region_and_no_neighbours(region):
-    layer = twins(nn.Linear(4, 6).bfloat16(), "weight", {"part": region}, dtype=torch.float32)
+def test_a_write_sets_all_bits_of_a_wide_region_and_no_neighbours(split, region):
+    layer = split.twin(nn.Linear(4, 6).bfloat16(), "weight", {"part": region}, dtype=torch.float32)
     leaf = snn.leaf(layer, "part")
     leaf.data.fill_(1.003)
     nn.init.ones_(layer.weight)
@@ -44,22 +43,22 @@ def test_a_write_sets_all_bits_of_a_wide_region_and_no_neighbours(region):
 
 @each_region
 @pytest.mark.parametrize("make", [nn.Linear, lambda i, o: nn.Conv1d(i, o, 1)])
-def test_fp16_under_bf16_autocast(region, make):
+def test_fp16_under_bf16_autocast(split, region, make):
     stock, x = make(4, 6).half(), torch.randn(20, 4, 4).half()
-    layer = twins(stock, "", {"part": region})
+    layer = split.twin(stock, "", {"part": region})
     results = [backward(bf16_autocast()(m), x) for m in (layer, stock)]
     assert_close(*results, atol=0.05, rtol=0.05)
 
 
 @each_region
-def test_safetensors_saves_a_slice(region, tmp_path):
+def test_safetensors_saves_a_slice(split, region, tmp_path):
     stock = nn.Linear(4, 6)
-    layer = twins(stock, "", {"part": region})
+    layer = split.twin(stock, "", {"part": region})
     safetensors.torch.save_file({"x": layer.weight[1:4].detach().cpu()}, tmp_path / "x")
     assert_close(safetensors.torch.load_file(tmp_path / "x")["x"], stock.weight[1:4].cpu())
 
 
-def test_a_replica_of_an_lstm(monkeypatch):
+def test_a_replica_of_an_lstm(split, monkeypatch):
     """`DataParallel` replicates only onto GPUs, so its broadcast is stood in for."""
     replicate = nn.parallel.replicate
     module = sys.modules[replicate.__module__]
@@ -68,7 +67,7 @@ def test_a_replica_of_an_lstm(monkeypatch):
         module, "_broadcast_coalesced_reshape", lambda ts, *a, **k: [[t + 0 for t in ts]]
     )
     stock, x = nn.LSTM(4, 3), torch.randn(5, 2, 4)
-    (replica,) = replicate(twins(stock, "weight_*", {"top": at[:2]}), [0])
+    (replica,) = replicate(split.twin(stock, "weight_*", {"top": at[:2]}), [0])
     assert_close(replica(x), stock(x))
 
 
@@ -78,8 +77,8 @@ def step(layer, optimizer, x):
     optimizer.step()
 
 
-def test_merging_with_a_frozen_rest_keeps_the_regions_state():
-    layer = twins(nn.Linear(4, 6, bias=False), "", {"top": at[:2]})
+def test_merging_with_a_frozen_rest_keeps_the_regions_state(split):
+    layer = split.twin(nn.Linear(4, 6, bias=False), "", {"top": at[:2]})
     snn.train_only(layer, "top")
     optimizer = torch.optim.Adam(snn.param_groups(layer, {"top": {"lr": 0.5}}))
     step(layer, optimizer, torch.randn(3, 4))
@@ -102,12 +101,12 @@ def test_growing_divides_no_state(kind):
     assert (snn.leaf(layer, "new") != 1).all()
 
 
-def test_sparse_momentum_is_divided_and_joined():
+def test_sparse_momentum_is_divided_and_joined(split):
     stock, ids = nn.Embedding(6, 4, sparse=True), torch.tensor([0, 3, 3])
     table = copy.deepcopy(stock)
     mine, theirs = (torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (table, stock))
     for change in (
-        lambda: snn.split(table, "", {"top": at[:2]}, optimizer=mine),
+        lambda: split(table, "", {"top": at[:2]}, optimizer=mine),
         lambda: snn.merge(table, optimizer=mine),
         lambda: None,
     ):
@@ -117,16 +116,16 @@ def test_sparse_momentum_is_divided_and_joined():
     assert_close(table.weight, stock.weight)
 
 
-def test_a_sparse_lookup_in_a_block():
+def test_a_sparse_lookup_in_a_block(split):
     stock, ids = nn.Embedding(6, 4), torch.tensor([0, 2, 2])
-    table = twins(stock, "", {"block": at[1:3, :2]})
+    table = split.twin(stock, "", {"block": at[1:3, :2]})
     for each in (table, stock):
         F.embedding(ids, each.weight, sparse=True).square().sum().backward()
     assert_close(table.weight.grad.clone().to_dense(), stock.weight.grad.to_dense())
 
 
-def test_merging_makes_one_weight_and_one_gradient(overlay):
-    table = twins(nn.Embedding(2**14, 512), "", {"new": at[-16:]})
+def test_merging_makes_one_weight_and_one_gradient(split):
+    table = split.twin(nn.Embedding(2**14, 512), "", {"new": at[-16:]})
     snn.train_only(table, "new")
     table(torch.tensor([2**14 - 1])).sum().backward()
     old = torch.multiprocessing.reductions.StorageWeakRef(snn.leaf(table, "rest").untyped_storage())
@@ -143,16 +142,16 @@ def test_merging_makes_one_weight_and_one_gradient(overlay):
     with Watch():
         snn.merge(table)
     # An overlay needs no new table. Else the gradient is made once the old table has gone.
-    assert alive == ([True] if overlay else [True, False])
+    assert alive == ([True] if split.overlay else [True, False])
     assert table.weight.grad.sum() == 512
 
 
-def test_a_pruned_layer_is_told_what_works():
+def test_a_pruned_layer_is_told_what_works(split):
     layer = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)
     for path in ("weight", ""):
         with pytest.raises(SliceError, match=r"prune\.remove"):
-            snn.split(layer, path, {"top": at[0]})
-    snn.split(prune.remove(layer, "weight"), "weight", {"top": at[0]})
+            split(layer, path, {"top": at[0]})
+    split(prune.remove(layer, "weight"), "weight", {"top": at[0]})
     assert snn.leaf(layer, "top").shape == (1, 4)
 
 
@@ -174,10 +173,10 @@ TRACERS = {
 
 @pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
 @pytest.mark.filterwarnings("ignore")  # each has deprecations and doubts of its own
-def test_a_traced_model_serves_other_inputs(tracer, tmp_path):
+def test_a_traced_model_serves_other_inputs(split, tracer, tmp_path):
     model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 6), nn.LayerNorm(6)).eval()
     for path, region in {"0": at[-2:], "1": at[:, [2, 0]], "2.weight": at[:2]}.items():
-        snn.split(model, path, {"part": region})
+        split(model, path, {"part": region})
     for leaf in snn.leaves(model, "part").values():
         leaf.data += 1
     traced = tracer(model, torch.tensor([[1, 9] * 10]), str(tmp_path / "model.onnx"))

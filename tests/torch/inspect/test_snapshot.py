@@ -10,8 +10,6 @@ from torch import nn
 import slicenn.torch as snn
 from slicenn import SliceError, at
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 POINTS = np.zeros((6, 4), bool)
 POINTS[[0, 5], [1, 2]] = True
 SPLITS = {
@@ -24,10 +22,10 @@ SPLITS = {
 }
 
 
-def arrange(layer, regions):
+def arrange(split, layer, regions):
     snn.merge(layer)
     if regions:
-        snn.split(layer, "weight", regions)
+        split(layer, "weight", regions)
 
 
 @torch.no_grad()
@@ -51,14 +49,15 @@ def test_it_is_a_copy_and_not_an_alias():
             before.assert_unchanged(*selectors)
 
 
-@pytest.mark.parametrize("then", SPLITS)
-@pytest.mark.parametrize("now", SPLITS)
-def test_across_any_split_or_merge(then, now):
+@pytest.mark.parametrize(
+    ("then", "now"), [(a, b) for a in SPLITS for b in SPLITS if SPLITS[a] or SPLITS[b]]
+)
+def test_across_any_split_or_merge(split, then, now):
     layer = nn.Linear(4, 6, bias=False)
     old = layer.weight.detach().double()
-    arrange(layer, SPLITS[then])
+    arrange(split, layer, SPLITS[then])
     before = snn.snapshot(layer)
-    arrange(layer, SPLITS[now])
+    arrange(split, layer, SPLITS[now])
     assert before.moved() == {}
     nudge(layer.weight, ..., torch.randn(6, 4))
     gaps = (layer.weight.detach().double() - old).abs().cpu().numpy()
@@ -68,10 +67,10 @@ def test_across_any_split_or_merge(then, now):
 
 
 @pytest.mark.parametrize("now", SPLITS)
-def test_a_selection_is_followed_element_by_element(now):
-    layer = snn.SlicedLinear(4, 6, regions={"kept": at[2:4, 2:4]})
+def test_a_selection_is_followed_element_by_element(split, now):
+    layer = split(nn.Linear(4, 6), "", {"kept": at[2:4, 2:4]})
     kept, others = snn.snapshot(layer, "kept"), snn.snapshot(layer, "rest")
-    arrange(layer, SPLITS[now])
+    arrange(split, layer, SPLITS[now])
     nudge(layer.weight, (3, 1))
     assert (kept.moved(), list(others.moved().values())) == ({}, [pytest.approx(1)])
     kept.assert_unchanged("kept")
@@ -81,22 +80,31 @@ def test_a_selection_is_followed_element_by_element(now):
         kept.assert_unchanged("kept")
 
 
-def test_a_selector_means_the_present_region_if_there_is_one():
-    layer = snn.SlicedLinear(4, 6, regions={"a": at[0]})
+def test_a_weight_that_was_never_split():
+    layer = nn.Linear(4, 6, bias=False)
+    old, before = layer.weight.detach().double(), snn.snapshot(layer)
+    snn.merge(layer)
+    assert before.moved() == {}
+    nudge(layer.weight, ..., torch.randn(6, 4))
+    assert before.moved() == {"weight": (layer.weight.detach().double() - old).abs().max().item()}
+
+
+def test_a_selector_means_the_present_region_if_there_is_one(split):
+    layer = split(nn.Linear(4, 6), "", {"a": at[0]})
     before = snn.snapshot(layer)
-    snn.split(layer, "", {"b": at[1]})
+    split(layer, "", {"b": at[1]})
     nudge(layer.weight, 1)
     before.assert_unchanged("rest", "a")
     with pytest.raises(AssertionError, match="weight:b"):
         before.assert_unchanged("b")
 
 
-def test_the_holes_of_rest_are_no_elements():
-    layer = snn.SlicedLinear(4, 6, regions={"block": at[2:4, 2:4]})
+def test_the_holes_of_rest_are_no_elements(split):
+    layer = split(nn.Linear(4, 6), "", {"block": at[2:4, 2:4]})
     before = snn.snapshot(layer)
     nudge(snn.leaf(layer, "weight:rest"), (2, 2))
     assert before.moved() == {}
-    snn.split(layer, "weight", {"row": at[0]})
+    split(layer, "weight", {"row": at[0]})
     assert before.moved() == {}
 
 
@@ -138,10 +146,10 @@ def test_special_values(old, new, change):
     assert before.moved() == ({} if change is None else {"0": change})
 
 
-def test_mixed_dtypes():
+def test_mixed_dtypes(split):
     table = nn.Embedding.from_pretrained(torch.ones(4, 2, dtype=torch.bfloat16))
     first = snn.snapshot(table)
-    snn.split(table, "", {"wide": at[-1]}, dtype=torch.float32)
+    split(table, "", {"wide": at[-1]}, dtype=torch.float32)
     assert first.moved() == {}
     nudge(snn.leaf(table, "wide"), 0, 2.0**-20)
     assert first.moved() == {"weight:wide": 2.0**-20}

@@ -14,16 +14,14 @@ from slicenn import at
 from slicenn._core import plan
 from slicenn.torch._kernels import blocks, linear, lookup, scattered
 from tests import strategies
-from tests.torch.helpers import assert_same_function, backward, bf16_autocast, grad_of, twins
-
-pytestmark = pytest.mark.usefixtures("overlay")
+from tests.torch.helpers import assert_same_function, backward, bf16_autocast, grad_of
 
 SIZES = st.integers(2, 12)
 
 
-def check(data, stock, x, partitions=strategies.partitions):
+def check(split, data, stock, x, partitions=strategies.partitions):
     regions, masks = data.draw(partitions(tuple(stock.weight.shape)))
-    model = twins(stock.double(), "", regions)
+    model = split.twin(stock.double(), "", regions)
     assert_same_function(model, stock, x)
     with torch.no_grad():
         assert_close(model(x), stock(x))
@@ -61,12 +59,12 @@ def thresholds(request):
     sizes=st.tuples(SIZES, SIZES),
     batch=st.sampled_from([(), (1, 1), (2,), (3, 50), (0,)]),
 )
-def test_linear(thresholds, make, data, sizes, batch):
+def test_linear(split, thresholds, make, data, sizes, batch):
     stock = make(*sizes) if make is nn.Linear else make(*sizes[::-1])
     nn.init.normal_(stock.bias)
     if make is Conv1D and 0 in batch:
         batch = (20,)
-    check(data, stock, torch.randn(*batch, sizes[0], dtype=torch.float64))
+    check(split, data, stock, torch.randn(*batch, sizes[0], dtype=torch.float64))
 
 
 @given(
@@ -80,32 +78,36 @@ def test_linear(thresholds, make, data, sizes, batch):
         }
     ),
 )
-def test_embedding(thresholds, data, sizes, options):
-    check(data, nn.Embedding(*sizes, **options), torch.randint(sizes[0], (3, 4)))
+def test_embedding(split, thresholds, data, sizes, options):
+    check(split, data, nn.Embedding(*sizes, **options), torch.randint(sizes[0], (3, 4)))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @given(data=st.data(), sizes=st.tuples(SIZES, SIZES))
-def test_sparse_embedding(axis, data, sizes):
+def test_sparse_embedding(split, axis, data, sizes):
     stock = nn.Embedding(*sizes, sparse=True, padding_idx=1)
-    check(data, stock, torch.randint(sizes[0], (5,)), lambda s: strategies.along_axis(s, axis))
+    check(
+        split, data, stock, torch.randint(sizes[0], (5,)), lambda s: strategies.along_axis(s, axis)
+    )
 
 
 @given(data=st.data(), sizes=st.tuples(SIZES, SIZES), padding_idx=st.sampled_from([None, 0, -1]))
-def test_lookup_for_accelerators(data, sizes, padding_idx):
+def test_lookup_for_accelerators(split, data, sizes, padding_idx):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lookup, "_by_hits", lambda *a: lookup._by_selection(*a[:3], a[3].padding_idx))
         stock = nn.Embedding(*sizes, padding_idx=padding_idx)
-        check(data, stock, torch.randint(sizes[0], (9,)), lambda s: strategies.along_axis(s, 0))
+        check(
+            split, data, stock, torch.randint(sizes[0], (9,)), lambda s: strategies.along_axis(s, 0)
+        )
 
 
 @given(data=st.data(), sizes=st.tuples(SIZES, SIZES))
-def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(data, sizes):
+def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(split, data, sizes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_writes_strided", lambda out: False)
         for module in (linear, scattered):
             patch.setattr(module, "has_sparse_kernels", lambda tensor: False)
-        check(data, nn.Linear(*sizes), torch.randn(20, sizes[0], dtype=torch.float64))
+        check(split, data, nn.Linear(*sizes), torch.randn(20, sizes[0], dtype=torch.float64))
 
 
 @pytest.mark.parametrize(
@@ -120,8 +122,8 @@ def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(data,
     ],
 )
 @given(data=st.data())
-def test_convolutions(make, size, data):
-    check(data, make(), torch.randn(size, dtype=torch.float64))
+def test_convolutions(split, make, size, data):
+    check(split, data, make(), torch.randn(size, dtype=torch.float64))
 
 
 REGIONS = {
@@ -135,9 +137,9 @@ REGIONS = {
 
 
 @pytest.fixture(params=REGIONS)
-def pair(request):
+def pair(request, split):
     stock = nn.Linear(10, 12).double()
-    model = twins(stock, "weight", {"part": REGIONS[request.param]})
+    model = split.twin(stock, "weight", {"part": REGIONS[request.param]})
     snn.freeze(model, "rest")
     return model, stock, torch.tensor(REGIONS[request.param].mask((12, 10)))
 
@@ -209,21 +211,23 @@ def test_values_stored_under_a_region_do_not_count(pair):
 
 @pytest.mark.parametrize("bad", [10, -1, 10**9])
 @pytest.mark.parametrize("region", [at[-2:], at[[7, 1]], at[:, :2], at[1:3, :2]])
-def test_id_out_of_range_fails_as_in_the_stock_layer(region, bad):
+@pytest.mark.on_cpu  # on a GPU, a bad id fails an assertion that ends the process's use of it
+def test_id_out_of_range_fails_as_in_the_stock_layer(split, region, bad):
+    table = split(nn.Embedding(10, 4), "", {"new": region})
     with pytest.raises(IndexError, match="index out of range in self"):
-        snn.SlicedEmbedding(10, 4, regions={"new": region})(torch.tensor([0, bad]))
+        table(torch.tensor([0, bad]))
 
 
-def test_leaf_that_no_id_hits_still_gets_a_gradient():
-    table = snn.SlicedEmbedding(10, 4, regions={"new": at[-2:]})
+def test_leaf_that_no_id_hits_still_gets_a_gradient(split):
+    table = split(nn.Embedding(10, 4), "", {"new": at[-2:]})
     snn.train_only(table, "new")
     table(torch.tensor([0, 1])).sum().backward()
     assert torch.equal(snn.leaf(table, "new").grad, torch.zeros(2, 4))
 
 
-def test_many_bf16_products_are_summed_in_fp32():
+def test_many_bf16_products_are_summed_in_fp32(split):
     stock = nn.Linear(64, 64 * 32, bias=False).bfloat16()
-    model = twins(stock, "", {f"r{i}": at[32 * i : 32 * i + 32] for i in range(64)})
+    model = split.twin(stock, "", {f"r{i}": at[32 * i : 32 * i + 32] for i in range(64)})
     x = torch.randn(16, 64).bfloat16()
     got, exact = backward(model, x)[1][0], backward(stock.float(), x.float())[1][0]
     assert (got - exact).norm() / exact.norm() < 0.005
@@ -231,21 +235,21 @@ def test_many_bf16_products_are_summed_in_fp32():
 
 @pytest.mark.parametrize("region", [at[:700], at[:701], at[:, :500]], ids=str)
 @pytest.mark.parametrize("bias", [True, False])
-def test_one_vector_through_a_large_layer_on_two_threads(region, bias, request):
+def test_one_vector_through_a_large_layer_on_two_threads(split, region, bias, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(2)
     stock = nn.Linear(1100, 1400, bias=bias, dtype=torch.float64)
     x = torch.randn(1, 1, 2200, dtype=torch.float64)[..., ::2]
     with torch.no_grad():
-        assert_close(twins(stock, "", {"part": region})(x), stock(x))
+        assert_close(split.twin(stock, "", {"part": region})(x), stock(x))
 
 
 @pytest.mark.parametrize("region", [at[:2], at[:, :2]], ids=str)
 @pytest.mark.parametrize("shape", [(), (1,), (1, 5)])
-def test_one_vector_with_a_bias_that_broadcasts(region, shape):
+def test_one_vector_with_a_bias_that_broadcasts(split, region, shape):
     stock, x, bias = nn.Linear(4, 5), torch.randn(1, 4), torch.randn(shape)
-    model = twins(stock, "", {"part": region})
+    model = split.twin(stock, "", {"part": region})
     with torch.no_grad():
         expected = nn.functional.linear(x, stock.weight, bias)
         assert_close(nn.functional.linear(x, model.weight, bias), expected)

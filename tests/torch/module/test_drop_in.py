@@ -23,8 +23,6 @@ import slicenn.torch as snn
 from slicenn import at
 from tests.torch.helpers import assert_same_function, bf16_autocast
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 IDS = torch.arange(24).view(2, 12) % 10
 
 
@@ -49,12 +47,12 @@ class Net(nn.Module):
         return self.head(self.hidden(self.norm(x)).tanh())
 
 
-def split_net(model):
-    snn.split(model, "embed", {"new": at[[8, 3]]})
-    snn.split(model, "position", {"block": at[2:4, ::2]})
-    snn.split(model, "mix", {"left": at[:, :5]})
-    snn.split(model, "norm.*", {"odd": at[1::2]})
-    snn.split(model, "hidden", {"diagonal": np.eye(6, dtype=bool)})
+def split_net(split, model):
+    split(model, "embed", {"new": at[[8, 3]]})
+    split(model, "position", {"block": at[2:4, ::2]})
+    split(model, "mix", {"left": at[:, :5]})
+    split(model, "norm.*", {"odd": at[1::2]})
+    split(model, "hidden", {"diagonal": np.eye(6, dtype=bool)})
     return model
 
 
@@ -64,8 +62,8 @@ def stock():
 
 
 @pytest.fixture
-def model(stock):
-    return split_net(copy.deepcopy(stock))
+def model(split, stock):
+    return split_net(split, copy.deepcopy(stock))
 
 
 def loss(model, ids=IDS):
@@ -95,10 +93,10 @@ def test_accumulation_and_clipping(model, stock):
     assert_close(model.state_dict(), stock.state_dict())
 
 
-def test_hooks_keep_running(stock):
+def test_hooks_keep_running(split, stock):
     stock.hidden.register_forward_pre_hook(lambda _, args: args[0] * 2)
     stock.head.register_forward_hook(lambda layer, _, y: y + layer.weight.sum())
-    assert_same_function(split_net(copy.deepcopy(stock)), stock, IDS)
+    assert_same_function(split_net(split, copy.deepcopy(stock)), stock, IDS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -126,9 +124,9 @@ def test_copies_are_independent_and_keep_their_ties(model, stock, clone):
     assert_same_function(copied, stock, IDS)
 
 
-def test_merged_model_unpickles_without_slicenn():
+def test_merged_model_unpickles_without_slicenn(split):
     model = nn.Sequential(snn.SlicedLinear(3, 4, regions={"a": at[0]}), nn.GRU(4, 2))
-    snn.split(model, "1.weight_*", {"a": at[:2]})
+    split(model, "1.weight_*", {"a": at[:2]})
     snn.merge(model)
     code = "import pickle, sys, torch; sys.modules['slicenn'] = None\n"
     code += "pickle.load(sys.stdin.buffer)(torch.ones(1, 3))"
@@ -136,9 +134,9 @@ def test_merged_model_unpickles_without_slicenn():
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_built_on_meta_then_loaded_from_a_stock_checkpoint(stock, assign):
+def test_built_on_meta_then_loaded_from_a_stock_checkpoint(split, stock, assign):
     with torch.device("meta"):
-        model = split_net(Net())
+        model = split_net(split, Net())
         assert model(IDS.to("meta")).shape == (2, 12, 10)
     if not assign:
         model.to_empty(device=IDS.device)
@@ -147,8 +145,9 @@ def test_built_on_meta_then_loaded_from_a_stock_checkpoint(stock, assign):
     assert_same_function(model, stock, IDS)
 
 
-def test_meta_weight_takes_an_assigned_parameter():
-    layer, values = snn.SlicedLinear(3, 4, False, "meta", regions={"a": at[[2]]}), torch.randn(4, 3)
+def test_meta_weight_takes_an_assigned_parameter(split):
+    layer = split(nn.Linear(3, 4, False, "meta"), "", {"a": at[[2]]})
+    values = torch.randn(4, 3)
     layer.weight = nn.Parameter(values)
     assert torch.equal(snn.leaf(layer, "a"), values[[2]])
 
@@ -169,21 +168,21 @@ def test_autocast(model, stock):
         assert_same_function(model, stock, IDS, atol=0.5, rtol=0.05)
 
 
-def test_inference_mode_first_then_training(stock):
+def test_inference_mode_first_then_training(split, stock):
     with torch.inference_mode():
-        made_inside = split_net(copy.deepcopy(stock))
+        made_inside = split_net(split, copy.deepcopy(stock))
         assert_close(made_inside(IDS), stock(IDS))
-    model = split_net(copy.deepcopy(stock))
+    model = split_net(split, copy.deepcopy(stock))
     with torch.inference_mode():
         assert_close(model(IDS), stock(IDS))
         assert_close(model.state_dict(), stock.state_dict())
     assert_same_function(model, stock, IDS)
 
 
-def test_split_under_inference_mode_still_trains(stock):
+def test_split_under_inference_mode_still_trains(split, stock):
     model = copy.deepcopy(stock)
     with torch.inference_mode():
-        split_net(model)
+        split_net(split, model)
     train(model)
     train(stock)
     assert_close(model.state_dict(), stock.state_dict())
@@ -232,14 +231,14 @@ def test_compiled_without_graph_breaks(model, stock, backend):
     assert_same_function(model, stock, IDS, run=compiled, atol=1e-4, rtol=1e-4)
 
 
-def test_compiled_model_follows_a_later_freeze_and_split(model, stock):
+def test_compiled_model_follows_a_later_freeze_and_split(split, model, stock):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     compiled(IDS)
     with torch.compiler.set_stance("fail_on_recompile"):
         model(IDS)
         compiled(IDS)
-    snn.split(compiled, "embed", {"other": at[1]})
+    split(compiled, "embed", {"other": at[1]})
     snn.train_only(compiled, "other")
     loss(compiled).backward()
     loss(stock).backward()
@@ -272,7 +271,6 @@ def test_averaged_model(model, stock):
     assert_close(*averages, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("overlay", [False], indirect=True)
 def test_splitting_frees_the_original_storage(stock):
     storage = weakref.ref(stock.embed.weight.untyped_storage())
     gc.disable()
@@ -337,10 +335,10 @@ class Attention(nn.MultiheadAttention):
         InLists,
     ],
 )
-def test_any_parameter_of_any_module(make, region):
+def test_any_parameter_of_any_module(split, make, region):
     stock, x = make().double(), torch.randn(3, 4, 8).double()
     model = copy.deepcopy(stock)
-    snn.split(model, "*", {"part": region})
+    split(model, "*", {"part": region})
     assert len(snn.leaves(model, "part")) >= 1
     assert_same_function(model, stock, x)
     with torch.no_grad():

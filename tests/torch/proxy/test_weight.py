@@ -15,18 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from tests.torch.helpers import state, twins
-
-pytestmark = pytest.mark.usefixtures("overlay")
+from tests.torch.helpers import state
 
 X = torch.linspace(-1, 1, 40).view(10, 4)
 IDS = torch.tensor([5, 0, -1])
 
 
 @pytest.fixture(params=[at[[4, 1]], at[:, 1:3], at[1:3, :2]], ids=repr)
-def pair(request):
+def pair(request, split):
     stock = nn.Linear(4, 6)
-    return twins(stock, "", {"part": request.param}), stock
+    return split.twin(stock, "", {"part": request.param}), stock
 
 
 class Opaque(torch.autograd.Function):
@@ -219,8 +217,8 @@ def test_its_data_cannot_become_another_tensors(pair):
     assert_close(pair[0](X), pair[1](X))
 
 
-def test_autograd_ignores_writes_to_data_only():
-    layer, x = snn.SlicedLinear(4, 6, regions={"a": at[:2]}), X.clone().requires_grad_()
+def test_autograd_ignores_writes_to_data_only(split):
+    layer, x = split(nn.Linear(4, 6), "", {"a": at[:2]}), X.clone().requires_grad_()
     loss = layer(x).sum()
     layer.weight.data[0].clamp_(-9, 9)
     loss.backward(retain_graph=True)
@@ -239,10 +237,10 @@ def test_kept_gradient_does_not_follow_later_passes(pair):
     assert_close([grad.clone() for grad in kept[:2]], kept[2:])
 
 
-def test_marks_on_the_weight_last():
+def test_marks_on_the_weight_last(split):
     layer = nn.Linear(4, 6)
     layer.weight.before = 1
-    snn.split(layer, "", {"a": at[0]})
+    split(layer, "", {"a": at[0]})
     layer.weight.after = 2
     assert (layer.weight.before, layer.weight.after) == (1, 2)
     assert not hasattr(layer.weight, "never")
@@ -303,8 +301,8 @@ def test_handle_from_before_a_merge_raises(pair):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_assignment_ties_a_plain_layer(frozen):
-    table, head = snn.SlicedEmbedding(6, 4, regions={"new": at[-2:]}), nn.Linear(4, 6)
+def test_assignment_ties_a_plain_layer(split, frozen):
+    table, head = split(nn.Embedding(6, 4), "", {"new": at[-2:]}), nn.Linear(4, 6)
     table.requires_grad_(not frozen)
     head.weight = table.weight
     model = nn.Sequential(table, head)
@@ -315,8 +313,8 @@ def test_assignment_ties_a_plain_layer(frozen):
     assert type(head.weight) is nn.Parameter
 
 
-def test_write_keeps_the_bits_of_untouched_wide_elements():
-    layer = twins(nn.Linear(4, 6).bfloat16(), "weight", {"wide": at[:2]}, dtype=torch.float32)
+def test_write_keeps_the_bits_of_untouched_wide_elements(split):
+    layer = split.twin(nn.Linear(4, 6).bfloat16(), "weight", {"wide": at[:2]}, dtype=torch.float32)
     wide = snn.leaf(layer, "wide")
     wide.data += 1e-5
     expected = wide.detach().clone()

@@ -12,8 +12,6 @@ import slicenn.torch as snn
 from slicenn import SliceError, at
 from tests.torch.helpers import state
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 X = torch.linspace(-2, 2, 60, dtype=torch.float64).view(12, 5).sin()
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1),
@@ -43,10 +41,10 @@ class Run:
 
 
 @each_optimizer
-def test_split_twice_then_merge(make):
+def test_split_twice_then_merge(split, make):
     run = Run(make).steps()
-    snn.split(run.layer, "", {"rows": [4, 1]}, optimizer=run.optimizer)
-    snn.split(run.steps().layer, "", {"block": at[2:4, 2:4]}, optimizer=[run.optimizer])
+    split(run.layer, "", {"rows": [4, 1]}, optimizer=run.optimizer)
+    split(run.steps().layer, "", {"block": at[2:4, 2:4]}, optimizer=[run.optimizer])
     snn.merge(run.steps().layer, optimizer=run.optimizer)
     expected = Run(make).steps(12)
     assert_close(run.steps().layer.state_dict(), expected.layer.state_dict())
@@ -65,9 +63,9 @@ def test_grown_leaves_start_fresh_and_old_ones_go_on(make):
     assert_close(run.steps().layer.state_dict(), {k: torch.cat([old[k], new[k]]) for k in old})
 
 
-def test_block_frozen_after_adam_has_run():
+def test_block_frozen_after_adam_has_run(split):
     run, reference = Run(optim.Adam).steps(), Run(optim.Adam).steps()
-    snn.split(run.layer, "weight", {"block": at[2:4, 2:4]}, optimizer=run.optimizer)
+    split(run.layer, "weight", {"block": at[2:4, 2:4]}, optimizer=run.optimizer)
     snn.freeze(run.layer, "block")
     block = reference.layer.weight[2:4, 2:4].clone()
     for _ in range(5):
@@ -76,10 +74,10 @@ def test_block_frozen_after_adam_has_run():
     assert_close(run.layer.state_dict(), reference.layer.state_dict())
 
 
-def test_wide_regions_resume_exactly():
+def test_wide_regions_resume_exactly(split):
     def start():
         run = Run(OPTIMIZERS["Adam"], nn.Linear(5, 6).bfloat16()).steps(1)
-        snn.split(run.layer, "", {"wide": at[:2]}, dtype=torch.float32, optimizer=run.optimizer)
+        split(run.layer, "", {"wide": at[:2]}, dtype=torch.float32, optimizer=run.optimizer)
         return run
 
     unbroken, resumed = start().steps(), start()
@@ -94,25 +92,25 @@ def test_wide_regions_resume_exactly():
     )
 
 
-def test_groups_keep_the_models_order_so_that_a_new_optimizer_can_resume():
+def test_groups_keep_the_models_order_so_that_a_new_optimizer_can_resume(split):
     layer = nn.Linear(5, 6)
     optimizer = optim.Adam(layer.named_parameters())
     for row, (grown, carved) in enumerate(["ab", "cd"]):
         snn.grow(layer, "", 1, name=grown, optimizer=optimizer)
-        snn.split(layer, "", {carved: at[row]}, optimizer=optimizer)
+        split(layer, "", {carved: at[row]}, optimizer=optimizer)
     group = optimizer.param_groups[0]
     assert list(map(id, group["params"])) == list(map(id, layer.parameters()))
     assert group["param_names"] == list(snn.leaves(layer))
 
 
-def test_channels_last_lasts_through_a_run():
+def test_channels_last_lasts_through_a_run(split):
     results = []
     for changes in (True, False):
         torch.manual_seed(0)
         conv, x = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), torch.randn(2, 3, 4, 4)
         optimizer = optim.Adam(conv.parameters(), fused=True)
         for change in (
-            functools.partial(snn.split, path="", regions={"a": at[:2]}),
+            functools.partial(split, path="", regions={"a": at[:2]}),
             snn.merge,
             None,
         ):
@@ -126,10 +124,10 @@ def test_channels_last_lasts_through_a_run():
     assert_close(*results, check_stride=True)
 
 
-def test_gradient_for_a_replaced_parameter_warns():
+def test_gradient_for_a_replaced_parameter_warns(split):
     layer = nn.Linear(5, 6, bias=False)
     loss = layer(X.float()).sum()
-    snn.split(layer, "", {"a": at[0]})
+    split(layer, "", {"a": at[0]})
     with pytest.warns(UserWarning, match="not to the model"):
         loss.backward()
 
@@ -143,20 +141,30 @@ def test_parameter_names_stay_in_step():
     assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
 
 
-@pytest.mark.parametrize(
-    "change", [lambda m: snn.split(m, "", {"b": at[1]}), lambda m: snn.grow(m, "", 1), snn.merge]
-)
-@pytest.mark.parametrize("already_split", [False, True])
-def test_stepping_a_stale_optimizer_warns(change, already_split):
-    layer = snn.SlicedLinear(
-        5, 6, regions={"a": at[0]} if already_split or change is snn.merge else None
-    )
+def assert_an_earlier_optimizer_warns(layer, change):
     optimizer = optim.SGD(layer.parameters())
     optimizer.step()
     change(layer)
     with pytest.warns(UserWarning, match="Pass optimizer="):
         optimizer.step()
     optim.SGD(layer.parameters()).step()
+
+
+@pytest.mark.parametrize("already_split", [False, True])
+def test_stepping_an_optimizer_from_before_a_split_warns(split, already_split):
+    layer = snn.SlicedLinear(5, 6)
+    if already_split:
+        split(layer, "", {"a": at[0]})
+    assert_an_earlier_optimizer_warns(layer, lambda m: split(m, "", {"b": at[1]}))
+
+
+@pytest.mark.parametrize("change", [lambda m: snn.grow(m, "", 1), snn.merge], ids=["grow", "merge"])
+def test_stepping_an_optimizer_from_before_a_split_layer_changed_warns(split, change):
+    assert_an_earlier_optimizer_warns(split(nn.Linear(5, 6), "", {"a": at[0]}), change)
+
+
+def test_stepping_an_optimizer_from_before_a_first_growth_warns():
+    assert_an_earlier_optimizer_warns(snn.SlicedLinear(5, 6), lambda m: snn.grow(m, "", 1))
 
 
 def refused(layer, message, change):
@@ -166,18 +174,18 @@ def refused(layer, message, change):
     assert state(layer) == before
 
 
-def test_state_that_cannot_be_divided_raises():
+def test_state_that_cannot_be_divided_raises(split):
     run = Run(optim.Adafactor).steps()
     for optimizer in (run.optimizer, optim.LBFGS(run.layer.parameters())):
         refused(
             run.layer,
             "cannot be divided",
-            lambda o=optimizer: snn.split(run.layer, "", {"a": at[0]}, optimizer=o),
+            lambda o=optimizer: split(run.layer, "", {"a": at[0]}, optimizer=o),
         )
 
 
-def test_merging_unlike_leaves_raises():
-    run = Run(optim.Adam, snn.SlicedLinear(5, 6, regions={"a": at[0]})).steps()
+def test_merging_unlike_leaves_raises(split):
+    run = Run(optim.Adam, split(nn.Linear(5, 6), "", {"a": at[0]})).steps()
     snn.freeze(run.layer, "bias:a")
     refused(
         run.steps().layer,

@@ -14,8 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import slicenn.torch as snn
 from slicenn import SliceError, at, pattern
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 # torch warns itself as it loads its forward-mode rules, traces a Function, and resumes a graph.
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated:DeprecationWarning"),
@@ -228,10 +226,11 @@ def test_what_has_no_gradient_is_refused(verb, x):
 
 
 @pytest.mark.parametrize(("verb", "factor"), VERBS)
-def test_a_split_weight_as_x(verb, factor):
-    layer = snn.SlicedLinear(2, 3, bias=False, regions={"last": at[-1]})
+def test_a_split_weight_as_x(split, verb, factor):
+    layer = split(nn.Linear(2, 3, bias=False), "", {"last": at[-1]})
     verb(layer.weight, at[:, 0]).sum().backward()
-    assert [p.grad.tolist() for p in layer.parameters()] == [[[factor, 1]] * 2, [[factor, 1]]]
+    rest = [[factor, 1]] * 2 + ([[0, 0]] if split.overlay else [])  # an overlay covers its last row
+    assert [p.grad.tolist() for p in layer.parameters()] == [rest, [[factor, 1]]]
 
 
 @pytest.mark.parametrize("block_path", [snn.stop_gradient, gated])
@@ -276,10 +275,10 @@ RUNS = {
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_closed_gate_leaves_no_gradient_even_behind_custom_functions(run):
+def test_a_closed_gate_leaves_no_gradient_even_behind_custom_functions(split, run):
     mask = np.zeros((6, 6), bool)
     mask[[0, 3], [1, 2]] = True
-    block = nn.Sequential(*(snn.SlicedLinear(6, 6, regions={"a": r}) for r in (at[:2], mask)))
+    block = nn.Sequential(*(split(nn.Linear(6, 6), "", {"a": r}) for r in (at[:2], mask)))
     snn.freeze(block, "1.weight:rest")
     head = nn.Linear(6, 1)
     y, valve = snn.gate(RUNS[run](block, torch.randn(32, 6)))

@@ -15,8 +15,6 @@ import slicenn.torch as snn
 from slicenn import SliceError, at
 from slicenn.torch._compat import nodes
 
-pytestmark = pytest.mark.usefixtures("overlay")
-
 
 def runs(output):
     try:
@@ -75,7 +73,6 @@ GRAPHS = {
     "checkpointed": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "reentrant": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
     "compiled": lambda x: compiled(lambda x: x.sin())(x),
-    "tuned": lambda x: snn.SlicedLinear(4, 4, regions={"a": at[0]})(x),
     "scaled": lambda x: snn.scale_gradient(x, 2),
     "detached": lambda x: x.detach(),
     "integer": lambda x: x.argmax(),
@@ -86,6 +83,12 @@ GRAPHS = {
 @pytest.mark.parametrize("name", GRAPHS)
 def test_can_backward_foretells_the_first_pass_and_the_second(name):
     output = GRAPHS[name](torch.rand(16, 4, requires_grad=True))
+    for _ in range(2):
+        assert snn.can_backward(output) == runs(output)
+
+
+def test_can_backward_foretells_both_passes_through_a_split_layer(split):
+    output = split(nn.Linear(4, 4), "", {"a": at[0]})(torch.rand(16, 4, requires_grad=True))
     for _ in range(2):
         assert snn.can_backward(output) == runs(output)
 
@@ -109,9 +112,9 @@ def test_a_saved_tensor_that_was_overwritten(function):
     assert not runs(output)
 
 
-def test_reading_the_graph_runs_nothing():
+def test_reading_the_graph_runs_nothing(split):
     calls = []
-    model = nn.Sequential(snn.SlicedLinear(4, 4, regions={"a": at[0]}), nn.Tanh())
+    model = nn.Sequential(split(nn.Linear(4, 4), "", {"a": at[0]}), nn.Tanh())
     hidden = checkpoint(model, torch.ones(16, 4), use_reentrant=False)
     with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: calls.append(1) or t):
         output = Square.apply(hidden.sin()).sum()
@@ -218,9 +221,9 @@ REGIONS = {
 @pytest.mark.parametrize("regions", REGIONS)
 @pytest.mark.parametrize("training", ["*", "a", "rest"])
 @pytest.mark.parametrize("batch", [1, 32])
-def test_reach_on_the_tuned_paths(regions, training, batch):
+def test_reach_on_the_tuned_paths(split, regions, training, batch):
     model = nn.ModuleList([nn.Embedding(8, 8), *(nn.Linear(8, 8) for _ in range(4))])
-    snn.split(model, "*.weight", REGIONS[regions])
+    split(model, "*.weight", REGIONS[regions])
     snn.train_only(model, training)
     table, used, detached, behind_gate, _ = model
     hidden = table(torch.zeros(batch, dtype=torch.int64))
@@ -233,8 +236,8 @@ def test_reach_on_the_tuned_paths(regions, training, batch):
     assert {"reached", "unreached"} <= set(answer.values())
 
 
-def test_reach_from_a_weight_a_leaf_several_outputs_and_no_graph():
-    layer = snn.SlicedLinear(2, 3, regions={"a": at[0]})
+def test_reach_from_a_weight_a_leaf_several_outputs_and_no_graph(split):
+    layer = split(nn.Linear(2, 3), "", {"a": at[0]})
 
     def reached(output):
         return [a for a, state in snn.reach(layer, output).items() if state == "reached"]
@@ -251,8 +254,8 @@ def test_reach_from_a_weight_a_leaf_several_outputs_and_no_graph():
     assert snn.leaf(layer, "weight:a").grad.tolist() == [[1, 1]]
 
 
-def test_reach_through_a_compiled_block():
-    model = nn.ModuleList(snn.SlicedLinear(4, 4, regions={"a": at[0]}) for _ in range(2))
+def test_reach_through_a_compiled_block(split):
+    model = nn.ModuleList(split(nn.Linear(4, 4), "", {"a": at[0]}) for _ in range(2))
     snn.freeze(model, "rest")
     output = compiled(lambda x: model[0](x).tanh())(torch.ones(4))
     answer = snn.reach(model, output)
