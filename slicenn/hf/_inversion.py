@@ -43,7 +43,7 @@ def export_textual_inversion(
         model: Nothing but the token's row may train, or have been trained.
         tokenizer: It has one added token with a row in a region. For several vectors, it has
             `<cat>`, `<cat>_1`, `<cat>_2` and so on.
-        file: Its name ends in `.safetensors`, by which diffusers knows the quantization.
+        file: Its name ends in `.safetensors`, by which diffusers knows the format.
 
     Raises:
         SliceError: If the model has no such token, has several concepts, or has trained anything

@@ -101,7 +101,7 @@ def _for_lora(store: Store, token_rows: Mapping[str, Collection[str]]) -> list[L
             cause = _lora.why_not(leaf)
         if cause is None:
             found.append(leaf)
-        elif leaf.array.requires_grad or not _has_first_values(leaf):
+        elif leaf.array.requires_grad or not _is_unchanged(leaf):
             raise SliceError(
                 f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
             )
@@ -112,12 +112,16 @@ def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
     return [own for owner in weight.owners if (own := store.index.at(owner.module, "weight"))]
 
 
-def _has_first_values(leaf: Leaf) -> bool:
-    """Whether a region still holds what it started with."""
-    split = leaf.weight.split
-    first = None if split is None else split.initial_values.get(leaf.name)
+def _is_unchanged(leaf: Leaf) -> bool:
+    """Whether a region still holds the values that it was made with."""
+    if leaf.name == REST:
+        return False
+    try:
+        initial = leaf.weight.initial_values(leaf.name)
+    except SliceError:  # none were kept
+        return False
     now = gathered(leaf.array.detach())
-    return first is not None and torch.equal(first.to(now), now)
+    return torch.equal(initial.to(now), now)
 
 
 def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:
@@ -239,7 +243,9 @@ def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> Wei
     covered = {i for rows in regions.values() for i in rows}
     loose = [i for i in ids if i not in covered]
     load = (
-        core.plan_rows(table, name, loose, fresh=False) if loose else WeightEdit(table, [], [], {})
+        core.plan_rows(table, name, loose, start_as_mean=False)
+        if loose
+        else WeightEdit(table, [], [], {})
     )
     numbers, writes = {i: number for number, i in enumerate(ids)}, []
     for region, rows in (regions | ({name: loose} if loose else {})).items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import nn
 
@@ -11,7 +10,7 @@ from slicenn._core.elements import Shape
 from slicenn.torch._compat.configs import config_of, counts_tokens
 
 
-def sizes(holders: Iterable[Any]) -> list[tuple[Any, str, int]]:
+def sizes(holders: Iterable[object]) -> list[tuple[object, str, int]]:
     """Each attribute of these configs or modules that is the size of some vocabulary."""
     return [
         (holder, name, value)
@@ -21,7 +20,8 @@ def sizes(holders: Iterable[Any]) -> list[tuple[Any, str, int]]:
     ]
 
 
-def set_sizes(holders: Iterable[Any], changes: Mapping[int, int]) -> None:
+def set_sizes(holders: Iterable[object], changes: Mapping[int, int]) -> None:
+    """Replace each vocabulary size that is a key of `changes` by its value."""
     for holder, name, value in sizes(holders):
         if value in changes:
             setattr(holder, name, changes[value])

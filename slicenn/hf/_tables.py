@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,21 @@ from slicenn._core.files.loading import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
 from slicenn._core.tokens import verbs
-from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.aliases import Tokenizer
 from slicenn._core.tokens.matching import ORIGINAL
 from slicenn._core.tokens.tokenizer import Additions
-from slicenn.hf import _meanings, _sizes
+from slicenn.hf import _sizes, _special_ids
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Weight, modules
 
-_TRIAL = 1024  # more tokens, for a look at what grows with them; no padding hides so many
+if TYPE_CHECKING:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+# An empty model with this many more tokens shows what grows with them. No padding hides so many.
+_PROBE_TOKENS = 1024
 _ROUTES = "tid2eid"  # DeepSeek-V4's experts for each token
 _BY_TOKEN = (_ROUTES, "weight_integer")  # the second is I-BERT's cache of its embedding
 
@@ -37,7 +42,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
 
     store: Store
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer = None) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer | None = None) -> None:
         self.store = Store(model)
         self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
         if not self._models:
@@ -45,28 +50,30 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 f"expected a transformers model, not a {type(model).__name__}. For other models, "
                 "use grow() or split() on the embedding and the head."
             )
-        self.base: Any = self._models[0]
+        self.base: PreTrainedModel = self._models[0]
         self._at, self._tables = self.store.index.at, {}
         self._layers: dict[Weight, nn.Module] = {}
-        self._adapted: list[str] = []
+        self._with_adapter: list[str] = []
         self._configs = [c for model in self._models for _, c in nested(model.config)]
-        self._fields = {value for _, _, value in _sizes.sizes(self._configs)}
-        embedding, head = self._ends(tokenizer)
+        self._config_sizes = {value for _, _, value in _sizes.sizes(self._configs)}
+        embedding, head = self._embedding_and_head(tokenizer)
         length = self._add_layer(embedding, "embedding")
         self._add_head(head)
         for other in map(_input_embedding, self._models):
-            if _rows_of(other) == length:
+            if other is not None and _rows_of(other) == length:
                 self._add_layer(other, None)
-        self.size = min(min(length, self._field_of(length)) for length in map(_length, self.tables))
-        self._left_behind = self._add_what_grows()
-        self.fixed = self._add_per_layer()
+        self.size = min(
+            min(length, self._config_size_for(length)) for length in map(_length, self.tables)
+        )
+        self._cannot_grow = self._add_other_tables()
+        self.fixed_tables = self._add_per_layer()
 
     def layer_path(self, table: WeightInfo[Weight]) -> str:
         """The path, within the transformers model, of the layer by which the table was found."""
         return next(p for p, module in modules(self.base) if module is self._layers[table.weight])
 
     def owner_paths(self, table: WeightInfo[Weight]) -> list[str]:
-        """As `layer_path`, for every layer that is tied to the table."""
+        """The paths, within the transformers model, of every layer that is tied to the table."""
         owners = {owner.module for owner in table.weight.owners}
         return [path for path, module in modules(self.base) if module in owners]
 
@@ -82,14 +89,14 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         return self.describe(weight)
 
     def check_growth(self, size: int) -> None:
-        if self._adapted:
+        if self._with_adapter:
             raise SliceError(
-                f"{self._adapted[0]}: it has a PEFT adapter, which cannot grow with it. Add the "
-                "tokens before calling get_peft_model()."
+                f"{self._with_adapter[0]}: it has a PEFT adapter, which cannot grow with it. Add "
+                "the tokens before calling get_peft_model()."
             )
-        if self._left_behind:
+        if self._cannot_grow:
             raise SliceError(
-                f"{self._left_behind[0]}: its size depends on the vocabulary's, but it is no table "
+                f"{self._cannot_grow[0]}: its size depends on the vocabulary's, but it is no table "
                 "of token rows, so it cannot follow. Enlarge the model yourself, then use "
                 "split_tokens()."
             )
@@ -101,15 +108,15 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 )
 
     def length_for(self, table: WeightInfo[Weight], size: int) -> int:
-        if _length(table) in self._fields:
-            return self._changes(size).get(_length(table), size)
-        shapes = _sizes.shapes_with(self.base, self._changes(size))
+        if _length(table) in self._config_sizes:
+            return self._size_changes(size).get(_length(table), size)
+        shapes = _sizes.shapes_with(self.base, self._size_changes(size))
         found = (shapes[path] for path in self._stock_paths(table.weight) if path in shapes)
         return next(found, table.shape)[table.token_axis or 0]
 
-    def follow(self, size: int) -> None:
-        changes, longest = self._changes(size), _length(self.tables[0])
-        for module, name, axis in self._followers():
+    def update_sizes(self, size: int) -> None:
+        changes, longest = self._size_changes(size), _length(self.tables[0])
+        for module, name, axis in self._per_token_buffers():
             setattr(module, name, _lengthened(getattr(module, name), name, axis, size))
         holders = [*self._configs, *self.base.modules()]
         _sizes.set_sizes(holders, changes)
@@ -118,15 +125,15 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         if tail is not None:
             settings = [getattr(model, "generation_config", None) for model in self._models]
             moved = range(longest - tail.shape[0], longest)
-            _meanings.move_ids([*holders, *filter(None, settings)], moved, size - moved.start)
+            _special_ids.move_ids([*holders, *filter(None, settings)], moved, size - moved.start)
 
-    def notices(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
-        moving = range(self.size, _length(self.tables[0]))  # see `follow`
-        named = _meanings.named_ids(self._configs, additions, moving)
-        return named + _meanings.notices(self._models, tokenizer, additions)
+    def id_warnings(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
+        moving = range(self.size, _length(self.tables[0]))  # see `update_sizes`
+        named = _special_ids.reserved_id_warnings(self._configs, additions, moving)
+        return named + _special_ids.misreading_warnings(self._models, tokenizer, additions)
 
-    def admit(self, tokenizer: Tokenizer, additions: Additions) -> None:
-        _meanings.admit(self._models, tokenizer, additions)
+    def update_id_settings(self, tokenizer: Tokenizer, additions: Additions) -> None:
+        _special_ids.update_id_settings(self._models, tokenizer, additions)
 
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
@@ -141,7 +148,9 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     def as_array(self, values: object) -> Tensor:
         return torch.as_tensor(values).detach().to("cpu", copy=True)
 
-    def _ends(self, tokenizer: Tokenizer) -> tuple[Any, Any]:
+    def _embedding_and_head(
+        self, tokenizer: Tokenizer | None
+    ) -> tuple[nn.Module, nn.Module | None]:
         """The input embedding, and the head if it has the same vocabulary."""
         embedding, head = _input_embedding(self.base), self.base.get_output_embeddings()
         if embedding is None:
@@ -160,34 +169,38 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             rows is None
             or outputs is None
             or rows == outputs
-            or not {rows, outputs} <= self._fields
+            or not {rows, outputs} <= self._config_sizes
         ):
             return embedding, head
         if not self.base.config.is_encoder_decoder:
             return embedding, head if 2 * outputs > rows else None  # else it predicts sounds
-        known = len(tokenizer) if hasattr(tokenizer, "added_tokens_decoder") else rows
+        known = (
+            len(tokenizer)
+            if tokenizer is not None and hasattr(tokenizer, "added_tokens_decoder")
+            else rows
+        )
         decoder = _input_embedding(self.base.get_decoder())
-        if abs(outputs - known) < abs(rows - known) and _rows_of(decoder) == outputs:
+        if abs(outputs - known) < abs(rows - known) and decoder and _rows_of(decoder) == outputs:
             return decoder, head
         return embedding, None
 
-    def _field_of(self, length: int) -> int:
+    def _config_size_for(self, length: int) -> int:
         """The size in the config that a table of that length is built from, as `vocab_size + 8`."""
         main = [value for _, name, value in _sizes.sizes(self._configs) if name == "vocab_size"]
-        if length in self._fields or not main:
+        if length in self._config_sizes or not main:
             return length
         return min(main, key=lambda value: abs(value - length))
 
-    def _changes(self, size: int) -> dict[int, int]:
+    def _size_changes(self, size: int) -> dict[int, int]:
         """The values that the config's sizes go from and to, for each table to have `size` rows."""
         changes: dict[int, int] = {}
-        for length in {_length(table) for table in self.tables if table not in self.fixed}:
-            field = self._field_of(length)
+        for length in {_length(table) for table in self.tables if table not in self.fixed_tables}:
+            field = self._config_size_for(length)
             least = field if size > self.size else 0
             changes[field] = max(changes.get(field, least), size + max(field - length, 0))
         return changes
 
-    def _followers(self) -> list[tuple[nn.Module, str, int]]:
+    def _per_token_buffers(self) -> list[tuple[nn.Module, str, int]]:
         """Tensors with an entry for each token and nothing to train, each with its token axis."""
         found = []
         for module in self.base.modules():
@@ -206,9 +219,9 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             join(p, name) for p, m in modules(self.base) for owner, name in owners if owner is m
         ]
 
-    def _add_what_grows(self) -> list[str]:
-        """Add the other weights with an entry for each token. Returns what cannot follow them."""
-        following = {(module, name) for module, name, _ in self._followers()}
+    def _add_other_tables(self) -> list[str]:
+        """Add the other weights with an entry for each token. Returns those that cannot grow."""
+        following = {(module, name) for module, name, _ in self._per_token_buffers()}
         others: dict[str, tuple[Weight | None, tuple[int, ...]]] = {}
         for path, module in modules(self.base):
             for name, tensor in _tensors(module):
@@ -217,34 +230,35 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 if weight not in self._tables and (module, name) not in following:
                     shape = tuple(tensor.shape) if weight is None else weight.shape
                     others[join(path, attribute)] = (weight, shape)
-        near = range(self.size, max(map(_length, self.tables)) + _TRIAL)
+        near = range(self.size, max(map(_length, self.tables)) + _PROBE_TOKENS)
         if not any(length in near for _, shape in others.values() for length in shape):
             return []
         # The sizes may agree by chance. An empty model with a larger vocabulary tells.
-        changes = {old: old + _TRIAL for old in self._changes(self.size + 1)}
+        changes = {old: old + _PROBE_TOKENS for old in self._size_changes(self.size + 1)}
         larger, left = _sizes.shapes_with(self.base, changes), []
         for path, (weight, shape) in others.items():
             growth = [new - old for new, old in zip(larger.get(path, shape), shape, strict=False)]
-            if weight is not None and [more for more in growth if more] == [_TRIAL]:
-                self._add(weight, growth.index(_TRIAL), None)
+            if weight is not None and [more for more in growth if more] == [_PROBE_TOKENS]:
+                self._add(weight, growth.index(_PROBE_TOKENS), None)
             elif any(growth):
                 left.append(path)
         return left
 
     def _add_per_layer(self) -> list[WeightInfo[Weight]]:
-        """Gemma's table for each layer. Returns those that end before the last id."""
+        """Add Gemma's per-layer embedding. Returns the tables that end before the last id."""
         for model in self._models:
             if (layer := getattr(model, "embed_tokens_per_layer", None)) is not None:
                 self._add_layer(layer, None)
         return [table for table in self.tables if _length(table) < self.size]
 
-    def _add_layer(self, layer: Any, role: str | None) -> int:
-        """Returns how many tokens the layer has rows for."""
+    def _add_layer(self, layer: nn.Module, role: str | None) -> int:
+        """Add a layer's weight as a table, and a head's bias. Returns its number of rows."""
         if ancestor(type(layer), "peft", "ModulesToSaveWrapper"):
-            copies = layer.modules_to_save
-            active = next((copies[n] for n in layer.active_adapters if n in copies), None)
+            wrapper: ModulesToSaveWrapper = layer
+            copies = wrapper.modules_to_save
+            active = next((copies[n] for n in wrapper.active_adapters if n in copies), None)
             others = [
-                copy for copy in [layer.original_module, *copies.values()] if copy is not active
+                copy for copy in [wrapper.original_module, *copies.values()] if copy is not active
             ]
             lengths = [] if active is None else [self._add_layer(active, role)]
             spare = role and (role if active is None else ORIGINAL + role)
@@ -261,7 +275,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             )
         self._layers.setdefault(weight, plain)
         if plain is not layer:
-            self._adapted.append(weight.path)
+            self._with_adapter.append(weight.path)
         length = self._add(weight, axis, role)
         if role and role.endswith("head") and (bias := self._at(plain, "bias")) is not None:
             self._add(bias, 0, role.replace("head", "bias"))
@@ -273,16 +287,16 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         self._tables[weight] = dataclasses.replace(table, roles=roles, token_axis=axis)
         return table.shape[axis]
 
-    def _add_head(self, head: Any) -> None:
+    def _add_head(self, head: nn.Module | None) -> None:
         if head is None:
             return
         length = self._add_layer(head, "head")
         # A masked-language-model head is a module that may keep more beside its last layer.
         for parent in self.base.modules():
             if head in parent.children() and not isinstance(parent, PreTrainedModel):
-                self._add_beside(parent, _plain(head), length)
+                self._add_head_siblings(parent, _plain(head), length)
 
-    def _add_beside(self, parent: nn.Module, head: nn.Module, length: int) -> None:
+    def _add_head_siblings(self, parent: nn.Module, head: nn.Module, length: int) -> None:
         bias = self._at(parent, "bias")
         if bias is not None and bias.shape == (length,):
             self._add(bias, 0, None if self._at(head, "bias") else "bias")
@@ -305,12 +319,13 @@ def _lengthened(old: Tensor, name: str, axis: int, size: int) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 
-def _rows_of(layer: Any) -> int | None:
-    plain = _plain(layer)
+def _rows_of(layer: nn.Module | None) -> int | None:
+    """How many tokens an embedding or a head has rows for."""
+    plain = None if layer is None else _plain(layer)
     return getattr(plain, "num_embeddings", None) or getattr(plain, "out_features", None)
 
 
-def _input_embedding(model: Any) -> Any:
+def _input_embedding(model: PreTrainedModel) -> nn.Module | None:
     try:
         layer = model.get_input_embeddings()
     except (NotImplementedError, AttributeError):
@@ -318,16 +333,18 @@ def _input_embedding(model: Any) -> Any:
     return layer if hasattr(layer, "weight") and not isinstance(layer, nn.Conv2d) else None
 
 
-def _plain(layer: Any) -> Any:
+def _plain(layer: nn.Module) -> nn.Module:
+    """The original layer inside any of PEFT's wrappers."""
     is_copied = ancestor(type(layer), "peft", "ModulesToSaveWrapper") is not None
-    return _without_adapter(layer.original_module if is_copied else layer)
+    return _without_adapter(layer.get_submodule("original_module") if is_copied else layer)
 
 
-def _without_adapter(layer: Any) -> Any:
+def _without_adapter(layer: nn.Module) -> nn.Module:
     is_lora = ancestor(type(layer), "peft", "BaseTunerLayer") is not None
     if not is_lora or ancestor(type(layer), "peft", "TrainableTokensLayer"):
         return layer
-    return layer.get_base_layer()
+    adapted: BaseTunerLayer = layer
+    return adapted.get_base_layer()
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

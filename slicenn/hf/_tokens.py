@@ -58,7 +58,7 @@ def add_tokens(
             decode back, or would take a word from an old id; if the name is taken or `init` does
             not fit; or if the model's tables cannot be found or cannot grow.
     """
-    with _in_own_mode(model):
+    with _inference_mode_of(model):
         return verbs.add_tokens(Vocabulary(model, tokenizer), tokenizer, tokens, name, init, dtype)
 
 
@@ -97,7 +97,7 @@ def extend_vocabulary(
         SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
             below one, the name is taken, or the model's tables cannot be found or cannot grow.
     """
-    with _in_own_mode(model):
+    with _inference_mode_of(model):
         vocabulary = Vocabulary(model, tokenizer)
         return verbs.extend_vocabulary(vocabulary, tokenizer, texts, count, name, dtype)
 
@@ -129,14 +129,14 @@ def split_tokens(
         SliceError: If an id is out of range, listed twice or in another region, or the name is
             taken.
     """
-    with _in_own_mode(model):
+    with _inference_mode_of(model):
         return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
 
 
 def save_tokens(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, file: File, *selectors: str
 ) -> None:
-    """As `save_regions`, with the tokens' strings and merges, so that `load_tokens` can add them.
+    """Save a model's regions with their tokens' strings and merges, for `load_tokens`.
 
     By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
     first, or pass the region's name.
@@ -176,7 +176,7 @@ def load_tokens(
         SliceError: If the file has no tokens, is damaged, or does not fit the model's shapes,
             regions or base values.
     """
-    with _in_own_mode(model):
+    with _inference_mode_of(model):
         vocabulary = Vocabulary(model, tokenizer)
         concept = read_concept(file, vocabulary.tables[0].shape[1])
         if concept is None:
@@ -186,7 +186,7 @@ def load_tokens(
         return verbs.add_tokens(vocabulary, tokenizer, tokens, region, rows, None)
 
 
-def _in_own_mode(model: nn.Module) -> torch.inference_mode:
-    """Rows can train if the model can, whatever the caller's mode."""
+def _inference_mode_of(model: nn.Module) -> torch.inference_mode:
+    """Enter the mode that the model was made in, so that new rows can train if the model can."""
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     return torch.inference_mode(any(parameter.is_inference() for parameter in parameters))

@@ -1,12 +1,11 @@
-"""The liberties that are taken with a transformers tokenizer."""
+"""Everything that relies on the internals of transformers' tokenizers."""
 
 from __future__ import annotations
 
 import inspect
 import json
-from typing import Any
 
-from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.aliases import Backend, Json, Tokenizer
 
 
 def _plain_class(tokenizer: Tokenizer) -> type | None:
@@ -20,13 +19,16 @@ def _plain_class(tokenizer: Tokenizer) -> type | None:
     return None
 
 
-def can_keep_steps(tokenizer: Tokenizer) -> bool:
-    """transformers 4 has no `TokenizersBackend`, and there every class reads the file's decoder."""
+def can_save_decoder(tokenizer: Tokenizer) -> bool:
+    """Whether a changed decoder can be made to survive `save_pretrained` and `from_pretrained`.
+
+    transformers 4 has no `TokenizersBackend`, and there every class reads the file's decoder.
+    """
     rebuilds = any(cls.__name__ == "TokenizersBackend" for cls in type(tokenizer).__mro__)
     return not rebuilds or _plain_class(tokenizer) is not None
 
 
-def keep_steps(tokenizer: Tokenizer) -> None:
+def make_decoder_savable(tokenizer: Tokenizer) -> None:
     """Have a saved tokenizer open with the decoder that it has now.
 
     `save_pretrained` records the class, and one such as `GPT2Tokenizer` builds its decoder anew
@@ -41,7 +43,7 @@ def keep_steps(tokenizer: Tokenizer) -> None:
 
 
 def list_as_special(tokenizer: Tokenizer, contents: list[str]) -> None:
-    """Have `all_special_tokens` name them. transformers 4 has another name for the list."""
+    """Add tokens to `all_special_tokens`. transformers 4 has another name for that list."""
     is_list = isinstance(tokenizer.extra_special_tokens, list)
     name = "extra_special_tokens" if is_list else "additional_special_tokens"
     listed = getattr(tokenizer, name)
@@ -50,8 +52,8 @@ def list_as_special(tokenizer: Tokenizer, contents: list[str]) -> None:
     setattr(tokenizer, name, [*listed[:at], *contents, *listed[at:]])
 
 
-def decoder_steps(backend: Any) -> list[dict[str, Any]]:
-    """From the decoder's pickled state: the public way writes out the whole vocabulary too."""
+def decoder_steps(backend: Backend) -> list[Json]:
+    """The decoder's steps, from its pickled state. `to_str` would write the vocabulary too."""
     if backend.decoder is None:
         return []
     state = json.loads(backend.decoder.__getstate__())

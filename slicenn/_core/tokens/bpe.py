@@ -7,16 +7,19 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from slicenn._core.errors import SliceError
+from slicenn._core.tokens.aliases import Backend, Json, Tokenizer
 
-Tokenizer = Any  # of transformers, which the core does not import
+if TYPE_CHECKING:
+    from tokenizers.models import Model
+
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Learned(NamedTuple):
-    """A token of the BPE model itself, as the vocabulary spells it."""
+    """A token that a BPE merge makes, as opposed to an added token, which is matched as text."""
 
     content: str
     parts: tuple[str, ...]  # the two that its merge joins; none for a single character
@@ -55,7 +58,7 @@ class Bpe:
     def words(self, text: str) -> Iterator[str]:
         """What the BPE model is given for a text, one word at a time. Added tokens are left out."""
         normalizer, splitter = self._live.normalizer, self._live.pre_tokenizer
-        found = self._finder.encode(text)
+        found = self._added_token_splitter.encode(text)
         for number, (start, stop) in zip(found.ids, found.offsets, strict=True):
             if number == 0:
                 part = text[start:stop]
@@ -66,11 +69,11 @@ class Bpe:
                     yield from (word for word, _ in splitter.pre_tokenize_str(part))
 
     def pieces(self, word: str) -> list[str]:
-        """A word's tokens. A character that has none stands for itself, if a token could hold it.
+        """Split a word into the tokens that the vocabulary has now.
 
-        Otherwise it is an empty string.
+        An unknown character is returned as itself if it could become a token, and else as "".
         """
-        pieces = [token.value for token in self._steady.tokenize(word)]
+        pieces = [token.value for token in self._without_dropout.tokenize(word)]
         if self.byte_level or ("".join(pieces) == word and self._model["unk_token"] not in pieces):
             return list(map(sys.intern, pieces))
         if self._prefix or self._model["end_of_word_suffix"]:
@@ -80,11 +83,15 @@ class Bpe:
         pieces, start = [], 0
         for at, character in enumerate(word):
             if character not in self._model["vocab"]:
-                pieces += [*(t.value for t in self._steady.tokenize(word[start:at])), character]
+                pieces += [
+                    *(t.value for t in self._without_dropout.tokenize(word[start:at])),
+                    character,
+                ]
                 start = at + 1
-        return pieces + [token.value for token in self._steady.tokenize(word[start:])]
+        return pieces + [token.value for token in self._without_dropout.tokenize(word[start:])]
 
     def joined(self, parts: Sequence[str]) -> str:
+        """The token that merging `parts` makes."""
         return parts[0] + "".join(part.removeprefix(self._prefix) for part in parts[1:])
 
     @functools.cached_property
@@ -93,7 +100,7 @@ class Bpe:
         return {self.joined(pair): tuple(pair) for pair in reversed(self._model["merges"])}
 
     def extend(self, tokens: Sequence[Learned]) -> None:
-        """Give the tokenizer these tokens, at the next free ids and the lowest ranks."""
+        """Add tokens to the live tokenizer, at the next free ids. Their merges apply last."""
         # An added token keeps its id through saving only if the model's vocabulary has it too, or
         # ends before it.
         vocabulary = self.vocabulary | self._model["vocab"]
@@ -108,27 +115,28 @@ class Bpe:
                 )
             vocabulary[token.content] = number
         merges = [*self._model["merges"], *(token.parts for token in tokens if token.parts)]
-        self._live.model = built(
+        self._live.model = backend_from(
             {"model": self._model | {"vocab": vocabulary, "merges": merges}}
         ).model
 
     @functools.cached_property
-    def _steady(self) -> Any:
+    def _without_dropout(self) -> Model:
         """The model without dropout, which would split a word differently each time."""
         if self._model["dropout"] is None:
             return self._live.model
-        return built({"model": self._model | {"dropout": None}}).model
+        return backend_from({"model": self._model | {"dropout": None}}).model
 
     @functools.cached_property
-    def _finder(self) -> Any:
+    def _added_token_splitter(self) -> Backend:
         """A tokenizer that gives id 0 to each stretch of text between added tokens."""
         model = {"type": "WordLevel", "vocab": {"": 0}, "unk_token": ""}
-        finder = built({"model": model, "normalizer": self._state["normalizer"]})
+        finder = backend_from({"model": model, "normalizer": self._state["normalizer"]})
         finder.add_tokens(list(self._live.get_added_tokens_decoder().values()))
         return finder
 
 
-def built(state: dict[str, Any]) -> Any:
-    from tokenizers import Tokenizer
+def backend_from(state: Json) -> Backend:
+    """Build a Rust tokenizer from the contents of a tokenizer.json."""
+    import tokenizers
 
-    return Tokenizer.from_str(json.dumps(state))
+    return tokenizers.Tokenizer.from_str(json.dumps(state))

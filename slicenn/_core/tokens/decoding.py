@@ -10,8 +10,9 @@ import functools
 from collections.abc import Iterable
 
 from slicenn._core.errors import listing
-from slicenn._core.tokens._compat import can_keep_steps, decoder_steps, keep_steps
-from slicenn._core.tokens.bpe import Tokenizer, built
+from slicenn._core.tokens._compat import can_save_decoder, decoder_steps, make_decoder_savable
+from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokens.bpe import backend_from
 
 _MARK = "\ufdd0"  # Unicode keeps it for a program's own use, so no text has it
 _UNMARK = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
@@ -25,7 +26,7 @@ def _alphabet() -> frozenset[str]:
 
 
 def _garbled(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
-    """Those of the tokens that the decoder garbles, unless they are the BPE model's own."""
+    """The added tokens among `contents` that the byte-level decoder would garble."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not any(step["type"] == "ByteLevel" for step in decoder_steps(backend)):
         return []
@@ -40,9 +41,10 @@ def _garbled(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
     ]
 
 
-def notices(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
+def saving_warnings(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
+    """A warning if these tokens need `fix_decoder`, and saving the tokenizer would undo it."""
     garbled = _garbled(tokenizer, contents)
-    if not garbled or can_keep_steps(tokenizer):
+    if not garbled or can_save_decoder(tokenizer):
         return []
     return [
         f"{listing(garbled)} decode only with a step that a {type(tokenizer).__name__} drops when "
@@ -50,7 +52,8 @@ def notices(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
     ]
 
 
-def mend(tokenizer: Tokenizer, contents: Iterable[str]) -> None:
+def fix_decoder(tokenizer: Tokenizer, contents: Iterable[str]) -> None:
+    """Have the decoder return these added tokens as they are spelled."""
     garbled = _garbled(tokenizer, contents)
     if not garbled:
         return
@@ -63,5 +66,5 @@ def mend(tokenizer: Tokenizer, contents: Iterable[str]) -> None:
     steps[at : at + 1] = [mark, steps[at], _UNMARK]
     empty = {"type": "BPE", "vocab": {}, "merges": []}
     decoder = {"type": "Sequence", "decoders": steps}
-    backend.decoder = built({"model": empty, "decoder": decoder}).decoder
-    keep_steps(tokenizer)
+    backend.decoder = backend_from({"model": empty, "decoder": decoder}).decoder
+    make_decoder_savable(tokenizer)

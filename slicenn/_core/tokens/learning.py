@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from slicenn._core.errors import SliceError
 from slicenn._core.tokens.bpe import Bpe, Learned
-from slicenn._core.tokens.proof import check_unicode
+from slicenn._core.tokens.checks import check_unicode
 
 _CHUNK = 2**15  # characters that are tokenized at a time
 _SPACE = "▁"
@@ -61,7 +61,7 @@ def _not_text(cause: str) -> SliceError:
 
 
 def _chunks(text: str) -> Iterator[str]:
-    """A tokenizer takes many times a text's size, so a long one is cut between words."""
+    """Cut a long text between words, since a tokenizer takes many times its size in memory."""
     start = 0
     while start < len(text):
         end = _WORD_END.search(text, start + _CHUNK, start + 2 * _CHUNK)
@@ -79,7 +79,7 @@ class _Pairs:
         # A character that the vocabulary lacks is a candidate of one part. It is at least as
         # frequent as any pair that holds it, and wins a tie, so it is learned before them.
         self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
-        self._places: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._words_with: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
         for word, times in words.items():
             pieces = bpe.pieces(word)
             for piece in pieces:
@@ -105,12 +105,13 @@ class _Pairs:
                 continue
             self._known.add(content)
             yield Learned(content, parts if size == 2 else ())
-            for pair in self._merge(parts, content) if size == 2 else ():
-                if self._counts[pair]:
-                    heapq.heappush(heap, (-self._counts[pair], 2, pair))
+            if size == 2:
+                for pair in self._merge(parts, content):
+                    if self._counts[pair]:
+                        heapq.heappush(heap, (-self._counts[pair], 2, pair))
 
     def _may_join(self, left: str, right: str) -> bool:
-        """As SentencePiece trains: digits stay single, and letters apart from other signs."""
+        """Whether two pieces may merge. As in SentencePiece, digits and punctuation stay apart."""
         if not (left and right):
             return False
         if self._bpe.byte_level:
@@ -119,10 +120,10 @@ class _Pairs:
         return after != "N" and (left == _SPACE or _kind(left[-1]) == after)
 
     def _merge(self, pair: tuple[str, ...], joined: str) -> set[tuple[str, str]]:
-        """Returns the pairs that are new."""
+        """Join the pair in every word that has it. Returns the pairs that this creates."""
         left, right = pair
         made = set()
-        for number in self._places.pop(pair):
+        for number in self._words_with.pop(pair):
             (pieces, times), at = self._words[number], 0
             while at < len(pieces) - 1:
                 if pieces[at] == left and pieces[at + 1] == right:
@@ -138,7 +139,7 @@ class _Pairs:
 
     def _count(self, pair: tuple[str, str], times: int, word: int) -> None:
         self._counts[pair] += times
-        places = self._places[pair]
+        places = self._words_with[pair]
         if not places or places[-1] != word:
             places.append(word)
 

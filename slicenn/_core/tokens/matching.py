@@ -14,8 +14,9 @@ ORIGINAL = "original "
 
 
 def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[tuple[FileEntry, Table]]:
-    """A table goes by its name, or else by its role; any other weight by its path.
+    """Pair each of a file's entries with the weight that it loads into.
 
+    A token table is matched by its name, or else by its role; any other weight by its path.
     The model may lack a table, as an encoder lacks a head, and then has no use for its rows.
     """
     saved = [entry for entry in entries if entry.token_axis is not None]

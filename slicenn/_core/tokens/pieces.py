@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokens import proof
-from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer, built, is_bpe
+from slicenn._core.tokens import checks
+from slicenn._core.tokens.aliases import Backend, Tokenizer
+from slicenn._core.tokens.bpe import Bpe, Learned, backend_from, is_bpe
 from slicenn._core.tokens.tokenizer import Additions
 
 
-def described(
+def ids_of_descriptions(
     tokenizer: Tokenizer, additions: Additions, texts: Mapping[str, str]
 ) -> dict[int, list[int]]:
     """By a new token's id, the ids of the text that describes it."""
@@ -30,13 +30,15 @@ def described(
     return found
 
 
-def spelled(tokenizer: Tokenizer, additions: Additions, size: int) -> dict[int, list[int]]:
+def ids_of_old_spelling(
+    tokenizer: Tokenizer, additions: Additions, size: int
+) -> dict[int, list[int]]:
     """By a new token's id, the ids that spelled its text before. Only `size` ids have rows."""
     first, vocabulary = min(size, *additions.ids), tokenizer.get_vocab()
     if not hasattr(tokenizer, "backend_tokenizer"):
         texts = {number: str(t) for number, t in zip(additions.ids, additions.tokens, strict=True)}
-        return {n: _by_python(tokenizer, text, first) for n, text in texts.items()}
-    before, added = _before(tokenizer, first), tokenizer.get_added_vocab()
+        return {n: _old_ids_in_slow_tokenizer(tokenizer, text, first) for n, text in texts.items()}
+    before, added = _backend_before(tokenizer, first), tokenizer.get_added_vocab()
     merges = dict(Bpe(tokenizer).merges) if is_bpe(tokenizer) else {}
     merges |= {t.content: t.parts for t in additions.tokens if isinstance(t, Learned)}
     found = {}
@@ -58,15 +60,18 @@ def spelled(tokenizer: Tokenizer, additions: Additions, size: int) -> dict[int, 
     return found
 
 
-def _by_python(tokenizer: Tokenizer, text: str, first: int) -> list[int]:
-    """Such a tokenizer cannot forget an added token, but does not find it in two halves."""
-    ids = proof.encoded(tokenizer, [text])[0]
+def _old_ids_in_slow_tokenizer(tokenizer: Tokenizer, text: str, first: int) -> list[int]:
+    """The ids below `first` that spell `text`, in a tokenizer that is written in Python.
+
+    Such a tokenizer cannot forget an added token, but does not find it in two halves.
+    """
+    ids = checks.encode_each(tokenizer, [text])[0]
     if max(ids, default=0) >= first:
-        ids = [i for half in proof.encoded(tokenizer, [text[:-1], text[-1]]) for i in half]
+        ids = [i for half in checks.encode_each(tokenizer, [text[:-1], text[-1]]) for i in half]
     return [number for number in ids if number < first]
 
 
-def _before(tokenizer: Tokenizer, first: int) -> Any:
+def _backend_before(tokenizer: Tokenizer, first: int) -> Backend:
     """The tokenizer's back end without the tokens from id `first` on."""
     state = json.loads(tokenizer.backend_tokenizer.to_str())
     model = state["model"]
@@ -84,4 +89,4 @@ def _before(tokenizer: Tokenizer, first: int) -> Any:
             ]
             model["dropout"] = None
     added = [token for token in state["added_tokens"] if token["id"] < first]
-    return built(state | {"added_tokens": added, "padding": None, "truncation": None})
+    return backend_from(state | {"added_tokens": added, "padding": None, "truncation": None})

@@ -1,6 +1,6 @@
 """The rows of tokens in a model's tables, and where a file's rows go.
 
-A *table* is a `WeightInfo` with a `token_axis`: an embedding, a head or a head's bias.
+A *table* is a weight that token ids index: an embedding, an output head or a head's bias.
 """
 
 from __future__ import annotations
@@ -28,18 +28,19 @@ from slicenn._core.files.manifest import TOKEN_OPTIONS, FileEntry, Manifest, Tok
 from slicenn._core.index import IndexLike, parse_index, resolve_index
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
-from slicenn._core.tokens.bpe import Bpe, Learned, Tokenizer, is_bpe
+from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokens.bpe import Bpe, Learned, is_bpe
 from slicenn._core.tokens.matching import pairs_of
 from slicenn._core.tokens.tokenizer import Additions, saved_additions, vocabulary_of
 
 Table = WeightInfo[Any]
-# Regions that nobody asked for. A gap has the rows of tokens that a tokenizer had beyond the end of
-# the table; a tail has those that a model keeps after its last token.
-_UNASKED = re.compile(r"(gap|tail)\d+")
+# The regions that slicenn adds by itself. A gap has the rows of tokens that a tokenizer had beyond
+# the end of the table; a tail has the rows that a model keeps after its last token.
+_AUTOMATIC = re.compile(r"(gap|tail)\d+")
 
 
 def existing_ids(ids: IndexLike, size: int) -> list[int]:
-    """An integer, list, range or array of ids in a table of that size, checked."""
+    """Check an integer, list, range or array of ids against a table's size, and return a list."""
     try:
         index = parse_index(ids)
     except SliceError as error:
@@ -60,23 +61,25 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
     return found
 
 
-def plan_rows(table: Table, name: str, ids: Sequence[int], *, fresh: bool) -> WeightEdit:
-    """Make the rows `ids` of a table the region `name`. If `fresh`, they start as the mean row."""
+def plan_rows(table: Table, name: str, ids: Sequence[int], *, start_as_mean: bool) -> WeightEdit:
+    """Make the rows `ids` of a table the region `name`."""
     with about(table.paths[0]):
         check_name(name)
         assert table.token_axis is not None
         elements = slab(table.shape, table.token_axis, as_axis(ids))
-        if fresh:
+        if start_as_mean:
             _check_no_tail(table)
         regions = {n: p.elements for n, p in _gap(table, [elements], min(ids)).items()} | {
             name: elements
         }
-        writes = [LeafWrite(region, None, True) for region in regions] if fresh else []
-        return WeightEdit(table, steps_to(table.partition, regions), writes, _wide(table, regions))
+        writes = [LeafWrite(region, None, True) for region in regions] if start_as_mean else []
+        return WeightEdit(
+            table, steps_to(table.partition, regions), writes, _fp32_dtypes(table, regions)
+        )
 
 
 def check_split(tables: Sequence[Table]) -> None:
-    """Only a region tells an added token's row from the base's."""
+    """Refuse tables without regions: only a region tells an added token's row from the base's."""
     if all(table.split is None for table in tables):
         raise SliceError(
             f"{tables[0].paths[0]}: it has no regions, so the file would hold no tokens. Save "
@@ -85,20 +88,22 @@ def check_split(tables: Sequence[Table]) -> None:
 
 
 def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
-    """Also make the rows from `start` a region that ends the table at `stop`."""
+    """Extend a load so that the table ends at `stop`, with a tail region from row `start` on."""
     table, name = edit.info, f"tail{start}"
     with about(table.paths[0]):
         elements = slab(table.shape, table.token_axis or 0, range(start, stop))
         steps = steps_to(edit.steps[-1].after if edit.steps else table.partition, {name: elements})
     writes = [*edit.writes, LeafWrite(name, None, True)]
-    return WeightEdit(table, edit.steps + steps, writes, {**_wide(table, [name]), **edit.dtypes})
+    return WeightEdit(
+        table, edit.steps + steps, writes, {**_fp32_dtypes(table, [name]), **edit.dtypes}
+    )
 
 
 def token_regions(table: Table) -> dict[str, Indices]:
     """The ids of each region of whole rows that a user made."""
     elements = {n: c for n, c in table.partition.elements.items() if n != REST}
     found = {n: _ids(c, table.token_axis, table.shape) for n, c in elements.items()}
-    return {n: ids for n, ids in found.items() if ids is not None and not _UNASKED.fullmatch(n)}
+    return {n: ids for n, ids in found.items() if ids is not None and not _AUTOMATIC.fullmatch(n)}
 
 
 def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[Token, ...]:
@@ -138,6 +143,8 @@ def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[To
 
 
 class TokenPlan(NamedTuple):
+    """What loading a token file does to a model's weights and to its tokenizer."""
+
     edits: list[WeightEdit]
     additions: Additions
     ids: list[int]  # of the file's token rows in this model, in the file's order
@@ -151,7 +158,7 @@ def plan_tokens(
     check_base: bool = True,
     fixed: Collection[Table] = (),
 ) -> TokenPlan:
-    """As `plan_load`, but tables are found by name or role, and tokens' rows by their strings."""
+    """Plan the loading of a token file. Tables are found by name or role, and rows by token."""
     from tokenizers import AddedToken
 
     if manifest.tokens is None:
@@ -171,7 +178,7 @@ def plan_tokens(
         if region in entry.saved and (found := _rows(entry, region)) is not None
     }
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
-    known = max([*vocabulary.values(), *additions.ids]) + 1
+    token_count = max([*vocabulary.values(), *additions.ids]) + 1
 
     edits = []
     for entry, info in pairs_of(manifest.weights, model):
@@ -179,24 +186,24 @@ def plan_tokens(
             edits.append(plan_weight(manifest, entry, info, check_base))
             continue
         with about(info.paths[0]):
-            placed = _place(entry, info, moves, names, known)
+            placed = _place_regions(entry, info, moves, names, token_count)
             edit = plan_placed(manifest, entry, info, placed, check_base, taken)
-        edits.append(edit._replace(dtypes=_wide(info, placed) | dict(edit.dtypes)))
+        edits.append(edit._replace(dtypes=_fp32_dtypes(info, placed) | dict(edit.dtypes)))
     for table in (info for info in model if info.token_axis is not None and info not in fixed):
         if all(edit.info is not table for edit in edits):
-            edits.append(_keep_up(table, rows, known))
+            edits.append(_grow_unsaved_table(table, rows, token_count))
     _check_lengths([edit for edit in edits if edit.info not in fixed])
     ids = [
         i
         for region, found in rows.items()
-        if not _UNASKED.fullmatch(region)
+        if not _AUTOMATIC.fullmatch(region)
         for i in found.tolist()
     ]
     nameless = [
-        n for n, found in rows.items() if found.min() >= known and not _UNASKED.fullmatch(n)
+        n for n, found in rows.items() if found.min() >= token_count and not _AUTOMATIC.fullmatch(n)
     ]
     if nameless:
-        additions.notices.append(
+        additions.warnings.append(
             f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
             "holds none. Load with the tokenizer that was used in training."
         )
@@ -217,7 +224,7 @@ def size_after(edits: Iterable[WeightEdit]) -> int:
             for edit in edits
             for after, names, _ in edit.steps
             for name in names
-            if not (_UNASKED.fullmatch(name) and name.startswith("tail"))
+            if not (_AUTOMATIC.fullmatch(name) and name.startswith("tail"))
             and (ids := _ids(after.elements[name], edit.info.token_axis, after.shape)) is not None
         ),
         default=0,
@@ -238,7 +245,7 @@ def _ids(elements: Elements, axis: int | None, shape: Shape) -> Indices | None:
 
 
 def _check_no_tail(table: Table) -> None:
-    if any(_UNASKED.fullmatch(n) and n.startswith("tail") for n in table.partition.names):
+    if any(_AUTOMATIC.fullmatch(n) and n.startswith("tail") for n in table.partition.names):
         raise SliceError(
             "the model keeps rows of its own after the last token, which have moved once already. "
             "Add all tokens in one call, or merge() first."
@@ -257,7 +264,9 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
         return {}
     check_name(name)
     tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = {n for entry in tables for n in entry.saved if n != REST and not _UNASKED.fullmatch(n)}
+    found = {
+        n for entry in tables for n in entry.saved if n != REST and not _AUTOMATIC.fullmatch(n)
+    }
     if len(found) != 1:
         raise SliceError(
             f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
@@ -266,12 +275,12 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
     return {found.pop(): name}
 
 
-def _place(
+def _place_regions(
     entry: FileEntry,
     table: Table,
     moves: Mapping[int, int],
     names: Mapping[str, str],
-    known: int,
+    token_count: int,
 ) -> dict[str, TargetRegion]:
     order, axis = order_for(entry, table), table.token_axis
     assert axis is not None
@@ -297,7 +306,7 @@ def _place(
             placed[name] = in_place(entry, source, order)
         elif source in entry.saved:
             placed[name] = _place_rows(table, name, source, _moved(rows, moves))
-    return _gap(table, [p.elements for p in placed.values()], known) | placed
+    return _gap(table, [p.elements for p in placed.values()], token_count) | placed
 
 
 def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
@@ -319,28 +328,28 @@ def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> T
     )
 
 
-def _gap(table: Table, regions: Sequence[Elements], known: int) -> dict[str, TargetRegion]:
-    """Rows for the tokens, all with ids below `known`, between the table's end and `regions`."""
+def _gap(table: Table, regions: Sequence[Elements], token_count: int) -> dict[str, TargetRegion]:
+    """A gap region for the ids between the table's end and `regions`, if all have tokens."""
     axis = table.token_axis
     assert axis is not None
     size = table.shape[axis]
     runs = [as_indices(elements.axes[axis]) for elements in regions if isinstance(elements, Block)]
     start = min((int(run.min()) for run in runs if run.max() >= size), default=size)
-    if not size < start <= known:
+    if not size < start <= token_count:
         return {}
     return {f"gap{size}": TargetRegion(None, slab(table.shape, axis, range(size, start)))}
 
 
-def _keep_up(table: Table, rows: Mapping[str, Indices], known: int) -> WeightEdit:
-    """A table that the file says nothing of still needs a row for each token."""
+def _grow_unsaved_table(table: Table, rows: Mapping[str, Indices], token_count: int) -> WeightEdit:
+    """Give a table that the file does not hold a row for each new token, starting as its mean."""
     assert table.token_axis is not None
     with about(table.paths[0]):
         beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.shape[table.token_axis]}
         placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
-        placed = _gap(table, [p.elements for p in placed.values()], known) | placed
+        placed = _gap(table, [p.elements for p in placed.values()], token_count) | placed
         steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
     return WeightEdit(
-        table, steps, [LeafWrite(name, None, True) for name in placed], _wide(table, placed)
+        table, steps, [LeafWrite(name, None, True) for name in placed], _fp32_dtypes(table, placed)
     )
 
 
@@ -353,6 +362,6 @@ def _check_lengths(edits: Sequence[WeightEdit]) -> None:
         )
 
 
-def _wide(table: Table, names: Iterable[str]) -> dict[str, str]:
-    """Half precision would round most small updates away, so token rows are stored in fp32."""
+def _fp32_dtypes(table: Table, names: Iterable[str]) -> dict[str, str]:
+    """fp32 for these regions of a half-precision table, which would round small updates away."""
     return dict.fromkeys(names, "F32") if table.dtype in ("F16", "BF16") else {}

@@ -20,7 +20,8 @@ from slicenn._core.model import refusals
 from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
 from slicenn._core.steps import slab
 from slicenn._core.tokens import learning, pieces, rows
-from slicenn._core.tokens.bpe import Bpe, Tokenizer
+from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokens.bpe import Bpe
 from slicenn._core.tokens.tokenizer import (
     Additions,
     commit,
@@ -35,26 +36,26 @@ class Vocabulary(ABC, Generic[W]):
 
     store: transfer.Store[W]
     size: int  # how many ids have a row in every table that is not fixed
-    fixed: Collection[WeightInfo[W]] = ()  # the tables that stop before the last id, and stay so
+    fixed_tables: Collection[WeightInfo[W]] = ()  # these end before the last id, and never grow
     _tables: dict[W, WeightInfo[W]]
 
     @property
     def tables(self) -> list[WeightInfo[W]]:
-        """The input embedding comes first."""
+        """Every weight that token ids index. The input embedding comes first."""
         return list(self._tables.values())
 
     def describe(self, weight: W) -> WeightInfo[W]:
         return self._tables.get(weight) or describe(weight)
 
     def length_for(self, table: WeightInfo[W], size: int) -> int:
-        """How long the model has a table when it has `size` tokens."""
+        """How many rows the table needs for a vocabulary of `size` tokens."""
         return size
 
-    def notices(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
-        """Where the model would read a meaning into the new ids that cannot be put right."""
+    def id_warnings(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
+        """Warnings for new ids that the model would misread, where no setting can prevent it."""
         return []
 
-    def admit(self, tokenizer: Tokenizer, additions: Additions) -> None:
+    def update_id_settings(self, tokenizer: Tokenizer, additions: Additions) -> None:
         """Change the settings by which the model would misread the new ids."""
 
     @abstractmethod
@@ -62,8 +63,8 @@ class Vocabulary(ABC, Generic[W]):
         """Refuse to grow the tables if something else would have to grow, and cannot."""
 
     @abstractmethod
-    def follow(self, size: int) -> None:
-        """Once the tables have grown, bring along what else records their size."""
+    def update_sizes(self, size: int) -> None:
+        """Update the config and whatever else records the size of the tables, which have grown."""
 
     @abstractmethod
     def mean_rows(self, table: WeightInfo[W], groups: Sequence[Sequence[int]]) -> Values:
@@ -98,12 +99,12 @@ def extend_vocabulary(
         raise SliceError(f"count is {count!r}. Ask for a whole number of tokens, one or more.")
     known, bpe = vocabulary_of(tokenizer), Bpe(tokenizer)
     # The texts can be read only once, so the model is checked first.
-    _plan(vocabulary, name, [max(known.values()) + 1], dtype, fresh=True)
+    _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
     additions = learned_additions(known, learning.learn(bpe, texts, int(count)))
     if not additions.ids:
         raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
     if len(additions.ids) < count:
-        additions.notices.append(
+        additions.warnings.append(
             f"the texts give only {len(additions.ids)} of the {count} tokens, so fewer are added. "
             "Give more text, or ask for fewer."
         )
@@ -115,7 +116,7 @@ def split_tokens(
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
         found = rows.existing_ids(ids, _length(vocabulary.tables[0]))
-    edits = _plan(vocabulary, name, found, dtype, fresh=False)
+    edits = _plan_region(vocabulary, name, found, dtype, new_rows=False)
     transfer.apply_edits(vocabulary.store, edits, {})
     vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
     return found
@@ -146,8 +147,8 @@ def load_tokens(
     file = manifest.located(file)
     found = manifest.read(file)
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
-    plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed)
-    edits = _grown(vocabulary, plan.edits)
+    plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed_tables)
+    edits = _with_growth(vocabulary, plan.edits)
     with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
         transfer.load(vocabulary.store, file, found, edits)
     return plan.ids
@@ -163,7 +164,7 @@ def _add(
 ) -> list[int]:
     # Of the tokens that the tokenizer had, any between those listed need their rows too.
     span = range(min(additions.ids), max(additions.ids) + 1)
-    edits, tensors = _plan(vocabulary, name, span, dtype, fresh=True), {}
+    edits, tensors = _plan_region(vocabulary, name, span, dtype, new_rows=True), {}
     tables = [edit.info for edit in edits]
     starts = _initial_rows(vocabulary, tables, tokenizer, additions, init)
     for table, (ids, values) in starts.items():
@@ -184,12 +185,12 @@ def _changing(
     edits: Sequence[WeightEdit],
     depth: int,
 ) -> Iterator[None]:
-    """Around the running of `edits`: warn before, and bring everything else along after.
+    """Wrap the applying of `edits`: warn first, then update the config and the tokenizer.
 
-    The user's call is `depth` frames up.
+    `depth` is the `stacklevel` of the user's call.
     """
-    for notice in [*additions.notices, *vocabulary.notices(tokenizer, additions)]:
-        warnings.warn(notice, stacklevel=depth)
+    for message in [*additions.warnings, *vocabulary.id_warnings(tokenizer, additions)]:
+        warnings.warn(message, stacklevel=depth)
     size, tails, tensors = rows.size_after(edits), [], {}
     for edit in edits:
         table, name = edit.info, f"tail{size}"
@@ -201,8 +202,8 @@ def _changing(
     yield
     transfer.apply_edits(vocabulary.store, tails, tensors)
     if size > vocabulary.size:
-        vocabulary.follow(size)
-    vocabulary.admit(tokenizer, additions)
+        vocabulary.update_sizes(size)
+    vocabulary.update_id_settings(tokenizer, additions)
     commit(tokenizer, additions)
 
 
@@ -211,12 +212,12 @@ def _length(table: WeightInfo[W]) -> int:
 
 
 def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:
-    """Set those rows of a region from the tensor that has the table's path as its key."""
+    """A fill that sets rows `places` of a region from the tensor stored under the table's path."""
     into = slab(table.shape, table.token_axis or 0, as_axis(places)).key()
     return LeafWrite(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
 
 
-def _grown(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
+def _with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
     """Check the growth, and bring each table to the length that the model then gives it."""
     size = rows.size_after(edits)
     if size <= vocabulary.size:
@@ -224,23 +225,23 @@ def _grown(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdi
     vocabulary.check_growth(size)
     grown = []
     for edit in edits:
-        grows = edit.info.token_axis is not None and edit.info not in vocabulary.fixed
+        grows = edit.info.token_axis is not None and edit.info not in vocabulary.fixed_tables
         wanted = vocabulary.length_for(edit.info, size) if grows else 0
         short = grows and rows.length(edit) < wanted
         grown.append(rows.with_tail(edit, size, wanted) if short else edit)
     return grown
 
 
-def _plan(
-    vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, fresh: bool
+def _plan_region(
+    vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, new_rows: bool
 ) -> list[WeightEdit]:
     edits = []
     for table in vocabulary.tables:
-        grows = fresh and table not in vocabulary.fixed
+        grows = new_rows and table not in vocabulary.fixed_tables
         own = ids if grows else [i for i in ids if i < _length(table)]
         if not own:
             continue
-        edit, weight = rows.plan_rows(table, name, own, fresh=fresh), table.weight
+        edit, weight = rows.plan_rows(table, name, own, start_as_mean=new_rows), table.weight
         if dtype is not None:
             with about(weight.path):
                 vocabulary.store.check_dtype(weight, dtype)
@@ -249,7 +250,7 @@ def _plan(
             wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
             edit = edit._replace(dtypes=wide)
         edits.append(edit)
-    edits = _grown(vocabulary, edits) if fresh else edits
+    edits = _with_growth(vocabulary, edits) if new_rows else edits
     transfer.check_edits(vocabulary.store, edits)
     return edits
 
@@ -266,12 +267,14 @@ def _initial_rows(
         return {}
     embedding = vocabulary.tables[0]
     if isinstance(init, Mapping):
-        sources = pieces.described(tokenizer, additions, init)
+        sources = pieces.ids_of_descriptions(tokenizer, additions, init)
         if any(max(ids) >= _length(embedding) for ids in sources.values()):
             raise SliceError("init has text with a token that the model has no row for. Reword it.")
-        return _means(vocabulary, tables, sources)
+        return _averaged_rows(vocabulary, tables, sources)
     if isinstance(init, str) and init == "pieces":
-        return _means(vocabulary, tables, pieces.spelled(tokenizer, additions, _length(embedding)))
+        return _averaged_rows(
+            vocabulary, tables, pieces.ids_of_old_spelling(tokenizer, additions, _length(embedding))
+        )
     shape = (len(additions.ids), embedding.shape[1])
     remedy = f'Give "pieces", a dict of token to text, or a tensor of shape {shape}.'
     try:
@@ -283,7 +286,7 @@ def _initial_rows(
     return {embedding: (additions.ids, values.reshape(-1, shape[1]))}
 
 
-def _means(
+def _averaged_rows(
     vocabulary: Vocabulary[W], tables: Sequence[WeightInfo[W]], sources: Mapping[int, list[int]]
 ) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
     found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
@@ -292,7 +295,7 @@ def _means(
             number: held
             for number, ids in sources.items()
             if (held := [i for i in ids if i < _length(table)])
-            and (table not in vocabulary.fixed or number < _length(table))
+            and (table not in vocabulary.fixed_tables or number < _length(table))
         }
         if groups:
             found[table] = (list(groups), vocabulary.mean_rows(table, list(groups.values())))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.loading import WeightInfo, describe
+from slicenn._core.model.weights import Values
 from slicenn._core.tokens import verbs
 from slicenn.mlx._io.store import Store
 from slicenn.mlx._kernels.lookup import lookup
@@ -70,7 +70,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             weight: dataclasses.replace(describe(weight), roles=part, token_axis=0)
             for weight, part in parts.items()
         }
-        self.fixed = [table for table in self.tables if table.shape[0] < self.size]
+        self.fixed_tables = [table for table in self.tables if table.shape[0] < self.size]
 
     def check_growth(self, size: int) -> None:
         adapted = [table.paths[0] for table in self.tables if self._has_adapter(table.weight)]
@@ -85,7 +85,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 "old tokens compute. Train existing tokens with split_tokens()."
             )
 
-    def follow(self, size: int) -> None:
+    def update_sizes(self, size: int) -> None:
         set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
@@ -95,11 +95,11 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         sums = mx.zeros((len(groups), *table.shape[1:])).at[owners].add(rows.astype(mx.float32))
         return (sums.T / mx.array(list(map(len, groups)))).T
 
-    def as_array(self, values: Any) -> mx.array:
+    def as_array(self, values: Values) -> mx.array:
         return mx.array(values)
 
     def _is_by_token(self, weight: Weight) -> bool:
-        """Gemma's table for each layer may end before the last id."""
+        """Whether token ids index an embedding. Gemma's per-layer one may be shorter."""
         per_layer = self._layer_name(weight) == "embed_tokens_per_layer"
         return per_layer or weight.partition.shape[0] == self.size
 

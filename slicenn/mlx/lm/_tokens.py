@@ -104,7 +104,7 @@ def extend_vocabulary(
 def split_tokens(
     model: nn.Module, ids: IndexLike, *, name: str = "tokens", dtype: mx.Dtype | None = None
 ) -> list[int]:
-    """As `add_tokens`, for tokens that the model has. Their rows keep their values.
+    """Make the rows of existing tokens a trainable region. They keep their values.
 
     Examples:
         >>> from slicenn.mlx import leaves

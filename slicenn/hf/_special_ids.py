@@ -1,15 +1,18 @@
-"""Models that read a meaning into the size of an id: what to set for them, or else what to say."""
+"""Models that give some ranges of ids a meaning: the settings to change for them, or a warning."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from slicenn._core.errors import listing
-from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.aliases import Tokenizer
 from slicenn._core.tokens.tokenizer import Additions
 from slicenn.torch._compat.configs import NAMES_AN_ID
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 # These pool at the largest id if `eos_token_id` is 2, and else at the first such id.
 _POOL_BY_CONFIG = ("clip_text_model", "clipseg_text_model", "groupvit_text_model")
@@ -37,13 +40,18 @@ _TIMESTAMPS = (
 _LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
 
 
-def notices(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> list[str]:
+def misreading_warnings(
+    models: Sequence[PreTrainedModel], tokenizer: Tokenizer, additions: Additions
+) -> list[str]:
+    """A warning for each kind of model that would misread the new ids."""
+    if not additions.ids:
+        return []
     found = {}
-    for model in models if additions.ids else ():
+    for model in models:
         kind = model.config.model_type
         if kind in _MISREADINGS:
             found[_MISREADINGS[kind]] = kind
-        elif _pools_at_largest(model) and _end(tokenizer) is None:
+        elif _pools_at_largest(model) and _end_token_id(tokenizer) is None:
             found[f"{_POOLS}, or first set the tokenizer's eos_token"] = kind
         elif kind == "whisper":
             others = [str(t) for t in additions.tokens if not _LANGUAGE.fullmatch(str(t))]
@@ -52,9 +60,11 @@ def notices(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -
     return [f"a {kind} model {what}." for what, kind in found.items()]
 
 
-def named_ids(configs: Iterable[Any], additions: Additions, skipped: range) -> list[str]:
-    """A config may keep an id that the tokenizer lacks, such as the placeholder of an image."""
-    absent = set(map(str, additions.absent))
+def reserved_id_warnings(
+    configs: Iterable[PretrainedConfig], additions: Additions, skipped: range
+) -> list[str]:
+    """A warning for each new token whose id the config reserves, as for an image's placeholder."""
+    missing = set(map(str, additions.missing))
     tokens = dict(zip(additions.ids, map(str, additions.tokens), strict=True))
     return list(
         {
@@ -65,14 +75,17 @@ def named_ids(configs: Iterable[Any], additions: Additions, skipped: range) -> l
             if name.endswith(NAMES_AN_ID)
             and type(value) is int
             and value not in skipped
-            and tokens.get(value) in absent
+            and tokens.get(value) in missing
             and name.partition("_")[0] not in tokens[value].lower()
         }
     )
 
 
-def admit(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> None:
-    end = _end(tokenizer) if additions.ids else None
+def update_id_settings(
+    models: Sequence[PreTrainedModel], tokenizer: Tokenizer, additions: Additions
+) -> None:
+    """Change the settings by which CLIP, Inkling and Whisper would misread the new ids."""
+    end = _end_token_id(tokenizer) if additions.ids else None
     # One text model may lie within another, and share its config.
     for model in [model for model in models if end is not None and _pools_at_largest(model)]:
         for holder in [model.config, *model.modules()]:
@@ -89,8 +102,8 @@ def admit(models: Sequence[Any], tokenizer: Tokenizer, additions: Additions) -> 
                 languages[str(token)] = number
 
 
-def move_ids(holders: Iterable[Any], moved: range, by: int) -> None:
-    """Settings that name one of a model's own rows follow it, when it moves up past new tokens."""
+def move_ids(holders: Iterable[object], moved: range, by: int) -> None:
+    """Add `by` to each setting that names a row in `moved`, as those rows move past new tokens."""
     for holder in {id(holder): holder for holder in holders}.values():
         for name, value in list(vars(holder).items()):
             names_a_row = name.endswith(NAMES_AN_ID) or name == "padding_idx"
@@ -98,10 +111,10 @@ def move_ids(holders: Iterable[Any], moved: range, by: int) -> None:
                 setattr(holder, name, value + by)
 
 
-def _pools_at_largest(model: Any) -> bool:
+def _pools_at_largest(model: PreTrainedModel) -> bool:
     return model.config.model_type in _POOL_BY_CONFIG and model.config.eos_token_id == _LARGEST
 
 
-def _end(tokenizer: Tokenizer) -> int | None:
+def _end_token_id(tokenizer: Tokenizer) -> int | None:
     end = None if tokenizer.eos_token is None else tokenizer.eos_token_id
     return None if end == _LARGEST else end

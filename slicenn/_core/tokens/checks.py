@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.tokens.bpe import Tokenizer
+from slicenn._core.tokens.aliases import Tokenizer
 
 
-def encoded(tokenizer: Tokenizer, texts: Iterable[str]) -> list[list[int]]:
+def encode_each(tokenizer: Tokenizer, texts: Iterable[str]) -> list[list[int]]:
+    """The ids of each text, with no special tokens around them."""
     texts = list(texts)
     if not texts:
         return []
@@ -27,10 +28,10 @@ def check_unicode(text: str) -> None:
         ) from error
 
 
-def failures(trial: Tokenizer, ids: Mapping[str, int]) -> dict[str, str]:
+def round_trip_failures(trial: Tokenizer, ids: Mapping[str, int]) -> dict[str, str]:
     """For each text that does not encode to its id or decode back, what happens instead."""
     failed = {}
-    for (text, number), found in zip(ids.items(), encoded(trial, ids), strict=True):
+    for (text, number), found in zip(ids.items(), encode_each(trial, ids), strict=True):
         if number not in found:
             failed[text] = f"encode to {found}, not to its id {number}"
         elif not _decodes(trial, number, text):
@@ -38,7 +39,8 @@ def failures(trial: Tokenizer, ids: Mapping[str, int]) -> dict[str, str]:
     return failed
 
 
-def explained(failed: Mapping[str, str]) -> str:
+def describe_failures(failed: Mapping[str, str]) -> str:
+    """A message for the result of `round_trip_failures`."""
     first, *others = failed
     more = f" So would {listing(others)} fail." if others else ""
     return (
@@ -47,15 +49,16 @@ def explained(failed: Mapping[str, str]) -> str:
     )
 
 
-def check_captures(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -> list[str]:
-    """An added token is matched first, even inside a word, so it can put an old id out of reach.
+def check_shadowing(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -> list[str]:
+    """Check whether added tokens, which are matched first, put old ids out of reach.
 
-    It is refused if it is that very word. The other cases are returned, to warn of.
+    Raises if a new token is the very word of an old id. Returns a warning if one is only matched
+    inside such words. `before` is the tokenizer without the new tokens, and `trial` has them.
     """
     if not texts:
         return []
-    suspects = _entries_with(before, {_normal(before, text).strip() or text for text in texts})
-    old, new = encoded(before, suspects.values()), encoded(trial, suspects.values())
+    suspects = _entries_with(before, {_normalized(before, text).strip() or text for text in texts})
+    old, new = encode_each(before, suspects.values()), encode_each(trial, suspects.values())
     lost = {
         number: word
         for (number, word), was, now in zip(suspects.items(), old, new, strict=True)
@@ -63,7 +66,7 @@ def check_captures(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) ->
     }
     taken = {
         text: ids[0]
-        for text, ids in zip(texts, encoded(before, texts), strict=True)
+        for text, ids in zip(texts, encode_each(before, texts), strict=True)
         if len(ids) == 1 and ids[0] in lost
     }
     if taken:
@@ -88,14 +91,14 @@ def _entries_with(tokenizer: Tokenizer, parts: set[str]) -> dict[int, str]:
     for piece, number in tokenizer.get_vocab().items():
         if len(piece.encode()) >= lengths[0]:  # no spelling is shorter than its text
             word = tokenizer.convert_tokens_to_string([piece])
-            normal = _normal(tokenizer, word)
+            normal = _normalized(tokenizer, word)
             inner = (normal[at : at + n] for n in lengths for at in range(len(normal) - n + 1))
             if not parts.isdisjoint(inner):
                 found[number] = word
     return dict(sorted(found.items()))
 
 
-def _normal(tokenizer: Tokenizer, text: str) -> str:
+def _normalized(tokenizer: Tokenizer, text: str) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return text.lower() if getattr(tokenizer, "do_lower_case", False) else text
@@ -108,9 +111,9 @@ def _decoded(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 
 def _decodes(tokenizer: Tokenizer, number: int, text: str) -> bool:
-    """An uncased tokenizer may change the case, and a decoder drop the space at a text's start."""
+    """Whether an id decodes to `text`, apart from what the normalizer does and a leading space."""
     if text.isspace():
         return _decoded(tokenizer, [number, number]).endswith(text)
-    decoded, normal = _decoded(tokenizer, [number]).strip(), _normal(tokenizer, text).strip()
+    decoded, normal = _decoded(tokenizer, [number]).strip(), _normalized(tokenizer, text).strip()
     spaced_alike = re.findall(r"\s+", normal) == re.findall(r"\s+", text.strip())
     return decoded == text.strip() or (decoded == normal != "" and spaced_alike)
