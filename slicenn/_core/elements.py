@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +14,12 @@ from numpy.typing import NDArray
 Shape = tuple[int, ...]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-# Positions along one axis, in leaf order. A consecutive ascending run is always a `range`.
+# Positions along one axis, in the order that a leaf stores them.
+# A consecutive ascending run is always a `range`.
 Axis = range | Indices
 
 
-def as_axis(positions: Sequence[int] | NDArray[Any]) -> Axis:
+def as_axis(positions: Sequence[int] | NDArray[np.integer]) -> Axis:
     """The canonical form of `positions`: a step-1 range if they are consecutive, else an array."""
     if isinstance(positions, range) and positions.step == 1:
         return positions
@@ -85,7 +85,7 @@ class Block(_Comparable):
         return [dim for dim, axis in enumerate(self.axes) if not is_whole(axis, shape[dim])]
 
     def key(self) -> tuple[slice | Indices, ...]:
-        """An index that reads or writes the leaf, in NumPy, torch or MLX."""
+        """The index that picks these elements from the whole weight, in NumPy, torch or MLX."""
         if sum(not isinstance(axis, range) for axis in self.axes) > 1:
             return np.ix_(*map(as_indices, self.axes))
         return tuple(slice(a.start, a.stop) if isinstance(a, range) else a for a in self.axes)
@@ -124,7 +124,7 @@ class Points(_Comparable):
         return len(self.flat)
 
     def key(self) -> tuple[Indices, ...]:
-        """An index that reads or writes the leaf, in NumPy, torch or MLX."""
+        """The index that picks these elements from the whole weight, in NumPy, torch or MLX."""
         return tuple(np.array(axis) for axis in np.unravel_index(self.flat, self.frame))
 
     def offsets(self, shape: Shape) -> tuple[Indices, ...]:
@@ -145,10 +145,12 @@ class Points(_Comparable):
 
 
 Elements = Block | Points
+# An index into an array, with one item for each axis, that NumPy, torch and MLX read alike.
+ArrayKey = tuple[slice | Indices, ...]
 
 
 def slab(shape: Shape, axis: int, positions: Axis) -> Block:
-    """Whole slices of a weight of `shape`, at `positions` along `axis`."""
+    """Whole rows, columns or the like: `positions` along `axis`, and all of each other axis."""
     return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
 
 

@@ -21,7 +21,7 @@ from slicenn._core.elements import (
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A mask in which positions that behave alike along an axis share one class.
+    """A compressed boolean mask: positions that behave alike along an axis share one class.
 
     Element `(i, j)` is selected when `table[classes[0][i], classes[1][j]]` is. Three rows of a
     vocabulary table need a 2 x 1 table. Every class has at least one position.
@@ -35,12 +35,14 @@ class Grid:
         return cls(tuple(np.arange(size) for size in mask.shape), mask)
 
     def mask(self) -> Mask:
+        """The full-size boolean array."""
         return _expand(self.table, self.classes)
 
     def inverted(self) -> Grid:
         return Grid(self.classes, ~self.table)
 
     def combined(self, other: Grid, operation: Callable[[Mask, Mask], Mask]) -> Grid:
+        """The elementwise `operation`, such as `np.logical_or`, of two grids of one shape."""
         classes, mine, theirs = [], [], []
         for a, b, count in zip(self.classes, other.classes, other.table.shape, strict=True):
             pairs, joint = np.unique(a * count + b, return_inverse=True)
@@ -60,6 +62,7 @@ class Grid:
         return Block(tuple(as_axis(np.flatnonzero(np.take(u, c))) for u, c in pairs))
 
     def elements(self) -> Elements:
+        """The selection as a block if it is one, and otherwise as points."""
         block = self.block()
         if block is not None:
             return block

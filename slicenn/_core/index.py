@@ -1,15 +1,14 @@
-"""What may stand for one axis in `at[...]` or a pattern's pick, and what it selects."""
+"""Parsing the index of one axis, as given to `at[...]` or `Pattern.at`, into positions."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Protocol, SupportsIndex
+from typing import Protocol, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
 
-from slicenn._core.elements import Axis, as_axis
+from slicenn._core.elements import Axis, Indices, Mask, as_axis
 from slicenn._core.errors import SliceError
 
 
@@ -23,13 +22,13 @@ class Array(Protocol):
 
 
 IndexLike = SupportsIndex | slice | Sequence[int] | Array  # as a user gives one
-Index = int | slice | range | NDArray[Any]
+Index = int | slice | range | Indices | Mask  # once `parse_index` has checked it
 
 _LONG = 2**16  # a longer range is not spelled out until it is known to fit
 _ACCEPTED = "Use an integer, a slice, or a list, range or array of integers or booleans."
 
 
-def as_array(value: object) -> NDArray[Any]:
+def as_array(value: object) -> Indices | Mask:
     """A NumPy copy of a list, range, or NumPy, torch or MLX array of integers or booleans."""
     try:
         array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
@@ -37,6 +36,9 @@ def as_array(value: object) -> NDArray[Any]:
         raise SliceError(f"cannot index with this {type(value).__name__}. {_ACCEPTED}") from error
     if array.dtype.kind == "b":
         return array.copy()
+    if array.dtype.kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max:
+        # As int64 it would wrap around to a negative index, which counts from the end.
+        raise SliceError(f"index {array.max()} is out of range for any axis. Correct it.")
     if array.dtype.kind in "iu" or array.size == 0:
         return array.astype(np.int64)
     kind = f"{array.dtype} values" if array.dtype.kind in "fc" else f"a {type(value).__name__}"
@@ -122,6 +124,7 @@ def _outside(position: int, size: int, axis: str) -> SliceError:
 
 
 def spell_index(index: Index) -> str:
+    """The index as a user would type it, shortened if it is a long array."""
     if isinstance(index, slice):
         bounds = ":".join("" if part is None else str(part) for part in (index.start, index.stop))
         return bounds if index.step is None else f"{bounds}:{index.step}"

@@ -20,7 +20,7 @@ REST = "rest"
 
 
 class Growth(NamedTuple):
-    """A region that was appended to the weight."""
+    """A region that `grow` appended to the weight: `added` entries along `axis`."""
 
     name: str
     axis: int
@@ -45,7 +45,9 @@ class Partition:
     growth: tuple[Growth, ...] = ()
     is_overlay: bool = False
     stays_overlay: bool = False  # an overlay was asked for, even where blocks would do
-    taken: int = 0  # how many entries of the first growth were once the end of the base
+    # How many entries the first grown region took over from the end of the base, as tokens do
+    # with the spare rows of a padded vocabulary.
+    taken: int = 0
 
     @classmethod
     def whole(cls, shape: Shape) -> Partition:
@@ -72,7 +74,7 @@ class Partition:
 
     @cached_property
     def covering(self) -> tuple[str, ...]:
-        """The regions under which the leaf of `rest` has entries."""
+        """The regions that lie over `rest`. Empty unless the weight is an overlay."""
         return self.carved_names if self.is_overlay else ()
 
     @cached_property
@@ -105,12 +107,10 @@ class Partition:
         return f"{name}@{self.digest(name)}"
 
     def as_overlay(self, overlay: bool = True) -> Partition:
-        """An unsplit weight whose regions are to be overlays. A split one stays as it is."""
-        return (
-            replace(self, is_overlay=True, stays_overlay=True)
-            if overlay and not self.is_split
-            else self
-        )
+        """Mark an unsplit weight so that its regions will be overlays. A split one is unchanged."""
+        if self.is_split or not overlay:
+            return self
+        return replace(self, is_overlay=True, stays_overlay=True)
 
     @property
     def is_split(self) -> bool:
@@ -118,10 +118,13 @@ class Partition:
 
     def count(self, name: str) -> int:
         """How many of the weight's elements a leaf holds. An overlay's `rest` stores more."""
-        holes = self.covering if name == REST else ()
-        return self.elements[name].size - sum(self.elements[hole].size for hole in holes)
+        size = self.elements[name].size
+        if name == REST:
+            size -= sum(self.elements[region].size for region in self.covering)
+        return size
 
     def describe(self, name: str) -> str:
+        """A leaf's elements in a few characters, such as `[0:8, :]`."""
         if name == REST and self.is_overlay:
             return "all else"
         return self.elements[name].describe(self.shape)
@@ -151,10 +154,10 @@ class Partition:
             return self
         named = {name: elements for name, elements in self.elements.items() if name != REST} | fresh
         wanted, clash = cover(self.shape, list(fresh.values()))
-        taken = self._taken()
-        if clash is not None or wanted.combined(taken, np.logical_and).table.any():
+        earlier = self._covered()
+        if clash is not None or wanted.combined(earlier, np.logical_and).table.any():
             raise _overlap(self.shape, named)
-        covered = wanted.combined(taken, np.logical_or)
+        covered = wanted.combined(earlier, np.logical_or)
         named |= {n: c.reframed(self.base) for n, c in fresh.items() if isinstance(c, Points)}
         if covered.table.all():
             return replace(self, elements=named, is_overlay=False)
@@ -162,8 +165,8 @@ class Partition:
         rest = Block.whole(self.base) if block is None else block
         return replace(self, elements={REST: rest} | named, is_overlay=block is None)
 
-    def _taken(self) -> Grid:
-        """What the regions cover. A block of `rest` tells that however many they are."""
+    def _covered(self) -> Grid:
+        """The elements of all regions. If `rest` is a block, its complement is quicker to find."""
         if REST in self.elements and not self.is_overlay:
             return cover(self.shape, [self.elements[REST]])[0].inverted()
         return cover(self.shape, [c for name, c in self.elements.items() if name != REST])[0]

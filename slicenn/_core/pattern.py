@@ -52,6 +52,13 @@ class Pattern:
                     "or names= to each()."
                 )
             names = (f"{axis}{index}" for index in range(self._sizes[axis]))
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+            raise SliceError(
+                f"names is {names!r}. Give a list with one name for each index of {axis!r}, as "
+                "in ['q', 'k', 'v']."
+            )
+        if isinstance(names, set | frozenset):
+            raise SliceError("names is a set, which has no order. Give a list.")
         names = list(names)
         size = self._sizes.get(axis, len(names))
         if not len(names) == len(set(names)) == size:

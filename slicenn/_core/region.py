@@ -172,7 +172,7 @@ class _At:
         if len(keys) == 1 and not isinstance(keys[0], (slice, int, range)) and keys[0] is not ...:
             array = as_array(keys[0])
             if array.ndim > 1 and array.dtype.kind == "b":
-                return _Masked(array)
+                return _Masked(array.astype(bool, copy=False))
         dots = [place for place, item in enumerate(keys) if item is ...]
         if len(dots) > 1:
             raise SliceError("at[...] holds '...' twice. Write it once, and ':' for single axes.")

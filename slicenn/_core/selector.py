@@ -1,4 +1,4 @@
-"""Addresses, and the selectors that pick leaves by them."""
+"""Selectors, such as `"new"` or `"layers.*:rest"`, which pick leaves by path and region."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Addressed(Protocol):
-    """What a selector can pick."""
+    """A leaf or an unsplit parameter, as far as a selector needs to know it."""
 
     @property
     def paths(self) -> tuple[str, ...]: ...
@@ -49,6 +49,7 @@ def address(path: str, region: str | None) -> str:
 
 
 def join(prefix: str, name: str) -> str:
+    """A dotted path of two parts, either of which may be empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
@@ -59,6 +60,7 @@ def select(entries: Sequence[E], selectors: Iterable[Selectors]) -> list[E]:
 
 
 def select_one(entries: Sequence[E], selector: str) -> E:
+    """The entry that `selector` picks. It must pick exactly one."""
     found = select(entries, [selector])
     if len(found) != 1:
         raise SliceError(
@@ -69,7 +71,7 @@ def select_one(entries: Sequence[E], selector: str) -> E:
 
 
 def select_some(entries: Sequence[E], selectors: Iterable[Selectors], verb: str) -> list[E]:
-    """As `select`, for verbs where an empty list of selectors is more likely a slip than meant."""
+    """The entries that any selector picks. Giving `verb` no selector at all is refused."""
     flat = flatten(selectors)
     if not flat:
         raise SliceError(f"{verb}() needs a selector. Pass '*' for every parameter.")
@@ -77,7 +79,10 @@ def select_some(entries: Sequence[E], selectors: Iterable[Selectors], verb: str)
 
 
 def claim(entries: Sequence[E], keys: Iterable[Selectors]) -> tuple[list[list[E]], list[E]]:
-    """Share entries among keys, each a selector or a tuple of them. Also returns the unclaimed."""
+    """The entries that each key picks, and those that none does. No entry may go to two keys.
+
+    A key is a selector, or a tuple of them.
+    """
     keys = list(keys)
     selectors = [flatten([key]) for key in keys]
     picks = _pick_each(entries, [selector for group in selectors for selector in group])
@@ -96,6 +101,7 @@ def claim(entries: Sequence[E], keys: Iterable[Selectors]) -> tuple[list[list[E]
 
 
 def flatten(selectors: Iterable[Selectors]) -> list[str]:
+    """The strings in nested lists, tuples and sets of selectors."""
     flat = []
     for selector in selectors:
         if isinstance(selector, str):

@@ -1,4 +1,4 @@
-"""The carving and growing that give a weight some regions whose places are already fixed."""
+"""Working out which splits and growths give a weight the regions that a file describes."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from slicenn._core.region import Resolved
 
 
 class Step(NamedTuple):
-    """One change to a weight, after which its partition is `after`.
+    """One `split` or one `grow` of a weight, after which its partition is `after`.
 
-    With no `axis`, cut the regions `names` out of `rest`, as `split` does. With one, the weight
-    gets longer along it, as in `grow`: the only region of `names` gets a new leaf of shape
-    `after.elements[name].shape`, and the other leaves stay. That region may exist already,
-    cut by the step before; the new leaf then replaces its shorter one, and the `rest` of an
-    overlay ends where it begins.
+    If `axis` is None, the step cuts the regions `names` out of `rest`.
+
+    Otherwise the weight grows along `axis`, and `names` holds the one region that is appended.
+    That region may exist already, if the step before cut it from the end of the weight. Its leaf
+    is then replaced by a longer one, and an overlay's `rest` is shortened to end where it begins.
     """
 
     after: Partition
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 def steps_to(partition: Partition, regions: Mapping[str, Elements]) -> list[Step]:
-    """The steps that add `regions`, in order. One that is already there needs none.
+    """The steps that add `regions` to `partition`, in order. Those that it has are skipped.
 
     A region may lie within the weight, follow its end, or straddle the end, as do tokens that use
     up a padded vocabulary's spare rows.

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from slicenn._core.elements import Mask, Shape
+from slicenn._core.elements import Indices, Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.index import as_array
 from slicenn._core.region import Indexed, Region, RegionLike, as_region
@@ -28,7 +26,7 @@ def where_mask(where: RegionLike, shape: Shape) -> Mask:
         where = _booleans_or_indices(where, shape)
         if where.dtype.kind == "b":
             check_broadcast("where", where.shape, shape)
-            return where
+            return where.astype(bool, copy=False)
     with about("where"):
         grid = as_region(where)._grid(shape)
     mask = grid.table
@@ -52,21 +50,22 @@ def plain_key(where: object, shape: Sequence[int]) -> tuple[int | slice, ...] | 
     spare = len(shape) - len(where.before) - len(after)
     if spare < 0:
         return None
-    key: tuple[Any, ...] = (*where.before, *[slice(None)] * spare, *after)
-    for index, size in zip(key, shape, strict=True):
-        if not _is_plain(index, size):
+    key: list[int | slice] = []
+    for index, size in zip((*where.before, *[slice(None)] * spare, *after), shape, strict=True):
+        if not isinstance(index, (int, slice)) or not _is_plain(index, size):
             return None
-    return key
+        key.append(index)
+    return tuple(key)
 
 
-def _is_plain(index: object, size: int) -> bool:
-    if not isinstance(index, slice):
-        return isinstance(index, int) and -size <= index < size
+def _is_plain(index: int | slice, size: int) -> bool:
+    if isinstance(index, int):
+        return -size <= index < size
     bounds = [bound for bound in (index.start, index.stop) if bound is not None]
     return (index.step is None or index.step > 0) and all(-size <= b <= size for b in bounds)
 
 
-def _booleans_or_indices(where: object, shape: Shape) -> NDArray[Any]:
+def _booleans_or_indices(where: object, shape: Shape) -> Indices | Mask:
     if isinstance(where, tuple):
         raise SliceError(f"where is a tuple, which could be a list or an index. {_REMEDY}")
     try:

@@ -128,7 +128,7 @@ def test_where_nothing_is_remembered(b, split):
     covered = b.nn.Linear(4, 4)
     split(covered, "", {"top": at[:2], "low": at[2:]})
     for layer in (covered, b.snn.SlicedLinear(4, 4, regions={"top": at[:2]})):
-        with pytest.raises(SliceError, match="has no first values"):
+        with pytest.raises(SliceError, match="has no initial values"):
             b.snn.unload(layer)
 
 

@@ -145,3 +145,17 @@ def test_each_names_one_region_for_each_index():
     parts = pattern("(qkv d) x", qkv=3).each("qkv")
     assert list(parts) == ["qkv0", "qkv1", "qkv2"]
     assert resolve(parts["qkv1"], (6, 2)) == resolve(at[2:4], (6, 2))
+
+
+@pytest.mark.parametrize("names", ["head", b"head", 4, {"a", "b", "c", "d"}])
+def test_each_needs_its_names_in_a_list(names):
+    with pytest.raises(SliceError, match="Give a list"):
+        pattern("(qkv d) d_in", d=2).each("qkv", names)
+
+
+@pytest.mark.parametrize("spell", [lambda i: np.array([i], np.uint64), np.uint64, lambda i: [i]])
+def test_a_huge_unsigned_index_does_not_count_from_the_end(spell):
+    assert at[spell(2)].mask((3,)).tolist() == [False, False, True]
+    for select in (lambda i: at[i], lambda i: pattern("row").at(row=i)):
+        with pytest.raises(SliceError, match="out of range"):
+            select(spell(2**64 - 1)).mask((3,))

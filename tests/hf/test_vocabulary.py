@@ -24,11 +24,6 @@ def model_of(tokenizer):
     return json.loads(tokenizer.backend_tokenizer.to_str())["model"]
 
 
-def version(file):
-    with safe_open(file, "numpy") as opened:
-        return json.loads(opened.metadata()["slicenn"])["version"]
-
-
 @each_bpe
 def test_new_merges_follow_the_old_and_shorten_the_text(kind, tmp_path):
     (model, tokenizer), (stock, old) = pair(kind), pair(kind)
@@ -128,7 +123,6 @@ def test_a_file_carries_merges_among_added_tokens(kind, file):
     snn.train_only(model, "first", "new", "last")
     train(model, text := encode(tokenizer, f"<a>{GERMAN[0]}<b>"), steps=1)
     hf.save_tokens(model, tokenizer, file)
-    assert version(file) == 2
     stock, fresh = pair(kind)
     for _ in range(2):
         assert hf.load_tokens(stock, fresh, file) == ids
@@ -136,12 +130,14 @@ def test_a_file_carries_merges_among_added_tokens(kind, file):
     assert torch.equal(outputs(stock, text), outputs(model, text))
 
 
-def test_a_file_without_merges_has_version_1(file):
+def test_the_tokenizers_own_merges_are_not_saved(file):
     model, tokenizer = pair("gpt2")
     hf.split_tokens(model, [300])
     hf.add_tokens(model, tokenizer, ["Müller"])
     hf.save_tokens(model, tokenizer, file, "new", "tokens")
-    assert version(file) == 1
+    with safe_open(file, "numpy") as opened:
+        tokens = json.loads(opened.metadata()["slicenn"])["tokens"]
+    assert [token["content"] for token in tokens] == ["Müller"]
 
 
 def test_merges_load_after_other_tokens_and_into_spare_rows(file):

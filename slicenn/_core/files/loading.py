@@ -78,6 +78,7 @@ class LeafWrite(NamedTuple):
     order: Order = ()
     pick: tuple[Any, ...] = ()  # slices and NumPy arrays; empty for the whole
     into: tuple[Any, ...] = ()
+    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are
 
 
 class WeightEdit(NamedTuple):
@@ -254,7 +255,9 @@ def plan_placed(
     if REST in entry.saved:
         after = steps[-1].after if steps else info.partition
         pick, into = _rest_keys(permuted_partition(saved, order), after, info.token_axis, taken)
-        writes.append(LeafWrite(REST, entry.key(REST), entry.saved[REST], order, pick, into))
+        covered = tuple(after.elements[name] for name in after.covering)
+        key, trainable = entry.key(REST), entry.saved[REST]
+        writes.append(LeafWrite(REST, key, trainable, order, pick, into, covered))
     return WeightEdit(info, steps, writes, dtypes)
 
 

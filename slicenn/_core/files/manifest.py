@@ -28,7 +28,7 @@ from slicenn._core.selector import address
 from slicenn._core.steps import slab
 
 IN_FOLDER = "regions.safetensors"
-VERSION = 2  # the latest that can be read
+VERSION = 2  # the one that is written. Every earlier one is read too
 _DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|F8_E4M3|F8_E5M2|B?F16|F32|F64|C64")
 ROLES = ("embedding", "head", "bias")
 TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
@@ -104,13 +104,6 @@ def located(file: File) -> File:
     return path / IN_FOLDER
 
 
-def version_of(manifest: Manifest) -> int:
-    """The earliest version that can say all of it, so that older releases open what they can."""
-    overlaid = any(entry.overlay for entry in manifest.weights)
-    learned = any(token.parts is not None for token in manifest.tokens or ())
-    return 2 if overlaid or learned or _needs_notice(manifest) else 1
-
-
 def _needs_notice(manifest: Manifest) -> bool:
     """Whether all that it holds is one leaf of a text encoder's embedding."""
     leaves = [entry.roles for entry in manifest.weights for _ in entry.saved]
@@ -121,7 +114,7 @@ def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
     """Have `save` write the file, atomically."""
     indices: dict[str, NDArray[Any]] = {}
     body: dict[str, Any] = {
-        "version": version_of(manifest),
+        "version": VERSION,
         "weights": [_encode(entry, indices) for entry in manifest.weights],
         "statistics": manifest.statistics,
     }
@@ -362,8 +355,8 @@ class _Decoder:
 
 
 def _check_notes(entry: FileEntry) -> None:
-    split, axes = entry.axis_order, len(entry.base)
-    _require(split is None or len(set(split)) == len(split) == axes, "its split is wrong")
+    order, axes = entry.axis_order, len(entry.base)
+    _require(order is None or len(set(order)) == len(order) == axes, "its axis order is wrong")
     _require(entry.token_axis in (None, *range(axes)), "its token axis is wrong")
     _require(not entry.roles or entry.token_axis is not None, "it has no token axis")
     if entry.fingerprint is not None:

@@ -8,10 +8,9 @@ import operator
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
@@ -19,14 +18,15 @@ from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import DType, Leaf, Module, Values, W, dtype_name
+from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W, dtype_name
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved
 from slicenn._core.selector import flatten
 
 Unit = Literal["inputs", "outputs", "elements"]
 By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
-Loss = Callable[[Module, Any], Values]
+Batch: TypeAlias = Any  # whatever the user's loss takes
+Loss = Callable[[Module, Batch], Values]
 
 _HEADS = {"lm_head", "embed_out", "output", "head", "classifier", "score", "qa_outputs"}
 _PASSES = 8  # gradients are taken for about this share of the weights at a time
@@ -42,12 +42,12 @@ class Chooser(Editor[W], Protocol[W]):
         """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
 
     def gradients(
-        self, weights: Sequence[W], loss: Loss, batches: Iterable[Any]
-    ) -> Mapping[W, NDArray[Any]]:
+        self, weights: Sequence[W], loss: Loss, batches: Iterable[Batch]
+    ) -> Mapping[W, HostArray]:
         """The gradients summed over the batches, of those weights that the loss reaches."""
 
 
-class _Want(NamedTuple):
+class _Quota(NamedTuple):
     """How much to choose of one weight, and from where."""
 
     axis: int | None  # None for single elements
@@ -62,7 +62,7 @@ def choose(
     unit: Unit,
     by: By,
     loss: Loss | None,
-    batches: Iterable[Any] | None,
+    batches: Iterable[Batch] | None,
     name: str,
     seed: int,
     dtype: DType | None,
@@ -71,14 +71,14 @@ def choose(
     check_name(name)
     targets = _targets(editor, flatten(paths))
     editor.check_changeable(list(targets))
-    wants = {}
+    quotas = {}
     for weight in targets:
         with about(weight.path):
-            wants[weight] = _want(editor, weight, share, unit, name, dtype)
+            quotas[weight] = _quota(editor, weight, share, unit, name, dtype)
     cuts = []
     for weight, scores in _scores(editor, list(targets), by, loss, batches):
         with about(weight.path):
-            elements = _best(weight, wants[weight], scores, operator.index(seed))
+            elements = _best(weight, quotas[weight], scores, operator.index(seed))
         narrow = weight.packed or dtype_name(weight.dtype) in ("float16", "bfloat16")
         stored = editor.dtypes["F32"] if dtype is None and narrow else dtype
         cuts.append(surgery.Cut(weight, targets[weight], {name: Resolved(elements)}, stored))
@@ -112,10 +112,13 @@ def _check_options(
 
 
 def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
+    """The weights to choose from, each with whether its layer's bias follows."""
     index, found = editor.index, dict[W, bool]()
     for path in paths:
         found |= index.targets(path)
-    for weight in () if paths else index.weights:
+    if paths:
+        return found
+    for weight in index.weights:
         layer = weight.owners[0].module_path.split(".")
         is_head = layer[-1] in _HEADS and not any(map(str.isdecimal, layer))
         is_linear = editor.is_linear(weight) and not (is_head or index.is_adapter(weight))
@@ -129,9 +132,9 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
     return found
 
 
-def _want(
+def _quota(
     editor: Chooser[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
-) -> _Want:
+) -> _Quota:
     partition, first = weight.partition, weight.owners[0]
     if name in partition.elements:
         raise SliceError(f"it has a region {name!r} already. Pass name=, or merge() that first.")
@@ -150,28 +153,27 @@ def _want(
         raise SliceError(f"a vector has no {unit}. Use unit='outputs' or 'elements'.")
     size = math.prod(partition.shape) if axis is None else partition.shape[axis]
     count = max(1, round(share * size))
-    free = size - np.count_nonzero(_taken(weight, axis))
+    free = size - np.count_nonzero(_in_regions(weight, axis))
     if free < count:
         raise SliceError(f"only {free:,} of its {unit} are in no region. Give a smaller share.")
-    return _Want(axis, order, count)
+    return _Quota(axis, order, count)
 
 
-def _taken(weight: W, axis: int | None) -> Mask | bool:
-    """The units, or elements, that a region holds some of."""
+def _in_regions(weight: W, axis: int | None) -> Mask | bool:
+    """A mask of the slices along `axis`, or else the elements, that a region already touches."""
     if weight.split is None:
         return False
     regions = [elements for name, elements in weight.partition.elements.items() if name != REST]
     grid = cover(weight.shape, regions)[0]
     if axis is None:
         return grid.mask()
-    return np.asarray(grid.table.any(tuple(d for d in range(grid.table.ndim) if d != axis)))[
-        grid.classes[axis]
-    ]
+    touched = grid.table.any(tuple(d for d in range(grid.table.ndim) if d != axis))
+    return np.asarray(touched)[grid.classes[axis]]
 
 
 def _scores(
-    editor: Chooser[W], weights: list[W], by: By, loss: Loss | None, batches: Iterable[Any] | None
-) -> Iterator[tuple[W, NDArray[Any] | None]]:
+    editor: Chooser[W], weights: list[W], by: By, loss: Loss | None, batches: Iterable[Batch] | None
+) -> Iterator[tuple[W, HostArray | None]]:
     """Each weight, with a score for each element; None for a random choice."""
     if by == "gradient":
         assert loss is not None and batches is not None
@@ -190,8 +192,8 @@ def _scores(
 
 
 def _gradients(
-    editor: Chooser[W], weights: list[W], loss: Loss, batches: list[Any]
-) -> Iterator[tuple[W, NDArray[Any] | None]]:
+    editor: Chooser[W], weights: list[W], loss: Loss, batches: list[Batch]
+) -> Iterator[tuple[W, HostArray | None]]:
     if not batches:
         raise SliceError("batches is empty. Give at least one.")
     sizes = np.array([math.prod(weight.shape) for weight in weights])
@@ -212,8 +214,9 @@ def _gradients(
         )
 
 
-def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Elements:
-    axis, order, count = want
+def _best(weight: W, quota: _Quota, scores: HostArray | None, seed: int) -> Elements:
+    """The elements with the highest scores, or a seeded random choice if there are none."""
+    axis, order, count = quota
     shape = weight.shape
     if scores is None:
         # MLX's `Sequential` puts "layers" into a path, where torch's has nothing.
@@ -227,7 +230,7 @@ def _best(weight: W, want: _Want, scores: NDArray[Any] | None, seed: int) -> Ele
     elif axis is not None:
         across = tuple(d for d in range(len(shape)) if d != axis)
         scores = np.square(scores, dtype=np.float64).sum(across)
-    ranked = np.where(_taken(weight, axis), -np.inf, scores).ravel()
+    ranked = np.where(_in_regions(weight, axis), -np.inf, scores).ravel()
     least = np.partition(ranked, -count)[-count]
     best = ranked > least
     best[np.flatnonzero(ranked == least)[: count - np.count_nonzero(best)]] = True

@@ -10,15 +10,19 @@ from slicenn._core.errors import SliceError
 T = TypeVar("T")
 
 
-def owner_class(front: type, plain: type, tuned: type | None) -> type:
-    """A subclass of `plain`, with `front` before it and `tuned` just above its stock layer."""
-    bases: tuple[type, ...] = () if issubclass(front, plain) else (plain,)
-    if tuned is not None:
-        bases = (tuned,) if issubclass(tuned, plain) else (plain, tuned)
+def owner_class(mixin: type, plain: type, fast_path: type | None) -> type:
+    """The class that a module of class `plain` has while it holds a split weight.
+
+    `mixin` comes first in the method order. `fast_path` is a subclass of the stock layer with a
+    `forward` for split weights. It comes just above that layer, so a user's own `forward` wins.
+    """
+    bases: tuple[type, ...] = () if issubclass(mixin, plain) else (plain,)
+    if fast_path is not None:
+        bases = (fast_path,) if issubclass(fast_path, plain) else (plain, fast_path)
     # The names stay, because transformers and FSDP find layers by the name of their class.
     namespace = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"_slicenn_plain": plain, "_slicenn_made": True}
-    return type(plain.__name__, (front, *bases), namespace)
+    return type(plain.__name__, (mixin, *bases), namespace)
 
 
 def plain_class(cls: type) -> type:
@@ -27,7 +31,7 @@ def plain_class(cls: type) -> type:
 
 
 def importable_class(cls: type) -> type:
-    """`cls`, unless `owner_class` made it, and so pickle cannot find it."""
+    """The class for a pickle to name. One that `owner_class` made cannot be imported."""
     return plain_class(cls) if "_slicenn_made" in vars(cls) else cls
 
 

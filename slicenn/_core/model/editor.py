@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
-
-from numpy.typing import NDArray
+from typing import Protocol
 
 from slicenn._core.elements import Shape
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.optimizers import OptimizerSync
-from slicenn._core.model.weights import DType, Leaf, Module, Values, W
+from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import Partition
 
 
 class Editor(Protocol[W]):
-    """The checks raise `SliceError` and change nothing. Once they have passed, nothing raises."""
+    """A back end's operations on the weights of one model.
 
-    requantize: bool | None  # what `join` makes of a quantized weight
+    The `check_*` methods raise `SliceError` and change nothing. A verb calls them all first, and
+    the other methods do not raise once they have passed.
+    """
+
+    requantize: bool | None  # whether `join` packs a quantized weight again, or leaves floats
 
     @property
     def index(self) -> ModelIndex[W]: ...
@@ -30,13 +32,13 @@ class Editor(Protocol[W]):
         """The dtypes that a region can be stored in, as safetensors spells them."""
 
     def check_changeable(self, weights: Sequence[W]) -> None:
-        """Whether these weights' leaves can be replaced."""
+        """Raise unless these weights' leaves can be replaced by new parameters."""
 
     def check_dtype(self, weight: W, dtype: DType | None) -> None:
-        """Whether a region of the weight can be stored so."""
+        """Raise unless a region of the weight can be stored in `dtype`."""
 
     def check_partition(self, weight: W, after: Partition) -> None:
-        """Whether the weight's layers can compute with such regions."""
+        """Raise unless the weight's layers can compute with the regions of `after`."""
 
     def is_container(self, module: Module) -> bool:
         """Whether the framework gives this module no sizes that its parameters must match."""
@@ -44,10 +46,10 @@ class Editor(Protocol[W]):
     def values(self, weight: W) -> Values:
         """The whole weight as floats, to be read and not written."""
 
-    def to_numpy(self, values: Values) -> NDArray[Any]:
-        """With no loss of bits."""
+    def to_numpy(self, values: Values) -> HostArray:
+        """`values` on the host. A dtype that NumPy lacks is widened, so nothing is lost."""
 
-    def from_numpy(self, values: NDArray[Any]) -> Values: ...
+    def from_numpy(self, values: HostArray) -> Values: ...
 
     def mean(self, weight: W, axis: int) -> Values:
         """The weight's mean along `axis`, with that axis kept, in fp32 at the least."""
@@ -65,22 +67,28 @@ class Editor(Protocol[W]):
         """Replace the leaves by one ordinary parameter."""
 
     def check_unpackable(self, weight: W, merging: Sequence[W]) -> None:
-        """Whether a quantized weight's layer can become what `requantize` asks for."""
+        """Raise unless a quantized weight can be merged in the way that `requantize` asks."""
 
     def dissolve(self, weight: W, after: Partition, restore: bool) -> None:
-        """Return the regions that `after` lacks to `rest`, with their first values if `restore`."""
+        """Return the regions that `after` lacks to `rest`.
+
+        They bring their initial values if `restore`, and otherwise their trained ones.
+        """
 
     def remember(self, leaf: Leaf[W]) -> None:
-        """Take a grown region's values as its first ones, but for what it took from the base."""
+        """Make a grown region's present values its initial values.
+
+        Entries that the region took over from the base keep the base's values.
+        """
 
     def forget(self, weight: W) -> None:
-        """Drop its first values."""
+        """Drop the initial values of the weight's regions."""
 
     def follow_sizes(self, before: Mapping[W, Shape]) -> None:
-        """These weights had those shapes. Bring along the configs that record them."""
+        """Update the configs that record these weights' sizes. `before` has their old shapes."""
 
     def release(self, module: Module) -> None:
         """Give a module that has no split weight left its original class back."""
 
     def set_trainable(self, train: Sequence[Leaf[W]], frozen: Sequence[Leaf[W]]) -> None:
-        """Check, then set the flags."""
+        """Let the leaves `train` train, and freeze the leaves `frozen`. It checks first."""

@@ -15,11 +15,11 @@ from slicenn._core.selector import Entry, Selectors, join, select
 
 
 class ModelIndex(ABC, Generic[W]):
-    """One walk over a model. Its weights stay valid through a split, grow or merge."""
+    """A model's weights, found in one walk. They stay valid through a split, grow or merge."""
 
     def __init__(self, model: Module, weights: list[W]) -> None:
         self.model, self.weights = model, weights
-        self._at = {(id(p.module), p.name): w for w in weights for p in w.owners}
+        self._at = {(id(o.module), o.name): w for w in weights for o in w.owners}
 
     @abstractmethod
     def modules(self) -> Mapping[str, Module]:
@@ -37,8 +37,10 @@ class ModelIndex(ABC, Generic[W]):
         return weight.path.rpartition(".")[2] in ("lora_a", "lora_b")
 
     def check_enabled(self) -> None:
-        for weight in (w for w in self.weights if w.split is not None and w.split.disabled):
-            raise refusals.inside_disabled(weight.path)
+        """Raise inside a `disabled` block."""
+        for weight in self.weights:
+            if weight.split is not None and weight.split.disabled:
+                raise refusals.inside_disabled(weight.path)
 
     def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
         """The selected leaves and unsplit parameters, each once. Without selectors, all."""
@@ -46,15 +48,16 @@ class ModelIndex(ABC, Generic[W]):
         return select(found, selectors) if selectors else found
 
     def at(self, module: Module, name: str) -> W | None:
+        """The weight that `module` holds as its attribute `name`, if any."""
         return self._at.get((id(module), name))
 
     def biases(self, weight: W) -> list[tuple[Owner, W]]:
         """The bias of each layer that owns `weight`, with that owner."""
-        layers = (p for p in weight.owners if p.name == "weight" and weight.axis_order(p))
-        return [(p, bias) for p in layers if (bias := self.at(p.module, "bias")) is not None]
+        layers = (o for o in weight.owners if o.name == "weight" and weight.axis_order(o))
+        return [(o, bias) for o in layers if (bias := self.at(o.module, "bias")) is not None]
 
     def check_biases_follow(self, shapes: Mapping[W, Shape], fault: str) -> None:
-        """If weights take these shapes, each bias must change as its layer's outputs do."""
+        """Raise unless, with these new shapes, each bias still fits its layer's outputs."""
 
         def added(weight: W, axis: int) -> int:
             return shapes[weight][axis] - weight.shape[axis] if weight in shapes else 0
@@ -72,7 +75,7 @@ class ModelIndex(ABC, Generic[W]):
         check_path(path)
         found, matches = {}, self._matcher(path)
         for weight in self.weights:
-            layers = [p for p in weight.owners if matches(p.module_path) and weight.axis_order(p)]
+            layers = [o for o in weight.owners if matches(o.module_path) and weight.axis_order(o)]
             if any(owner.name == "weight" for owner in layers):
                 found[weight] = True
             elif not layers and any(matches(own) for own in weight.paths):
@@ -80,7 +83,7 @@ class ModelIndex(ABC, Generic[W]):
         return found
 
     def targets(self, path: str) -> dict[W, bool]:
-        """As `named`, where there must be some."""
+        """The weights that `path` names, each with whether it named the layer. Raises if none."""
         found = self.named(path)
         if not found:
             raise self._no_match(path)
@@ -96,7 +99,7 @@ class ModelIndex(ABC, Generic[W]):
         return list(dict.fromkeys(chosen + [bias for w in layers for _, bias in self.biases(w)]))
 
     def _matcher(self, path: str) -> Callable[[str], bool]:
-        """What the model has at exactly that path, or else all that it matches as a glob."""
+        """A test for paths: equality if the model has something at `path`, else a glob match."""
         if is_exact(path) or path in self.modules() or any(path in w.paths for w in self.weights):
             return path.__eq__
         return lambda own: fnmatchcase(own, path)
@@ -114,7 +117,7 @@ class ModelIndex(ABC, Generic[W]):
                 "or embedding layer with a plain weight. Name a parameter. "
                 f"{suggest(join(path, 'weight'), inside)}"
             )
-        layers = [p.module_path for w in self.weights for p in w.owners if w.axis_order(p)]
+        layers = [o.module_path for w in self.weights for o in w.owners if w.axis_order(o)]
         return SliceError(
             f"{path!r} matches no parameter or layer. {suggest(path, layers + paths)}"
         )

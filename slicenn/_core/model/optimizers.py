@@ -1,4 +1,4 @@
-"""Whether the optimizers that a verb was given can follow it. A back end moves their state."""
+"""Checks that the optimizers given to a verb can follow it. A back end moves their state."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from slicenn._core.model.weights import Leaf, Values, W, leaf_of
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
 
-JOINT = "joint"  # stands in a membership's state for what an optimizer keeps of all leaves together
+# A key in `Membership.state` for what an optimizer such as L-BFGS keeps of all parameters together.
+JOINT = "joint"
 
 
 class Membership(NamedTuple):
-    """Where one optimizer keeps a leaf."""
+    """A leaf's parameter group and state in one optimizer."""
 
     optimizer: object
     group: Any
@@ -26,22 +27,25 @@ class OptimizerSync(ABC, Generic[W]):
     """The optimizers given to `split`, `grow` or `merge`. Checks come first, then changes."""
 
     def __init__(self, given: object, attribute: str) -> None:
-        """Every optimizer of the back end has that attribute."""
+        """`given` is the verb's argument. An optimizer is recognized by having `attribute`."""
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
         self.optimizers: list[Any] = list({id(each): each for each in listed}.values())
-        for odd in (each for each in self.optimizers if not hasattr(each, attribute)):
-            raise SliceError(
-                f"optimizer= takes an optimizer or a list of them, not a {type(odd).__name__}."
-            )
+        for each in self.optimizers:
+            if not hasattr(each, attribute):
+                raise SliceError(
+                    f"optimizer= takes an optimizer or a list of them, not a {type(each).__name__}."
+                )
 
     @abstractmethod
-    def memberships(self, leaf: Leaf[W]) -> list[Membership]: ...
+    def memberships(self, leaf: Leaf[W]) -> list[Membership]:
+        """The leaf's group and state in each optimizer that holds it."""
 
     @abstractmethod
     def has_vacancy(self, leaf: Leaf[W]) -> bool:
         """Whether a merged region had this address, so that its successor takes its group."""
 
     def check_divisible(self, leaf: Leaf[W]) -> None:
+        """Raise unless the leaf's optimizer state can be cut as its values are."""
         for optimizer, _, state in self.memberships(leaf):
             if not all(is_shared(v) or is_per_element(v, leaf.array) for v in state.values()):
                 raise SliceError(
@@ -50,7 +54,10 @@ class OptimizerSync(ABC, Generic[W]):
                 )
 
     def active(self, leaves: Sequence[Leaf[W]], trains: Callable[[Leaf[W]], bool]) -> list[Leaf[W]]:
-        """The leaves that train or have state, which the others follow in a merge; or the first."""
+        """The leaves whose group a merged weight joins: those that train or have state.
+
+        If there are none, it is the first leaf.
+        """
         found = [
             x
             for x in leaves
@@ -59,19 +66,18 @@ class OptimizerSync(ABC, Generic[W]):
         return found or list(leaves[:1])
 
     def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
+        """Raise unless the leaves' optimizer state can be joined into one parameter's."""
         memberships = list(map(self.memberships, leaves))
         if len({tuple(id(membership.group) for membership in each) for each in memberships}) > 1:
             raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
         for leaf in leaves:
             self.check_divisible(leaf)
-        if any(
-            list(map(self.progress, s)) != list(map(self.progress, memberships[0]))
-            for s in memberships
-        ):
+        progress = [list(map(self.progress, each)) for each in memberships]
+        if any(each != progress[0] for each in progress):
             raise SliceError(f"its leaves have different step counts. {_WITHOUT}")
 
     def progress(self, membership: Membership) -> dict[str, float | None]:
-        """What must agree among leaves that are joined."""
+        """The step count and other scalar state, which must agree among leaves that are joined."""
         return {k: float(v) for k, v in membership.state.items() if v is not None and is_shared(v)}
 
     def source_for_growth(self, weight: W) -> Leaf[W]:
@@ -88,6 +94,7 @@ class OptimizerSync(ABC, Generic[W]):
 
 
 def is_per_element(value: object, leaf: Values) -> bool:
+    """Whether a piece of state, such as momentum, has one number for each element of the leaf."""
     return getattr(value, "shape", None) == leaf.shape
 
 

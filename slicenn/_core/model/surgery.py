@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -31,16 +32,18 @@ def split(
     carve(editor, cuts, overlay)
 
 
-class Cut(NamedTuple):
-    """Regions for one weight. As a layer's, its bias follows."""
+@dataclass(frozen=True)
+class Cut(Generic[W]):
+    """The regions to make in one weight."""
 
-    weight: Any
-    as_layer: bool
+    weight: W
+    with_bias: bool  # whether its layer's bias gets the regions that are whole outputs
     regions: Regions
     dtype: DType | None
 
 
 def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
+    """`regions`, with each function replaced by what it returns for the weight's values."""
     if not isinstance(regions, Mapping) or not any(map(callable, regions.values())):
         return regions  # type: ignore[return-value]
     with about(weight.path):
@@ -48,8 +51,11 @@ def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
         return {name: rule(values) if callable(rule) else rule for name, rule in regions.items()}
 
 
-def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
-    """Check, then make the regions. The weights are changeable. Returns them and their biases."""
+def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
+    """Check, then make the regions. Returns the weights and biases that have them.
+
+    The caller has run `check_changeable` on the weights.
+    """
     planned: dict[W, Partition] = {}
     dtypes: dict[W, DType | None] = {}
 
@@ -58,20 +64,20 @@ def carve(editor: Editor[W], cuts: Iterable[Cut], overlay: bool) -> list[W]:
             editor.check_dtype(weight, dtype)
             before, dtypes[weight] = weight.partition.as_overlay(overlay), dtype
             planned[weight] = planned.get(weight, before).carved(regions)
-            for name in regions if dtype is not None else ():
-                if name in before.elements and weight.array(name).dtype != dtype:
+            for name in regions.keys() & before.elements.keys():
+                if dtype is not None and weight.array(name).dtype != dtype:
                     raise refusals.already_stored(name, weight.array(name).dtype)
             editor.check_partition(weight, planned[weight])
         return planned[weight]
 
     biases = []
-    for weight, as_layer, regions, dtype in cuts:
-        after = plan(weight, regions, dtype)
-        for owner, bias in editor.index.biases(weight) if as_layer else ():
-            units = _output_units(weight, owner, after, list(regions))
-            if units:
-                plan(bias, units, dtype)
-                biases.append(bias)
+    for cut in cuts:
+        after = plan(cut.weight, cut.regions, cut.dtype)
+        if cut.with_bias:
+            for owner, bias in editor.index.biases(cut.weight):
+                if units := _output_units(cut.weight, owner, after, list(cut.regions)):
+                    plan(bias, units, cut.dtype)
+                    biases.append(bias)
     editor.check_changeable(biases)
     changing = {w: after for w, after in planned.items() if after.names != w.partition.names}
     for weight in changing:
@@ -109,7 +115,7 @@ def split_layer(
 ) -> T:
     """Split a drop-in layer. Its bias follows only if every region is whole rows.
 
-    A `fresh` layer has only random values, which are not worth remembering.
+    A `fresh` layer has only random values, so its regions keep no initial values.
     """
     if regions is None:
         return layer
@@ -150,9 +156,9 @@ def grow(
             start = None
             if weight not in biases:
                 check_resizable(editor, weight, along)
-                is_output = any(along == (weight.out_axis(p) or 0) for p in weight.owners)
+                is_output = any(along == (weight.out_axis(o) or 0) for o in weight.owners)
                 start = editor.mean(weight, along) if init is None and is_output else init
-            elif any(weight.axis_order(p) and id(p.module) not in growing for p in weight.owners):
+            elif any(weight.axis_order(o) and id(o.module) not in growing for o in weight.owners):
                 raise SliceError("another layer shares this bias. Grow both layers in one call.")
             stored = weight.dtype if dtype is None else dtype
             values = editor.new_values(weight, after.elements[name].shape, stored, start)
@@ -165,6 +171,7 @@ def grow(
 
 
 def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
+    """Raise unless every owner of the weight still works once it is longer along `axis`."""
     for owner in weight.owners:
         axis_order, kind = weight.axis_order(owner), type(owner.module).__name__
         remedy = f"Build a larger {kind}, and copy the values in."

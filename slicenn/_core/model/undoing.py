@@ -101,7 +101,7 @@ def disabled(index: ModelIndex[W], selectors: Sequence[str]) -> Iterator[None]:
 
 
 def _undoable(index: ModelIndex[W], selectors: Sequence[str], quick: bool) -> dict[W, set[str]]:
-    """The selected regions, which must all have first values in a model that is otherwise stock."""
+    """The selected regions. Each must have initial values, and nothing else may have changed."""
     leaves = [] if selectors else index.leaves()
     for selector in flatten(selectors):
         found = index.leaves([selector])
@@ -112,7 +112,7 @@ def _undoable(index: ModelIndex[W], selectors: Sequence[str], quick: bool) -> di
     for weight, names in regions.items():
         with about(weight.path):
             for name in sorted(names):
-                weight.initial_values(name)
+                weight.check_initial_values(name)
     for weight in index.weights:
         if not index.is_adapter(weight) and weight.rest_changed(quick):
             raise SliceError(

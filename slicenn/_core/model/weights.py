@@ -18,13 +18,14 @@ from slicenn._core.selector import address, join
 Module: TypeAlias = Any
 Values: TypeAlias = Any
 DType: TypeAlias = Any
+HostArray: TypeAlias = NDArray[Any]  # a back end's values in NumPy, of any dtype
 Floats = NDArray[np.float32]
 # `reader(axis, start, stop)`: those entries of a leaf along that axis.
 Reader = Callable[[int, int, int], Floats]
 
 
 class Owner(NamedTuple):
-    """One owner of a weight, under one of its paths."""
+    """A module that holds a weight as its attribute `name`. A tied weight has several owners."""
 
     module: Module
     name: str
@@ -42,9 +43,9 @@ class Weight(Protocol):
 
     @property
     def split(self) -> Any:
-        """The back end's record of a split, or None if it is not split.
+        """The back end's `SplitState` for this weight, or None if it is not split.
 
-        It has a `partition`, the `first` values of its regions, and the names that are `off`.
+        The core reads its `partition`, its `initial_values` and its `disabled` regions.
         """
 
     @property
@@ -53,20 +54,22 @@ class Weight(Protocol):
 
     @property
     def needs_overlay(self) -> bool:
+        """Whether it cannot be cut into blocks, so that any region must be an overlay."""
         return False
 
     @property
     def shape(self) -> Shape:
-        """Of the floats that it stands for, if it is packed. So is `dtype`."""
+        """The whole weight's shape. For a quantized weight, that of the floats it stands for."""
 
     @property
-    def dtype(self) -> DType: ...
+    def dtype(self) -> DType:
+        """The dtype that its layer computes in."""
 
     def array(self, name: str) -> Values:
         """One leaf's values. An unsplit weight is its own `rest`."""
 
     def axis_order(self, owner: Owner) -> str | None:
-        """The axis letters of that owner's weight, if it is a linear, convolution or embedding."""
+        """The meaning of each axis, such as `OI`, if the owner is a stock layer. See `axes`."""
 
     def rest_changed(self, quick: bool = False) -> bool:
         """Whether `rest`, or an unsplit weight, is known to differ from the base model's.
@@ -81,7 +84,7 @@ class Weight(Protocol):
         """The base lacks the values of `rest`, so a later save needs them."""
 
     def disable(self, names: frozenset[str]) -> None:
-        """Have the layers compute with the first values of just these regions."""
+        """Have the layers compute with the initial values of just these regions."""
 
     def rest_reader(self) -> Reader | None:
         """None if `rest` is packed, and so cannot be compared with a file's base."""
@@ -104,16 +107,27 @@ class Weight(Protocol):
     def partition(self) -> Partition:
         return self.split_partition or Partition.whole(self.shape).as_overlay(self.needs_overlay)
 
-    def initial_values(self, name: str) -> Values:
-        """What a region held when it was made."""
-        first = self.split.initial_values.get(name)
-        if first is None or getattr(first, "is_meta", False):
+    def has_initial_values(self, name: str) -> bool:
+        """Whether it is known what a region held when it was made. It reads no values."""
+        values = self.split.initial_values.get(name)
+        return values is not None and not getattr(values, "is_meta", False)
+
+    def read_initial_values(self, name: str) -> Values:
+        """What a region held when it was made, if `has_initial_values` says that it is known."""
+        return self.split.initial_values[name]
+
+    def check_initial_values(self, name: str) -> None:
+        if not self.has_initial_values(name):
             raise SliceError(
-                f"region {name!r} has no first values. None are kept where the regions leave no "
+                f"region {name!r} has no initial values. None are kept where the regions leave no "
                 "'rest', in a layer built with regions=, on the meta device, or in a pickle from "
                 "slicenn 0.1. Use split() on a stock layer that has its values."
             )
-        return first
+
+    def initial_values(self, name: str) -> Values:
+        """What a region held when it was made. It raises if that is not known."""
+        self.check_initial_values(name)
+        return self.read_initial_values(name)
 
     def out_axis(self, owner: Owner) -> int | None:
         """Where that owner's weight has its outputs or rows; None unless it is a layer."""
@@ -150,15 +164,16 @@ class Leaf(Generic[W]):
 
 
 def leaves_of(weight: W) -> list[Leaf[W]]:
-    """In the order of `partition.names`."""
+    """A weight's leaves: `rest` first, then the regions as they were made."""
     names: Sequence[str | None] = [None] if weight.split is None else weight.partition.names
     return [Leaf(weight, name) for name in names]
 
 
 def leaf_of(weight: W, name: str) -> Leaf[W]:
+    """The leaf of that name. For an unsplit weight, `rest` means all of it."""
     return Leaf(weight, None if weight.split is None else name)
 
 
 def dtype_name(dtype: DType) -> str:
-    """Such as "bfloat16"."""
+    """The name of a torch or MLX dtype without its package, such as "bfloat16"."""
     return str(dtype).rpartition(".")[2]

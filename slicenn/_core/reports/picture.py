@@ -152,7 +152,9 @@ def _tiles(
     return tiles
 
 
-def _colors(partition: Partition, flags: NDArray[np.bool_], tab20: NDArray[Any]) -> NDArray[Any]:
+def _colors(
+    partition: Partition, flags: NDArray[np.bool_], tab20: NDArray[np.float64]
+) -> NDArray[np.float64]:
     """A hue for each region and grey for `rest`: strong if it trains, and pale if it is frozen."""
     hues = np.delete(tab20[::2], 7, axis=0)  # without the palette's own grey
     colors = hues[(np.arange(len(flags)) - (REST in partition.elements)) % len(hues)]

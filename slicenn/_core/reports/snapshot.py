@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from slicenn._core.elements import Block, Mask, Shape
+from slicenn._core.elements import ArrayKey, Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model.weights import Values
+from slicenn._core.model.weights import HostArray, Values
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import Entry, flatten, select
 
@@ -45,7 +44,7 @@ class Snapshot:
         read: Callable[[], Parts],
         selectors: Sequence[str],
         copy: Callable[[Values], Values],
-        to_numpy: Callable[[Values], NDArray[Any]],
+        to_numpy: Callable[[Values], HostArray],
     ) -> None:
         """`read` lists the model's leaves as they are now, each weight's in partition order.
 
@@ -144,7 +143,7 @@ class Snapshot:
                 if shared.any():
                     yield entry, _largest_change(self._values(entry), whole[_key(entry)], shared)
 
-    def _assembled(self, leaves: Parts, shape: Shape) -> tuple[NDArray[Any], Mask]:
+    def _assembled(self, leaves: Parts, shape: Shape) -> tuple[HostArray, Mask]:
         """A weight of `shape` that holds the leaves' values, and where it does."""
         values = [self._values(entry) for entry in leaves]
         whole = np.zeros(shape, np.result_type(*{array.dtype for array in values}))
@@ -153,7 +152,7 @@ class Snapshot:
             whole[_key(entry)], known[_key(entry)] = array, _elements(entry)
         return whole, known
 
-    def _values(self, entry: Entry[Part]) -> NDArray[Any]:
+    def _values(self, entry: Entry[Part]) -> HostArray:
         with about(entry.address):
             array = entry.value.array
             values = array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
@@ -173,7 +172,7 @@ def _shape(entry: Entry[Part]) -> Shape:
     return tuple(array.shape) if partition is None else partition.shape
 
 
-def _key(entry: Entry[Part]) -> Any:
+def _key(entry: Entry[Part]) -> ArrayKey:
     """Where the leaf lies in its weight, even if that has grown since."""
     partition = entry.value.partition
     if partition is None or entry.region is None:
@@ -182,7 +181,7 @@ def _key(entry: Entry[Part]) -> Any:
 
 
 def _elements(entry: Entry[Part]) -> Mask | bool:
-    """Which of the leaf's entries are elements of the weight: all but the holes of a `rest`."""
+    """A mask of the leaf's entries that the model uses: all but what regions cover of `rest`."""
     partition = entry.value.partition
     if partition is None or entry.region != REST or not partition.covering:
         return True
@@ -192,7 +191,7 @@ def _elements(entry: Entry[Part]) -> Mask | bool:
     return mask
 
 
-def _largest_change(a: NDArray[Any], b: NDArray[Any], where: Mask | bool) -> float:
+def _largest_change(a: HostArray, b: HostArray, where: Mask | bool) -> float:
     differs = (a != b) & where
     if not differs.any():
         return 0.0

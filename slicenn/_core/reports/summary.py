@@ -111,23 +111,25 @@ def summarize(
     leaves: Iterable[Leaf[W]],
     rates: Callable[[Leaf[W]], Sequence[float | None]] | None,
 ) -> Summary:
-    """`rates` gives the learning rate of each optimizer group that holds a leaf."""
+    """The summary of `leaves`.
+
+    `rates` gives the learning rate of each optimizer group that holds a leaf.
+    """
     rows = []
     for leaf in leaves:
-        split, found = (
-            leaf.weight.split_partition,
-            () if rates is None else rates(leaf),
-        )
+        partition = leaf.weight.split_partition
+        found = () if rates is None else rates(leaf)
         with about(leaf.address):
-            count = math.prod(leaf.weight.shape) if split is None else split.count(leaf.name)
+            count = (
+                math.prod(leaf.weight.shape) if partition is None else partition.count(leaf.name)
+            )
         packed = leaf.weight.packed and leaf.name == REST
+        shape = leaf.weight.partition.elements[REST].shape if packed else tuple(leaf.array.shape)
         rows.append(
             Row(
                 address=leaf.address,
-                selection="all" if split is None else split.describe(leaf.name),
-                shape=leaf.weight.partition.elements[REST].shape
-                if packed
-                else tuple(leaf.array.shape),
+                selection="all" if partition is None else partition.describe(leaf.name),
+                shape=shape,
                 dtype=dtype_name(leaf.array.dtype),
                 count=count,
                 trainable=index.trains(leaf),

@@ -65,7 +65,7 @@ def load_regions(
         (12, 8)
 
     Regions that the model lacks are made, and those it has are overwritten. A file that does not
-    fit changes nothing. Convolutions saved from torch are transposed to MLX's split.
+    fit changes nothing. Convolutions saved from torch are transposed to MLX's axis order.
 
     Args:
         model: Changed in place. Its layers may be quantized where the file has whole rows, whole

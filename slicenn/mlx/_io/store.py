@@ -16,7 +16,6 @@ from slicenn._core.files.manifest import File, FileOrStream, Manifest
 from slicenn._core.partition import REST
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import as_index, owned
-from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.routes import store
 from slicenn.mlx._surgery.editor import Editor
 
@@ -31,9 +30,6 @@ class Store(Editor):
         store(module, (name,), values.astype(module[name].dtype))
 
     def exported(self, leaf: Leaf) -> mx.array:
-        partition = leaf.weight.partition
-        if leaf.name == REST and partition.stays_overlay:  # files have zeros in the holes
-            return storage_for(partition).cut(partition, partition, leaf.array)
         return leaf.array
 
     def write(
@@ -63,7 +59,9 @@ class Store(Editor):
         if write.into:
             array[as_index(write.into)] = values
         else:
-            array = mx.broadcast_to(values, array.shape)
+            array = mx.array(mx.broadcast_to(values, array.shape))
+        for key in (as_index(elements.key()) for elements in write.keep):
+            array[key] = leaf.array[key]
         weight.set(leaf.name, owned(array))
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:

@@ -14,7 +14,6 @@ from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest
 from slicenn._core.files.loading import LeafWrite
 from slicenn._core.files.manifest import File, FileOrStream, Manifest
-from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file
@@ -41,9 +40,7 @@ class Store(Editor):
     def exported(self, leaf: Leaf) -> Tensor:
         with about(leaf.weight.path):
             leaf.weight.check_has_values()
-        split, values = leaf.weight.split, gathered(leaf.array.detach())
-        is_overlaid = leaf.name == REST and split is not None and split.holes is not None
-        return split.rest.own_share(values) if split and is_overlaid else values
+        return gathered(leaf.array.detach())
 
     def write(self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
         def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
@@ -68,12 +65,12 @@ class Store(Editor):
         with torch.inference_mode(target.is_inference()), torch.no_grad():
             values = values if write.key is None else values.permute(write.order)
             values = values[write.pick].to(target.device, target.dtype)
+            whole = gathered(target)
+            kept = [(each.key(), whole[each.key()].clone()) for each in write.keep]
+            for key, part in [(write.into, values), *kept]:
+                whole[key] = part
             if is_sharded(target):
-                whole = gathered(target).clone() if write.into else torch.empty_like(values)
-                whole[write.into] = values
-                target.copy_(sharded_like(whole.contiguous(), target))
-            else:
-                target[write.into] = values
+                target.copy_(sharded_like(whole, target))
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:

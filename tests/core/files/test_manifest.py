@@ -78,7 +78,7 @@ def test_the_metadata_is_as_documented(file):
     weight = {"paths": ["w"], "shape": [6, 4], "dtype": "F32", "regions": regions}
     weight["trainable"] = {"rows": True, "points": True, "new": True}
     tokens = [{"id": 6, "content": "<é>", **OPTIONS}]
-    assert body == {"version": 1, "weights": [weight], "statistics": [], "tokens": tokens}
+    assert body == {"version": 2, "weights": [weight], "statistics": [], "tokens": tokens}
     assert tensors["w:rows/axis0"].tolist() == [5, 0]
     assert tensors["w:points/points"].tolist() == (np.flatnonzero(MASK[1:5]) + 4).tolist()
 
