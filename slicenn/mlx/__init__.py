@@ -13,14 +13,14 @@ with _needs_extra("mlx"):
     from slicenn.mlx._inspect.snapshot import snapshot
     from slicenn.mlx._inspect.summary import plot, summary
     from slicenn.mlx._io.files import load_regions, save_regions
-    from slicenn.mlx._module.checkpoints import guard_loading as _guard_loading
+    from slicenn.mlx._module.checkpoints import wrap_loading as _wrap_loading
     from slicenn.mlx._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
     from slicenn.mlx._surgery.verbs import choose, disabled, grow, merge, split, unload
     from slicenn.mlx._training.freezing import freeze, leaf, leaves, train_only, unfreeze
     from slicenn.mlx._training.gradients import scale_gradient, stop_gradient
     from slicenn.mlx._training.groups import optimizer
 
-_guard_loading()
+_wrap_loading()
 
 __all__ = [
     "Pattern",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.optimizers import Optimizer
 
 LEAF_STEP = "leaf_step"  # in a leaf's optimizer state: how many updates it has had
 
@@ -30,22 +30,23 @@ def wrap(method: Callable[..., object]) -> None:
 
 
 @contextmanager
-def counting_by_leaf(inner: Any) -> Iterator[None]:
-    """Show `apply_single` the leaf's own step count, and the schedules the group's.
+def counting_by_leaf(inner: Optimizer) -> Iterator[None]:
+    """In this block, the optimizer updates each leaf by that leaf's own count of steps.
 
     Adam's bias correction would be wrong for a leaf that starts late, or was frozen for a while.
+    Schedules still see the optimizer's count.
     """
     apply_single = inner.apply_single
 
-    def counted(gradient: mx.array, parameter: mx.array, state: dict[str, Any]) -> mx.array:
-        clock = inner.state["step"]
+    def counted(gradient: mx.array, parameter: mx.array, state: dict[str, mx.array]) -> mx.array:
+        shared_step = inner.state["step"]
         inner.state["step"] = state[LEAF_STEP] = state[LEAF_STEP] + 1
         updated = apply_single(gradient, parameter, state)
-        inner.state["step"] = clock
+        inner.state["step"] = shared_step
         return updated
 
-    inner.apply_single = counted
+    vars(inner)["apply_single"] = counted
     try:
         yield
     finally:
-        del inner.apply_single
+        del vars(inner)["apply_single"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,16 +11,27 @@ QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
 COMPANIONS = ("scales", "biases")  # the parameters that go with a packed `weight`
 
 
+class Options(TypedDict):
+    """How a layer is quantized, as the keyword arguments of `mx.quantize`."""
+
+    group_size: int
+    bits: int
+    mode: str
+
+
 class Packed(NamedTuple):
     """A quantized matrix. Each row is packed on its own."""
 
     arrays: dict[str, mx.array]  # `weight`, `scales`, and in the affine mode `biases`
-    options: dict[str, Any]  # `group_size`, `bits` and `mode`
+    options: Options
 
     @classmethod
     def of(cls, module: nn.Module, weight: mx.array) -> Packed:
+        """The matrix of a quantized layer, given its packed `weight`."""
         arrays = {"weight": weight} | {key: module[key] for key in COMPANIONS if key in module}
-        return cls(arrays, {key: getattr(module, key) for key in ("group_size", "bits", "mode")})
+        return cls(
+            arrays, Options(group_size=module.group_size, bits=module.bits, mode=module.mode)
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -30,6 +41,8 @@ class Packed(NamedTuple):
     @property
     def dtype(self) -> mx.Dtype:
         """What the rows unpack to."""
+        if self.options["mode"] == "affine":
+            return self.arrays["scales"].dtype
         return self.rows(slice(0, 1)).dtype
 
     def rows(self, index: slice | mx.array) -> mx.array:
@@ -48,10 +61,10 @@ class Packed(NamedTuple):
         return dict(zip(self.arrays, packed, strict=True))
 
 
-def become_floats(module: nn.Module) -> None:
-    """Make a quantized layer, whose weight is floats by now, the stock layer of floats."""
+def strip_quantization(module: nn.Module) -> type[nn.Module]:
+    """Remove a quantized layer's scales and settings. Returns the matching class of floats."""
     for key in COMPANIONS:
         module.pop(key, None)
     for attribute in ("group_size", "bits", "mode", "num_embeddings", "dims", "biases"):
         vars(module).pop(attribute, None)
-    module.__class__ = nn.Linear if isinstance(module, nn.QuantizedLinear) else nn.Embedding
+    return nn.Linear if isinstance(module, nn.QuantizedLinear) else nn.Embedding

@@ -46,7 +46,7 @@ def reach(
 
     def traced(arrays: dict[str, mx.array]) -> mx.array:
         for address, leaf in live.items():
-            leaf.weight.set(leaf.name, _reporting(address, reached)(arrays[address]))
+            leaf.weight.substitute(leaf.name, _reporting(address, reached)(arrays[address]))
         loss: object = loss_fn(model, *args)
         loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
         if not isinstance(loss, mx.array):
@@ -59,7 +59,7 @@ def reach(
             mx.grad(traced)({address: leaf.array for address, leaf in live.items()})
     finally:
         for leaf, array in kept:
-            leaf.weight.set(leaf.name, array)
+            leaf.weight.substitute(leaf.name, array)
     verdicts = dict.fromkeys(live, "unreached") | dict.fromkeys(reached, "reached")
     return {leaf.address: verdicts.get(leaf.address, "frozen") for leaf in index.leaves()}
 

@@ -40,10 +40,10 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
 
 
 def _part(leaf: Leaf) -> Part:
-    """Its arrays are new objects, which a write in place to the model's does not reach."""
+    """A leaf's values as new array objects, which a later write in place does not reach."""
     weight = leaf.weight
     if weight.packed and leaf.name == REST:
-        rest = copy.deepcopy(weight.parts.rest)
+        rest = copy.deepcopy(weight.values.rest)
         return Part(
             weight.split_partition,
             Packed(rest.floats, weight.partition.elements[REST].shape),

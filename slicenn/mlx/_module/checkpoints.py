@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,24 +14,26 @@ import mlx.nn as nn
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.manifest import File
 from slicenn._core.model.weights import dtype_name
+from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
 from slicenn.mlx._storage.assemble import stock_arrays
-from slicenn.mlx._storage.routes import flat, store
-from slicenn.mlx._storage.state import amend, splits
+from slicenn.mlx._storage.locations import flat, set_at
+from slicenn.mlx._storage.state import splits, update_split
 
-Method = Callable[..., Any]
+StockMethod = Callable[..., Any]
 _LEAF_KEY = re.compile(r"[:.]\w+@[0-9a-f]{8}$")
 
 
-def guard_loading() -> None:
-    """A stock model would skip a checkpoint's leaves in silence, so this waits for no split."""
+def wrap_loading() -> None:
+    """Called on import: with `strict=False`, a stock model would skip saved leaves in silence."""
     wrap(load_weights)
 
 
-def follow_split_weights() -> None:
+def wrap_saving_and_casting() -> None:
+    """Called when a module gets a split weight."""
     wrap(save_weights)
     wrap(set_dtype)
 
@@ -41,18 +44,20 @@ def _split_weights(model: nn.Module) -> list[Weight]:
     return [weight for weight in ModelIndex(model).weights if weight.split is not None]
 
 
-def save_weights(stock: Method, model: nn.Module, file: File) -> None:
-    """The stock layers' keys, and one more for each region that they cannot hold exactly."""
-    own_splits = _split_weights(model)
-    if not own_splits:
+def save_weights(stock: StockMethod, model: nn.Module, file: File) -> None:
+    """Save the stock layers' keys, and one more for each region that they cannot hold exactly."""
+    weights = _split_weights(model)
+    if not weights:
         return stock(model, file)
     arrays = flat(model.parameters())
-    for weight in own_splits:
-        parts, keys = weight.parts, weight.parts.split.keys
-        parts.split.check_enabled()
-        saved = stock_arrays(parts, weight.name)
+    for weight in weights:
+        values, keys = weight.values, weight.values.split.keys
+        values.split.check_enabled()
+        saved = stock_arrays(values, weight.name)
         dtype = saved[weight.name].dtype
-        saved |= {keys[name]: leaf for name, leaf in parts.regions().items() if leaf.dtype != dtype}
+        saved |= {
+            keys[name]: leaf for name, leaf in values.regions().items() if leaf.dtype != dtype
+        }
         for owner in weight.owners:
             for key in keys.values():
                 del arrays[join(owner.module_path, key)]
@@ -63,24 +68,34 @@ def save_weights(stock: Method, model: nn.Module, file: File) -> None:
 
 
 def load_weights(
-    stock: Method, model: nn.Module, file_or_weights: Any, strict: bool = True
+    stock: StockMethod,
+    model: nn.Module,
+    file_or_weights: File | Iterable[tuple[str, mx.array]],
+    strict: bool = True,
 ) -> nn.Module:
-    """Accepts the stock layers' keys, the leaves' keys, or both."""
-    own_splits = _split_weights(model)
-    is_file = isinstance(file_or_weights, str | os.PathLike)
-    given: Any = mx.load(os.fspath(file_or_weights)) if is_file else dict(file_or_weights)
-    if not own_splits and not any(_LEAF_KEY.search(key) for key in given):
+    """Load a checkpoint that has the stock layers' keys, the leaves' keys, or both."""
+    weights = _split_weights(model)
+    if isinstance(file_or_weights, str | os.PathLike):
+        given = cast(Arrays, mx.load(os.fspath(file_or_weights)))
+    else:
+        given = dict(file_or_weights)
+    if not weights and not any(_LEAF_KEY.search(key) for key in given):
         return stock(model, list(given.items()), strict)
-    current = flat(model.parameters())
-    _check_leaves(given, current)
+    for weight in weights:
+        _rename_packed_rest(weight, given)
+    _check_leaves(given, flat(model.parameters()))
     dtypes, missing = {}, []
-    for weight in own_splits:
-        weight.parts.split.check_enabled()
-        keys = weight.parts.split.keys.values()
+    for weight in weights:
+        values = weight.values
+        values.split.check_enabled()
         for owner in weight.owners:
+            keys = {name: join(owner.module_path, key) for name, key in values.split.keys.items()}
             if owner.path in given:
                 dtypes[weight] = _divide(weight, owner.module_path, given)
-            elif not all(join(owner.module_path, key) in given for key in keys):
+                continue
+            if REST in keys and keys[REST] in given:
+                given[keys[REST]] = values.rest.with_values(given[keys[REST]])
+            if not all(key in given for key in keys.values()):
                 missing.append(owner.path)
     if strict and missing:
         raise SliceError(
@@ -89,24 +104,40 @@ def load_weights(
         )
     stock(model, list(given.items()), strict)
     for weight, dtype in dtypes.items():
-        amend(weight.module, weight.parts.split, dtype=dtype_name(dtype))
+        split = dataclasses.replace(weight.values.split, dtype=dtype_name(dtype))
+        update_split(weight.module, split)
     return model
 
 
+def _rename_packed_rest(weight: Weight, given: Arrays) -> None:
+    """Accept the key that slicenn 0.1 and 0.2 gave a packed matrix that was split with no overlay.
+
+    The array is the same, but its digest was that of the block which the regions leave.
+    """
+    if not (weight.packed and REST in weight.partition.elements):
+        return
+    as_blocks = dataclasses.replace(weight.partition, stays_overlay=False).merged(())
+    for path in weight.paths:
+        old_key = f"{path}:{as_blocks.tags[REST]}"
+        if old_key in given:
+            given[f"{path}:{weight.partition.tags[REST]}"] = given.pop(old_key)
+
+
 def _check_leaves(given: Arrays, current: Arrays) -> None:
-    """A non-strict load would drop a leaf that it does not know, and checks no shape."""
+    """Raise for a leaf that the model lacks or that has another shape, even with `strict=False`."""
     leaves = [key for key in given if _LEAF_KEY.search(key)]
-    strangers = [key for key in leaves if key not in current]
+    unknown = [key for key in leaves if key not in current]
     # Beside its whole weight, a leaf only adds precision.
-    strangers = [key for key in strangers if _LEAF_KEY.sub("", key) not in given]
-    if strangers:
+    unknown = [key for key in unknown if _LEAF_KEY.sub("", key) not in given]
+    if unknown:
         raise SliceError(
-            f"the checkpoint's leaves ({listing(strangers)}) hold other elements than this "
+            f"the checkpoint's leaves ({listing(unknown)}) hold other elements than this "
             "model's. Split the model as it was when saved, or save with save_weights() or "
             "save_regions(), whose files load into a stock model."
         )
-    for key in (key for key in leaves if key in current):
-        _check_shape(key, given[key], current[key].shape)
+    for key in leaves:
+        if key in current:
+            _check_shape(key, given[key], current[key].shape)
 
 
 def _check_shape(key: str, value: object, shape: tuple[int, ...]) -> None:
@@ -123,15 +154,16 @@ def _divide(weight: Weight, prefix: str, given: Arrays) -> mx.Dtype:
 
     The stock entries prevail. A leaf's own entry only adds the bits that they lack.
     """
-    parts, split = weight.parts, weight.parts.split
+    values, split = weight.values, weight.values.split
     keys = {name: join(prefix, key) for name, key in split.keys.items()}
-    shapes = parts.rest.stock_shapes(weight.name)
+    shapes = values.rest.stock_shapes(weight.name)
     for key, shape in shapes.items():
         _check_shape(join(prefix, key), given.get(join(prefix, key)), shape)
     stock = {key: given.pop(join(prefix, key)) for key in shapes}
     exact = {name: given[key] for name, key in keys.items() if key in given}
-    arrays, dtype = parts.divided(stock, exact)
-    given |= {keys.get(name) or join(prefix, name[1:]): owned(a) for name, a in arrays.items()}
+    leaves, companions, dtype = values.from_stock(stock, exact)
+    given |= {keys[name]: owned(leaf) for name, leaf in leaves.items()}
+    given |= {join(prefix, key): owned(array) for key, array in companions.items()}
     return dtype
 
 
@@ -140,23 +172,31 @@ def _floating(dtype: mx.Dtype) -> bool:
 
 
 def set_dtype(
-    stock: Method,
+    stock: StockMethod,
     model: nn.Module,
     dtype: mx.Dtype,
     predicate: Callable[[mx.Dtype], bool] | None = _floating,
 ) -> None:
-    """A region that asked for a dtype of its own is not narrowed."""
-    before = [(weight, weight.parts) for weight in _split_weights(model)]
+    """Cast the model, but do not narrow a region that was given a dtype of its own."""
+    before = [(weight, weight.values) for weight in _split_weights(model)]
     stock(model, dtype, predicate)
-    for weight, parts in before:
-        split = parts.split
-        computes = dtype if predicate is None or predicate(parts.dtype) else parts.dtype
-        for name in split.stored:
-            exact = parts.named()[name].astype(split.leaf_dtype(name, computes))
-            store(weight.module, split.routes[name], exact)
-        if computes != parts.dtype:  # a cast is not training
-            origin = None if parts.rest_changed() else checksum(weight.parts.leaves[0])
-            first = {name: owned(x.astype(computes)) for name, x in split.initial_values.items()}
-            tail = {k: x.astype(computes) if can_train(x) else x for k, x in split.tail.items()}
-            changes = {"origin": origin, "initial_values": first, "tail": tail}
-            amend(weight.module, split, dtype=dtype_name(computes), **changes)
+    for weight, values in before:
+        split = values.split
+        new_dtype = dtype if predicate is None or predicate(values.dtype) else values.dtype
+        for name in split.region_dtypes:
+            exact = values.named()[name].astype(split.leaf_dtype(name, new_dtype))
+            set_at(weight.module, split.locations[name], exact)
+        if new_dtype != values.dtype:
+            cast_split = dataclasses.replace(
+                split,
+                dtype=dtype_name(new_dtype),
+                # A cast is not training, so `rest` still counts as the base.
+                origin=None if values.rest_changed() else checksum(weight.values.leaves[0]),
+                initial_values=_cast_floats(split.initial_values, new_dtype),
+                taken_rows=_cast_floats(split.taken_rows, new_dtype),
+            )
+            update_split(weight.module, cast_split)
+
+
+def _cast_floats(arrays: Arrays, dtype: mx.Dtype) -> Arrays:
+    return {key: owned(x.astype(dtype)) if can_train(x) else x for key, x in arrays.items()}

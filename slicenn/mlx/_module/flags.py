@@ -11,7 +11,6 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,13 +18,13 @@ import mlx.nn as nn
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
 from slicenn.mlx._compat.patches import wrap
-from slicenn.mlx._storage.routes import Route, dotted
+from slicenn.mlx._storage.locations import Location, dotted
 from slicenn.mlx._storage.state import splits
 
 _MARK = "_slicenn_flags"
 
 
-class _Frozen(set[str]):
+class _FrozenKeys(set[str]):
     """A module's frozen keys. The name of a split weight stands for all of its leaves."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -35,10 +34,11 @@ class _Frozen(set[str]):
     def update(self, *groups: Iterable[str]) -> None:
         self.change((), itertools.chain(*groups))
 
-    def difference_update(self, *groups: Iterable[Any]) -> None:
-        self.change(itertools.chain(*groups), ())
+    def difference_update(self, *groups: Iterable[object]) -> None:
+        self.change(map(str, itertools.chain(*groups)), ())
 
     def change(self, train: Iterable[str], freeze: Iterable[str]) -> None:
+        """Unfreeze some keys, then freeze others."""
         names = set(train)
         # A name from before the split must go too: in a list, it would hide all the leaves.
         super().difference_update(names, self._leaf_keys(names))
@@ -49,16 +49,18 @@ class _Frozen(set[str]):
         super().clear()
         self._mark()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
         return set, (list(self),)
 
     def _leaf_keys(self, names: set[str]) -> set[str]:
+        """`names`, with each split weight's name replaced by the keys of its leaves."""
         module = self._module()
         own_splits = {} if module is None else splits(module)
         leaves = (split.keys.values() for name, split in own_splits.items() if name in names)
         return names.difference(own_splits).union(*leaves)
 
     def _mark(self) -> None:
+        """Put the empty array in the module, and keep a packed `rest` frozen."""
         module = self._module()
         if module is None:
             return
@@ -67,13 +69,13 @@ class _Frozen(set[str]):
         if any("." in key for key in self):
             wrap(update)
         leaves = [("/".join(split.keys.values()), sorted(split.disabled)) for split in own_splits]
-        story = repr((sorted(self), leaves))
-        dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(story.encode()) >> 1)))
+        description = repr((sorted(self), leaves))
+        dict.__setitem__(module, _MARK, mx.zeros((0, zlib.crc32(description.encode()) >> 1)))
 
 
 def set_flags(module: nn.Module, train: Iterable[str] = (), freeze: Iterable[str] = ()) -> None:
     """Unfreeze and freeze some of the module's own parameters, and watch its flags from now on."""
-    flags = _Frozen(module)
+    flags = _FrozenKeys(module)
     set_frozen_keys(module, flags)
     flags.change(train, freeze)
 
@@ -85,23 +87,30 @@ def update(
 
     `trainable_parameters()` puts `{}` in such an array's place, and `update` then refuses it.
     """
-    return stock(module, _filled(parameters, module, module, ()), strict)
+    return stock(module, _with_gaps_filled(parameters, module, module, ()), strict)
 
 
-def _filled(given: object, held: object, owner: nn.Module, route: Route) -> object:
+def _with_gaps_filled(given: object, held: object, owner: nn.Module, location: Location) -> object:
+    """The tree `given`, with the frozen arrays of `held` where it has `{}` for them."""
     if isinstance(held, nn.Module):
-        owner, route = held, ()
+        owner, location = held, ()
     if isinstance(given, dict) and isinstance(held, dict):
-        return {k: _filled(v, dict.get(held, k), owner, (*route, k)) for k, v in given.items()}
+        return {
+            k: _with_gaps_filled(v, dict.get(held, k), owner, (*location, k))
+            for k, v in given.items()
+        }
     if isinstance(given, list) and isinstance(held, list):
         pairs = enumerate(zip(given, held, strict=False))
-        return [_filled(*pair, owner, (*route, i)) for i, pair in pairs] + given[len(held) :]
-    if isinstance(held, mx.array) and isinstance(given, dict) and not given and len(route) > 1:
+        return [_with_gaps_filled(*pair, owner, (*location, i)) for i, pair in pairs] + given[
+            len(held) :
+        ]
+    if isinstance(held, mx.array) and isinstance(given, dict) and not given and len(location) > 1:
         frozen = frozen_keys(owner)
-        return held if isinstance(frozen, _Frozen) and dotted(route) in frozen else given
+        return held if isinstance(frozen, _FrozenKeys) and dotted(location) in frozen else given
     return given
 
 
 def stop_watching(module: nn.Module) -> None:
+    """Give the module a plain set of frozen keys again, and remove the empty array."""
     set_frozen_keys(module, set(frozen_keys(module)))
     dict.pop(module, _MARK, None)

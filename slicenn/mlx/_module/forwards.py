@@ -1,7 +1,7 @@
-"""The tuned `__call__` of each stock layer that has one.
+"""The `__call__` of a linear or embedding layer whose weight may be split.
 
-A subclass of a stock layer gets its class here placed between itself and that layer, so that its
-own `super().__call__` arrives at the fast path.
+For a subclass of a stock layer, the class here goes between the subclass and the stock layer, so
+that the subclass's own `super().__call__` arrives at the fast path.
 """
 
 from __future__ import annotations
@@ -13,33 +13,38 @@ import mlx.nn as nn
 
 from slicenn.mlx._kernels.linear import linear
 from slicenn.mlx._kernels.lookup import lookup
-from slicenn.mlx._storage.state import Parts, splits
+from slicenn.mlx._storage.state import splits
 
 
-def _parts(layer: Any) -> Parts | None:
-    split = splits(layer).get("weight")
-    return None if split is None else split.values(layer)
+def _stock(layer: nn.Module, cls: type[nn.Module]) -> Any:
+    """`super()`, for a method of `cls` that may have been kept from before a `merge`.
+
+    Such a layer has its stock class back, so `super()` would raise.
+    """
+    return super(cls, layer) if isinstance(layer, cls) else layer
 
 
-class _Linear:
-    def __call__(self: Any, x: mx.array) -> mx.array:
-        parts = _parts(self)
-        if parts is None:
-            return super().__call__(x)  # type: ignore[misc]
-        return linear(x, parts, self.get("bias"))
-
-
-class _Embedding:
+class _Linear(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
-        parts = _parts(self)
-        if parts is None:
-            return super().__call__(x)  # type: ignore[misc]
-        return lookup(x if isinstance(x, mx.array) else mx.array(x), parts)
+        split = splits(self).get("weight")
+        if split is not None:
+            return linear(x, split.in_effect(self), self.get("bias"))
+        return _stock(self, _Linear).__call__(x)
+
+
+class _Embedding(nn.Module):
+    def __call__(self, x: mx.array) -> mx.array:
+        split = splits(self).get("weight")
+        if split is not None:
+            return lookup(x if isinstance(x, mx.array) else mx.array(x), split.in_effect(self))
+        return _stock(self, _Embedding).__call__(x)
 
     def as_linear(self, x: mx.array) -> mx.array:
         """Use the table as a linear layer, as a tied output head does."""
-        parts = _parts(self)
-        return super().as_linear(x) if parts is None else linear(x, parts)  # type: ignore[misc]
+        split = splits(self).get("weight")
+        if split is not None:
+            return linear(x, split.in_effect(self))
+        return _stock(self, _Embedding).as_linear(x)
 
 
 class LinearForward(_Linear, nn.Linear):
@@ -58,6 +63,14 @@ class _QuantizedEmbeddingForward(_Embedding, nn.QuantizedEmbedding):
     pass
 
 
+_FORWARDS = {
+    nn.Linear: LinearForward,
+    nn.Embedding: EmbeddingForward,
+    nn.QuantizedLinear: _QuantizedLinearForward,
+    nn.QuantizedEmbedding: _QuantizedEmbeddingForward,
+}
+
+
 def forward_class(plain: type) -> type | None:
-    tuned = (LinearForward, EmbeddingForward, _QuantizedLinearForward, _QuantizedEmbeddingForward)
-    return next((cls for cls in tuned if issubclass(plain, cls.__bases__[-1])), None)
+    """The class that has the fast path for layers of class `plain`, if there is one."""
+    return next((cls for stock, cls in _FORWARDS.items() if issubclass(plain, stock)), None)

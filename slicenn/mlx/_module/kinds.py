@@ -6,7 +6,7 @@ import mlx.nn as nn
 
 EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 LINEARS = (nn.Linear, nn.QuantizedLinear)
-_LETTERS = {
+_AXIS_ORDERS = {
     "OI": EMBEDDINGS + LINEARS,
     "OWI": (nn.Conv1d, nn.ConvTranspose1d),
     "OHWI": (nn.Conv2d, nn.ConvTranspose2d),
@@ -15,8 +15,8 @@ _LETTERS = {
 
 
 def layer_axis_order(module: nn.Module) -> str | None:
-    """Those of a linear, convolution or embedding layer's weight; None for other modules."""
-    return next((found for found, kinds in _LETTERS.items() if isinstance(module, kinds)), None)
+    """What the axes of a linear, convolution or embedding layer's weight mean, as in `OHWI`."""
+    return next((found for found, kinds in _AXIS_ORDERS.items() if isinstance(module, kinds)), None)
 
 
 def is_statistic(module: nn.Module, name: str) -> bool:

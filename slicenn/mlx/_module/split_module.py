@@ -1,4 +1,4 @@
-"""Turning a module into an owner of split weights, and back.
+"""Giving a module split weights, and making it a stock module again.
 
 The module stays the same object, with its own `__call__`. Only its class changes, to a subclass
 with `SplitModule` in front. The leaves are its own parameters and it gains no child, so MLX's
@@ -7,31 +7,31 @@ with `SplitModule` in front. The leaves are its own parameters and it gains no c
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, SupportsIndex
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model import classes
+from slicenn._core.model import classes, refusals
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys
-from slicenn.mlx._compat.quantized import QUANTIZED
+from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, strip_quantization
 from slicenn.mlx._module import origins
-from slicenn.mlx._module.checkpoints import follow_split_weights
+from slicenn.mlx._module.checkpoints import wrap_saving_and_casting
 from slicenn.mlx._module.flags import set_flags, stop_watching
 from slicenn.mlx._module.forwards import forward_class
-from slicenn.mlx._proxy.weight import Outline, WeightProxy
-from slicenn.mlx._storage.arrays import checksum, owned
-from slicenn.mlx._storage.rest import PackedRest
-from slicenn.mlx._storage.routes import Route, dotted, fetch, store
-from slicenn.mlx._storage.state import Parts, Passing, SplitState, amend, splits
+from slicenn.mlx._proxy.weight import PackedWeightOutline, WeightProxy
+from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
+from slicenn.mlx._storage.locations import Location, dotted, get_at, set_at
+from slicenn.mlx._storage.packed import PackedRest, as_packed
+from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 
 class SplitModule(nn.Module):
@@ -50,31 +50,30 @@ class SplitModule(nn.Module):
 
     def __getattr__(self, key: str) -> Any:
         if key in splits(self) and splits(self)[key].quantized:
-            return Outline(splits(self)[key].read(self))
-        if any(len(split.route) > 1 and split.route[0] == key for split in splits(self).values()):
+            return PackedWeightOutline(splits(self)[key].read(self))
+        if any(
+            len(split.location) > 1 and split.location[0] == key for split in splits(self).values()
+        ):
             return _view(self, (key,))
         return super().__getattr__(key)
 
-    def __setattr__(self, key: str, value: Any) -> None:
+    def __setattr__(self, key: str, value: object) -> None:
         if _split_at(self, key) is None:
             super().__setattr__(key, value)
         else:
             self[key] = value
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         old, split = dict.get(self, key), _split_at(self, key)
         if key in splits(self):
             return self._slicenn_assign(key, value)
         if old is not None and split is not None:
             raise _would_discard(split)
-        if ":rest" in key and value is not old and key.partition(":")[0] in splits(self):
-            splits(self)[key.partition(":")[0]].passing.verified = False
-        # mlx-lm's `save` frees each parameter by putting an empty array in its place.
-        if (
-            old is not None
-            and ":" in key
-            and getattr(value, "shape", None) not in (old.shape, (0,))
-        ):
+        name, _, tag = key.partition(":")
+        if tag.startswith(REST) and value is not old and name in splits(self):
+            splits(self)[name].rest_verified = False
+        # mlx-lm's `save` frees each parameter by putting an empty array in its position.
+        if tag and old is not None and getattr(value, "shape", None) not in (old.shape, (0,)):
             raise SliceError(  # `update` checks no shape, and a wrong one could broadcast
                 f"{key}: this leaf has shape {old.shape}, and cannot take "
                 f"{getattr(value, 'shape', type(value).__name__)}. Give it an array of its "
@@ -88,47 +87,43 @@ class SplitModule(nn.Module):
             raise _would_discard(split)
         super().__delattr__(key)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         cls = classes.importable_class(type(self))
         return new_owner, (cls,), vars(self), None, iter(self.items())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        follow_split_weights()
+        wrap_saving_and_casting()
         set_flags(self)
 
     def _extra_repr(self) -> str:
-        own_splits = (
-            f"{n}=<{', '.join(each.partition.names)}>" for n, each in splits(self).items()
-        )
-        return ", ".join(filter(None, [super()._extra_repr(), *own_splits]))
+        weights = [f"{name}=<{', '.join(s.partition.names)}>" for name, s in splits(self).items()]
+        return ", ".join(filter(None, [super()._extra_repr(), *weights]))
 
-    def _slicenn_assign(self, name: str, value: Any) -> None:
-        """Share new values for a whole weight among its leaves."""
+    def _slicenn_assign(self, name: str, value: object) -> None:
+        """Divide new values for a whole weight among its leaves."""
         split = splits(self)[name]
-        fits = isinstance(value, mx.array) and value.shape == split.partition.shape
-        if split.quantized or not fits or not mx.issubdtype(value.dtype, mx.inexact):
+        if split.quantized or not isinstance(value, mx.array):
+            raise _would_discard(split)
+        if value.shape != split.partition.shape or not can_train(value):
             raise _would_discard(split)
         split.check_enabled()
-        parts, split.passing.verified = split.read(self), False
-        for region, leaf in parts.divided({name: value}, parts.regions())[0].items():
-            store(self, split.routes[region], mx.contiguous(leaf))
+        split.rest_verified = False
+        values = split.read(self)
+        for region, leaf in values.from_stock({name: value}, values.regions()).leaves.items():
+            set_at(self, split.locations[region], mx.contiguous(leaf))
         if split.dtype != dtype_name(value.dtype):
-            amend(self, split, dtype=dtype_name(value.dtype))
+            update_split(self, dataclasses.replace(split, dtype=dtype_name(value.dtype)))
 
 
 class Quantizable(SplitModule):
-    """An owner whose stock class has `to_quantized`, which `nn.quantize` calls."""
+    """A split module whose stock class has `to_quantized`, which `nn.quantize` calls."""
 
-    def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
+    def to_quantized(self, *args: object, **kwargs: object) -> nn.Module:
         """A quantized layer in which `rest` is packed and the regions are still floats."""
-        own_splits = splits(self)
-        with _as_the_base(self):
-            layer = super().to_quantized(*args, **kwargs)  # type: ignore[misc]
-        for name, split in own_splits.items():
-            parts = split.read(self)
-            leaves = parts.named()
-            frozen = {region for region, on in zip(leaves, parts.trainable, strict=True) if not on}
+        layer = super(Quantizable, _as_the_base(self)).to_quantized(*args, **kwargs)  # type: ignore[misc]
+        for name, split in splits(self).items():
+            values = split.read(self)
             with about(split.path):
                 if not isinstance(layer, QUANTIZED):
                     raise SliceError(
@@ -136,85 +131,91 @@ class Quantizable(SplitModule):
                         "leave it out with class_predicate."
                     )
                 if name == "weight":
-                    PackedRest.check(split.partition)
-            if name == "weight":
-                packed = PackedRest(split.partition, layer, layer["weight"])
-                split = _packed_split(parts, packed)
-                layer.update(packed.shortened(split.partition.base[0]))  # without grown rows
-                leaves[REST] = layer["weight"]
-            install(layer, split, leaves, frozen)
+                    _install_packed(layer, values)
+                else:
+                    install(layer, dataclasses.replace(split), values.named(), values.frozen())
         return layer
 
 
-@contextlib.contextmanager
-def _as_the_base(module: nn.Module) -> Iterator[None]:
-    """What is packed under a region must be its first values, if `unload` is to give the base."""
-    split = splits(module).get("weight")
-    if split is None:
-        yield
-        return
-    split.check_enabled()
-    split.passing.disabled = frozenset(split.initial_values)
-    try:
-        yield
-    finally:
-        split.passing.disabled = frozenset()
+def _as_the_base(module: nn.Module) -> nn.Module:
+    """A shallow copy of the module whose `weight` has its regions' initial values."""
+    base = copy.copy(module)
+    if "weight" in splits(module):
+        splits(module)["weight"].check_enabled()
+        split = dataclasses.replace(splits(module)["weight"])
+        split.disabled = frozenset(split.partition.names) - {REST}
+        update_split(base, split)
+    return base
 
 
-def _packed_split(parts: Parts, rest: PackedRest) -> SplitState:
-    """The split of a weight whose `rest`, with its grown rows, has just been packed."""
-    split, partition = parts.split, parts.split.partition
-    first, rows = dict(split.initial_values), partition.base[0]
-    for name in first.keys() & partition.carved_names:
-        first[name] = owned(rest.read(partition.elements[name]))
-    tail = rest.between(rows, rows + partition.taken)
-    origin = None if parts.rest_changed() else checksum(rest.leaf[:rows])
-    changes: dict[str, Any] = {"origin": origin, "initial_values": first, "tail": tail}
-    return dataclasses.replace(split, quantized=True, passing=Passing(), **changes)
+def _install_packed(layer: nn.Module, values: SplitValues) -> None:
+    """Lay the regions in `values` over a stock layer that was quantized from their base."""
+    old, partition = values.split, as_packed(values.split.partition)
+    refusals.check_packable(partition)
+    rest = layer["weight"]
+    taken_rows: Arrays = {}
+    if partition.growth:  # the packed matrix has the grown rows too
+        packed = PackedRest(partition, layer, rest)
+        rest, companions, later_rows = packed.take_rows(partition.base[0])
+        layer.update(companions)
+        if partition.taken:
+            taken_rows = {key: owned(rows[: partition.taken]) for key, rows in later_rows.items()}
+    grown = old.initial_values.keys() - set(partition.carved_names)
+    split = dataclasses.replace(
+        old,
+        partition=partition,
+        quantized=True,
+        origin=None if values.rest_changed() else checksum(rest),
+        initial_values={name: old.initial_values[name] for name in grown},
+        taken_rows=taken_rows,
+    )
+    install(layer, split, values.named() | {REST: rest}, values.frozen())
 
 
 def _split_at(module: nn.Module, key: str) -> SplitState | None:
     """A split weight that is the module's attribute `key`, or lies inside it."""
-    return next((split for split in splits(module).values() if split.route[0] == key), None)
+    return next((split for split in splits(module).values() if split.location[0] == key), None)
 
 
 def _would_discard(split: SplitState) -> SliceError:
+    """The error for replacing or deleting a split weight."""
     fitting = f"assign a floating-point array of shape {split.partition.shape} to it"
     return SliceError(
         f"{split.path}: this would discard its regions. To set its values, "
-        f"{'write to its leaves' if split.quantized or len(split.route) > 1 else fitting}; to "
+        f"{'write to its leaves' if split.quantized or len(split.location) > 1 else fitting}; to "
         "replace it, merge() first."
     )
 
 
-def _view(module: nn.Module, route: Route) -> Any:
+def _view(module: nn.Module, location: Location) -> object:
     """A read-only copy of a list or dict, in which split weights are whole again."""
-    if dotted(route) in splits(module):
-        return WeightProxy(module, dotted(route))
-    value = fetch(module, route)
+    if dotted(location) in splits(module):
+        return WeightProxy(module, dotted(location))
+    value = get_at(module, location)
     if isinstance(value, list):
-        return tuple(_view(module, (*route, place)) for place in range(len(value)))
+        return tuple(_view(module, (*location, position)) for position in range(len(value)))
     if isinstance(value, dict) and not isinstance(value, nn.Module):
-        return MappingProxyType({key: _view(module, (*route, key)) for key in value})
+        return MappingProxyType({key: _view(module, (*location, key)) for key in value})
     return value
 
 
 def install(
     module: nn.Module, split: SplitState, leaves: Mapping[str, mx.array], frozen: set[str]
 ) -> None:
-    """Make `leaves` the weight at `split.route`, with the regions in `frozen` frozen."""
-    follow_split_weights()
+    """Make `leaves` the weight at `split.location`, with the regions in `frozen` frozen."""
+    wrap_saving_and_casting()
     if not isinstance(module, SplitModule):
-        module.__class__ = _owner_class(type(module))
-    gone = _replace(module, split.route, split, {split.routes[n]: leaves[n] for n in split.routes})
-    set_flags(module, gone, [split.keys[name] for name in frozen])
-    origins.forget(module, dotted(split.route))
+        module.__class__ = _split_class(type(module))
+    arrays = {location: leaves[name] for name, location in split.locations.items()}
+    old_keys = _replace(module, split.location, split, arrays)
+    set_flags(module, old_keys, [split.keys[name] for name in frozen])
+    origins.forget(module, dotted(split.location))
 
 
-def install_plain(module: nn.Module, route: Route, array: mx.array, frozen: bool) -> None:
+def install_plain(module: nn.Module, location: Location, array: mx.array, frozen: bool) -> None:
     """Replace a split weight by an ordinary parameter."""
-    gone = _replace(module, route, None, {route: array})
-    set_flags(module, gone, [dotted(route)] if frozen else [])
+    old_keys = _replace(module, location, None, {location: array})
+    set_flags(module, old_keys, [dotted(location)] if frozen else [])
 
 
 def release(module: nn.Module) -> None:
@@ -222,36 +223,45 @@ def release(module: nn.Module) -> None:
     if isinstance(module, SplitModule) and not splits(module):
         vars(module).pop("_slicenn_splits", None)
         module.__class__ = classes.plain_class(type(module))
-        if not frozen_keys(
-            module
-        ):  # else a step compiled before the split could be mistaken for it
+        # With frozen keys and no mark, it could be given a step that was compiled before the split.
+        if not frozen_keys(module):
             stop_watching(module)
+
+
+def become_floats(module: nn.Module) -> None:
+    """Make a split quantized layer a layer of floats. The caller then installs the weight."""
+    set_flags(module, COMPANIONS)
+    module.__class__ = _split_class(strip_quantization(module))
 
 
 def new_owner(cls: type[nn.Module]) -> nn.Module:
     """An empty instance for pickle to fill. Pickles name this function, so it must stay."""
-    return dict.__new__(cls if issubclass(cls, SplitModule) else _owner_class(cls))
+    return dict.__new__(cls if issubclass(cls, SplitModule) else _split_class(cls))
 
 
 @functools.cache
-def _owner_class(plain: type) -> type[nn.Module]:
+def _split_class(plain: type) -> type[nn.Module]:
+    """The subclass that a module of class `plain` has while it holds split weights."""
     front = Quantizable if hasattr(plain, "to_quantized") else SplitModule
     return classes.owner_class(front, plain, forward_class(plain))
 
 
 def _replace(
-    module: nn.Module, route: Route, split: SplitState | None, arrays: dict[Route, mx.array]
+    module: nn.Module,
+    location: Location,
+    split: SplitState | None,
+    arrays: dict[Location, mx.array],
 ) -> list[str]:
-    """Put `arrays` where the weight stood, keeping the order of the rest. Returns the old keys."""
-    name, others = dotted(route), dict(splits(module))
-    gone = list(others.pop(name).keys.values()) if name in others else [name]
-    by_key = {place[-1]: array for place, array in arrays.items()}
-    if len(route) > 1:
-        store(module, route, arrays[route] if split is None else by_key)
+    """Put `arrays` where the weight stood, in the same order of keys. Returns the old keys."""
+    name, others = dotted(location), dict(splits(module))
+    old_keys = list(others.pop(name).keys.values()) if name in others else [name]
+    by_key = {str(where[-1]): array for where, array in arrays.items()}
+    if len(location) > 1:
+        set_at(module, location, arrays[location] if split is None else by_key)
     else:
-        items, place, old = list(module.items()), list(module).index(gone[0]), set(gone)
+        items, position, old = list(module.items()), list(module).index(old_keys[0]), set(old_keys)
         dict.clear(module)
-        later = [item for item in items[place:] if item[0] not in old]
-        dict.update(module, [*items[:place], *by_key.items(), *later])
+        later = [item for item in items[position:] if item[0] not in old]
+        dict.update(module, [*items[:position], *by_key.items(), *later])
     vars(module)["_slicenn_splits"] = others if split is None else others | {name: split}
-    return [*gone, name]
+    return [*old_keys, name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Floats, Owner, Reader, dtype_name
+from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import QUANTIZED, Packed
@@ -22,16 +23,16 @@ from slicenn.mlx._module import origins
 from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._module.kinds import is_statistic, layer_axis_order
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.routes import Route, contents, dotted, fetch, flat, store
-from slicenn.mlx._storage.state import Parts, SplitState, amend, splits, switched_off
+from slicenn.mlx._storage.locations import Location, contents, dotted, flat, get_at, set_at
+from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 
 @dataclass(eq=False)
 class Weight(core.Weight):
-    """MLX ties weights only by using one module in several places, so there is one owner."""
+    """A parameter of one module, split or not. MLX ties weights only by reusing a module."""
 
     module: nn.Module
-    route: Route
+    location: Location
     owners: list[Owner]
 
     @property
@@ -47,18 +48,24 @@ class Weight(core.Weight):
         return self.name == "weight" and isinstance(self.module, QUANTIZED)
 
     @property
-    def parts(self) -> Parts:
-        """An unsplit weight is all `rest`."""
+    def needs_overlay(self) -> bool:
+        return self.packed
+
+    @property
+    def values(self) -> SplitValues:
+        """Its leaves at this moment. An unsplit weight is all `rest`."""
         if self.split is not None:
             return self.split.read(self.module)
         partition, array, dtype = self.partition, self._whole, dtype_name(self.dtype)
-        split = SplitState(self.path, self.route, partition, dtype, {}, None, self.packed)
+        split = SplitState(self.path, self.location, partition, self.packed, dtype)
         trains = self.name not in frozen_keys(self.module)
-        return Parts(split, [array], (trains,), split.storage(partition, self.module, array))
+        return SplitValues(split, [array], (trains,), split.storage(partition, self.module, array))
+
+    parts = values  # the name by which `_io` and `lm` read it
 
     @property
     def _whole(self) -> mx.array:
-        return fetch(self.module, self.route)
+        return get_at(self.module, self.location)
 
     @property
     def _unsplit(self) -> mx.array | Packed:
@@ -71,18 +78,37 @@ class Weight(core.Weight):
     @property
     def dtype(self) -> mx.Dtype:
         split = self.split
-        if split is not None and not (split.stored or split.quantized):
+        if split is not None and not (split.region_dtypes or split.quantized):
             return self.array(split.partition.names[0]).dtype
-        return (self._unsplit if split is None else self.parts).dtype
+        return (self._unsplit if split is None else self.values).dtype
 
-    def route_of(self, name: str) -> Route:
-        return self.route if self.split is None else self.split.routes[name]
+    def location_of(self, name: str) -> Location:
+        return self.location if self.split is None else self.split.locations[name]
 
     def array(self, name: str) -> mx.array:
-        return fetch(self.module, self.route_of(name))
+        return get_at(self.module, self.location_of(name))
 
     def set(self, name: str, array: mx.array) -> None:
-        store(self.module, self.route_of(name), array)
+        """Give a leaf new values. The elements of `rest` that regions cover stay as they are."""
+        if name == REST and self.split is not None:
+            array = self.split.rest(self.module).with_values(array)
+        self.substitute(name, array)
+
+    def substitute(self, name: str, array: mx.array) -> None:
+        """Put this very array in a leaf's position, as tracing a gradient needs."""
+        set_at(self.module, self.location_of(name), array)
+
+    def has_initial_values(self, name: str) -> bool:
+        return self.split is not None and name not in self.split.without_initial_values
+
+    def read_initial_values(self, name: str) -> mx.array:
+        assert self.split is not None
+        return self.split.initial_values_of(name, self.split.rest(self.module))
+
+    def initial_values(self, name: str) -> mx.array:
+        if self.has_initial_values(name):
+            return self.read_initial_values(name)
+        return super().initial_values(name)  # which raises
 
     def axis_order(self, owner: Owner) -> str | None:
         return layer_axis_order(self.module)
@@ -91,7 +117,7 @@ class Weight(core.Weight):
         try:
             if self.split is None:
                 return origins.changed(self.module, self.name, self._whole)
-            return self.parts.rest_changed(quick)
+            return self.values.rest_changed(quick)
         except ValueError:
             if quick:  # under `mx.compile`, arrays have no values to compare
                 return False
@@ -105,16 +131,14 @@ class Weight(core.Weight):
         if self.split is None:
             origins.note_changed(self.module, self.name)
         else:
-            amend(self.module, self.split, origin=None)
+            update_split(self.module, replace(self.split, origin=None))
 
     def disable(self, names: frozenset[str]) -> None:
-        split = self.parts.split
-        split.passing.disabled = names
-        (switched_off.add if names else switched_off.discard)(split.passing)
+        self.values.split.disabled = names
         set_flags(self.module)
 
     def rest_reader(self) -> Reader | None:
-        rest = self.parts.rest.leaf
+        rest = self.values.rest.leaf
 
         def read(axis: int, start: int, stop: int) -> Floats:
             part = rest[(*[slice(None)] * axis, slice(start, stop))]
@@ -128,17 +152,20 @@ Leaf = core.Leaf[Weight]
 
 
 def own_key(leaf: Leaf) -> str:
-    """Its name within its owner, as `parameters()` and `freeze()` spell it."""
-    return dotted(leaf.weight.route_of(leaf.name))
+    """A leaf's name within its module, as `parameters()` and `freeze()` spell it."""
+    return dotted(leaf.weight.location_of(leaf.name))
 
 
 def flat_keys(leaf: Leaf) -> list[str]:
-    """Its keys in the model's flattened `parameters()`."""
+    """A leaf's keys in the model's flattened `parameters()`."""
     return [join(owner.module_path, own_key(leaf)) for owner in leaf.weight.owners]
 
 
 class ModelIndex(core_index.ModelIndex[Weight]):
-    """With `walked`, it holds only those modules' weights. Running statistics are kept apart."""
+    """A model's weights, or only those of the modules in `walked`.
+
+    Running statistics, which MLX keeps among the parameters, are listed apart.
+    """
 
     def __init__(
         self, model: nn.Module, walked: Iterable[tuple[str, nn.Module]] | None = None
@@ -156,7 +183,7 @@ class ModelIndex(core_index.ModelIndex[Weight]):
         return trainable_paths(self.model)
 
     def trains(self, leaf: Leaf) -> bool:
-        """As of the first call. MLX's `unfreeze()` also wakes integers, which cannot."""
+        """Whether it trained at the first call. Integers never do, even if they are unfrozen."""
         return not self._training.isdisjoint(flat_keys(leaf)) and can_train(leaf.array)
 
     def why_no_parameter(self, path: str) -> str | None:
@@ -172,24 +199,24 @@ def modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
             "SlicedTensor; for a torch model, use slicenn.torch."
         )
     yield path, model
-    for route, value in contents(model):
+    for location, value in contents(model):
         if isinstance(value, nn.Module):
-            yield from modules(value, join(path, dotted(route)))
+            yield from modules(value, join(path, dotted(location)))
 
 
 def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, a module's own before its children's."""
-    found: dict[tuple[int, Route], Weight] = {}
+    found: dict[tuple[int, Location], Weight] = {}
     for path, module in walked:
-        own_splits = {
-            r: each.route for each in splits(module).values() for r in each.routes.values()
+        weight_of_leaf = {
+            leaf: split.location
+            for split in splits(module).values()
+            for leaf in split.locations.values()
         }
-        routes = [
-            own_splits.get(r, r) for r, value in contents(module) if isinstance(value, mx.array)
-        ]
-        for route in dict.fromkeys(routes):
-            weight = found.setdefault((id(module), route), Weight(module, route, []))
-            weight.owners.append(Owner(module, dotted(route), path))
+        arrays = [where for where, value in contents(module) if isinstance(value, mx.array)]
+        for location in dict.fromkeys(weight_of_leaf.get(where, where) for where in arrays):
+            weight = found.setdefault((id(module), location), Weight(module, location, []))
+            weight.owners.append(Owner(module, dotted(location), path))
     return list(found.values())
 
 

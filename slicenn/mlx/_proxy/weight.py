@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,24 +13,26 @@ from slicenn._core.errors import SliceError
 from slicenn.mlx._kernels.linear import linear
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.state import Parts, splits
+from slicenn.mlx._storage.state import SplitValues, splits
 
 
-class _Watched(mx.array):
-    """An array that stands for some leaves, until it is edited in place."""
+class _SplitArray(mx.array):
+    """An array that remembers the leaves it was assembled from, until it is edited in place."""
 
-    _parts: Parts | None
+    _values: SplitValues | None
 
     def _edit(self, operation: str, *args: object) -> None:
         getattr(mx.array, operation)(self, *args)
-        self._parts = None
+        self._values = None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return mx.array(self).__reduce_ex__(protocol)
 
 
-def _editing(operation: str) -> Callable[..., Any]:
-    def method(self: _Watched, *args: object) -> _Watched:
+def _editing(operation: str) -> Callable[..., _SplitArray]:
+    """A method for an in-place operator, which goes through `_edit`."""
+
+    def method(self: _SplitArray, *args: object) -> _SplitArray:
         self._edit(operation, *args)
         return self
 
@@ -39,83 +41,84 @@ def _editing(operation: str) -> Callable[..., Any]:
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod ipow imatmul"
 for _name in _IN_PLACE.split():
-    setattr(_Watched, f"__{_name}__", _editing(f"__{_name}__"))
+    setattr(_SplitArray, f"__{_name}__", _editing(f"__{_name}__"))
 
 
-class WeightProxy(_Watched):
+class WeightProxy(_SplitArray):
     """The assembled weight, which costs nothing until its values are needed.
 
     Writes in place reach the leaves. `weight[ids]` and `x @ weight.T` take the fast paths.
     """
 
-    def __init__(self, owner: nn.Module, name: str) -> None:
-        parts = splits(owner)[name].values(owner)
-        if parts.split.quantized:
-            raise _no_single_array(parts)
-        super().__init__(assemble(parts))
-        self._owner, self._name = weakref.ref(owner), name
-        self._parts = parts
+    def __init__(self, module: nn.Module, name: str) -> None:
+        values = splits(module)[name].in_effect(module)
+        if values.split.quantized:
+            raise _no_single_array(values)
+        super().__init__(assemble(values))
+        self._module, self._name = weakref.ref(module), name
+        self._values = values
 
     def _edit(self, operation: str, *args: object) -> None:
-        owner, read = self._owner(), self._parts
+        module, read = self._module(), self._values
         if read is not None:
             read.split.check_enabled()
         super()._edit(operation, *args)
-        if owner is None or read is None or self._name not in splits(owner):
+        if module is None or read is None or self._name not in splits(module):
             return
         # As with a stock layer, an array that the layer has replaced since is on its own.
-        now = splits(owner)[self._name].read(owner)
+        now = splits(module)[self._name].read(module)
         if list(map(id, now.leaves)) == list(map(id, read.leaves)):
-            owner._slicenn_assign(self._name, self)
-            self._parts = splits(owner)[self._name].read(owner)
+            module._slicenn_assign(self._name, self)
+            self._values = splits(module)[self._name].read(module)
 
     def __getitem__(self, key: Any) -> mx.array:
-        if self._parts is not None and self.ndim == 2 and isinstance(key, mx.array):
-            return lookup(key, self._parts)
+        if self._values is not None and self.ndim == 2 and isinstance(key, mx.array):
+            return lookup(key, self._values)
         return super().__getitem__(key)
 
     @property
     def T(self) -> mx.array:
         plain = self.transpose()
-        return plain if self._parts is None or self.ndim != 2 else _Transposed(plain, self._parts)
+        return plain if self._values is None or self.ndim != 2 else _Transposed(plain, self._values)
 
 
-class _Transposed(_Watched):
+class _Transposed(_SplitArray):
     """`weight.T`. Python asks a subclass first, so `x @ weight.T` arrives here."""
 
-    def __init__(self, values: mx.array, parts: Parts) -> None:
-        super().__init__(values)
-        self._parts = parts
+    def __init__(self, transposed: mx.array, values: SplitValues) -> None:
+        super().__init__(transposed)
+        self._values = values
 
     def __rmatmul__(self, x: mx.array) -> mx.array:
-        return mx.matmul(x, self) if self._parts is None else linear(x, self._parts)
+        return mx.matmul(x, self) if self._values is None else linear(x, self._values)
 
 
-class Outline:
-    """The `weight` attribute of a split quantized layer: the sizes that mlx-lm reads, no values."""
+class PackedWeightOutline:
+    """`layer.weight` of a split quantized layer. It has only the sizes, which mlx-lm reads."""
 
-    def __init__(self, parts: Parts) -> None:
-        packed = parts.rest.leaf
-        self._parts, self.dtype, self.ndim = parts, packed.dtype, packed.ndim
-        self.shape = (parts.split.partition.shape[0], packed.shape[1])
+    def __init__(self, values: SplitValues) -> None:
+        packed = values.rest.leaf
+        self._values, self.dtype, self.ndim = values, packed.dtype, packed.ndim
+        self.shape = (values.split.partition.shape[0], packed.shape[1])
         self.size = self.shape[0] * self.shape[1]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _no_single_array(self._parts)
+        raise _no_single_array(self._values)
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise _no_single_array(self._parts)
+        raise _no_single_array(self._values)
 
     __getitem__ = __setitem__ = __array__ = __mlx_array__ = _refuse
 
     def __repr__(self) -> str:
-        return f"<{_no_single_array(self._parts)}>"
+        return f"<{_no_single_array(self._values)}>"
 
 
-def _no_single_array(parts: Parts) -> SliceError:
+def _no_single_array(values: SplitValues) -> SliceError:
     return SliceError(
-        f"{parts.split.path}: it is partly packed and partly floats, so it has no single array. "
-        "Call the layer, or merge() with requantize=True or False first."
+        f"{values.split.path}: it is partly packed and partly floats, so it has no single array. "
+        "Call the layer (not a method of it that was kept from before the split), or merge() with "
+        "requantize=True or False first."
     )

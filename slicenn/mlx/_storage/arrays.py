@@ -19,16 +19,17 @@ _CHUNK = 2**22  # elements at a time, so that a cast or a strided array is never
 
 
 def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
-    """One of the core's indices, whose NumPy arrays MLX does not accept as they are."""
+    """An index of slices and NumPy arrays, in the form that MLX accepts."""
     return tuple(part if isinstance(part, slice) else mx.array(part) for part in key)
 
 
 def index(elements: Elements) -> tuple[Span, ...]:
-    """What reads or writes these elements of an array."""
+    """The index that reads or writes these elements of an array."""
     return as_index(elements.key())
 
 
 def span(axis: Axis | None) -> Span:
+    """The index of these positions along one axis. None means all of them."""
     if axis is None:
         return slice(None)
     return slice(axis.start, axis.stop) if isinstance(axis, range) else mx.array(axis)
@@ -50,11 +51,12 @@ def refine(values: mx.array, exact: mx.array) -> mx.array:
 
 
 def can_train(array: mx.array) -> bool:
+    """Whether the array holds floats or complex numbers."""
     return mx.issubdtype(array.dtype, mx.inexact)
 
 
 def to_numpy(array: mx.array) -> NDArray[Any]:
-    """With no loss of bits."""
+    """The array for NumPy, which has no bfloat16, with no loss of bits."""
     return np.asarray(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
 
 

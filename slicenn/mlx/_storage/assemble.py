@@ -1,7 +1,8 @@
-"""From leaves to the whole weight and back. `assemble` defines what every fast path computes."""
+"""From leaves to the whole weight. `assemble` defines what every fast path must compute."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,64 +12,64 @@ import numpy as np
 from slicenn._core.elements import Axis, Block, Elements, as_indices
 from slicenn._core.plan import Stitch, stitch_plan
 from slicenn.mlx._storage.arrays import Arrays, Span, as_index, index
-from slicenn.mlx._storage.state import Parts, SplitState
+from slicenn.mlx._storage.state import SplitState, SplitValues
 
 
-def indices(split: SplitState) -> dict[str, tuple[Span, ...]]:
-    elements = split.partition.elements
-    return split.cached("indices", lambda: {name: index(c) for name, c in elements.items()})
-
-
-class Joint(NamedTuple):
-    """Joins parts that share out one axis."""
+class Interleaving(NamedTuple):
+    """Joins arrays that each hold some of the positions along one axis."""
 
     plan: Stitch
     gather: mx.array | None
 
     @classmethod
-    def of(cls, axes: Sequence[Axis]) -> Joint:
-        plan = stitch_plan(axes)
+    def of(cls, positions: Sequence[Axis]) -> Interleaving:
+        plan = stitch_plan(positions)
         return cls(plan, None if plan.gather is None else mx.array(plan.gather))
 
-    def __call__(self, parts: Sequence[mx.array], axis: int) -> mx.array:
+    def __call__(self, arrays: Sequence[mx.array], axis: int) -> mx.array:
         pieces = [
-            mx.split(part, [sum(sizes[:n]) for n in range(1, len(sizes))], axis)
-            if len(sizes) > 1
-            else [part]
-            for part, sizes in zip(parts, self.plan.sizes, strict=True)
+            mx.split(array, list(itertools.accumulate(sizes[:-1])), axis) if sizes[1:] else [array]
+            for array, sizes in zip(arrays, self.plan.sizes, strict=True)
         ]
-        joined = mx.concatenate([pieces[part][piece] for part, piece in self.plan.order], axis)
+        joined = mx.concatenate([pieces[array][piece] for array, piece in self.plan.order], axis)
         return joined if self.gather is None else mx.take(joined, self.gather, axis)
 
 
-def joint(split: SplitState) -> Joint:
-    return split.cached("joint", lambda: Joint.of(split.partition.leaf_axes))
+def interleaving(split: SplitState) -> Interleaving:
+    """What joins the leaves of a weight that is cut into blocks along one axis."""
+    return split.cached("interleaving", lambda: Interleaving.of(split.partition.leaf_axes))
 
 
-def assemble(parts: Parts) -> mx.array:
-    """The weight, as floats. Nothing is computed until something needs its values."""
-    return join(parts.split, parts.floats(), parts.dtype)
+def assemble(values: SplitValues) -> mx.array:
+    """The weight, as a new array of floats. Nothing is computed until its values are needed."""
+    return join(values.split, values.floats(), values.dtype)
 
 
 def join(split: SplitState, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
-    """Arrays that are laid out as the leaves, as one array that is laid out as the weight."""
-    partition, cast = split.partition, [leaf.astype(dtype) for leaf in leaves]
+    """Join arrays that have the shapes of the leaves into one that has the shape of the weight."""
+    partition, leaves = split.partition, [leaf.astype(dtype) for leaf in leaves]
     if partition.axis is not None:
-        return joint(split)(cast, partition.axis)
+        return interleaving(split)(leaves, partition.axis)
     whole = mx.zeros(partition.shape, dtype)
-    places = split.cached("places", lambda: list(map(_place, partition.elements.values())))
-    for place, leaf in zip(places, cast, strict=True):
-        whole[place] = leaf  # `rest` comes first, so the regions fill its holes
+    # `rest` comes first, so the regions of an overlay replace the elements that they cover.
+    for where, leaf in zip(leaf_indices(split), leaves, strict=True):
+        whole[where] = leaf
     return whole
 
 
-def _place(elements: Elements) -> tuple[Span, ...]:
-    """As `index`. MLX cannot differentiate a write whose index has a slice after an array."""
+def leaf_indices(split: SplitState) -> list[tuple[Span, ...]]:
+    """For each leaf, the index that writes it into the whole weight."""
+    elements = split.partition.elements.values()
+    return split.cached("indices", lambda: [_differentiable_index(each) for each in elements])
+
+
+def _differentiable_index(elements: Elements) -> tuple[Span, ...]:
+    """MLX cannot differentiate a write whose index has a slice after an array, so use no slice."""
     if isinstance(elements, Block) and not all(isinstance(axis, range) for axis in elements.axes):
         return as_index(np.ix_(*map(as_indices, elements.axes)))
     return index(elements)
 
 
-def stock_arrays(parts: Parts, name: str) -> Arrays:
-    """What the stock layer would hold in place of these leaves, by its own keys."""
-    return parts.rest.to_stock(name, parts.regions(), lambda: assemble(parts))
+def stock_arrays(values: SplitValues, name: str) -> Arrays:
+    """What the stock layer would hold for the weight `name`, by its own keys."""
+    return values.rest.to_stock(name, values.regions(), lambda: assemble(values))

@@ -1,12 +1,11 @@
-"""What a split weight is apart from its values: its partition, dtypes, keys and cached plans."""
+"""What a module records of each split weight, and that weight's leaves at one moment."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
-from weakref import WeakSet
+from typing import NamedTuple, TypeVar, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,116 +14,122 @@ from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._storage.arrays import Arrays, checksum
-from slicenn.mlx._storage.rest import Rest, storage_for
-from slicenn.mlx._storage.routes import Route, dotted, fetch
+from slicenn.mlx._storage.locations import Location, dotted, get_at
+from slicenn.mlx._storage.packed import PackedRest
+from slicenn.mlx._storage.rest import Divided, Rest, storage_for
 
 T = TypeVar("T")
 
+_MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise fill the cache
+
 
 @dataclasses.dataclass(eq=False)
-class Passing:
-    """What holds of a split weight for now, and is never copied."""
-
-    disabled: frozenset[str] = frozenset()  # the regions that are disabled
-    verified: bool = False  # `rest` was found unchanged, and has not been assigned since
-
-
-switched_off: WeakSet[Passing] = WeakSet()  # of the weights inside a `disabled` block
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class SplitState:
-    """It is a plain object, so that MLX never takes its indices for parameters.
+    """All that describes a split weight, apart from its leaves.
 
-    A leaf is a parameter of the owner named like `weight:new@5d41402a`. The digits identify its
-    geometry, so a checkpoint keyed by parameter names cannot load into other elements. A weight
-    inside a list or dict gives its place there to a dict of leaves.
+    It is a plain object, so that MLX never takes its arrays for parameters. Copies of a module may
+    share it, so a change to a constructor field makes a new one: see `update_split`.
+
+    A leaf is a parameter of the module, named like `weight:new@5d41402a`. The digits identify its
+    elements, so a checkpoint keyed by parameter names cannot load into other ones. A weight inside
+    a list or dict gives its position there to a dict of leaves.
     """
 
     path: str  # as it was at the split; for messages only
-    route: Route
+    location: Location
     partition: Partition
-    # Dtypes are kept by name, because they cannot be pickled.
-    dtype: str  # consulted only when every leaf is in `stored`
-    stored: Mapping[str, str]  # the regions that asked for a dtype of their own
-    origin: int | None  # the checksum of `rest` at the split; None once it is known to differ
     quantized: bool
-    initial_values: Arrays = dataclasses.field(default_factory=dict)  # each region's first values
-    # The packed rows that a grown region has taken over, by the module's keys.
-    tail: Arrays = dataclasses.field(default_factory=dict)
-    passing: Passing = dataclasses.field(default_factory=Passing)
+    # Dtypes are kept by name, because they cannot be pickled.
+    dtype: str  # the weight's; consulted only if every leaf is in `region_dtypes`
+    region_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # those given one
+    origin: int | None = None  # the checksum of `rest` at the split; None once known to differ
+    # Of grown regions, and of those cut out as blocks. An overlay's `rest` has those of the others.
+    initial_values: Arrays = dataclasses.field(default_factory=dict)
+    without_initial_values: frozenset[str] = frozenset()  # these regions cannot be undone
+    # The last rows of a packed base, if a grown region has taken their place; by the module's keys.
+    taken_rows: Arrays = dataclasses.field(default_factory=dict)
+    # The last two fields hold only for now, and a copy starts without them.
+    disabled: frozenset[str] = dataclasses.field(default=frozenset(), init=False)
+    rest_verified: bool = dataclasses.field(default=False, init=False)  # and not assigned since
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.check_enabled()
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[:-1]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"initial_values": {}, "tail": {}, "passing": Passing()} | state)
-
-    @property
-    def disabled(self) -> frozenset[str]:
-        return self.passing.disabled
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
 
     def check_enabled(self) -> None:
+        """Raise inside a `disabled` block."""
         if self.disabled:
             raise refusals.inside_disabled(self.path)
 
     @cached_property
     def keys(self) -> dict[str, str]:
-        """Each leaf's name within its owner, as `parameters()` and `freeze()` spell it.
+        """Each leaf's name within its module, as `parameters()` and `freeze()` spell it.
 
-        A packed matrix has one even if regions cover all of it.
+        A packed matrix has a key even if regions cover all of it.
         """
-        front = dotted(self.route) + (":" if len(self.route) == 1 else ".")
-        keys = {name: front + tag for name, tag in self.partition.tags.items()}
-        return {REST: front + REST} | keys if self.quantized else keys
+        prefix = dotted(self.location) + (":" if len(self.location) == 1 else ".")
+        keys = {name: prefix + tag for name, tag in self.partition.tags.items()}
+        return {REST: prefix + REST} | keys if self.quantized else keys
 
     @cached_property
-    def routes(self) -> dict[str, Route]:
-        """Where each leaf is."""
-        if len(self.route) == 1:
+    def locations(self) -> dict[str, Location]:
+        """Where the module holds each leaf."""
+        if len(self.location) == 1:
             return {name: (key,) for name, key in self.keys.items()}
-        start = len(dotted(self.route)) + 1
-        return {name: (*self.route, key[start:]) for name, key in self.keys.items()}
+        start = len(dotted(self.location)) + 1
+        return {name: (*self.location, key[start:]) for name, key in self.keys.items()}
 
     @property
     def storage(self) -> type[Rest]:
-        return storage_for(self.partition, self.quantized)
+        return PackedRest if self.quantized else storage_for(self.partition)
 
-    def read(self, module: nn.Module) -> Parts:
+    def rest(self, module: nn.Module) -> Rest:
+        """The module's `rest` of this weight. If the regions leave none, its leaf is a region's."""
+        first_leaf = get_at(module, next(iter(self.locations.values())))
+        return self.storage(self.partition, module, first_leaf)
+
+    def read(self, module: nn.Module) -> SplitValues:
+        """The leaves that the module holds now."""
         names, frozen = self.partition.names, frozen_keys(module)
-        holder = module if len(self.route) == 1 else fetch(module, self.route)
-        return Parts(
-            self,
-            [holder[self.routes[name][-1]] for name in names],
-            tuple([self.keys[name] not in frozen for name in names]),
-            self.storage(self.partition, module, fetch(module, next(iter(self.routes.values())))),
-        )
+        holder = module if len(self.location) == 1 else get_at(module, self.location)
+        leaves = [holder[self.locations[name][-1]] for name in names]
+        trainable = tuple([self.keys[name] not in frozen for name in names])
+        return SplitValues(self, leaves, trainable, self.rest(module))
 
-    def values(self, module: nn.Module) -> Parts:
-        """What the layer computes with: its leaves, or the first values of those that are off."""
-        parts = self.read(module)
-        for number, name in enumerate(self.partition.names if self.disabled else ()):
-            if name in self.disabled:
-                parts.leaves[number] = self.initial_values[name].astype(parts.leaves[number].dtype)
-        return parts
+    def in_effect(self, module: nn.Module) -> SplitValues:
+        """What the layer computes with: its leaves, or the initial values of disabled regions."""
+        values = self.read(module)
+        return values.reset(self.disabled) if self.disabled else values
+
+    def initial_values_of(self, name: str, rest: Rest) -> mx.array:
+        """What a region held when it was made. It must not be in `without_initial_values`."""
+        if name in self.initial_values:
+            return self.initial_values[name]
+        return rest.read(self.partition.elements[name])
 
     def leaf_dtype(self, name: str, weight_dtype: mx.Dtype) -> mx.Dtype:
-        if name not in self.stored:
+        """What a leaf is stored in while the layer computes in `weight_dtype`."""
+        if name not in self.region_dtypes:
             return weight_dtype
-        return mx.result_type(getattr(mx, self.stored[name]), weight_dtype)
+        return mx.result_type(getattr(mx, self.region_dtypes[name]), weight_dtype)
+
+    @cached_property
+    def _plans(self) -> dict[Hashable, object]:
+        return {}
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        cache = vars(self).setdefault("_cache", {})
-        if key not in cache:
-            if len(cache) > 32:  # a schedule that keeps changing what trains
-                cache.clear()
-            cache[key] = build()
-        return cache[key]
+        """A plan that depends only on the partition and on `key`, built at its first use."""
+        try:
+            return cast(T, self._plans[key])
+        except KeyError:
+            if len(self._plans) > _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = build()
+            return plan
 
 
-class Parts(NamedTuple):
-    """A weight's values at one moment, in the order of `partition.names`."""
+class SplitValues(NamedTuple):
+    """A weight's leaves at one moment, in the order of `partition.names`."""
 
     split: SplitState
     leaves: list[mx.array]
@@ -136,34 +141,50 @@ class Parts(NamedTuple):
         """The dtype that the layer computes in."""
         if (dtype := self.rest.dtype) is not None:
             return dtype
-        split = self.split
-        plain = (leaf for name, leaf in self.named().items() if name not in split.stored)
-        return next((leaf.dtype for leaf in plain), getattr(mx, split.dtype))
+        for name, leaf in zip(self.split.partition.names, self.leaves, strict=True):
+            if name not in self.split.region_dtypes:
+                return leaf.dtype
+        return getattr(mx, self.split.dtype)
 
     def named(self) -> Arrays:
+        """The leaves by region name, `rest` among them."""
         return dict(zip(self.split.partition.names, self.leaves, strict=True))
 
     def regions(self) -> Arrays:
+        """The leaves by region name, without `rest`."""
         return {name: leaf for name, leaf in self.named().items() if name != REST}
 
+    def frozen(self) -> set[str]:
+        """The names of the leaves that do not train."""
+        flags = zip(self.split.partition.names, self.trainable, strict=True)
+        return {name for name, trains in flags if not trains}
+
     def floats(self) -> list[mx.array]:
-        """The leaves, with `rest` unpacked if need be."""
+        """The leaves, with `rest` unpacked if it is quantized."""
         return [self.rest.floats() if n == REST else leaf for n, leaf in self.named().items()]
 
-    def divided(self, stock: Arrays, exact: Arrays) -> tuple[Arrays, mx.Dtype]:
-        """As `Rest.from_stock`, with each region in its own dtype; and the weight's new dtype."""
-        arrays, dtype = self.rest.from_stock(stock, exact)
+    def reset(self, names: frozenset[str]) -> SplitValues:
+        """With these regions at their initial values, as far as those are known."""
+        leaves = self.named()
+        for name in names - self.split.without_initial_values:
+            leaves[name] = self.split.initial_values_of(name, self.rest).astype(leaves[name].dtype)
+        return self._replace(leaves=list(leaves.values()))
+
+    def from_stock(self, stock: Arrays, exact: Arrays) -> Divided:
+        """Divide a stock layer's arrays as `Rest.from_stock` does, each region in its own dtype."""
+        divided = self.rest.from_stock(stock, exact)
         for name in self.regions():
-            arrays[name] = arrays[name].astype(self.split.leaf_dtype(name, dtype))
-        return arrays, dtype
+            dtype = self.split.leaf_dtype(name, divided.dtype)
+            divided.leaves[name] = divided.leaves[name].astype(dtype)
+        return divided
 
     def rest_changed(self, quick: bool = False) -> bool:
-        """Whether `rest` differs from what it was at the split."""
+        """Whether `rest` differs from what it was at the split. `quick` trusts the last check."""
         split = self.split
-        if REST not in split.partition.names or (quick and split.passing.verified):
+        if REST not in split.partition.names or (quick and split.rest_verified):
             return False
         changed = split.origin is None or checksum(self.leaves[0]) != split.origin
-        split.passing.verified = not (changed or self.trainable[0])
+        split.rest_verified = not (changed or self.trainable[0])
         return changed
 
 
@@ -172,8 +193,6 @@ def splits(module: nn.Module) -> dict[str, SplitState]:
     return vars(module).get("_slicenn_splits", {})
 
 
-def amend(module: nn.Module, split: SplitState, **changes: Any) -> None:
-    """Change what a split records, but not its geometry."""
-    split.passing.verified = False
-    amended = {dotted(split.route): dataclasses.replace(split, **changes)}
-    vars(module)["_slicenn_splits"] = splits(module) | amended
+def update_split(module: nn.Module, split: SplitState) -> None:
+    """Make `split` the module's record of that weight. Its leaves' keys must be the same."""
+    vars(module)["_slicenn_splits"] = splits(module) | {dotted(split.location): split}

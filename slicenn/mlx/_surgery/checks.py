@@ -17,15 +17,18 @@ from slicenn.mlx._storage.state import splits
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
+    """Raise if regions are disabled, or a weight holds integers or shares its array."""
     index.check_enabled()
+    if not changing:
+        return
     holders: dict[int, list[Weight]] = {}
-    for weight in index.weights if changing else ():
-        holders.setdefault(id(_first(weight)), []).append(weight)
+    for weight in index.weights:
+        holders.setdefault(id(_first_leaf(weight)), []).append(weight)
     changes = set(changing)
     for weight in changing:
         with about(weight.path):
             _check_storage(weight)
-            sharing = holders[id(_first(weight))]
+            sharing = holders[id(_first_leaf(weight))]
             if not changes.issuperset(sharing):
                 raise SliceError(
                     f"{listing(other.path for other in sharing)} hold one array, which does not "
@@ -34,12 +37,12 @@ def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
                 )
 
 
-def _first(weight: Weight) -> mx.array:
+def _first_leaf(weight: Weight) -> mx.array:
     return weight.array(REST if weight.split is None else weight.partition.names[0])
 
 
 def _check_storage(weight: Weight) -> None:
-    module, array = weight.module, _first(weight)
+    module, array = weight.module, _first_leaf(weight)
     if isinstance(module, nn.QQLinear) or (
         isinstance(module, QUANTIZED) and weight.name in COMPANIONS
     ):
@@ -55,6 +58,7 @@ def _check_storage(weight: Weight) -> None:
 
 
 def check_dtype(dtype: mx.Dtype | None, weight_dtype: mx.Dtype) -> None:
+    """Raise unless `dtype` is None, the weight's, or a wider dtype of floats."""
     if dtype is None or (isinstance(dtype, mx.Dtype) and dtype == weight_dtype):
         return
     if not (
@@ -66,7 +70,7 @@ def check_dtype(dtype: mx.Dtype | None, weight_dtype: mx.Dtype) -> None:
 
 
 def check_unpackable(weight: Weight, merging: Sequence[Weight]) -> None:
-    """Whether its layer can become a stock layer of floats."""
+    """Raise unless the weight's quantized layer can become a stock layer of floats."""
     module = weight.module
     if left := set(splits(module)) - {other.name for other in merging if other.module is module}:
         raise refusals.still_split(left.pop())

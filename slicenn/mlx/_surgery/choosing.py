@@ -18,16 +18,17 @@ from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage import assemble
 from slicenn.mlx._storage.arrays import to_numpy
-from slicenn.mlx._storage.routes import dotted
+from slicenn.mlx._storage.locations import dotted
 from slicenn.mlx._surgery.editor import Editor
 
-# Puts zeros among a module's trainable parameters, which are all that a checkpoint follows.
+# Adds an array of zeros to a weight, so that the gradient of the zeros is that of the weight. It
+# puts them among the trainable parameters, which are all that `nn.utils.checkpoint` follows.
 Probe = Callable[[mx.array], None]
 _ZEROS = "slicenn_zeros"
 
 
 class Chooser(Editor):
-    """See `slicenn._core.model.choosing`."""
+    """An editor that can also score weights, as `slicenn._core.model.choosing` describes."""
 
     def is_linear(self, weight: Weight) -> bool:
         return weight.name == "weight" and isinstance(weight.module, LINEARS)
@@ -37,25 +38,28 @@ class Chooser(Editor):
         return "EOI" if fused else None
 
     def gradients(
-        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[Any]
+        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
     ) -> Mapping[Weight, NDArray[Any]]:
         model = self.index.model
 
-        def traced(probes: list[mx.array], batch: object) -> mx.array:
-            for put, zeros in zip(places, probes, strict=True):
-                put(zeros)
+        def traced(zeros: list[mx.array], batch: object) -> mx.array:
+            for probe, array in zip(probes, zeros, strict=True):
+                probe(array)
             value = loss(model, batch)
             if not isinstance(value, mx.array) or value.size != 1:
                 given = getattr(value, "shape", f"a {type(value).__name__}")
                 raise SliceError(f"loss gave {given}. Return an array of one number.")
             return value.sum()
 
-        probes = [mx.zeros(w.shape if w.packed else w.array(REST).shape) for w in weights]
-        sums = probes
+        zeros = [mx.zeros(w.shape if w.packed else w.array(REST).shape) for w in weights]
+        sums = zeros
         with _in_eval_mode(self.index.modules().values()), contextlib.ExitStack() as stack:
-            places = [stack.enter_context((_added if w.packed else _replaced)(w)) for w in weights]
+            probes = [
+                stack.enter_context(_probe_packed(w) if w.packed else _probe_floats(w))
+                for w in weights
+            ]
             for batch in batches:
-                grads = mx.grad(traced)(probes, batch)
+                grads = mx.grad(traced)(zeros, batch)
                 sums = [total + grad for total, grad in zip(sums, grads, strict=True)]
                 mx.eval(sums)
         pairs = zip(weights, map(mx.distributed.all_sum, sums), strict=True)
@@ -74,21 +78,21 @@ def _in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(weight: Weight) -> Iterator[Probe]:
-    """The weight's `rest` with zeros added, whose gradient is then its own."""
+def _probe_floats(weight: Weight) -> Iterator[Probe]:
+    """A probe that adds the zeros to the weight's `rest`."""
     module, rest = weight.module, weight.array(REST)
     frozen = frozen_keys(module)
-    set_frozen_keys(module, frozen - {dotted(weight.route_of(REST))})
+    set_frozen_keys(module, frozen - {dotted(weight.location_of(REST))})
     try:
-        yield lambda zeros: weight.set(REST, rest + zeros.astype(rest.dtype))
+        yield lambda zeros: weight.substitute(REST, rest + zeros.astype(rest.dtype))
     finally:
-        weight.set(REST, rest)
+        weight.substitute(REST, rest)
         set_frozen_keys(module, frozen)
 
 
 @contextlib.contextmanager
-def _added(weight: Weight) -> Iterator[Probe]:
-    """Packed values take no gradient, so their layer adds what the zeros would give."""
+def _probe_packed(weight: Weight) -> Iterator[Probe]:
+    """A probe for packed values, which take no gradient: the layer adds the zeros' own output."""
     module, cls = weight.module, type(weight.module)
 
     def times(out: mx.array, x: mx.array) -> mx.array:
@@ -110,7 +114,8 @@ def _added(weight: Weight) -> Iterator[Probe]:
 
 
 def _whole(weight: Weight, grad: mx.array) -> mx.array:
+    """The gradient of `rest` in the shape of the weight, with zeros for its regions."""
     if grad.shape == weight.shape:
         return grad
-    regions = map(mx.zeros_like, weight.parts.regions().values())
-    return assemble.join(weight.parts.split, [grad, *regions], grad.dtype)
+    regions = map(mx.zeros_like, weight.values.regions().values())
+    return assemble.join(weight.values.split, [grad, *regions], grad.dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -13,24 +14,29 @@ from numpy.typing import NDArray
 from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.index import is_exact
-from slicenn._core.partition import Partition
+from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.rest import storage_for
-from slicenn.mlx._storage.routes import dotted
-from slicenn.mlx._storage.state import splits, switched_off
+from slicenn.mlx._storage.locations import dotted, get_at
+from slicenn.mlx._storage.state import splits
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
+from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
 
 _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is never widened whole
+_DISABLED = "_slicenn_disabled"  # an attribute of a model, for the length of a `disabled` block
 
 
 class Editor:
-    """See `slicenn._core.model.editor`. Given the verb's `path`, it may skip most of the model."""
+    """Changes a model's weights one at a time, as `slicenn._core.model.editor` describes.
+
+    The change to each weight is made whole or not at all. To extend that to a whole verb, run it
+    inside `editor.rollback.on_error()`. Given the verb's `path`, it may index only that layer.
+    """
 
     dtypes = MappingProxyType(
         {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32, "F64": mx.float64}
@@ -40,9 +46,16 @@ class Editor:
     def __init__(
         self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
     ) -> None:
-        self.index = _nearby(model, path) or ModelIndex(model)
-        self.optimizers = OptimizerSync(optimizer)
-        self._unpacked: list[nn.Module] = []  # layers that are to become stock ones of floats
+        self.index = _index_of_one_layer(model, path) or ModelIndex(model)
+        self.rollback = Rollback()
+        self.optimizers = OptimizerSync(optimizer, self.rollback)
+
+    @contextmanager
+    def _changing(self, weight: Weight) -> Iterator[None]:
+        with self.rollback.on_error():
+            self.rollback.keep_module(weight.module)
+            self.rollback.keep(get_at(weight.module, weight.location[:-1]))
+            yield
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
         checks.check_changeable(self.index, weights)
@@ -51,7 +64,8 @@ class Editor:
         checks.check_dtype(dtype, weight.dtype)
 
     def check_partition(self, weight: Weight, after: Partition) -> None:
-        storage_for(after, weight.packed).check(after)
+        if weight.packed:
+            refusals.check_packable(after)
 
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "mlx.nn") in (nn.Module, nn.Sequential)
@@ -61,9 +75,8 @@ class Editor:
             checks.check_unpackable(weight, merging)
 
     def values(self, weight: Weight) -> mx.array:
-        return mx.array(
-            weight.parts.floats()[0] if weight.split is None else assemble(weight.parts)
-        )
+        values = weight.values
+        return mx.array(values.rest.floats()) if weight.split is None else assemble(values)
 
     def to_numpy(self, values: mx.array) -> NDArray[Any]:
         return to_numpy(mx.array(values))
@@ -72,10 +85,11 @@ class Editor:
         return mx.array(values)
 
     def mean(self, weight: Weight, axis: int) -> mx.array:
-        """Outputs always lie along axis 0."""
-        parts, partition = weight.parts, weight.partition
-        total = mx.zeros((), mx.result_type(parts.dtype, mx.float32))
-        first, *others = parts.floats() if partition.axis == 0 else [assemble(parts)]
+        """The mean along axis 0, the only one asked for, since MLX keeps outputs there."""
+        values, partition = weight.values, weight.partition
+        total = mx.zeros((), mx.result_type(values.dtype, mx.float32))
+        in_rows = partition.cut_axis == 0 and not partition.covering
+        first, *others = values.floats() if in_rows else [assemble(values)]
         if len(others) > 1 and 2 * len(first) > partition.shape[0]:
             others = [mx.concatenate(others)]  # one sum for many small regions
         for piece in (first, *others):
@@ -86,53 +100,71 @@ class Editor:
         return total / partition.shape[0]
 
     def new_values(
-        self, weight: Weight, shape: Shape, dtype: mx.Dtype, init: Any = None
+        self, weight: Weight, shape: Shape, dtype: mx.Dtype, init: object = None
     ) -> mx.array:
         given = init(mx.zeros(shape, dtype)) if callable(init) else 0 if init is None else init
         try:
-            values = mx.array(given)
+            values = mx.array(given)  # type: ignore[arg-type]
         except (TypeError, ValueError, RuntimeError) as error:
             raise refusals.bad_init(f"is a {type(given).__name__}", shape) from error
         refusals.check_init_shape(values.shape, shape)
         return mx.broadcast_to(values.astype(dtype), shape)
 
     def carve(self, weight: Weight, after: Partition, dtype: mx.Dtype | None) -> None:
-        rebuild.carve(weight, after, dtype, self.optimizers)
+        with self._changing(weight):
+            rebuild.carve(weight, after, dtype, self.optimizers)
 
     def append(
         self, weight: Weight, after: Partition, values: mx.array, dtype: mx.Dtype | None
     ) -> None:
-        rebuild.append(weight, after, values, dtype, self.optimizers)
+        with self._changing(weight):
+            rebuild.append(weight, after, values, dtype, self.optimizers)
 
     def join(self, weight: Weight) -> None:
-        if weight.packed and not self.requantize:
-            self._unpacked.append(weight.module)
-        undo.join(weight, self.requantize, self.optimizers)
+        with self._changing(weight):
+            undo.join(weight, self.requantize, self.optimizers)
+            split_module.release(weight.module)
 
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
-        undo.dissolve(weight, after, restore, self.optimizers)
+        with self._changing(weight):
+            undo.dissolve(weight, after, restore, self.optimizers)
+            split_module.release(weight.module)
 
     def remember(self, leaf: Leaf) -> None:
         rebuild.remember(leaf.weight, leaf.name)
 
     def forget(self, weight: Weight) -> None:
-        weight.parts.split.initial_values.clear()
+        rebuild.forget(weight)
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
-        sizes.follow(self.index.model, before)
+        sizes.follow(self.index.model, before, self.rollback)
 
     def release(self, module: nn.Module) -> None:
         split_module.release(module)
-        while self._unpacked:
-            undo.dequantized(self._unpacked.pop())
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)
 
 
-def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
-    """The weights of the layer at `path` alone, if nothing else leads to them or hides them."""
-    if not (isinstance(model, nn.Module) and path and is_exact(path)) or switched_off:
+@contextmanager
+def marked_as_disabled(model: nn.Module) -> Iterator[None]:
+    """Have editors index all of `model`, so that they find its disabled regions and refuse."""
+    outermost = _DISABLED not in vars(model)
+    try:
+        vars(model)[_DISABLED] = True
+        yield
+    finally:
+        if outermost:
+            vars(model).pop(_DISABLED, None)
+
+
+def _index_of_one_layer(model: nn.Module, path: str | None) -> ModelIndex | None:
+    """An index of only the layer at `path`, or None if the rest of the model could matter.
+
+    It matters if it may hold the same layer or array, hides the layer by freezing a container, or
+    has disabled regions. Skipping it keeps a loop that splits each layer linear in time.
+    """
+    if not (isinstance(model, nn.Module) and path and is_exact(path)):
         return None
     node: Any = model
     layer, steps, depth = model, path.split("."), 0
@@ -140,6 +172,8 @@ def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
         key = int(step) if isinstance(node, list) and step.isdecimal() else step
         present = key in range(len(node)) if isinstance(node, list) else key in node
         if not present or dotted(tuple(steps[depth : number + 1])) in frozen_keys(layer):
+            return None
+        if _DISABLED in vars(layer):
             return None
         if isinstance(node, nn.Module) and key in splits(node):
             break  # a split weight, which cannot be read if it is packed
@@ -150,8 +184,8 @@ def _nearby(model: nn.Module, path: str | None) -> ModelIndex | None:
         node = node[key]
         layer, depth = (node, number + 1) if isinstance(node, nn.Module) else (layer, depth)
     index = ModelIndex(model, modules(layer, ".".join(steps[:depth])))
-    routes = (
-        (w.module, w.route_of(w.partition.names[0] if w.split else "")) for w in index.weights
-    )
-    alone = all(len(route) == 1 and is_held_once(module, route[0]) for module, route in routes)
-    return index if alone and index.named(path) else None
+    for weight in index.weights:
+        key, *deeper = weight.location_of(weight.partition.names[0] if weight.split else REST)
+        if deeper or not is_held_once(weight.module, key):
+            return None
+    return index if index.named(path) else None

@@ -15,17 +15,23 @@ from slicenn._core.model.optimizers import Membership, is_shared
 from slicenn._core.model.weights import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
+from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.groups import Grouped
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
-State = dict[str, Any]
+State = dict[str, mx.array]  # what an optimizer keeps for one leaf
 
 
-class _Flat:
-    """Where an optimizer from `optimizer()` keeps a leaf."""
+class _GroupedState:
+    """Reads and edits what an optimizer from `optimizer()` keeps for each leaf."""
 
-    def __init__(self, optimizer: Grouped) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Grouped, rollback: Rollback) -> None:
+        self.optimizer, self._rollback = optimizer, rollback
+
+    def keep(self) -> None:
+        """Call this before an edit, so that a rollback can take the edit back."""
+        for container in self.optimizer.containers():
+            self._rollback.keep(container)
 
     def holds(self, leaf: Leaf) -> bool:
         return self.optimizer.member(leaf) is not None
@@ -36,28 +42,30 @@ class _Flat:
 
     def state(self, leaf: Leaf) -> State:
         member = self.optimizer.member(leaf)
-        return (
-            {} if member is None or member.inner is None else member.inner.state.get(member.key, {})
-        )
+        if member is None or member.inner is None:
+            return {}
+        return member.inner.state.get(member.key, {})
 
     def remove(self, leaf: Leaf) -> None:
+        self.keep()
         member = self.optimizer.member(leaf)
         if member is not None and member.inner is not None:
             member.inner.state.pop(member.key, None)
-        self.optimizer.dismiss(leaf)
+        self.optimizer.remove_leaf(leaf)
 
-    def put(self, leaf: Leaf, group: Any, state: State) -> None:
-        self.optimizer.enrol(leaf, group)
+    def put(self, leaf: Leaf, group: Optimizer | None, state: State) -> None:
+        self.keep()
+        self.optimizer.add_leaf(leaf, group)
         member = self.optimizer.member(leaf)
-        if member is not None and state:
+        if member is not None and group is not None and state:
             group.state[member.key] = state
 
 
-class _Nested:
-    """Where a stock optimizer keeps a leaf: it holds all of them, in a tree like the model's."""
+class _StockState:
+    """Reads and edits a stock optimizer's state. It has all leaves, in a tree like the model's."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, rollback: Rollback) -> None:
+        self.optimizer, self._rollback = optimizer, rollback
 
     def holds(self, leaf: Leaf) -> bool:
         return True
@@ -70,22 +78,32 @@ class _Nested:
         return self._node(flat_keys(leaf)[-1].split(".")) or {}
 
     def remove(self, leaf: Leaf) -> None:
-        for *above, last in (path.split(".") for path in flat_keys(leaf)):
-            parent = self._node(above)
+        for path in flat_keys(leaf):
+            *above, last = path.split(".")
+            parent = self._node_to_edit(above)
             if isinstance(parent, dict):
                 parent.pop(last, None)
             elif parent is not None:
                 parent[int(last)] = {}
 
-    def put(self, leaf: Leaf, group: Any, state: State) -> None:
-        for *above, last in (path.split(".") for path in flat_keys(leaf)) if state else ():
-            parent = self._node(above)
-            if parent is None:  # a weight in a dict, whose place has just been emptied
-                parent = self._node(above[:-1]).setdefault(above[-1], {})
-            parent[last if isinstance(parent, dict) else int(last)] = dict(state)
-        self.optimizer.state = self.optimizer.state  # has it make the state that is missing
+    def put(self, leaf: Leaf, group: Optimizer | None, state: State) -> None:
+        if state:
+            for path in flat_keys(leaf):
+                *above, last = path.split(".")
+                parent = self._node_to_edit(above)
+                if parent is None:  # a weight in a dict, whose entry has just been removed
+                    parent = self._node_to_edit(above[:-1]).setdefault(above[-1], {})
+                parent[last if isinstance(parent, dict) else int(last)] = dict(state)
+        self.optimizer.state = self.optimizer.state  # the setter has it make any missing state
+
+    def _node_to_edit(self, steps: list[str]) -> Any:
+        node = self._node(steps)
+        if node is not None:
+            self._rollback.keep(node)
+        return node
 
     def _node(self, steps: list[str]) -> Any:
+        """The dict or list that these steps lead to in the state, or None."""
         node: Any = self.optimizer.state
         for step in steps:
             if isinstance(node, list):
@@ -95,77 +113,93 @@ class _Nested:
         return node
 
 
-class _Removed(NamedTuple):
-    """What one optimizer had for some leaves. The others follow the one numbered `lead`."""
+class Removed(NamedTuple):
+    """What one optimizer kept for some leaves that are being replaced."""
 
-    book: _Flat | _Nested
+    held: _GroupedState | _StockState
     group: Optimizer | None
     states: list[State]
-    lead: int
-    dtype: mx.Dtype  # of the lead
+    leader: int  # the leaf whose group and step count its successors get
+    dtype: mx.Dtype  # of the leader
 
-    def give(self, leaf: Leaf, share: Callable[[list[Any]], mx.array]) -> None:
-        """Put in `leaf`. Its per-element state is a `share` of the old leaves', some maybe None."""
-        state = dict(self.states[self.lead])
-        for key in (key for key, value in state.items() if not is_shared(value)):
+    def hand_over(self, leaf: Leaf, share: Callable[[list[Any]], mx.array]) -> None:
+        """Add `leaf` to the optimizer in place of the old leaves.
+
+        `share` makes one of its per-element arrays from theirs, with None for a leaf that had none.
+        """
+        state = dict(self.states[self.leader])
+        for key, value in self.states[self.leader].items():
+            if is_shared(value):
+                continue
             part = share([old.get(key) for old in self.states])
             state[key] = owned(part.astype(leaf.array.dtype) if part.dtype == self.dtype else part)
-        self.book.put(leaf, self.group, state)
+        self.held.put(leaf, self.group, state)
 
 
 class OptimizerSync(core.OptimizerSync[Weight]):
-    def __init__(self, given: Optimizers) -> None:
+    """Moves groups and state in the optimizers that a verb was given, as it replaces leaves."""
+
+    def __init__(self, given: Optimizers, rollback: Rollback | None = None) -> None:
         super().__init__(given, "apply_gradients")
         if any(isinstance(optimizer, MultiOptimizer) for optimizer in self.optimizers):
             raise SliceError(
                 "a MultiOptimizer's filters may send the new leaves elsewhere than their state. "
                 "Use slicenn.mlx.optimizer() in its place, or leave out optimizer=."
             )
-        self._books = [_Flat(o) if isinstance(o, Grouped) else _Nested(o) for o in self.optimizers]
+        rollback = rollback or Rollback()
+        self._states = [
+            _GroupedState(each, rollback)
+            if isinstance(each, Grouped)
+            else _StockState(each, rollback)
+            for each in self.optimizers
+        ]
 
     def memberships(self, leaf: Leaf) -> list[Membership]:
-        return [
-            Membership(g, g, b.state(leaf)) for b in self._books if (g := b.group(leaf)) is not None
-        ]
+        found = [(held.group(leaf), held.state(leaf)) for held in self._states]
+        return [Membership(group, group, state) for group, state in found if group is not None]
 
     def progress(self, membership: Membership) -> dict[str, float | None]:
         """Stock optimizers count no steps for a leaf, but have no state for one that never ran."""
         return dict.fromkeys(membership.state) | super().progress(membership)
 
-    def _holding(self, leaf: Leaf) -> list[_Flat | _Nested]:
-        return [book for book in self._books if book.holds(leaf)]
+    def _holding(self, leaf: Leaf) -> list[_GroupedState | _StockState]:
+        return [held for held in self._states if held.holds(leaf)]
 
     def has_vacancy(self, leaf: Leaf) -> bool:
         return any(isinstance(o, Grouped) and leaf.address in o.vacant for o in self.optimizers)
 
-    def remove(self, leaves: Sequence[Leaf], lead: int = 0) -> list[_Removed]:
+    def remove(self, leaves: Sequence[Leaf], leader: int = 0) -> list[Removed]:
         """Take out leaves that are about to be replaced."""
-        removed, first = [], leaves[lead]
-        for book in self._holding(first):
-            states = [book.state(leaf) if can_train(leaf.array) else {} for leaf in leaves]
-            removed.append(_Removed(book, book.group(first), states, lead, first.array.dtype))
-        for book, leaf in itertools.product(self._books, leaves):
-            book.remove(leaf)
+        removed, first = [], leaves[leader]
+        for held in self._holding(first):
+            states = [held.state(leaf) if can_train(leaf.array) else {} for leaf in leaves]
+            removed.append(Removed(held, held.group(first), states, leader, first.array.dtype))
+        for held, leaf in itertools.product(self._states, leaves):
+            held.remove(leaf)
         return removed
 
     def vacate(self, leaf: Leaf) -> None:
-        """Take out a region. A later one of its address takes its group."""
-        for book in self._holding(leaf):
-            if isinstance(book, _Flat) and (group := book.group(leaf)) is not None:
-                book.optimizer.vacant[leaf.address] = group
-            book.remove(leaf)
+        """Take out a region, and reserve its group for a later region with the same address."""
+        for held in self._holding(leaf):
+            if isinstance(held, _GroupedState) and (group := held.group(leaf)) is not None:
+                held.keep()
+                held.optimizer.vacant[leaf.address] = group
+            held.remove(leaf)
 
     def add_to_param_group(self, leaf: Leaf) -> None:
-        """Give a new region its predecessor's group, or else see that it is in some group."""
-        for book in (book for book in self._books if isinstance(book, _Flat)):
-            group = book.optimizer.vacant.pop(leaf.address, None)
-            if group is None and leaf.weight.partition.stays_overlay and book.group(leaf) is None:
-                group = next(filter(None, map(book.group, leaves_of(leaf.weight))), None)
+        """Give a new region the group of a merged one of its name, or else of a sibling leaf."""
+        for held in self._states:
+            if not isinstance(held, _GroupedState):
+                continue
+            held.keep()
+            group = held.optimizer.vacant.pop(leaf.address, None)
+            if group is None and leaf.weight.partition.stays_overlay and held.group(leaf) is None:
+                group = next(filter(None, map(held.group, leaves_of(leaf.weight))), None)
             if group is not None:
-                book.remove(leaf)
-                book.put(leaf, group, {})
+                held.remove(leaf)
+                held.put(leaf, group, {})
 
     def add(self, source: Leaf, new: Leaf) -> None:
         """Put `new` in the groups of `source`, with fresh state."""
-        for book in self._holding(source):
-            book.put(new, book.group(source), {})
+        for held in self._holding(source):
+            held.put(new, held.group(source), {})

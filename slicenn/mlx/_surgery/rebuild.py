@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+from collections.abc import Collection
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,122 +15,158 @@ from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module.split_module import install
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import Arrays, checksum, index, owned
+from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._storage.rest import storage_for
-from slicenn.mlx._storage.state import Parts, Passing, amend
+from slicenn.mlx._storage.state import SplitState, SplitValues, update_split
 from slicenn.mlx._surgery.optimizers import OptimizerSync
 
 
 def carve(
     weight: Weight, after: Partition, dtype: mx.Dtype | None, optimizers: OptimizerSync
 ) -> None:
-    """Cut the regions that are new in `after` out of `rest`."""
-    parts, before = weight.parts, weight.partition
-    fresh = [name for name in after.names if name not in before.elements]
+    """Make the regions that are new in `after` from the values that `rest` has there."""
+    values, before = weight.values, weight.partition
+    new_names = [name for name in after.names if name not in before.elements]
 
-    def cut(name: str, states: list[mx.array]) -> mx.array:
-        """A leaf's share of an array that is laid out as the old `rest`."""
+    def share_of_state(name: str, states: list[mx.array]) -> mx.array:
         if name == REST:
             return storage_for(after).cut(before, after, states[0])
         return states[0][index(before.within_rest(after.elements[name]))]
 
-    made = {name: parts.rest.read(after.elements[name]) for name in fresh}
-    first = {name: owned(part) for name, part in made.items()}
-    made = {name: owned(x.astype(dtype or x.dtype)) for name, x in first.items()}
+    initial = {name: owned(values.rest.read(after.elements[name])) for name in new_names}
+    made = {name: owned(part.astype(dtype or part.dtype)) for name, part in initial.items()}
+    split = repartitioned(weight, after, initial, dtype)
     if REST in after.names:
-        made[REST] = parts.rest.carved(after)
-    origin = None if weight.rest_changed() or REST not in made else checksum(made[REST])
-    # Packed rows are frozen because they cannot train. Floats cut from them can.
-    frozen = set(fresh) if parts.rest.can_train and not parts.trainable[0] else set()
+        made[REST] = rest_leaf(values, after)
+    split.origin = None if weight.rest_changed() or REST not in made else checksum(made[REST])
+    frozen = values.frozen()
+    # A packed `rest` is frozen only because it cannot train. Floats made from it can.
+    if REST in frozen and values.rest.can_train:
+        frozen.update(new_names)
     removed = optimizers.remove(leaves_of(weight)[:1])
-    replace(weight, parts, after, made, frozen, dtype, origin, first, parts.split.tail)
-    for held, name in itertools.product(removed, made):
-        held.give(Leaf(weight, name), functools.partial(cut, name))
-    for name in fresh:
+    replace_leaves(weight, split, made, frozen)
+    for old, name in itertools.product(removed, made):
+        old.hand_over(Leaf(weight, name), functools.partial(share_of_state, name))
+    for name in new_names:
         optimizers.add_to_param_group(Leaf(weight, name))
 
 
 def append(
     weight: Weight,
     after: Partition,
-    values: mx.array,
+    entries: mx.array,
     dtype: mx.Dtype | None,
     optimizers: OptimizerSync,
 ) -> None:
-    """Add `values` as the region that `after` has grown by."""
-    parts, name, was_split = weight.parts, after.names[-1], weight.split is not None
-    origin, tail = parts.split.origin, parts.split.tail
+    """Add `entries` as the region that `after` has grown by.
+
+    The region may exist already, as the last entries of the base. That is how new tokens take a
+    table's spare rows. It is then replaced by the longer one, and the base ends where it begins.
+    """
+    values, name, was_split = weight.values, after.names[-1], weight.split is not None
+    initial, made = mx.array(entries.astype(values.dtype)), {name: owned(entries)}
+    takes_over = name in weight.partition.elements
+    if takes_over and weight.has_initial_values(name):
+        initial[_grown_entries(after, name, 0, after.taken)] = weight.read_initial_values(name)
+    split = repartitioned(weight, after, {name: owned(initial)}, dtype)
+    source = optimizers.source_for_growth(weight)
     if not (was_split or weight.rest_changed()):
-        origin = checksum(parts.leaves[0])
-    first = mx.array(values.astype(parts.dtype))
-    if name in parts.split.initial_values:  # it takes over the end of the base
-        first[_entries(after, name, 0, after.taken)] = parts.split.initial_values[name]
-    source, made = optimizers.source_for_growth(weight), {name: owned(values)}
-    if kept := parts.rest.shortened(after.base[0]):  # as when tokens take a table's spare rows
-        made[REST], tail = (
-            kept.pop("weight"),
-            parts.rest.between(after.base[0], len(parts.rest.leaf)),
-        )
-        origin = None if parts.rest_changed() else checksum(made[REST])
-        weight.module.update(kept)
+        split.origin = checksum(values.leaves[0])
+    if takes_over and REST in split.keys:
+        changed = values.rest_changed()
+        made[REST], companions, split.taken_rows = values.rest.take_rows(after.base[0])
+        split.origin = None if changed else checksum(made[REST])
+        weight.module.update(companions)
     removed = [] if was_split else optimizers.remove([source])
-    replace(weight, parts, after, made, set(), dtype, origin, {name: owned(first)}, tail)
-    for held in removed:
-        held.give(Leaf(weight, REST), lambda states: states[0])
+    replace_leaves(weight, split, made, values.frozen())
+    for old in removed:
+        old.hand_over(Leaf(weight, REST), lambda states: states[0])
     optimizers.add(Leaf(weight, source.name), Leaf(weight, name))
-    set_sizes(weight)
 
 
 def remember(weight: Weight, name: str) -> None:
-    """Take a grown region's values as its first ones, but for those that were the base's."""
-    split, partition = weight.parts.split, weight.partition
+    """Take a grown region's values as its initial ones, except where it took over the base's."""
+    split, partition = weight.values.split, weight.partition
     if name in split.initial_values:
-        first = mx.array(split.initial_values[name])
-        new = _entries(partition, name, partition.taken * (name == partition.growth[0].name), None)
-        first[new] = weight.array(name)[new]
-        amend(weight.module, split, initial_values=split.initial_values | {name: owned(first)})
+        initial = mx.array(split.initial_values[name])
+        start = partition.taken if name == partition.growth[0].name else 0
+        new = _grown_entries(partition, name, start, None)
+        initial[new] = weight.array(name)[new]
+        initial_values = split.initial_values | {name: owned(initial)}
+        update_split(weight.module, dataclasses.replace(split, initial_values=initial_values))
 
 
-def _entries(partition: Partition, name: str, start: int, stop: int | None) -> tuple[slice, ...]:
-    """Some of a grown region's entries, as an index of its leaf."""
+def forget(weight: Weight) -> None:
+    """Drop the initial values of all of the weight's regions."""
+    split, names = weight.values.split, frozenset(weight.values.regions())
+    forgetful = dataclasses.replace(split, initial_values={}, without_initial_values=names)
+    update_split(weight.module, forgetful)
+
+
+def _grown_entries(
+    partition: Partition, name: str, start: int, stop: int | None
+) -> tuple[slice, ...]:
+    """The index of some entries in a grown region's leaf, along the axis that it grew."""
     axis = next(growth.axis for growth in partition.growth if growth.name == name)
     return (*[slice(None)] * axis, slice(start, stop))
 
 
-def set_sizes(weight: Weight) -> None:
-    if isinstance(weight.module, nn.QuantizedEmbedding) and weight.packed:
-        weight.module.num_embeddings = weight.shape[0]
+def rest_leaf(values: SplitValues, after: Partition, merged: Collection[str] = ()) -> mx.array:
+    """The leaf of `rest` under `after`. If it can be, it is the very array that it was.
+
+    Where it comes to hold a region's elements, it gets that region's initial values, or the present
+    ones of a region that is `merged`.
+    """
+
+    def base() -> mx.array:
+        return assemble(values.reset(frozenset(values.regions()).difference(merged)))
+
+    leaf = base()[index(after.elements[REST])] if merged else values.rest.rearranged(after, base)
+    return leaf if leaf is values.rest.leaf else owned(leaf)
 
 
-def replace(
-    weight: Weight,
-    parts: Parts,
-    after: Partition,
-    made: Arrays,
-    frozen: set[str],
-    dtype: mx.Dtype | None,
-    origin: int | None,
-    first: Arrays,
-    tail: Arrays,
-) -> None:
-    """Give the weight the partition `after`. What is not among the arguments stays as it is."""
-    old, leaves = parts.split, parts.named()
-    frozen = frozen | {name for name, on in zip(leaves, parts.trainable, strict=True) if not on}
-    if REST in old.routes:  # a packed matrix stays even if regions cover all of it
-        leaves[REST] = parts.rest.leaf
-    wide = {} if dtype is None else {name: dtype_name(dtype) for name in made if name != REST}
-    first = {name: mx.array(values) for name, values in first.items()}  # leaves can be written to
-    known = old.initial_values | first if REST in after.elements or old.quantized else {}
+def repartitioned(
+    weight: Weight, after: Partition, new_regions: Arrays, dtype: mx.Dtype | None = None
+) -> SplitState:
+    """The weight's record under `after`, given the new regions' initial values and dtype."""
+    values = weight.values
+    old, regions = values.split, [name for name in after.names if name != REST]
+    dtypes = dict(old.region_dtypes)
+    if dtype is not None:
+        dtypes |= dict.fromkeys(new_regions, dtype_name(dtype))
     split = dataclasses.replace(
         old,
         path=weight.path,
         partition=after,
-        dtype=dtype_name(parts.dtype),
-        stored={
-            name: kind for name, kind in {**old.stored, **wide}.items() if name in after.elements
-        },
-        origin=origin,
-        initial_values={name: values for name, values in known.items() if name in after.elements},
-        tail=tail,
-        passing=Passing(),
+        dtype=dtype_name(values.dtype),
+        region_dtypes={name: dtypes[name] for name in regions if name in dtypes},
+        initial_values={},
+        without_initial_values=old.without_initial_values.intersection(regions),
     )
-    install(weight.module, split, leaves | made, frozen & set(after.names))
+    if REST not in split.keys:  # keeping initial values would double the weight's memory
+        split.without_initial_values = frozenset(regions)
+    needs_no_copy = split.without_initial_values.union(split.storage.covered_regions(after))
+    for name in regions:
+        if name in needs_no_copy:
+            continue
+        if name in new_regions:  # a new object, which a write to the leaf does not reach
+            split.initial_values[name] = mx.array(new_regions[name])
+        elif name in old.initial_values:
+            split.initial_values[name] = old.initial_values[name]
+        else:  # the weight is no longer an overlay
+            split.initial_values[name] = owned(values.rest.read(after.elements[name]))
+    return split
+
+
+def replace_leaves(weight: Weight, split: SplitState, made: Arrays, frozen: set[str]) -> None:
+    """Store the weight as `split` describes it. Leaves that are not in `made` stay."""
+    values = weight.values
+    leaves = {REST: values.rest.leaf} | values.named() | made
+    install(weight.module, split, leaves, frozen.intersection(split.partition.names))
+    update_sizes(weight)
+
+
+def update_sizes(weight: Weight) -> None:
+    """A quantized embedding is the one stock layer that records its size in an attribute."""
+    if isinstance(weight.module, nn.QuantizedEmbedding) and weight.packed:
+        weight.module.num_embeddings = weight.shape[0]

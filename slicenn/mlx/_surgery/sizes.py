@@ -4,39 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import mlx.nn as nn
 
 from slicenn._core.elements import Shape
 from slicenn.mlx._module.kinds import EMBEDDINGS
 from slicenn.mlx._module.weights import ModelIndex, Weight
+from slicenn.mlx._surgery.rollback import Rollback
+
+Settings = dict[object, object]  # the attributes of a module or config, or a dict among them
 
 
-def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
-    """These weights had those shapes. A size follows once no embedding has the old one."""
+def follow(model: nn.Module, before: Mapping[Weight, Shape], rollback: Rollback) -> None:
+    """Update `vocab_size` settings after the weights in `before` have changed from those shapes.
+
+    A setting changes only once no embedding has the old length.
+    """
     tables = (weight for weight in before if isinstance(weight.module, EMBEDDINGS))
     lengths = {before[w][0]: w.shape[0] for w in tables if before[w][0] != w.shape[0]}
     if lengths and any(_vocabulary_sizes([model])):
         index = ModelIndex(model)
-        left = {w.shape[0] for w in index.weights if isinstance(w.module, EMBEDDINGS)}
-        for old in lengths.keys() - left:
+        for settings, _ in _vocabulary_sizes(index.modules().values()):
+            rollback.keep(settings)
+        in_use = {w.shape[0] for w in index.weights if isinstance(w.module, EMBEDDINGS)}
+        for old in lengths.keys() - in_use:
             set_vocabulary_size(index.modules().values(), old, lengths[old])
 
 
 def set_vocabulary_size(modules: Iterable[nn.Module], old: int, new: int) -> None:
+    """Set each `vocab_size` of these modules and their configs that is `old` to `new`."""
     for settings, name in _vocabulary_sizes(modules):
         if settings[name] == old:
             settings[name] = new
 
 
-def _vocabulary_sizes(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[Any, Any], Any]]:
+def _vocabulary_sizes(modules: Iterable[nn.Module]) -> Iterator[tuple[Settings, object]]:
+    """Each integer setting whose name has `vocab_size` in it, with the dict that holds it."""
     for settings in (found for module in modules for found in settings_of(module)):
         names = (k for k, v in list(settings.items()) if "vocab_size" in str(k) and type(v) is int)
         yield from ((settings, name) for name in names)
 
 
-def settings_of(holder: object) -> Iterator[dict[Any, Any]]:
+def settings_of(holder: object) -> Iterator[Settings]:
     """A module's plain attributes, and those of its `args`, with the configs nested in them."""
     if isinstance(holder, nn.Module) or dataclasses.is_dataclass(holder):
         holder = vars(holder)

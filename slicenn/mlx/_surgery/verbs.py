@@ -1,9 +1,9 @@
-"""`split`, `grow` and `merge`."""
+"""The verbs that make, merge and remove regions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +15,7 @@ from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._surgery.choosing import Chooser
-from slicenn.mlx._surgery.editor import Editor
+from slicenn.mlx._surgery.editor import Editor, marked_as_disabled
 from slicenn.mlx._surgery.optimizers import Optimizers
 
 Init = Array | Sequence[object] | float | Callable[[mx.array], Array] | None
@@ -48,9 +48,10 @@ def split(
         path: The dotted path of a parameter, or of a linear, convolution or embedding layer
             (`""` for the model itself); globs are allowed. For a layer, regions of whole output
             units take their bias entries with them.
-        regions: Name to region, in MLX's split of the weight, or to a function of the weight that
+        regions: Name to region, in MLX's order of axes, or to a function of the weight that
             returns one.
-        overlay: Whether the regions lie over the weight, whose array `rest` then is. A later split
+        overlay: Whether `rest` is the weight's own array, untouched, with the regions over it. That
+            is always so if the layer is quantized, or the regions leave no block. A later split
             follows the first.
         dtype: A wider dtype to store these regions in. The layer computes as before.
         optimizer: One or a list, to carry the parameter's group and state over to its leaves.
@@ -94,7 +95,8 @@ def choose(
             where `split` does.
     """
     editor = Chooser(model, optimizer)
-    choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
+    with editor.rollback.on_error():
+        choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
 
 
 def grow(
@@ -124,7 +126,7 @@ def grow(
         path: A parameter or layer, as in `split`.
         count: The number of new classes, rows or channels.
         name: The region that holds them; each growth of one weight needs its own.
-        axis: An axis in MLX's split, where a convolution's input channels are `-1`.
+        axis: An axis in MLX's order, where a convolution's input channels are `-1`.
         init: An array that broadcasts to the new entries, or an initializer such as those of
             `nn.init`. Without one, entries along axis 0 are the mean of the old, others zero.
         dtype: A wider dtype to store the region in.
@@ -134,7 +136,9 @@ def grow(
         SliceError: If the name is taken, `count`, `axis` or `init` does not fit, or the layer
             cannot grow so: a grouped convolution, a kernel axis, a norm. Also where `split` does.
     """
-    surgery.grow(Editor(model, optimizer, path), path, count, name, axis, init, dtype)
+    editor = Editor(model, optimizer, path)
+    with editor.rollback.on_error():
+        surgery.grow(editor, path, count, name, axis, init, dtype)
 
 
 def merge(
@@ -154,6 +158,7 @@ def merge(
         (True, ['weight'])
 
     A weight trains afterwards if any of its leaves did. Wider regions are rounded to its dtype.
+    If the call is interrupted, the model still works, and calling again finishes the merge.
 
     Args:
         model: Changed in place.
@@ -185,14 +190,17 @@ def unload(model: nn.Module, *selectors: str) -> None:
     Grown entries go, last first, and a model's `vocab_size` follows. A tokenizer is not touched.
 
     Raises:
-        SliceError: If a region has no first values, a later growth stays, or something other than
+        SliceError: If a region has no initial values, a later growth stays, or something other than
             regions has been trained or loaded.
     """
-    undoing.unload(Editor(model), selectors)
+    editor = Editor(model)
+    with editor.rollback.on_error():
+        undoing.unload(editor, selectors)
 
 
-def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
-    """A block in which the model computes with these regions' first values, or with those of all.
+@contextmanager
+def disabled(model: nn.Module, *selectors: str) -> Iterator[None]:
+    """A block in which the selected regions, or all of them, have their initial values.
 
     Examples:
         >>> from slicenn.mlx import at, disabled, leaf, split
@@ -208,7 +216,8 @@ def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
     notices it, provided that it captures `model.state`.
 
     Raises:
-        SliceError: If a region has no first values, or something other than regions has been
+        SliceError: If a region has no initial values, or something other than regions has been
             trained or loaded. Inside the block, saving or changing regions raises it.
     """
-    return undoing.disabled(ModelIndex(model), selectors)
+    with undoing.disabled(ModelIndex(model), selectors), marked_as_disabled(model):
+        yield

@@ -21,7 +21,7 @@ from slicenn.mlx._module.weights import (
     trainable_paths,
 )
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.routes import contents, dotted
+from slicenn.mlx._storage.locations import contents, dotted
 
 
 def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
@@ -106,11 +106,13 @@ def train_only(model: nn.Module, *selectors: str) -> None:
 
 
 def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
-    """Check, then set the flags; `train` prevails. Every verb that sets them goes through here."""
-    for each in (each for each in train if not can_train(each.array)):
-        raise refusals.cannot_train(each.address, each.array.dtype)
-    for each in (each for each in train if each.region is None):
-        each.weight.note_origin()
+    """Unfreeze `train` and freeze `frozen`. A leaf that is in both trains."""
+    for each in train:
+        if not can_train(each.array):
+            raise refusals.cannot_train(each.address, each.array.dtype)
+    for each in train:
+        if each.region is None:
+            each.weight.note_origin()
     wanted = dict.fromkeys(frozen, False) | dict.fromkeys(train, True)
     # `freeze(keys="encoder")` hides a whole child, list or dict. Its arrays get flags of their own.
     hiding = [(m, keys) for m in index.modules().values() if (keys := _hidden_containers(m))]
@@ -118,16 +120,16 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
         training = trainable_paths(index.model)
         now = {x: not training.isdisjoint(flat_keys(x)) for x in _with_statistics(index)}
         wanted = now | wanted
-    for module, keys in hiding:
-        set_flags(module, keys)
     changes: dict[Weight, dict[str, bool]] = {}
     for each, trains in wanted.items():
         # MLX cannot update a list that has a frozen array until its module is watched.
-        in_list = not trains and len(each.weight.route) > 1
+        in_list = not trains and len(each.weight.location) > 1
         if in_list or trains == (own_key(each) in frozen_keys(each.weight.module)):
             changes.setdefault(each.weight, {})[own_key(each)] = trains
     for weight, flags in changes.items():
         set_flags(weight.module, flags, [key for key, trains in flags.items() if not trains])
+    for module, keys in hiding:  # last, so that an interrupt lets nothing train that was frozen
+        set_flags(module, keys)
 
 
 def _with_statistics(index: ModelIndex) -> list[Leaf]:
@@ -135,5 +137,8 @@ def _with_statistics(index: ModelIndex) -> list[Leaf]:
 
 
 def _hidden_containers(module: nn.Module) -> set[str]:
-    whole = (dotted(route) for route, value in contents(module) if isinstance(value, dict | list))
+    """The keys of the children, lists and dicts that the module has frozen as a whole."""
+    whole = (
+        dotted(location) for location, value in contents(module) if isinstance(value, dict | list)
+    )
     return frozen_keys(module).intersection(whole) if frozen_keys(module) else set()

@@ -16,7 +16,7 @@ from slicenn._core.model import refusals
 from slicenn._core.selector import Groups, claim
 from slicenn.mlx._compat.patches import LEAF_STEP, counting_by_leaf
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys, trainable_paths
-from slicenn.mlx._storage.routes import flat
+from slicenn.mlx._storage.locations import flat
 
 
 def optimizer(
@@ -57,12 +57,14 @@ def optimizer(
     made = Grouped(model, [*groups.values(), *([] if default is None else [default])])
     for inner, share in zip([*groups.values(), default], [*shares, others], strict=True):
         for leaf in share:
-            made.enrol(leaf, inner)
+            made.add_leaf(leaf, inner)
     made.check_claimed(trainable_paths(model))
     return made
 
 
 class Member(NamedTuple):
+    """A leaf, as a `Grouped` optimizer knows it."""
+
     inner: Optimizer | None  # None for a leaf that no group claimed
     key: str  # of its state. It has no dot, so a state that is flattened and rebuilt keeps it
     address: str
@@ -80,30 +82,37 @@ class Grouped(Optimizer):
         # One lasting dict, so that a compiled step which captured it sees every later change.
         self._state: dict[str, Any] = {"groups": []}
 
+    def containers(self) -> list[dict[str, Any]]:
+        """The dicts that change when a leaf is added or removed."""
+        return [self._members, self.vacant, *(inner.state for inner in self._inners)]
+
     def member(self, leaf: Leaf) -> Member | None:
         return self._members.get(flat_keys(leaf)[0])
 
-    def enrol(self, leaf: Leaf, inner: Optimizer | None) -> None:
+    def add_leaf(self, leaf: Leaf, inner: Optimizer | None) -> None:
         key, name = flat_keys(leaf)[0].replace(".", "/"), leaf.address
         self._members |= dict.fromkeys(flat_keys(leaf), Member(inner, key, name))
 
-    def dismiss(self, leaf: Leaf) -> None:
+    def remove_leaf(self, leaf: Leaf) -> None:
         for path in flat_keys(leaf):
             self._members.pop(path, None)
 
     def check_claimed(self, paths: set[str]) -> None:
-        orphans = [m.address for p, m in self._members.items() if p in paths and m.inner is None]
-        if orphans:
+        """Raise if a parameter at one of these paths is in no group."""
+        unclaimed = [m.address for p, m in self._members.items() if p in paths and m.inner is None]
+        if unclaimed:
             raise SliceError(
-                f"{listing(dict.fromkeys(orphans))}: trainable, but in no group of this optimizer. "
-                "Freeze them, add a selector for them, or pass default=."
+                f"{listing(dict.fromkeys(unclaimed))}: trainable, but in no group of this "
+                "optimizer. Freeze them, add a selector for them, or pass default=."
             )
 
     def init(self, parameters: dict[str, Any]) -> None:
         """Make state for these parameters now, and not at their first update."""
         found = [(self._members.get(path), array) for path, array in flat(parameters).items()]
         for inner in self._inners:
-            _prepare(inner, {m.key: array for m, array in found if m and m.inner is inner})
+            _init_missing_state(
+                inner, {m.key: array for m, array in found if m and m.inner is inner}
+            )
 
     def apply_gradients(self, gradients: dict[str, Any], parameters: dict[str, Any]) -> Any:
         """The updated parameters, laid out as `gradients`. Frozen ones come back as they are."""
@@ -114,7 +123,7 @@ class Grouped(Optimizer):
         updated: dict[str, mx.array] = {}
         for inner in self._inners:
             own = {member.key: current[member] for member in summed if member.inner is inner}
-            _prepare(inner, own)
+            _init_missing_state(inner, own)
             with counting_by_leaf(inner):
                 updated |= inner.apply_gradients(
                     {member.key: summed[member] for member in summed if member.inner is inner}, own
@@ -125,18 +134,18 @@ class Grouped(Optimizer):
     def _gradients_by_member(
         self, gradients: dict[str, mx.array], values: dict[str, mx.array], model: nn.Module
     ) -> dict[Member, mx.array]:
-        """Those of leaves that still train. A module that is used twice has two, to be added."""
-        strangers = [path for path in gradients if path not in values]
-        if strangers:
+        """The gradients of the leaves that still train, summed over the uses of a tied module."""
+        unknown = [path for path in gradients if path not in values]
+        if unknown:
             raise SliceError(
-                f"{listing(strangers)}: there is a gradient but no such parameter. After a split, "
+                f"{listing(unknown)}: there is a gradient but no such parameter. After a split, "
                 "grow or merge, compute the gradients again."
             )
         training = trainable_paths(model) & gradients.keys()
         self.check_claimed(training)
-        unknown = sorted(training - self._members.keys())
-        if unknown:
-            warnings.warn(refusals.stale_optimizer(unknown[0].partition("@")[0]), stacklevel=4)
+        newer = sorted(training - self._members.keys())
+        if newer:
+            warnings.warn(refusals.stale_optimizer(newer[0].partition("@")[0]), stacklevel=4)
         summed: dict[Member, mx.array] = {}
         for path, gradient in gradients.items():
             if path in training and path in self._members:
@@ -159,10 +168,10 @@ class Grouped(Optimizer):
             )
         for inner, own in zip(self._inners, saved, strict=True):
             keys = {member.key for member in self._members.values() if member.inner is inner}
-            strangers = [k for k, v in own.items() if isinstance(v, dict) and k not in keys]
-            if strangers:
+            unknown = [k for k, v in own.items() if isinstance(v, dict) and k not in keys]
+            if unknown:
                 raise SliceError(
-                    f"{listing(strangers)}: the state has them in a group that does not hold them "
+                    f"{listing(unknown)}: the state has them in a group that does not hold them "
                     "here. Split the model and build the optimizer as they were when it was saved."
                 )
         for inner, own in zip(self._inners, saved, strict=True):
@@ -186,8 +195,8 @@ class Grouped(Optimizer):
         self._inners[0].learning_rate = learning_rate
 
 
-def _prepare(inner: Optimizer, parameters: dict[str, mx.array]) -> None:
-    """Make state for those that have none. A stock optimizer does that only once."""
+def _init_missing_state(inner: Optimizer, parameters: dict[str, mx.array]) -> None:
+    """Make state for the parameters that have none. A stock optimizer does that only once."""
     fresh = {key: array for key, array in parameters.items() if key not in inner.state}
     inner.init(fresh)
     for key in fresh:

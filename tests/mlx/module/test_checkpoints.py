@@ -41,7 +41,9 @@ def test_checkpoints_move_both_ways(file, strict):
 def test_leaf_keys_load_only_into_the_same_elements():
     source, model = sliced(), sliced()
     adapter = tree_flatten(source.parameters())  # as mlx-lm's trainer saves it
-    same_parameters(model.load_weights(adapter), source)
+    model.load_weights(adapter)
+    for loaded, saved in zip(model.layers, source.layers, strict=True):
+        same(loaded.weight, saved.weight)
     for other in (sliced(rows=(4, 2)), stock()):
         before = MLX.everything(other)
         with pytest.raises(SliceError, match="hold other elements than this model's"):

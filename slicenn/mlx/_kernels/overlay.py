@@ -1,0 +1,98 @@
+"""The product with an overlaid weight: the stock product with `rest`, and thin ones for regions.
+
+`rest` is only read, so it may be floats or packed. Inputs that a region covers are zeroed for the
+stock product, and outputs that a region covers are overwritten. A region that is a smaller block
+adds its difference from `rest`, which is read afresh on each call.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from slicenn._core.elements import Block, as_indices
+from slicenn._core.plan import patches
+from slicenn.mlx._kernels.thin import columns, concatenated, times_rows
+from slicenn.mlx._storage.arrays import Span, span
+from slicenn.mlx._storage.state import SplitState, SplitValues
+
+
+class _Patch(NamedTuple):
+    """Leaves that lie over `rest` as one block. None means all outputs, or all inputs."""
+
+    leaves: tuple[int, ...]
+    outputs: Span | None
+    inputs: Span | None
+
+
+class _Plan(NamedTuple):
+    patches: list[_Patch]
+    uncovered_inputs: mx.array | None  # a mask; None if no region covers whole columns
+
+
+def product(x: mx.array, values: SplitValues) -> mx.array | None:
+    """`x @ weight.T`, or None if the weight must be assembled."""
+    split, trainable, dtype = values.split, values.trainable, values.dtype
+    plan = split.cached(("overlay", trainable, split.disabled), lambda: _plan(split, trainable))
+    if plan is None:
+        return None
+    out = _over_the_base(_first_columns(x, split.partition.base[1]), values, plan, dtype)
+    return _with_growth(out, x, values, dtype) if split.partition.growth else out
+
+
+def _over_the_base(x: mx.array, values: SplitValues, plan: _Plan, dtype: mx.Dtype) -> mx.array:
+    rest, mask = values.rest, plan.uncovered_inputs
+    out = rest.times(x if mask is None else mx.where(mask, x, 0))
+    for leaves, outputs, inputs in plan.patches:
+        block = concatenated(values, leaves, dtype)
+        if inputs is None:
+            out[..., outputs] = times_rows(x, block)
+        elif outputs is None:
+            out = mx.addmm(out, columns(x, inputs), block.T)
+        else:
+            difference = block - columns(rest.rows(outputs), inputs)
+            out[..., outputs] = out[..., outputs] + columns(x, inputs) @ difference.T
+    return out
+
+
+def _with_growth(out: mx.array, x: mx.array, values: SplitValues, dtype: mx.Dtype) -> mx.array:
+    """Extend the base's product by the grown regions, in the order in which they were added."""
+    partition, leaves = values.split.partition, values.named()
+    pieces, width = [out], partition.base[1]
+    for name, axis, added in partition.growth:
+        block = leaves[name].astype(dtype)
+        if axis == 0:
+            pieces.append(times_rows(_first_columns(x, width), block))
+        else:
+            pieces = [mx.addmm(mx.concatenate(pieces, -1), x[..., width : width + added], block.T)]
+            width += added
+    return mx.concatenate(pieces, -1)
+
+
+def _first_columns(x: mx.array, count: int) -> mx.array:
+    return x if x.shape[-1] == count else x[..., :count]
+
+
+def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
+    """Leave out disabled regions, so that with all of them disabled this is the stock product."""
+    partition, found = split.partition, []
+    uncovered = np.ones(partition.base[1], bool)
+    for leaves, elements in patches(partition, trainable):
+        if split.disabled.issuperset(partition.names[number] for number in leaves):
+            continue
+        if not isinstance(elements, Block):  # MLX has no sparse product
+            return None
+        rows, inputs = elements.axes
+        cut_axes = elements.cut_axes(partition.base)
+        if 1 not in cut_axes:
+            found.append(_Patch(leaves, span(rows), None))
+        elif 0 not in cut_axes:
+            found.append(_Patch(leaves, None, span(inputs)))
+            uncovered[as_indices(inputs)] = False
+        elif trainable[0]:  # a difference would leave rounding errors in the gradient of `rest`
+            return None
+        else:
+            found.append(_Patch(leaves, span(rows), span(inputs)))
+    return _Plan(found, None if uncovered.all() else mx.array(uncovered))
