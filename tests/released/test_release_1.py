@@ -26,12 +26,22 @@ def unpickled(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
+def elements(leaves):
+    """The leaves, less what the masked layer's `rest` has under its region, which is no element."""
+    return {
+        address: np.where(recipes.DIAGONAL, 0, x) if address.endswith("1.weight:rest") else x
+        for address, x in leaves.items()
+    }
+
+
 def assert_resumes(backend, model, optimizer):
-    assert_equal(recipes.values(model), dict(np.load(FOLDER / f"{backend}_saved.npz")))
+    saved, after = (elements(np.load(FOLDER / f"{backend}_{n}.npz")) for n in ("saved", "next"))
+    assert_equal(elements(recipes.values(model)), saved)
     STEPS[backend](model, optimizer)
     # A step without the optimizer's state misses by about its rate, 0.01 or 0.1.
-    for address, expected in np.load(FOLDER / f"{backend}_next.npz").items():
-        assert np.abs(recipes.values(model)[address] - expected.astype(float)).mean() < 5e-4
+    found = elements(recipes.values(model))
+    for address, expected in after.items():
+        assert np.abs(found[address] - expected.astype(float)).mean() < 5e-4
 
 
 @pytest.mark.parametrize("backend", STEPS)

@@ -55,7 +55,8 @@ def opened(backend, kind, source):
 def assert_values(found, expected, tolerance=0):
     assert set(found) == set(expected)
     for key, values in found.items():
-        assert_allclose(values, expected[key], rtol=0, atol=tolerance, err_msg=key, strict=True)
+        last_bit = 2**-7 if tolerance and key.endswith(":narrow") else 0  # of a bfloat16 leaf
+        assert_allclose(values, expected[key], last_bit, tolerance, err_msg=key, strict=True)
 
 
 def assert_leaves(backend, model, file, tolerance=0):
@@ -93,7 +94,7 @@ def test_the_model_is_the_one_that_was_stored(backend, kind, source):
 def test_training_resumes_as_if_unbroken(backend, kind, source):
     model, optimizer = opened(backend, kind, source)
     backend.step(model, optimizer)
-    # bfloat16 rounds by up to RATE / 5. Without the optimizer's state, a step misses by RATE / 3.
+    # A step without the optimizer's state misses by more than either tolerance.
     tolerance = RATE / 4 if kind == "wide" else RATE / 1000
     assert_leaves(backend, model, run_folder(backend, kind) / "next.npz", tolerance)
 
