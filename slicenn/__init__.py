@@ -15,6 +15,8 @@ from slicenn._core.region import Region as Region
 from slicenn._core.region import RegionLike as RegionLike
 from slicenn._core.region import at as at
 
+__version__ = "0.2.0"
+
 _pickles.keep_old_paths()
 
 if _typing.TYPE_CHECKING:
