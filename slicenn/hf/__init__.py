@@ -5,7 +5,9 @@ from slicenn._core.errors import needs_extra as _needs_extra
 with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
     from slicenn.hf._inversion import export_textual_inversion
+    from slicenn.hf._loading import load
     from slicenn.hf._peft import export_peft, import_peft
+    from slicenn.hf._saving import save
     from slicenn.hf._tokens import (
         add_tokens,
         extend_vocabulary,
@@ -22,7 +24,9 @@ __all__ = [
     "export_textual_inversion",
     "extend_vocabulary",
     "import_peft",
+    "load",
     "load_tokens",
+    "save",
     "save_tokens",
     "split_tokens",
     "with_regions",

@@ -15,7 +15,7 @@ from slicenn._core.files.loading import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
 from slicenn._core.tokens import verbs
-from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokens.aliases import Json, Tokenizer
 from slicenn._core.tokens.matching import ORIGINAL
 from slicenn._core.tokens.tokenizer import Additions
 from slicenn.hf import _sizes, _special_ids
@@ -134,6 +134,13 @@ class Vocabulary(verbs.Vocabulary[Weight]):
 
     def update_id_settings(self, tokenizer: Tokenizer, additions: Additions) -> None:
         _special_ids.update_id_settings(self._models, tokenizer, additions)
+
+    def set_token_ids(self, config: Json, generation_config: Json) -> None:
+        """Set fields such as `eos_token_id`, as a folder has them, on the model."""
+        self.base.config.update(config)
+        if getattr(self.base, "generation_config", None) is not None:
+            for name, ids in generation_config.items():
+                setattr(self.base.generation_config, name, ids)
 
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
@@ -305,6 +312,14 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             shape = () if weight is None or child is head else weight.shape
             if weight is not None and len(shape) == 2 and 0 != shape[0] != shape[1] == length:
                 self._add(weight, 1, None)  # MobileBERT keeps the other half of its head so
+
+
+def vocabulary_or_none(model: nn.Module) -> Vocabulary | None:
+    """The model's token tables, or None if the token verbs do not take this model."""
+    try:
+        return Vocabulary(model)
+    except SliceError:
+        return None
 
 
 def _length(table: WeightInfo[Weight]) -> int:

@@ -9,10 +9,14 @@ import torch
 from torch import nn
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from slicenn._core.files.manifest import File
+from slicenn._core.errors import about
+from slicenn._core.files.manifest import File, as_path
+from slicenn._core.folders import sources, special_tokens
 from slicenn._core.index import Array, IndexLike
 from slicenn._core.tokens import verbs
 from slicenn.hf._inversion import read_concept
+from slicenn.hf._loading import load_processor, stop_at_new_end_token
+from slicenn.hf._saving import tokenizer_in
 from slicenn.hf._tables import Vocabulary
 
 
@@ -165,7 +169,8 @@ def load_tokens(
     Args:
         model: A transformers model, which may be wrapped. Changed in place.
         tokenizer: Changed in place.
-        file: From `save_tokens`, of either back end, or a textual inversion as safetensors.
+        file: From `save_tokens`, of either back end, or a textual inversion as safetensors. A
+            folder from `save` also restores the chat template, special tokens and end tokens.
         name: Another name for the file's region, so that files trained apart fit in one model.
         check_base: Whether to refuse a model whose other rows are not those that were left out.
 
@@ -178,12 +183,33 @@ def load_tokens(
     """
     with _inference_mode_of(model):
         vocabulary = Vocabulary(model, tokenizer)
+        if as_path(file).is_dir():
+            return _load_folder(vocabulary, tokenizer, file, name, check_base)
         concept = read_concept(file, vocabulary.tables[0].shape[1])
         if concept is None:
             return verbs.load_tokens(vocabulary, tokenizer, file, name, check_base)
         tokens, rows = concept
         region = "new" if name is None else name
         return verbs.add_tokens(vocabulary, tokenizer, tokens, region, rows, None)
+
+
+def _load_folder(
+    vocabulary: Vocabulary,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: File,
+    name: str | None,
+    check_base: bool,
+) -> list[int]:
+    saved = sources.open_saved(folder, {})
+    with about(str(folder)):
+        saved_tokenizer = tokenizer_in(load_processor(saved, trust_remote_code=False))
+    ids = verbs.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base)
+    if saved_tokenizer is not None:
+        vocabulary.set_token_ids(
+            *special_tokens.restore(saved_tokenizer, saved.description, tokenizer)
+        )
+        stop_at_new_end_token(vocabulary.base, tokenizer)
+    return ids
 
 
 def _inference_mode_of(model: nn.Module) -> torch.inference_mode:

@@ -27,3 +27,13 @@ def tokenizer():
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "tokens.safetensors"
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "saved"

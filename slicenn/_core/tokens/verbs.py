@@ -19,7 +19,7 @@ from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
 from slicenn._core.steps import slab
-from slicenn._core.tokens import learning, pieces, rows
+from slicenn._core.tokens import learning, memory, pieces, rows
 from slicenn._core.tokens.aliases import Tokenizer
 from slicenn._core.tokens.bpe import Bpe
 from slicenn._core.tokens.tokenizer import (
@@ -46,6 +46,33 @@ class Vocabulary(ABC, Generic[W]):
 
     def describe(self, weight: W) -> WeightInfo[W]:
         return self._tables.get(weight) or describe(weight)
+
+    def ids_in_regions(self) -> set[int]:
+        """The ids that have a row in one of the user's regions."""
+        regions = (ids for table in self.tables for ids in rows.token_regions(table).values())
+        return {i for ids in regions for i in ids.tolist()}
+
+    def tokenizer_for_rows(self, given: Tokenizer | None) -> Tokenizer | None:
+        """A tokenizer that has tokens for every region of rows, or None if none is known.
+
+        That is `given`, or else the one that the model's tokens were added to.
+        """
+        starts = [ids.min() for table in self.tables for ids in rows.token_regions(table).values()]
+        remembered = memory.remembered_tokenizer(self._embedding) if starts else None
+        for tokenizer in (given, remembered):
+            if tokenizer is not None and max(starts, default=0) <= max(
+                vocabulary_of(tokenizer).values()
+            ):
+                return tokenizer
+        return None
+
+    def remember(self, tokenizer: Tokenizer) -> None:
+        """Keep the tokenizer that got the model's tokens, for `tokenizer_for_rows`."""
+        memory.remember_tokenizer(self._embedding, tokenizer)
+
+    @property
+    def _embedding(self) -> object:
+        return self.tables[0].weight.owners[0].module
 
     def length_for(self, table: WeightInfo[W], size: int) -> int:
         """How many rows the table needs for a vocabulary of `size` tokens."""
@@ -151,6 +178,8 @@ def load_tokens(
     edits = _with_growth(vocabulary, plan.edits)
     with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
         transfer.load(vocabulary.store, file, found, edits)
+    others = [edit.info for edit in edits if edit.info.token_axis is None]
+    vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
     return plan.ids
 
 
@@ -205,6 +234,7 @@ def _changing(
         vocabulary.update_sizes(size)
     vocabulary.update_id_settings(tokenizer, additions)
     commit(tokenizer, additions)
+    vocabulary.remember(tokenizer)
 
 
 def _length(table: WeightInfo[W]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,19 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
 from slicenn._core.files import manifest, transfer
 from slicenn._core.files.loading import describe, plan_load
-from slicenn._core.tokens.verbs import save_chosen
-from slicenn.hf._tables import Vocabulary
-from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
+from slicenn._core.folders import description, sources
+from slicenn._core.folders.staging import staged
+from slicenn.hf import _adapters
+from slicenn.hf._adapters import adapter_holder as adapted
+from slicenn.hf._saving import Processor, write_folder, write_regions
+from slicenn.hf._tables import vocabulary_or_none
+from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
-from slicenn.torch._module.split_module import in_regions_format, set_format, slots
-from slicenn.torch._module.weights import Leaf, ModelIndex, modules
+from slicenn.torch._module.split_module import slots
 
 FILE = manifest.IN_FOLDER
 
@@ -34,33 +37,31 @@ def takes_part(model: nn.Module, should_save: bool) -> bool:
     return should_save or any(map(is_sharded, model.parameters()))
 
 
+def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
+    """Write the folder that `hf.save` writes: regions, adapters, processor and description."""
+    write_folder(model, processor, folder)
+
+
 def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    """Write all that may differ from the base and is in no adapter, with any tokens' strings."""
-    if tokenizer is None:
-        store = Store(model)
-        transfer.save(store, folder / FILE, _outside_adapters(store.index), everything=True)
-    else:
-        vocabulary = Vocabulary(model)
-        chosen = _outside_adapters(vocabulary.store.index)
-        save_chosen(vocabulary, tokenizer, folder / FILE, chosen, everything=True)
+    """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
+    write_regions(model, tokenizer, folder / FILE)
 
 
 def spells_rows(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    """Whether the model's tables have regions, and the tokenizer has tokens for each of them."""
-    if tokenizer is None:
-        return False
-    try:
-        tables = Vocabulary(model).tables
-    except SliceError:  # the token verbs do not take this model, so they added nothing to it
-        return False
-    last = max(tokenizer.get_vocab().values())
-    starts = [
-        as_indices(elements.axes[table.token_axis or 0]).min() if isinstance(elements, Block) else 0
-        for table in tables
-        if table.split is not None
-        for elements in table.partition.elements.values()
-    ]
-    return bool(starts) and max(starts) <= last
+    """Whether the tokenizer has tokens for each region of the model's tables."""
+    vocabulary = vocabulary_or_none(model)
+    return vocabulary is not None and vocabulary.tokenizer_for_rows(tokenizer) is tokenizer
+
+
+def copy_model_files(checkpoint: Path, folder: Path) -> None:
+    """Copy what `hf.load` needs of a checkpoint, as `Trainer` does with its files before a push."""
+    listed = sources.open_saved(checkpoint, {}).description.files
+    with staged(folder) as staging:
+        staging.open()
+        for name in dict.fromkeys([FILE, description.FILE, *listed]):
+            (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(checkpoint / name, staging.path / name)
+        staging.commit()
 
 
 def restore_regions(model: nn.Module, checkpoint: Path) -> None:
@@ -81,22 +82,12 @@ def restore_regions(model: nn.Module, checkpoint: Path) -> None:
     transfer.load(store, file, found, loads)
 
 
-def adapted(model: nn.Module) -> Any:
-    """The module that holds the model's adapters: a `PeftModel`, or one after `add_adapter`."""
-    for module in model.modules():
-        if ancestor(type(module), "peft", "PeftModel") or vars(module).get("peft_config"):
-            return module
-    return None
-
-
 def save_adapters(model: nn.Module, folder: Path, should_save: bool) -> None:
-    """As PEFT lays them out, but never with the whole tables."""
     holder = adapted(model)
-    if holder is None:
-        return
-    state = _adapter_state(holder)
-    if should_save:
-        holder.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+    if holder is not None:
+        state = _adapters.adapter_state(holder)
+        if should_save:
+            _adapters.save_adapters(holder, state, folder)
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:
@@ -139,29 +130,6 @@ def _adapter_folders(holder: Any, checkpoint: Path) -> dict[str, Path]:
     return {name: folder for name, folder in folders.items() if _has_adapter(folder)}
 
 
-def _adapter_state(holder: Any) -> dict[str, Tensor]:
-    """The entries that PEFT may pick from, whole, without building the base's split weights."""
-    names = set(holder.peft_config)
-    owners = [
-        module
-        for path, module in modules(holder)
-        if slots(module) and id(module) not in in_regions_format
-        if names.isdisjoint(path.split("."))
-    ]
-    try:
-        for owner in owners:
-            set_format(owner, "regions")
-        state = holder.state_dict()
-    finally:
-        for owner in owners:
-            set_format(owner, "dense")
-    return {
-        key: gathered(value)
-        for key, value in state.items()
-        if key.endswith(".bias") or not names.isdisjoint(key.split("."))
-    }
-
-
 @contextlib.contextmanager
 def _sharding_on_load(model: nn.Module) -> Iterator[None]:
     """Let `load_state_dict` take whole tensors for parameters that FSDP2 has sharded."""
@@ -176,11 +144,3 @@ def _sharding_on_load(model: nn.Module) -> Iterator[None]:
             if any(map(is_sharded, module.parameters(recurse=False))):
                 hooks.enter_context(module.register_load_state_dict_pre_hook(shard))
         yield
-
-
-def _outside_adapters(index: ModelIndex) -> list[Leaf]:
-    return [
-        leaf
-        for leaf in transfer.differing(index)
-        if leaf.region is not None or not index.is_adapter(leaf.weight)
-    ]

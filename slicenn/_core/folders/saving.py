@@ -1,0 +1,26 @@
+"""The last steps of saving a folder, which are the same in both back ends."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from slicenn._core.files.manifest import IN_FOLDER
+from slicenn._core.folders import card, description, sources
+from slicenn._core.folders.contents import read_contents
+from slicenn._core.folders.description import Description
+from slicenn._core.folders.staging import TOKENIZER_FILES, Staging
+
+
+def finish(staging: Staging, described: Description) -> None:
+    """Add the description and the card to the staged files, and move all into their folder."""
+    for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
+        file.unlink()
+    described = dataclasses.replace(described, files=tuple(staging.files()))
+    description.write(staging.path, described)
+    if card.is_replaceable(staging.folder / card.FILE):
+        text = card.render(read_contents(staging.path / IN_FOLDER, described))
+        (staging.path / card.FILE).write_text(text, encoding="utf-8")
+    outdated = [*TOKENIZER_FILES] if described.processor else []
+    if (staging.folder / IN_FOLDER).is_file():  # the adapter of an earlier save
+        outdated += [sources.PEFT_CONFIG, sources.PEFT_TENSORS, sources.MLX_TENSORS]
+    staging.commit(outdated)

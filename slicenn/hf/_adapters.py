@@ -1,0 +1,142 @@
+"""PEFT's adapters on a model that also has regions: finding, saving and loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.folders.description import Adapter
+from slicenn._core.folders.sources import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._module.split_module import in_regions_format, set_format, slots
+from slicenn.torch._module.weights import modules
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
+
+def adapter_holder(model: nn.Module) -> PeftModel | PreTrainedModel | None:
+    """The module that holds the model's adapters: a `PeftModel`, or one after `add_adapter`."""
+    for module in model.modules():
+        if is_peft_model(module) or vars(module).get("peft_config"):
+            return module
+    return None
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    return ancestor(type(module), "peft", "PeftModel") is not None
+
+
+def describe_adapters(holder: PeftModel | PreTrainedModel) -> dict[str, Adapter]:
+    """Each of the model's adapters, with its place in a saved folder.
+
+    At the top, PEFT expects the one named "default", and transformers the active one.
+    """
+    active = holder.active_adapters if is_peft_model(holder) else holder.active_adapters()
+    top = "default" if is_peft_model(holder) else active[0]
+    folders = {name: "" if name == top else name for name in holder.peft_config}
+    trainable = [path.split(".") for path, p in holder.named_parameters() if p.requires_grad]
+    return {
+        name: Adapter(folder, name in active, any(name in path for path in trainable))
+        for name, folder in folders.items()
+    }
+
+
+def adapter_state(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
+    """The state dict's entries that PEFT may pick from. Under FSDP2, every rank must call this."""
+    for path, module in holder.named_modules():
+        if vars(module).get("merged_adapters"):
+            raise SliceError(
+                f"{path}: its adapter is merged into its weight, and would count twice. Call "
+                "unmerge_adapter() or merge_and_unload() first."
+            )
+    names = set(holder.peft_config)
+    return {
+        key: gathered(value)
+        for key, value in _state_dict(holder).items()
+        if key.endswith(".bias") or not names.isdisjoint(key.split("."))
+    }
+
+
+def _state_dict(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
+    """The state dict, without assembling the split weights of the base."""
+    names = set(holder.peft_config)
+    owners = [
+        module
+        for path, module in modules(holder)
+        if slots(module) and id(module) not in in_regions_format
+        if names.isdisjoint(path.split("."))
+    ]
+    try:
+        for owner in owners:
+            set_format(owner, "regions")
+        return holder.state_dict()
+    finally:
+        for owner in owners:
+            set_format(owner, "dense")
+
+
+def save_adapters(
+    holder: PeftModel | PreTrainedModel, state: dict[str, Tensor], folder: Path
+) -> None:
+    """Write the adapters as PEFT lays them out, but never with the whole token tables."""
+    if is_peft_model(holder):
+        holder.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        return
+    # transformers' own `save_pretrained` would write the tables of a vocabulary that has grown.
+    from peft import get_peft_model_state_dict
+
+    for name, adapter in describe_adapters(holder).items():
+        own = get_peft_model_state_dict(holder, state, name, save_embedding_layers=False)
+        holder.peft_config[name].save_pretrained(folder / adapter.folder)
+        tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in own.items()}
+        safetensors.torch.save_file(tensors, folder / adapter.folder / PEFT_TENSORS)
+
+
+def load_adapters(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter]) -> PeftModel:
+    """Wrap a model in the folder's adapters. Its own parameters keep their flags."""
+    from peft import PeftConfig, PeftModel
+
+    flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    wrapped = None
+    for name, adapter in adapters.items():
+        path = folder / adapter.folder
+        if (path / MLX_TENSORS).is_file():
+            raise SliceError(
+                "its adapter is one of mlx-lm's that PEFT has no match for. Open the folder with "
+                "slicenn.mlx.lm.load()."
+            )
+        if not (path / PEFT_TENSORS).is_file():  # PEFT would turn to a pickle, or to the Hub
+            raise SliceError(f"the folder is damaged: adapter {name!r} lacks its {PEFT_TENSORS}.")
+        try:
+            config = PeftConfig.from_pretrained(str(path))
+            if getattr(config, "megatron_config", None):  # PEFT would import the module it names
+                raise ValueError("it is for Megatron")
+            options = {"adapter_name": name, "is_trainable": not config.is_prompt_learning}
+            if wrapped is None:
+                wrapped = PeftModel.from_pretrained(model, str(path), **options)
+            else:
+                wrapped.load_adapter(str(path), **options)
+        except (KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
+            raise SliceError(
+                f"adapter {name!r} is damaged, or does not fit the base ({first_line(error)})."
+            ) from error
+    assert wrapped is not None
+    active = [name for name, adapter in adapters.items() if adapter.active]
+    if len(active) == 1:
+        wrapped.set_adapter(active[0])
+    elif active:
+        wrapped.base_model.set_adapter(active)
+    trainable = {name for name, adapter in adapters.items() if adapter.trainable}
+    for key, parameter in wrapped.named_parameters():
+        in_trainable = parameter.requires_grad and not trainable.isdisjoint(key.split("."))
+        parameter.requires_grad_(flags.get(parameter, in_trainable))
+    return wrapped

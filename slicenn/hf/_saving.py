@@ -1,0 +1,149 @@
+"""`save`: a folder that holds what differs from the base, and names that base."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import transformers
+from torch import nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.files import transfer
+from slicenn._core.files.manifest import IN_FOLDER, File, as_path
+from slicenn._core.folders import saving, sources
+from slicenn._core.folders.staging import staged
+from slicenn._core.tokens import verbs
+from slicenn._core.tokens.aliases import Tokenizer
+from slicenn.hf import _adapters, _settings
+from slicenn.hf._tables import Vocabulary, vocabulary_or_none
+from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._module.weights import Leaf, ModelIndex
+
+if TYPE_CHECKING:
+    from transformers import (
+        FeatureExtractionMixin,
+        ImageProcessingMixin,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
+
+Processor: TypeAlias = (
+    "PreTrainedTokenizerBase | ProcessorMixin | ImageProcessingMixin | FeatureExtractionMixin"
+)
+# The kinds of processor that a description may name, with their base classes in transformers.
+_KINDS = {
+    "tokenizer": "PreTrainedTokenizerBase",
+    "processor": "ProcessorMixin",
+    "image_processor": "ImageProcessingMixin",
+    "feature_extractor": "FeatureExtractionMixin",
+}
+
+
+def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
+    """Save what was trained as a small folder, which `load` opens in one line.
+
+    ```py
+    save(model, tokenizer, "german")
+    model, tokenizer = load("german")
+    ```
+
+    The folder holds the regions and whatever else differs from the base, any PEFT adapter, the
+    tokenizer, the changes to the config and the generation config, the base's name, and a model
+    card. If the tokenizer's end token is one whose row was trained, the saved model stops at it.
+    On a model that DDP wraps or FSDP2 shards, every rank must call this, and the first one writes.
+
+    Args:
+        model: A transformers model, which may be wrapped. It does not change.
+        tokenizer: A tokenizer or a processor. With None the folder has none, unless tokens were
+            added to the model: then it has the tokenizer that they were added to.
+        folder: Made if it is missing. Its other files stay, and a failure leaves it as it was.
+
+    Raises:
+        SliceError: If the folder is the base's own or cannot be written, or where `save_regions`
+            raises it.
+    """
+    pretrained, target = _settings.pretrained_model(model), as_path(folder)
+    if pretrained is not None:
+        sources.check_not_base(target, _settings.base_of(pretrained))
+    write_folder(model, tokenizer, target)
+
+
+def write_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
+    """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files."""
+    vocabulary = vocabulary_or_none(model)
+    processor = processor_to_save(vocabulary, processor)
+    tokenizer = tokenizer_in(processor)
+    holder = _adapters.adapter_holder(model)
+    state = {} if holder is None else _adapters.adapter_state(holder)
+    description = dataclasses.replace(
+        _settings.describe(model, new_end_token(vocabulary, tokenizer)),
+        processor=processor_kind(processor),
+        adapters={} if holder is None else _adapters.describe_adapters(holder),
+    )
+    with staged(folder) as staging:
+
+        def write_the_rest() -> None:
+            if holder is not None:
+                _adapters.save_adapters(holder, state, staging.path)
+            if processor is not None:
+                processor.save_pretrained(staging.path)
+            saving.finish(staging, description)
+
+        on_first_rank(model, staging.open)
+        write_regions(model, tokenizer, staging.path / IN_FOLDER)
+        on_first_rank(model, write_the_rest)
+
+
+def write_regions(model: nn.Module, tokenizer: Tokenizer | None, file: Path) -> None:
+    """Write all that differs from the base and is in no adapter, with any tokens' strings."""
+    vocabulary = vocabulary_or_none(model)
+    tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
+    if vocabulary is None or tokenizer is None:
+        store = Store(model)
+        transfer.save(store, file, _outside_adapters(store.index), everything=True)
+    else:
+        chosen = _outside_adapters(vocabulary.store.index)
+        verbs.save_chosen(vocabulary, tokenizer, file, chosen, everything=True)
+
+
+def processor_to_save(vocabulary: Vocabulary | None, given: Processor | None) -> Processor | None:
+    """`given`, or in place of None the tokenizer that the model's tokens were added to."""
+    if given is not None and processor_kind(given) is None:
+        raise SliceError(
+            f"expected a tokenizer or processor of transformers, or None, not a "
+            f"{type(given).__name__}."
+        )
+    if given is None and vocabulary is not None:
+        return vocabulary.tokenizer_for_rows(None)
+    return given
+
+
+def processor_kind(processor: object) -> str | None:
+    kinds = (
+        kind for kind, cls in _KINDS.items() if isinstance(processor, getattr(transformers, cls))
+    )
+    return None if processor is None else next(kinds, None)
+
+
+def tokenizer_in(processor: Processor | None) -> Tokenizer | None:
+    """A tokenizer itself, or the one inside a processor."""
+    if processor_kind(processor) == "tokenizer":
+        return processor
+    return getattr(processor, "tokenizer", None)
+
+
+def new_end_token(vocabulary: Vocabulary | None, tokenizer: Tokenizer | None) -> int | None:
+    """The id of the tokenizer's end token, if its row is in a region."""
+    if vocabulary is None or tokenizer is None or tokenizer.eos_token is None:
+        return None
+    return tokenizer.eos_token_id if tokenizer.eos_token_id in vocabulary.ids_in_regions() else None
+
+
+def _outside_adapters(index: ModelIndex) -> list[Leaf]:
+    return [
+        leaf
+        for leaf in transfer.differing(index)
+        if leaf.region is not None or not index.is_adapter(leaf.weight)
+    ]

@@ -1,0 +1,133 @@
+"""A transformers model's base, config and generation config: recording them, and restoring them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from torch import nn
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+
+from slicenn._core.folders import configs, sources
+from slicenn._core.folders.description import Base, Description
+from slicenn._core.folders.special_tokens import as_ids
+from slicenn._core.model.weights import dtype_name
+from slicenn._core.tokens.aliases import Json
+from slicenn.torch._module.weights import modules
+
+
+def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
+    """The transformers model that `model` is, or that it only wraps, as DDP and PEFT do."""
+    found = (module for path, module in modules(model) if not path)
+    return next((module for module in found if isinstance(module, PreTrainedModel)), None)
+
+
+def base_of(model: PreTrainedModel) -> Base:
+    """Where a model was loaded from, and how."""
+    base = sources.identify_base(model, model.name_or_path)
+    # A class from a repository's own code is found again through the auto class that loaded it.
+    is_remote = type(model).__module__.startswith("transformers_modules")
+    auto_class = getattr(model, "_auto_class", None) if is_remote else None
+    return dataclasses.replace(
+        base,
+        revision=getattr(model.config, "_commit_hash", None) or base.revision,  # transformers 4
+        class_name=auto_class or type(model).__name__,
+        dtype=dtype_name(model.dtype),
+        quantization=configs.as_json(model.config.to_dict()).get("quantization_config"),
+    )
+
+
+def describe(model: nn.Module, new_end_token: int | None) -> Description:
+    """A model's base, and how its config and generation config differ from the base's."""
+    pretrained = pretrained_model(model)
+    if pretrained is None:
+        return Description(Base(class_name=type(model).__name__))
+    base = base_of(pretrained)
+    stock, stock_generation = _stock_settings(type(pretrained.config), sources.base_folder(base))
+    generation = generation_config_of(pretrained, new_end_token)
+    return Description(
+        base,
+        configs.changes(stock, pretrained.config.to_dict()),
+        {} if generation is None else configs.changes(stock_generation, generation.to_dict()),
+    )
+
+
+def generation_config_of(
+    model: PreTrainedModel, new_end_token: int | None
+) -> GenerationConfig | None:
+    """A copy of the model's generation config, which also stops at `new_end_token`."""
+    generation = copy.deepcopy(getattr(model, "generation_config", None))
+    if generation is not None:
+        generation._from_model_config = False  # else transformers derives it anew from the config
+        ends = as_ids(generation.eos_token_id)
+        if new_end_token is not None and new_end_token not in ends:
+            generation.eos_token_id = [new_end_token, *ends]
+    return generation
+
+
+def config_to_build(
+    stock: PretrainedConfig, changes: Json, grown: Mapping[int, int]
+) -> PretrainedConfig:
+    """The base's config with the saved changes, but with the sizes from before any growth.
+
+    `grown` maps the length of each axis that the regions grow to the length that it starts with.
+    """
+    vocab_size = getattr(stock.get_text_config(), "vocab_size", None)
+    wanted = _before_growth(configs.without_vocabulary_changes(changes, vocab_size), grown)
+    return _changed_config(stock, wanted) if wanted else stock
+
+
+def restore(model: PreTrainedModel, description: Description, given: Collection[str]) -> None:
+    """Set the saved changes on the config and the generation config of a loaded model.
+
+    The fields that the user has `given` a value stay as they are.
+    """
+    changes = {name: value for name, value in description.config.items() if name not in given}
+    _copy_fields(_changed_config(model.config, changes), model.config, changes)
+    generation = getattr(model, "generation_config", None)
+    if generation is not None and description.generation_config:
+        fields = configs.changed(generation.to_dict(), description.generation_config)
+        model.generation_config = GenerationConfig.from_dict(fields | {"_from_model_config": False})
+
+
+def _stock_settings(config_class: type[PretrainedConfig], folder: Path | None) -> tuple[Json, Json]:
+    """The base's config and generation config. Without its files, every field counts as changed."""
+    if folder is None or not (folder / "config.json").is_file():
+        return {}, {}
+    config = config_class.from_pretrained(folder)
+    if (folder / "generation_config.json").is_file():
+        generation = GenerationConfig.from_pretrained(folder)
+    else:
+        fields = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        generation = GenerationConfig.from_dict(fields)
+    return config.to_dict(), generation.to_dict()
+
+
+def _changed_config(config: PretrainedConfig, changes: Json) -> PretrainedConfig:
+    return type(config).from_dict(configs.changed(configs.as_json(config.to_dict()), changes))
+
+
+def _before_growth(changes: Json, grown: Mapping[int, int]) -> Json:
+    found = dict(changes)
+    for name, value in changes.items():
+        if name == "id2label" and len(value) in grown:
+            found[name] = dict(list(value.items())[: grown[len(value)]])
+            found["label2id"] = {label: int(number) for number, label in found[name].items()}
+        elif name.endswith("_config") and isinstance(value, dict):
+            found[name] = _before_growth(value, grown)
+        elif type(value) is int:
+            found[name] = grown.get(value, value)
+    return found
+
+
+def _copy_fields(source: PretrainedConfig, target: PretrainedConfig, fields: Json) -> None:
+    """Copy in place, since the model's modules hold `target` and the configs nested in it."""
+    for name, inner in configs.settings(fields).items():
+        value = getattr(source, name, None)
+        if isinstance(value, PretrainedConfig):
+            _copy_fields(value, getattr(target, name), inner)
+        elif name in vars(source):
+            setattr(target, name, value)

@@ -1,0 +1,69 @@
+"""Tiny models that were loaded by name, as a saved folder needs, and ways to look at folders."""
+
+import contextlib
+import json
+import resource
+
+import transformers as tf
+
+import slicenn.torch as snn
+from slicenn import hf
+from tests.hf.models import ARCHITECTURES, TOKENS, WORDS, tiny, tiny_tokenizer, train
+
+PROBE = [9, WORDS, 4, WORDS + 2, WORDS + 1]
+OLD_PROBE = [9, 4, 7, 30]
+
+
+def make_base(folder, name="llama", seed=0):
+    tiny(name, seed).save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"})
+    tokenizer.chat_template = "old"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def from_base(folder, name="llama", **options):
+    if not (folder / "config.json").exists():
+        make_base(folder, name)
+    model = getattr(tf, ARCHITECTURES[name][0]).from_pretrained(folder, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # it cannot pack layers this small
+            module.support_avx512bf16_for_cpu = False
+    return model, tf.AutoTokenizer.from_pretrained(folder)
+
+
+def trained_from(folder, name="llama", chosen=True, **options):
+    """A model whose new tokens, and a share of whose layers, have trained."""
+    model, tokenizer = from_base(folder, name, **options)
+    hf.add_tokens(model, tokenizer, TOKENS)
+    if chosen:
+        snn.choose(model, "*_proj" if "llama" in name else "*.mlp.c_*", share=0.2)
+    snn.train_only(model, "new", *["chosen"] * chosen)
+    train(model, PROBE)
+    return model, tokenizer
+
+
+def files_in(folder):
+    """Every file's bytes, and every subfolder, to show that nothing changed."""
+    found = sorted(folder.rglob("*"))
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in found}
+
+
+@contextlib.contextmanager
+def editing(file):
+    """The JSON of a file, which is written back afterwards."""
+    body = json.loads(file.read_text())
+    yield body
+    file.write_text(json.dumps(body))
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """Writing fails beyond `room` bytes of any file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

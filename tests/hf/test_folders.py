@@ -1,0 +1,241 @@
+"""`save` and `load`: what comes back is the model that was saved."""
+
+import copy
+import json
+import pickle
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from torch.testing import assert_close
+
+import slicenn.torch as snn
+from slicenn import hf
+from tests.hf.folders import (
+    PROBE,
+    editing,
+    files_in,
+    from_base,
+    make_base,
+    trained_from,
+)
+from tests.hf.models import ARCHITECTURES, TOKENS, WORDS, outputs, tiny, train
+from tests.hf.trainers import lora_config
+
+NF4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+
+def trainable(model):
+    return [address for address, leaf in snn.leaves(model).items() if leaf.requires_grad]
+
+
+def assert_same(loaded, model, ids=PROBE):
+    assert not loaded.training
+    assert torch.equal(outputs(loaded, ids), outputs(model.eval(), ids))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_comes_back_with_its_tokens(name, base, folder):
+    model, tokenizer = trained_from(base, name, chosen=False)
+    hf.save(model, tokenizer, folder)
+    loaded, words = hf.load(folder)
+    assert_same(loaded, model)
+    assert type(loaded).__name__ == type(model).__name__
+    assert words.get_vocab() == tokenizer.get_vocab()
+    assert trainable(loaded) == trainable(model)
+    assert loaded.config.to_dict() == model.config.to_dict()
+
+
+def test_loading_and_saving_again_gives_the_same_folder(base, folder, tmp_path):
+    model, tokenizer = trained_from(base)
+    snn.freeze(model, "chosen")
+    hf.save(model, tokenizer, str(folder))
+    loaded, words = hf.load(str(folder))
+    assert trainable(loaded) == ["model.embed_tokens.weight:new"]
+    hf.save(loaded, words, tmp_path / "again")
+    first, second = files_in(folder), files_in(tmp_path / "again")
+    assert first.keys() == second.keys()
+    assert first["slicenn.json"] == second["slicenn.json"]
+    assert len(first["regions.safetensors"]) == len(second["regions.safetensors"])
+    assert_same(hf.load(tmp_path / "again")[0], model)
+    assert json.loads(first["slicenn.json"])["config"] == {"vocab_size": WORDS + 3}
+
+
+def test_the_saved_dtype_is_the_default_and_options_reach_the_base(base, folder):
+    model, tokenizer = trained_from(base, dtype=torch.bfloat16)
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder)[0], model)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_cache": False}
+    loaded, _ = hf.load(folder, **options)
+    assert loaded.dtype == torch.float32 and not loaded.config.use_cache
+    assert loaded.config._attn_implementation == "eager"
+
+
+def test_a_quantized_model_comes_back_quantized_unless_told_otherwise(base, folder):
+    model, tokenizer = trained_from(base, quantization_config=NF4, device_map="cpu")
+    hf.save(model, tokenizer, folder)
+    loaded, _ = hf.load(folder, device_map="cpu")
+    for module in loaded.modules():
+        vars(module).update({"support_avx512bf16_for_cpu": False})
+    assert_same(loaded, model)
+    floats, _ = hf.load(folder, quantization_config=None)
+    assert not getattr(floats, "is_quantized", False)
+    assert_close(snn.leaves(floats, "chosen"), snn.leaves(model, "chosen"))
+
+
+def test_changed_settings_come_back(base, folder):
+    model, tokenizer = trained_from(base, rms_norm_eps=0.1)
+    model.config.pad_token_id = WORDS + 1  # the base has no such row
+    model.generation_config.update(do_sample=True, temperature=0.5, eos_token_id=[WORDS, 7])
+    hf.save(model, tokenizer, folder)
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model)
+    assert loaded.config.pad_token_id == WORDS + 1
+    assert loaded.generation_config.temperature == 0.5
+    assert loaded.generation_config.eos_token_id == [WORDS, 7]
+
+
+def test_a_model_that_was_built_in_memory_loads_on_a_named_base(base, folder, tokenizer):
+    model = tiny("llama")
+    hf.add_tokens(model, tokenizer, TOKENS)
+    snn.train_only(model, "new")
+    train(model, PROBE)
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder, base=make_base(base))[0], model)
+
+
+def test_a_base_named_by_a_relative_path_is_found_from_elsewhere(base, folder, monkeypatch):
+    monkeypatch.chdir(make_base(base).parent)
+    model, tokenizer = trained_from(base.relative_to(base.parent))
+    hf.save(model, tokenizer, folder)
+    monkeypatch.chdir(folder)
+    assert_same(hf.load(".")[0], model)
+
+
+@pytest.mark.parametrize("style", ["wrapped", "added", "two"])
+def test_an_adapter_comes_back_beside_the_regions(style, base, folder):
+    model, tokenizer = trained_from(base)
+    config = lora_config(init_lora_weights=False)
+    if style == "added":
+        model.add_adapter(config)
+    else:
+        model = peft.get_peft_model(model, config)
+    if style == "two":
+        model.add_adapter("other", lora_config(init_lora_weights=False, r=3))
+        model.set_adapter("other")
+    snn.unfreeze(model, "new")
+    hf.save(model, tokenizer, folder)
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model)
+    assert trainable(loaded) == trainable(model)
+
+
+def test_a_later_save_leaves_nothing_of_an_earlier_one(base, folder):
+    model, tokenizer = trained_from(base)
+    hf.save(peft.get_peft_model(copy.deepcopy(model), lora_config()), tokenizer, folder)
+    (folder / "notes.txt").write_text("mine")
+    tokenizer.chat_template = None
+    hf.save(model, tokenizer, folder)
+    loaded, words = hf.load(folder)
+    assert_same(loaded, model)
+    assert words.chat_template is None
+    assert not list(folder.glob("adapter*")) and (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_processor_comes_back(base, folder):
+    model, tokenizer = trained_from(base, chosen=False)
+    processor = tf.Wav2Vec2BertProcessor(tf.SeamlessM4TFeatureExtractor(stride=3), tokenizer)
+    hf.save(model, processor, folder)
+    loaded, found = hf.load(folder)
+    assert_same(loaded, model)
+    assert found.feature_extractor.stride == 3
+    assert found.tokenizer.get_vocab() == tokenizer.get_vocab()
+
+
+def with_new_end(base):
+    model, tokenizer = from_base(base)
+    hf.add_tokens(model, tokenizer, ["<a>", tf.AddedToken("<end>", special=True)])
+    tokenizer.eos_token, tokenizer.chat_template = "<end>", "new"
+    snn.train_only(model, "new")
+    train(model, [9] + [WORDS + 1] * 3, steps=10, lr=0.1)
+    return model, tokenizer
+
+
+def assert_stops(model, tokenizer):
+    assert (tokenizer.chat_template, tokenizer.eos_token) == ("new", "<end>")
+    generated = model.generate(torch.tensor([[9]]), max_new_tokens=5)
+    assert tokenizer.convert_ids_to_tokens(generated[0]) == ["w9", "<end>"]
+
+
+def test_a_new_end_token_and_template_are_served(base, folder):
+    model, tokenizer = with_new_end(base)
+    hf.save(model, tokenizer, folder)
+    assert model.generation_config.eos_token_id == 2
+    assert_stops(*hf.load(folder))
+    stock = from_base(base)
+    hf.add_tokens(*stock, ["<other>"], name="other")  # so that the folder's ids move
+    hf.load_tokens(*stock, folder)
+    assert_stops(*stock)
+
+
+def test_a_folder_without_a_description_opens_with_its_base_named(base, folder):
+    model, tokenizer = with_new_end(base)
+    model = peft.get_peft_model(model, lora_config(init_lora_weights=False))
+    hf.save(model, tokenizer, folder)
+    (folder / "slicenn.json").unlink()
+    loaded, words = hf.load(folder, base=base)
+    assert_same(loaded, model, [9, WORDS])
+    assert_stops(loaded, words)
+
+
+def test_the_stock_tokenizer_does_not_lose_the_new_tokens(base, folder):
+    model, tokenizer = trained_from(base)
+    hf.save(copy.deepcopy(model), tf.AutoTokenizer.from_pretrained(base), folder)
+    assert hf.load(folder)[1].get_vocab() == tokenizer.get_vocab()
+
+
+def test_the_remembered_tokenizer_is_in_no_pickle(base):
+    model, _ = trained_from(base)
+    snn.merge(model)
+    assert b"Tokenizer" not in pickle.dumps(model) and b"slicenn._" not in pickle.dumps(model)
+
+
+def test_a_moved_base_is_given_by_hand(base, folder, tmp_path):
+    model, tokenizer = trained_from(base)
+    hf.save(model, tokenizer, folder)
+    moved = shutil.move(base, tmp_path / "moved")
+    loaded, words = hf.load(folder, base=moved)
+    hf.save(loaded, words, folder)
+    assert_same(hf.load(folder)[0], model)
+
+
+def test_the_card_shows_a_user_s_text_as_text_and_an_edited_card_stays(base, folder):
+    model, tokenizer = from_base(base.with_name("<img src=x>"))
+    hf.add_tokens(model, tokenizer, ["<script>", "[a](b)|`c`", "\x1b[2J"])
+    hf.save(model, tokenizer, folder)
+    card = (folder / "README.md").read_text()
+    assert "&#60;script&#62;" in card and str(base.parent) not in card
+    assert not any(text in card for text in ("<script", "<img", "[a]", "`c`", "\x1b"))
+    (folder / "README.md").write_text("my own")
+    hf.save(model, tokenizer, folder)
+    assert (folder / "README.md").read_text() == "my own"
+
+
+def test_settings_that_would_run_code_are_ignored(base, folder):
+    model, tokenizer = trained_from(base)
+    hf.save(model, tokenizer, folder)
+    (folder / "own.py").write_text("raise SystemExit('it ran')")
+    with editing(folder / "slicenn.json") as body:
+        body["config"] |= {
+            "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
+            "attn_implementation": "unknown",
+            "_attn_implementation_internal": "unknown",
+            "trust_remote_code": True,
+        }
+    with editing(folder / "tokenizer_config.json") as body:
+        body |= {"auto_map": {"AutoTokenizer": ["own.Words", None]}, "trust_remote_code": True}
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model)
+    assert loaded.config.to_dict() == model.config.to_dict()
