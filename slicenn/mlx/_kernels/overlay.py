@@ -14,7 +14,8 @@ import numpy as np
 
 from slicenn._core.elements import Block, as_indices
 from slicenn._core.plan import patches
-from slicenn.mlx._kernels.thin import columns, concatenated, times_rows
+from slicenn.mlx._kernels.column_region import times_with_columns
+from slicenn.mlx._kernels.thin import columns, concatenated, times_rows, with_columns
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.state import SplitState, SplitValues
 
@@ -30,6 +31,7 @@ class _Patch(NamedTuple):
 class _Plan(NamedTuple):
     patches: list[_Patch]
     uncovered_inputs: mx.array | None  # a mask; None if no region covers whole columns
+    only_columns: mx.array | None  # their positions, if one patch of whole columns is all
 
 
 def product(x: mx.array, values: SplitValues) -> mx.array | None:
@@ -44,16 +46,21 @@ def product(x: mx.array, values: SplitValues) -> mx.array | None:
 
 def _over_the_base(x: mx.array, values: SplitValues, plan: _Plan, dtype: mx.Dtype) -> mx.array:
     rest, mask = values.rest, plan.uncovered_inputs
+    if plan.only_columns is not None and x.dtype == rest.leaf.dtype == dtype != mx.complex64:
+        region = concatenated(values, plan.patches[0].leaves, dtype)
+        return times_with_columns(x, rest.leaf, region, plan.only_columns)
     out = rest.times(x if mask is None else mx.where(mask, x, 0))
     for leaves, outputs, inputs in plan.patches:
         block = concatenated(values, leaves, dtype)
-        if inputs is None:
-            out[..., outputs] = times_rows(x, block)
-        elif outputs is None:
+        if outputs is None:
+            assert inputs is not None
             out = mx.addmm(out, columns(x, inputs), block.T)
+        elif inputs is None:
+            out = with_columns(out, outputs, times_rows(x, block))
         else:
             difference = block - columns(rest.rows(outputs), inputs)
-            out[..., outputs] = out[..., outputs] + columns(x, inputs) @ difference.T
+            corrected = columns(out, outputs) + columns(x, inputs) @ difference.T
+            out = with_columns(out, outputs, corrected)
     return out
 
 
@@ -77,7 +84,7 @@ def _first_columns(x: mx.array, count: int) -> mx.array:
 
 def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
     """Leave out disabled regions, so that with all of them disabled this is the stock product."""
-    partition, found = split.partition, []
+    partition, found, covered_inputs = split.partition, [], None
     uncovered = np.ones(partition.base[1], bool)
     for leaves, elements in patches(partition, trainable):
         if split.disabled.issuperset(partition.names[number] for number in leaves):
@@ -90,9 +97,13 @@ def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
             found.append(_Patch(leaves, span(rows), None))
         elif 0 not in cut_axes:
             found.append(_Patch(leaves, None, span(inputs)))
-            uncovered[as_indices(inputs)] = False
+            covered_inputs = as_indices(inputs)
+            uncovered[covered_inputs] = False
         elif trainable[0]:  # a difference would leave rounding errors in the gradient of `rest`
             return None
         else:
             found.append(_Patch(leaves, span(rows), span(inputs)))
-    return _Plan(found, None if uncovered.all() else mx.array(uncovered))
+    if covered_inputs is None:
+        return _Plan(found, None, None)
+    only_columns = mx.array(covered_inputs, mx.int32) if len(found) == 1 else None
+    return _Plan(found, mx.array(uncovered), only_columns)

@@ -27,3 +27,12 @@ def times_rows(x: mx.array, block: mx.array) -> mx.array:
 def columns(array: mx.array, which: Span) -> mx.array:
     """`array[..., which]`. On a CPU, `take` is much quicker than indexing with an array."""
     return array[..., which] if isinstance(which, slice) else mx.take(array, which, -1)
+
+
+def with_columns(array: mx.array, which: Span, values: mx.array) -> mx.array:
+    """`array` with `values` in these columns. Assigning by an index array would have no `jvp`."""
+    if isinstance(which, slice):
+        array = mx.array(array)  # a new object, so that the caller's is not written to
+        array[..., which] = values
+        return array
+    return mx.put_along_axis(array, mx.broadcast_to(which, values.shape), values, -1)

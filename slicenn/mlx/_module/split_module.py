@@ -64,21 +64,26 @@ class SplitModule(nn.Module):
             self[key] = value
 
     def __setitem__(self, key: str, value: object) -> None:
-        old, split = dict.get(self, key), _split_at(self, key)
-        if key in splits(self):
-            return self._slicenn_assign(key, value)
-        if old is not None and split is not None:
-            raise _would_discard(split)
         name, _, tag = key.partition(":")
-        if tag.startswith(REST) and value is not old and name in splits(self):
-            splits(self)[name].rest_verified = False
-        # mlx-lm's `save` frees each parameter by putting an empty array in its position.
-        if tag and old is not None and getattr(value, "shape", None) not in (old.shape, (0,)):
+        if name in splits(self):
+            return self._slicenn_set_leaf(key, value) if tag else self._slicenn_assign(key, value)
+        split = _split_at(self, key)
+        if split is not None and super().__contains__(key):  # a copy is filled through here
+            raise _would_discard(split)
+        super().__setitem__(key, value)
+
+    def _slicenn_set_leaf(self, key: str, value: object) -> None:
+        old = dict.get(self, key)
+        # mlx-lm's `save` frees each parameter by putting an empty array in its place.
+        if old is not None and getattr(value, "shape", None) not in (old.shape, (0,)):
             raise SliceError(  # `update` checks no shape, and a wrong one could broadcast
                 f"{key}: this leaf has shape {old.shape}, and cannot take "
                 f"{getattr(value, 'shape', type(value).__name__)}. Give it an array of its "
                 "shape, or merge() first."
             )
+        name, _, tag = key.partition(":")
+        if tag.startswith(REST) and value is not old:
+            splits(self)[name].rest_verified = False
         super().__setitem__(key, value)
 
     def __delattr__(self, key: str) -> None:
