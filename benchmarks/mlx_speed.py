@@ -7,6 +7,7 @@ lookup is a table of just the rows that train. On Linux, preload OpenBLAS: see d
 """
 
 import argparse
+import fnmatch
 import functools
 import gc
 import statistics
@@ -160,11 +161,14 @@ def peak_bytes(build):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="?", default="*", help="a glob of the workloads to run")
     parser.add_argument("--rounds", type=int, default=11, help="for each of three builds")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     args = parser.parse_args()
     rows = []
     for work, builds in workloads(args.quick).items():
+        if not fnmatch.fnmatch(work, args.work):
+            continue
         peaks = {name: peak_bytes(build) for name, build in builds.items()}
         # Each step waits for its own results, so there is no device for the timer to wait for.
         times = measure.compare(builds, torch.device("cpu"), 1 if args.quick else args.rounds)

@@ -105,11 +105,6 @@ class Weight(core.Weight):
         assert self.split is not None
         return self.split.initial_values_of(name, self.split.rest(self.module))
 
-    def initial_values(self, name: str) -> mx.array:
-        if self.has_initial_values(name):
-            return self.read_initial_values(name)
-        return super().initial_values(name)  # which raises
-
     def axis_order(self, owner: Owner) -> str | None:
         return layer_axis_order(self.module)
 
