@@ -3,13 +3,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEV := .venv/bin
 
+# pip compiles nothing, so Python must keep the bytecode of what it imports. Otherwise each process
+# that a test starts would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs benchmark sweep
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/new_tokens.py $(ARGS)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # A plugin of the newer huggingface_hub would not load, so pytest is told which to use.
 .PHONY: floors
