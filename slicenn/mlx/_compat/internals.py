@@ -14,6 +14,7 @@ def frozen_keys(module: nn.Module) -> set[str]:
 
 
 def set_frozen_keys(module: nn.Module, keys: set[str]) -> None:
+    """Replace the set in which the module keeps its frozen names."""
     vars(module)["_no_grad"] = keys
 
 
@@ -29,7 +30,7 @@ def inner_tokenizer(tokenizer: Any) -> Any:
 
 
 def refresh_detokenizer(tokenizer: Any) -> None:
-    """mlx-lm lists the vocabulary once, when it loads, and would print a later token as `!`."""
+    """Have mlx-lm list the vocabulary again. It would print a token added after loading as `!`."""
     if inner_tokenizer(tokenizer) is not tokenizer:
         old = tokenizer._detokenizer
         options = {"trim_space": old.trim_space} if hasattr(old, "trim_space") else {}
@@ -39,7 +40,7 @@ def refresh_detokenizer(tokenizer: Any) -> None:
 
 
 def _spell_as_bytes(tokenmap: list[str], added: dict[str, int]) -> None:
-    """That detokenizer reads every token as bytes, but an added one is spelled as text."""
+    """Respell added tokens, which are text, for mlx-lm's BPE detokenizer, which reads bytes."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     splitter = ByteLevel(add_prefix_space=False, use_regex=False)

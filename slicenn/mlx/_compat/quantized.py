@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -47,13 +47,15 @@ class Packed(NamedTuple):
 
     def rows(self, index: slice | mx.array) -> mx.array:
         """Some rows, as floats."""
-        named: dict[str, Any] = {key: array[index] for key, array in self.arrays.items()}
-        return mx.dequantize(named.pop("weight"), **named, **self.options)
+        picked = {key: array[index] for key, array in self.arrays.items()}
+        return mx.dequantize(
+            picked["weight"], picked["scales"], picked.get("biases"), **self.options
+        )
 
     def times(self, x: mx.array) -> mx.array:
         """`x @ matrix.T`."""
-        named: dict[str, Any] = dict(self.arrays)
-        return mx.quantized_matmul(x, named.pop("weight"), **named, **self.options)
+        weight, scales = self.arrays["weight"], self.arrays["scales"]
+        return mx.quantized_matmul(x, weight, scales, self.arrays.get("biases"), **self.options)
 
     def pack(self, rows: mx.array) -> dict[str, mx.array]:
         """Other rows, packed as these are."""

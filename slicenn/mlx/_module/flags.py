@@ -101,9 +101,8 @@ def _with_gaps_filled(given: object, held: object, owner: nn.Module, location: L
         }
     if isinstance(given, list) and isinstance(held, list):
         pairs = enumerate(zip(given, held, strict=False))
-        return [_with_gaps_filled(*pair, owner, (*location, i)) for i, pair in pairs] + given[
-            len(held) :
-        ]
+        filled = [_with_gaps_filled(*pair, owner, (*location, i)) for i, pair in pairs]
+        return filled + given[len(held) :]
     if isinstance(held, mx.array) and isinstance(given, dict) and not given and len(location) > 1:
         frozen = frozen_keys(owner)
         return held if isinstance(frozen, _FrozenKeys) and dotted(location) in frozen else given

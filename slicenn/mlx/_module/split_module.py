@@ -45,15 +45,14 @@ class SplitModule(nn.Module):
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or key in splits(self)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def __getattr__(self, key: str) -> Any:
-        if key in splits(self) and splits(self)[key].quantized:
-            return PackedWeightOutline(splits(self)[key].read(self))
-        if any(
-            len(split.location) > 1 and split.location[0] == key for split in splits(self).values()
-        ):
+        split = _split_at(self, key)
+        if split is not None and split.quantized:
+            return PackedWeightOutline(split.read(self))
+        if split is not None and len(split.location) > 1:
             return _view(self, (key,))
         return super().__getattr__(key)
 

@@ -13,22 +13,19 @@ from numpy.typing import NDArray
 
 from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
-from slicenn._core.model.index import is_exact
-from slicenn._core.partition import REST, Partition
-from slicenn.mlx._compat.internals import frozen_keys, is_held_once
+from slicenn._core.partition import Partition
 from slicenn.mlx._module import split_module
-from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, modules
+from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
 from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.locations import dotted, get_at
-from slicenn.mlx._storage.state import splits
+from slicenn.mlx._storage.locations import get_at
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
+from slicenn.mlx._surgery.one_layer import index_of_one_layer
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
 
 _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is never widened whole
-_DISABLED = "_slicenn_disabled"  # an attribute of a model, for the length of a `disabled` block
 
 
 class Editor:
@@ -46,12 +43,13 @@ class Editor:
     def __init__(
         self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
     ) -> None:
-        self.index = _index_of_one_layer(model, path) or ModelIndex(model)
+        self.index = index_of_one_layer(model, path) or ModelIndex(model)
         self.rollback = Rollback()
         self.optimizers = OptimizerSync(optimizer, self.rollback)
 
     @contextmanager
     def _changing(self, weight: Weight) -> Iterator[None]:
+        """A block that changes this weight and its optimizer state whole, or not at all."""
         with self.rollback.on_error():
             self.rollback.keep_module(weight.module)
             self.rollback.keep(get_at(weight.module, weight.location[:-1]))
@@ -102,7 +100,9 @@ class Editor:
     def new_values(
         self, weight: Weight, shape: Shape, dtype: mx.Dtype, init: object = None
     ) -> mx.array:
-        given = init(mx.zeros(shape, dtype)) if callable(init) else 0 if init is None else init
+        given = 0 if init is None else init
+        if callable(given):
+            given = given(mx.zeros(shape, dtype))
         try:
             values = mx.array(given)  # type: ignore[arg-type]
         except (TypeError, ValueError, RuntimeError) as error:
@@ -144,48 +144,3 @@ class Editor:
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)
-
-
-@contextmanager
-def marked_as_disabled(model: nn.Module) -> Iterator[None]:
-    """Have editors index all of `model`, so that they find its disabled regions and refuse."""
-    outermost = _DISABLED not in vars(model)
-    try:
-        vars(model)[_DISABLED] = True
-        yield
-    finally:
-        if outermost:
-            vars(model).pop(_DISABLED, None)
-
-
-def _index_of_one_layer(model: nn.Module, path: str | None) -> ModelIndex | None:
-    """An index of only the layer at `path`, or None if the rest of the model could matter.
-
-    It matters if it may hold the same layer or array, hides the layer by freezing a container, or
-    has disabled regions. Skipping it keeps a loop that splits each layer linear in time.
-    """
-    if not (isinstance(model, nn.Module) and path and is_exact(path)):
-        return None
-    node: Any = model
-    layer, steps, depth = model, path.split("."), 0
-    for number, step in enumerate(steps):
-        key = int(step) if isinstance(node, list) and step.isdecimal() else step
-        present = key in range(len(node)) if isinstance(node, list) else key in node
-        if not present or dotted(tuple(steps[depth : number + 1])) in frozen_keys(layer):
-            return None
-        if _DISABLED in vars(layer):
-            return None
-        if isinstance(node, nn.Module) and key in splits(node):
-            break  # a split weight, which cannot be read if it is packed
-        if not isinstance(node[key], dict | list):
-            break
-        if not is_held_once(node, key):
-            return None
-        node = node[key]
-        layer, depth = (node, number + 1) if isinstance(node, nn.Module) else (layer, depth)
-    index = ModelIndex(model, modules(layer, ".".join(steps[:depth])))
-    for weight in index.weights:
-        key, *deeper = weight.location_of(weight.partition.names[0] if weight.split else REST)
-        if deeper or not is_held_once(weight.module, key):
-            return None
-    return index if index.named(path) else None

@@ -11,6 +11,8 @@ from slicenn._core.region import RegionLike
 from slicenn._core.where import check_broadcast, check_factor, where_mask
 from slicenn.mlx._storage.arrays import can_train
 
+_Pair = tuple[mx.array, mx.array]  # an activation, and the scale of its gradient
+
 
 def stop_gradient(x: mx.array, where: RegionLike | None = None) -> mx.array:
     """`mx.stop_gradient` for part of an array.
@@ -79,8 +81,7 @@ def _mask(where: RegionLike, shape: tuple[int, ...]) -> mx.array:
     if isinstance(where, mx.array) and where.dtype == mx.bool_:  # it may be traced: leave it lazy
         check_broadcast("where", where.shape, shape)
         return where
-    mask: Any = where_mask(where, shape)
-    return mx.array(mask)
+    return mx.array(where_mask(where, shape))  # type: ignore[arg-type]
 
 
 def _times(gradient: mx.array, scale: mx.array) -> mx.array:
@@ -91,17 +92,17 @@ _scaled: Any = mx.custom_function(lambda x, scale: mx.array(x))
 
 
 @_scaled.vjp
-def _(primals: Any, cotangent: mx.array, output: mx.array) -> tuple[mx.array, mx.array]:
+def _(primals: _Pair, cotangent: mx.array, output: mx.array) -> tuple[mx.array, mx.array]:
     return _times(cotangent, primals[1]), mx.zeros_like(primals[1])
 
 
 @_scaled.jvp
-def _(primals: Any, tangents: Any) -> mx.array:
+def _(primals: _Pair, tangents: _Pair) -> mx.array:
     return _times(tangents[0], primals[1])
 
 
 @_scaled.vmap
-def _(inputs: Any, axes: Any) -> tuple[mx.array, int]:
+def _(inputs: _Pair, axes: tuple[int | None, int | None]) -> tuple[mx.array, int]:
     """Without this rule, MLX would map the plain function and forget its gradient."""
     pairs = zip(inputs, axes, strict=True)
     batched = [

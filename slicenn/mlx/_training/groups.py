@@ -18,6 +18,8 @@ from slicenn.mlx._compat.patches import LEAF_STEP, counting_by_leaf
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys, trainable_paths
 from slicenn.mlx._storage.locations import flat
 
+Tree = dict[str, Any]  # nested dicts and lists, as MLX keeps parameters and optimizer state
+
 
 def optimizer(
     model: nn.Module, groups: Groups[Optimizer], default: Optimizer | None = None
@@ -80,9 +82,9 @@ class Grouped(Optimizer):
         self._members: dict[str, Member] = {}  # by each key in the flattened parameters
         self.vacant: dict[str, Optimizer] = {}  # the group of each merged region, by its address
         # One lasting dict, so that a compiled step which captured it sees every later change.
-        self._state: dict[str, Any] = {"groups": []}
+        self._state: Tree = {"groups": []}
 
-    def containers(self) -> list[dict[str, Any]]:
+    def containers(self) -> list[Tree]:
         """The dicts that change when a leaf is added or removed."""
         return [self._members, self.vacant, *(inner.state for inner in self._inners)]
 
@@ -106,7 +108,7 @@ class Grouped(Optimizer):
                 "optimizer. Freeze them, add a selector for them, or pass default=."
             )
 
-    def init(self, parameters: dict[str, Any]) -> None:
+    def init(self, parameters: Tree) -> None:
         """Make state for these parameters now, and not at their first update."""
         found = [(self._members.get(path), array) for path, array in flat(parameters).items()]
         for inner in self._inners:
@@ -114,7 +116,7 @@ class Grouped(Optimizer):
                 inner, {m.key: array for m, array in found if m and m.inner is inner}
             )
 
-    def apply_gradients(self, gradients: dict[str, Any], parameters: dict[str, Any]) -> Any:
+    def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The updated parameters, laid out as `gradients`. Frozen ones come back as they are."""
         model = parameters if isinstance(parameters, nn.Module) else self._model
         values = flat(model.parameters() if parameters is model else parameters)
@@ -154,12 +156,12 @@ class Grouped(Optimizer):
         return summed
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Tree:
         self._state["groups"][:] = [inner.state for inner in self._inners]
         return self._state
 
     @state.setter
-    def state(self, state: dict[str, Any]) -> None:
+    def state(self, state: Tree) -> None:
         saved = state.get("groups") if isinstance(state, dict) else None
         if not isinstance(saved, list) or len(saved) != len(self._inners):
             raise SliceError(
@@ -203,7 +205,7 @@ def _init_missing_state(inner: Optimizer, parameters: dict[str, mx.array]) -> No
         inner.state[key][LEAF_STEP] = mx.array(0, mx.uint64)
 
 
-def _overwrite(state: dict[str, Any], saved: dict[str, Any]) -> None:
+def _overwrite(state: Tree, saved: Tree) -> None:
     """Make `state` equal `saved`, in place and in its own order: `mx.compile` goes by position."""
     for key in state.keys() - saved.keys():
         del state[key]
