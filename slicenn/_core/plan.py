@@ -34,9 +34,9 @@ _LONG_RUN = 512
 _THIN_FOR_PRODUCT = 32
 _THIN_FOR_LOOKUP = _THIN_ON_A_GPU = 1024
 FEW_LEAVES = 4
-# Above these shares of the weight, assembling it is cheaper than patching its products.
-_MOST_HOLES = 1 / 2
-_MOST_POINTS = 1 / 8
+# From these shares of the weight on, assembling it is cheaper than correcting its product.
+_MOST_IN_BLOCKS = 1 / 2
+_MOST_IN_POINTS = 1 / 8
 
 
 class Run(NamedTuple):
@@ -132,24 +132,10 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Scattered:
-    """A leaf of points, as the output and input position of each."""
-
-    leaf: int
-    outputs: Indices
-    inputs: Indices
-
-
-@dataclass(frozen=True, eq=False)
 class Product:
-    """A weight's product with an input, as a sum over its leaves.
-
-    With an overlay's `rest`, whatever its leaf stores under a region must be subtracted from that
-    region's term. Those entries start as zeros, but a loop over all parameters may change them.
-    """
+    """The product of an input with a weight that is cut into blocks, as a sum of terms."""
 
     terms: tuple[Term, ...]
-    scattered: tuple[Scattered, ...]
 
 
 def product_plan(
@@ -160,9 +146,9 @@ def product_plan(
 ) -> Product | None:
     """Plan a product with a weight whose first two axes are outputs and inputs, in either order.
 
-    None says to assemble the weight. A weight with more axes, such as a convolution's, has a
-    plan only when it is cut along one of the first two. On a `gpu`, launching a product for each
-    of many leaves would cost more than joining them.
+    Only a weight whose leaves are all blocks has a plan, and an overlay has none. A weight with
+    more axes, such as a convolution's, must be cut along one of the first two. On a `gpu`, more
+    leaves are concatenated, since launching a product for each would cost more.
     """
     shape, in_axis = partition.shape, 1 - out_axis
     thin = _THIN_ON_A_GPU if gpu else _THIN_FOR_PRODUCT
@@ -176,27 +162,22 @@ def product_plan(
             term(leaves, [axis if d == partition.axis else range(shape[d]) for d in (0, 1)])
             for leaves, axis in _bundles(partition, thin, trainable)
         )
-        return Product(tuple(terms), ())
-    if len(shape) != 2 or _better_assembled(partition, trainable):
+        return Product(tuple(terms))
+    blocks = [each for each in partition.elements.values() if isinstance(each, Block)]
+    if len(shape) != 2 or partition.is_overlay or len(blocks) < len(partition.elements):
         return None
-    elements = list(enumerate(partition.elements.values()))
-    points = [(i, c.key()) for i, c in elements if isinstance(c, Points)]
-    return Product(
-        tuple(term((i,), c.axes) for i, c in elements if isinstance(c, Block)),
-        tuple(Scattered(i, key[out_axis], key[in_axis]) for i, key in points),
-    )
+    return Product(tuple(term((i,), block.axes) for i, block in enumerate(blocks)))
 
 
-def _better_assembled(partition: Partition, trainable: Sequence[bool] | None) -> bool:
-    size = math.prod(partition.shape)
-    points = sum(c.size for c in partition.elements.values() if isinstance(c, Points))
-    if points >= _MOST_POINTS * size:
-        return True
-    if not partition.is_overlay:
-        return False
-    holes = sum(partition.count(name) for name in partition.covering)
-    # An overlay's `rest` that trains needs a full gradient anyway, with exact zeros in its holes.
-    return holes > _MOST_HOLES * size or bool(trainable and trainable[0])
+def is_worth_correcting(partition: Partition) -> bool:
+    """Whether an overlay's regions are small enough to correct the base's product with.
+
+    The alternative is to assemble the weight.
+    """
+    regions = [partition.elements[name] for name in partition.covering]
+    size, covered = math.prod(partition.shape), sum(region.size for region in regions)
+    points = sum(region.size for region in regions if isinstance(region, Points))
+    return covered <= _MOST_IN_BLOCKS * size and points < _MOST_IN_POINTS * size
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +197,7 @@ def lookup_plan(
 ) -> Lookup:
     assert partition.cut_axis == 0
     bundles = _bundles(partition, _THIN_FOR_LOOKUP if bundle else 0, trainable)
-    # An overlay's `rest` comes first, so that the regions' rows replace its holes in the table.
+    # An overlay's `rest` comes first, so that the regions replace the rows that they cover.
     bundles.sort(
         key=lambda bundle: (not partition.is_overlay or bundle[0] != (0,), -len(bundle[1]))
     )
@@ -226,12 +207,15 @@ def lookup_plan(
     return Lookup(tuple(leaves for leaves, _ in bundles), table)
 
 
-def patches(
+def covering_groups(
     partition: Partition, trainable: Sequence[bool] | None = None
 ) -> list[tuple[tuple[int, ...], Elements]]:
-    """What lies over the `rest` of an overlay: leaves to concatenate, and their elements."""
-    holes = set(partition.covering)
-    numbers = [number for number, name in enumerate(partition.names) if name in holes]
+    """The regions that cover an overlay's `rest`: leaves to concatenate, and their elements.
+
+    Many regions along one axis make two groups, the frozen and the trainable ones.
+    """
+    covering = set(partition.covering)
+    numbers = [number for number, name in enumerate(partition.names) if name in covering]
     elements, axis = list(partition.elements.values()), partition.cut_axis
     if axis is None or len(numbers) <= FEW_LEAVES:
         return [((number,), elements[number]) for number in numbers]

@@ -15,7 +15,8 @@ from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.sources import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor
-from slicenn.torch._module.split_module import in_regions_format, set_format, slots
+from slicenn.torch._module.installing import splits
+from slicenn.torch._module.split_module import in_regions_format, set_format
 from slicenn.torch._module.weights import modules
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _state_dict(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
     owners = [
         module
         for path, module in modules(holder)
-        if slots(module) and id(module) not in in_regions_format
+        if splits(module) and id(module) not in in_regions_format
         if names.isdisjoint(path.split("."))
     ]
     try:

@@ -141,8 +141,7 @@ def test_merging_makes_one_weight_and_one_gradient(split):
 
     with Watch():
         snn.merge(table)
-    # An overlay needs no new table. Else the gradient is made once the old table has gone.
-    assert alive == ([True] if split.overlay else [True, False])
+    assert alive == [True, False]  # the gradient is made once the old table has gone
     assert table.weight.grad.sum() == 512
 
 

@@ -23,13 +23,13 @@ from slicenn.hf._tables import vocabulary_or_none
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
-from slicenn.torch._module.split_module import slots
+from slicenn.torch._module.installing import splits
 
 FILE = manifest.IN_FOLDER
 
 
 def has_regions(model: object) -> bool:
-    return isinstance(model, nn.Module) and any(map(slots, model.modules()))
+    return isinstance(model, nn.Module) and any(map(splits, model.modules()))
 
 
 def takes_part(model: nn.Module, should_save: bool) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from slicenn._core.partition import REST
 from slicenn.hf._trainer.checkpoints import adapted
-from slicenn.torch._module.split_module import slots
+from slicenn.torch._module.installing import splits
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._training.freezing import set_trainable
 
@@ -41,12 +41,12 @@ class Kept:
             values = self._values[id(leaf.array)][1]
             if leaf.array.itemsize < values.itemsize:
                 leaf.array.data = values.to(leaf.array.device)
-        set_trainable(train, [])
+        set_trainable(model, train, [])
 
 
 def _was_frozen_by_hand(leaf: Leaf) -> bool:
     """Quantized layers and tables of positions may come frozen."""
     owner = leaf.weight.owners[0].module
-    if leaf.array.requires_grad or (isinstance(owner, nn.Embedding) and not slots(owner)):
+    if leaf.array.requires_grad or (isinstance(owner, nn.Embedding) and not splits(owner)):
         return False
     return all(type(parameter) is nn.Parameter for parameter in owner.parameters(recurse=False))

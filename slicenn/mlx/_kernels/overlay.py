@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from slicenn._core.elements import Block, as_indices
-from slicenn._core.plan import patches
+from slicenn._core.plan import covering_groups
 from slicenn.mlx._kernels.column_region import times_with_columns
 from slicenn.mlx._kernels.thin import columns, concatenated, times_rows, with_columns
 from slicenn.mlx._storage.arrays import Span, span
@@ -86,7 +86,7 @@ def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
     """Leave out disabled regions, so that with all of them disabled this is the stock product."""
     partition, found, covered_inputs = split.partition, [], None
     uncovered = np.ones(partition.base[1], bool)
-    for leaves, elements in patches(partition, trainable):
+    for leaves, elements in covering_groups(partition, trainable):
         if split.disabled.issuperset(partition.names[number] for number in leaves):
             continue
         if not isinstance(elements, Block):  # MLX has no sparse product

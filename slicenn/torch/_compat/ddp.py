@@ -1,24 +1,63 @@
-"""Changes that are unsafe once DDP has wrapped a model. Callers often pass the module inside."""
+"""Changes that would let the ranks of `DistributedDataParallel` drift apart.
+
+DDP takes note of the trainable parameters once, when it wraps a model. A verb that is given the
+wrapper refuses such a change at once. A verb that is given the module inside cannot see the
+wrapper, so the wrapper's next forward pass refuses it.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slicenn._core.errors import SliceError
-from slicenn.torch._compat import heap
-from slicenn.torch._compat.distributed import is_distributed, is_sharded
+from slicenn.torch._compat.distributed import is_distributed
 
-# The ids of parameters that each wrapper synchronises, though they are frozen for now.
-_paused: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
+# The wrappers that have been found in order since a verb last changed any model.
+_in_order: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def check_unwrapped(parameters: Sequence[tuple[str, Tensor]]) -> None:
-    """Refuse to replace parameters that DDP has taken note of."""
-    for _, held in _wrappers([path for path, _ in parameters]):
+class FlagChange(NamedTuple):
+    """A parameter that is about to be frozen or unfrozen."""
+
+    address: str
+    parameter: Tensor
+    trains: bool
+
+
+def note_change() -> None:
+    """Have every wrapper checked again at its next forward pass."""
+    _in_order.clear()
+
+
+def check_running_wrapper() -> None:
+    """Inside a wrapper's forward pass, refuse trainable parameters that it would not average."""
+    if torch.compiler.is_compiling():
+        return
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or wrapper in _in_order or not torch.is_grad_enabled():
+        return
+    named = wrapper.module.named_parameters()
+    _check(wrapper, [FlagChange(name, p, p.requires_grad) for name, p in named])
+    _in_order.add(wrapper)
+
+
+def check_flags(model: nn.Module, changes: Sequence[FlagChange]) -> None:
+    """Refuse changes of `requires_grad` that a wrapper in `model` could not follow."""
+    changes = [change for change in changes if change.parameter.requires_grad != change.trains]
+    for wrapper in _wrappers(model) if changes else []:
+        _check(wrapper, changes)
+
+
+def check_unwrapped(model: nn.Module, parameters: Sequence[tuple[str, Tensor]]) -> None:
+    """Refuse to replace parameters, given with their paths, that a wrapper in `model` holds."""
+    for wrapper in _wrappers(model):
+        held = set(map(id, wrapper.parameters()))
         for path, parameter in parameters:
             if id(parameter) in held:
                 raise SliceError(
@@ -27,33 +66,35 @@ def check_unwrapped(parameters: Sequence[tuple[str, Tensor]]) -> None:
                 )
 
 
-def check_flags(changes: Sequence[tuple[str, Tensor, bool]]) -> None:
-    """Refuse a change of `requires_grad` that would let DDP's ranks drift apart."""
-    changes = [change for change in changes if change[1].requires_grad != change[2]]
-    for wrapper, held in _wrappers([c[0] for c in changes if not is_sharded(c[1])]):
-        paused = _paused.setdefault(wrapper, set())
-        for address, parameter, trains in (c for c in changes if id(c[1]) in held):
-            if trains and id(parameter) not in paused:
-                raise SliceError(
-                    f"{address}: it was frozen when DistributedDataParallel wrapped the model, so "
-                    "its gradient would not be averaged, and the ranks would drift apart. Delete "
-                    "the wrapper, unfreeze, and wrap again."
-                )
-            if not wrapper.find_unused_parameters:
-                raise SliceError(
-                    f"{address}: DistributedDataParallel would wait for its gradient. Freeze it "
-                    "before wrapping, or wrap with find_unused_parameters=True."
-                )
-            paused.add(id(parameter))
-
-
-def _wrappers(paths: Sequence[str]) -> list[tuple[DistributedDataParallel, set[int]]]:
-    """Each live wrapper, with its parameters' ids, if the parameters at `paths` might be in one."""
-    if not paths or not is_distributed():
+def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    if not is_distributed():
         return []
-    found = heap.instances(DistributedDataParallel)
-    if not found:
-        heap.warn_if_blind(
-            paths[0], "whether DistributedDataParallel has wrapped it. Do this before wrapping."
-        )
-    return [(wrapper, set(map(id, wrapper.parameters()))) for wrapper in found]
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _check(wrapper: DistributedDataParallel, changes: Iterable[FlagChange]) -> None:
+    named = wrapper.module.named_parameters()
+    managed = {
+        id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore
+    }
+    averaged = _averaged(wrapper)
+    for address, parameter, trains in changes:
+        if trains and id(parameter) in managed and id(parameter) not in averaged:
+            raise SliceError(
+                f"{address}: it was frozen, or not yet made, when DistributedDataParallel wrapped "
+                "the model, so its gradient would not be averaged, and the ranks would drift "
+                "apart. Delete the wrapper, make the change, and wrap again."
+            )
+        if not trains and id(parameter) in averaged and not wrapper.find_unused_parameters:
+            raise SliceError(
+                f"{address}: DistributedDataParallel would wait for its gradient. Freeze it "
+                "before wrapping, or wrap with find_unused_parameters=True."
+            )
+
+
+def _averaged(wrapper: DistributedDataParallel) -> set[int]:
+    """The ids of the parameters whose gradients the wrapper averages. Only its reducer knows."""
+    if not hasattr(wrapper, "reducer"):  # every parameter is in `delay_all_reduce_named_params`
+        return set()
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return {id(parameter) for bucket in buckets for parameter in bucket.parameters()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
+PARAMETERS = "_parameters"  # the attribute that holds a module's table of parameters
 DEVICE_QUERY = torch.ops.prim.device.default
 any_autocast = torch._C._is_any_autocast_enabled
 grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls
@@ -82,24 +84,28 @@ def writes_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable or operator.namespace == "c10d")
 
 
-def is_held_by_autograd(tensor: Tensor) -> bool:
-    """Whether C++ code, such as a graph or a view, refers to the tensor."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+def count_references(table: Mapping[str, Tensor], key: str) -> int:
+    """How many Python objects refer to the parameter `table[key]`, the table among them."""
+    # Some versions of torch add a reference for as long as C++ code has one, as a view does.
+    probes = {"free": nn.Parameter(), "held": nn.Parameter()}
+    _view = probes["held"].view(-1)
+    kind = "held" if table[key]._use_count() > 1 else "free"  # type: ignore[attr-defined]
+    return sys.getrefcount(table[key]) - sys.getrefcount(probes[kind]) + 1
 
 
 def has_its_memory_to_itself(tensor: Tensor) -> bool:
-    """Memory that torch cannot resize is borrowed, as from NumPy, and may be borrowed twice."""
-    return tensor.untyped_storage().resizable() and not _shares_storage(tensor)
+    """Whether no other tensor can read its memory. What torch cannot resize is borrowed."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
-def has_alias(tensor: Tensor) -> bool:
-    """Whether another tensor reads its very elements. For part of a buffer, that is not known."""
-    return tensor.untyped_storage().nbytes() == tensor.nbytes and _shares_storage(tensor)
+def rebuilt_from_host(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[object, ...]]:
+    """How to pickle a tensor so that it returns to its device, while the pickler holds a host copy.
 
-
-def _shares_storage(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()  # on torch 2.9, it counts only while it is held
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+    `torch.load` allows this with `weights_only=True`, and applies `map_location` to it.
+    """
+    arguments = (tensor.cpu(), tensor.dtype, str(tensor.device), False)
+    return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
@@ -112,19 +118,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
-    module.__dict__["_parameters"] = table
-
-
-def recheck_when_compiled(module: nn.Module) -> None:
-    """Older compilers check `requires_grad` again only once the parameter table has changed."""
-    items = list(module._parameters.items())
-    module._parameters.clear()
-    module._parameters.update(items)
-
-
-def holds_parameters(attributes: dict[str, Any], table: object) -> bool:
-    """Whether `attributes` is the `__dict__` of a module whose parameter table is `table`."""
-    return attributes.get("_parameters") is table
+    module.__dict__[PARAMETERS] = table
 
 
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -179,8 +173,3 @@ def inside_function_forward() -> bool:
 def transforming() -> bool:
     """Whether `vmap` or another `torch.func` transform is running."""
     return torch._C._are_functorch_transforms_active()
-
-
-def is_observed() -> bool:
-    """Whether a dispatch mode sees each operation, and so may be recording them."""
-    return torch._C._len_torch_dispatch_stack() > 0

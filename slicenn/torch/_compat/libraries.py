@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -30,6 +32,11 @@ def wraps(module: nn.Module, child: str) -> bool:
     if child in _PEFT_WRAPPERS:
         return ancestor(type(module), "peft", _PEFT_WRAPPERS[child]) is not None
     return child in _WRAPPED
+
+
+def is_exporting_to_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
-import torch
 from torch.autograd.function import BackwardCFunction
 
 Node = Any  # torch gives its kinds of node no common class
@@ -36,8 +34,6 @@ def _readable(node: Node, name: str, unless_hooked: str | None = None) -> bool:
     try:
         if unless_hooked is None:
             getattr(node, name)
-        elif not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
-            _read_up_to_a_hook(node, name)
         else:
             raw = getattr(node, unless_hooked)
             listed = raw if isinstance(raw, tuple) else [raw]
@@ -46,26 +42,6 @@ def _readable(node: Node, name: str, unless_hooked: str | None = None) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-class _Hooked(Exception):
-    pass
-
-
-def _read_up_to_a_hook(node: Node, name: str) -> None:
-    """Older torch does not show a saved tensor's hook, so stop the read as it enters Python."""
-
-    def stop(*_: object) -> None:
-        raise _Hooked
-
-    tracer = sys.gettrace()
-    sys.settrace(stop)
-    try:
-        getattr(node, name)
-    except _Hooked:
-        pass
-    finally:
-        sys.settrace(tracer)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""How bitsandbytes and torchao keep quantized weights. A new format is a subclass here.
+"""How bitsandbytes and torchao keep quantized weights. A new kind is a subclass of `Quantization`.
 
 Neither library is imported unless a model holds its weights.
 """
@@ -25,7 +25,10 @@ _SUPPORTED = "bitsandbytes' 4-bit or int8 linear layers, or torchao's weight-onl
 
 
 class Quantization(ABC):
-    """What to do with one packed parameter. It is passed in, since a model may replace it."""
+    """One library's way of packing a weight.
+
+    The methods take the packed parameter as an argument, since a model may replace it.
+    """
 
     casts_back = False  # whether the layer gives its output the dtype of its input
 
@@ -60,10 +63,6 @@ class Quantization(ABC):
     def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
         """A parameter to take the place of `packed`."""
 
-    @abstractmethod
-    def become_floats(self, layer: nn.Module) -> None:
-        """Make the layer, whose weight is floats by now, the stock layer of floats."""
-
     def check(self, packed: Any) -> None:  # noqa: B027
         """Raise if regions cannot lie over it."""
 
@@ -85,13 +84,6 @@ class _Bitsandbytes(Quantization):
                 f"a {plain.__name__} has no stock layer of floats to become. Pass "
                 "requantize=True, or leave it split."
             )
-
-    def become_floats(self, layer: nn.Module) -> None:
-        stock = vars(nn.Linear(1, 1, device="meta"))
-        for name in [name for name in vars(layer) if name not in stock and name[0] != "_"]:
-            if not callable(vars(layer)[name]):  # accelerate wraps `forward`
-                delattr(layer, name)
-        layer.__class__ = nn.Linear
 
 
 class FourBit(_Bitsandbytes):
@@ -231,9 +223,6 @@ class Torchao(Quantization):
             made = cls.from_hp(values, (rows, columns), packed.target_dtype, mapping_type=mapping)
         return nn.Parameter(made, requires_grad=False)
 
-    def become_floats(self, layer: nn.Module) -> None:
-        vars(layer).pop("extra_repr", None)
-
 
 def by_product(packed: Tensor) -> Tensor:
     """The values of a matrix that offers nothing but its product, as torchao's int4 formats."""
@@ -244,9 +233,9 @@ def by_product(packed: Tensor) -> Tensor:
 
 def quantization_of(layer: Any, name: str, parameter: Tensor) -> Quantization | None:
     """How that parameter of the layer is packed, if it is."""
-    if type(parameter).__module__.startswith("torchao"):
+    if is_torchao(parameter):
         return Torchao()
-    if name != "weight" or not is_bitsandbytes(type(layer)):
+    if name != "weight" or not is_bitsandbytes(type(layer)) or _is_floats(layer, parameter):
         return None
     if parameter.dtype == torch.int8:
         return EightBit(layer)
@@ -265,6 +254,46 @@ def _put_in_order(layer: Any, state: Any) -> None:
         layer.state_dict()
         if state.absmax.dim() == 2:
             state.absmax = state.absmax.t().flatten().to(torch.float32, copy=True)
+
+
+def was_unpacked(layer: Any) -> bool:
+    """Whether the layer was made for a quantized weight, and a merge has given it floats."""
+    # torchao marks a layer by giving it an `extra_repr` of its own.
+    is_marked = is_bitsandbytes(type(layer)) or "torchao" in _module_of(
+        vars(layer).get("extra_repr")
+    )
+    return is_marked and _is_floats(layer, layer._parameters.get("weight"))
+
+
+def become_floats(layer: nn.Module, cls: type) -> type:
+    """Drop what a quantization library left on a layer of class `cls`. Returns its stock class."""
+    vars(layer).pop("extra_repr", None)
+    if not is_bitsandbytes(cls):
+        return cls
+    stock = vars(nn.Linear(1, 1, device="meta"))
+    for name, value in list(vars(layer).items()):
+        if name not in stock and name[0] != "_" and not callable(value):  # accelerate wraps forward
+            del vars(layer)[name]
+    return nn.Linear
+
+
+def _is_floats(layer: Any, weight: Tensor | None) -> bool:
+    """A packed weight may have lost its class, and be stored as floats, but has another shape."""
+    if type(weight) is not nn.Parameter or not weight.is_floating_point():
+        return False
+    return not isinstance(layer, nn.Linear) or weight.shape == (
+        layer.out_features,
+        layer.in_features,
+    )
+
+
+def _module_of(method: object) -> str:
+    function = getattr(method, "__func__", method)
+    return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def is_torchao(tensor: Tensor) -> bool:
+    return type(tensor).__module__.startswith("torchao")
 
 
 def is_bitsandbytes(cls: type) -> bool:

@@ -1,7 +1,8 @@
-"""Warnings for optimizers and parameters that a split, grow or merge has left behind.
+"""Catching the optimizers and tied layers that a split, grow or merge has left behind.
 
-A parameter does not know its optimizers, so this takes a global hook on their steps. The hook is
-there only while something outside the model holds on to such a parameter.
+A parameter knows neither its optimizers nor its modules, so both are caught when they use it. A
+replaced parameter gets a subclass that watches for layers, and a global hook watches optimizers'
+steps. The hook is there only while something outside the model holds such a parameter.
 """
 
 from __future__ import annotations
@@ -9,61 +10,137 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from slicenn._core.errors import SliceError
 from slicenn._core.model import refusals
+from slicenn.torch._compat import internals
+
+_LAYER_OPERATIONS = {
+    *(F.linear, F.embedding, F.embedding_bag, F.layer_norm, F.rms_norm),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(torch.addmm, torch.matmul, Tensor.matmul, Tensor.__matmul__),
+}
 
 
 class _Watched(NamedTuple):
+    """A parameter that an optimizer should no longer hold, or a new one that it should."""
+
     parameter: weakref.ref[Tensor]
     path: str
-    siblings: list[weakref.ref[Tensor]]  # of a grown leaf; a replaced parameter has none
+    siblings: list[weakref.ref[Tensor]]  # the other leaves of a new region; else none
+    successor: tuple[weakref.ref[nn.Module], str] | None  # where a replaced weight now is
 
 
 _watched: dict[int, _Watched] = {}  # by the parameter's id
-_hook: list[RemovableHandle] = []
+_step_hook: list[RemovableHandle] = []
 
 
-def retire(parameter: nn.Parameter, path: str) -> None:
-    """Note that `parameter` has left its model, so that an optimizer that still holds it warns."""
+class ReplacedParameter(nn.Parameter):
+    """The parameter that a weight was before it was split.
+
+    It can still be read. A layer cannot compute with it once the weight has other values, since
+    that layer was tied to the weight and has come untied.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(not issubclass(cls, other) for other in types):
+            return NotImplemented
+        with internals.without_torch_function():
+            result = func(*args, **(kwargs or {}))
+        if func in _LAYER_OPERATIONS:
+            for argument in internals.tree_leaves((args, kwargs)):
+                if isinstance(argument, cls):
+                    _check_up_to_date(argument)
+        return result
+
+
+def retire(parameter: nn.Parameter, path: str, owner: tuple[nn.Module, str] | None = None) -> None:
+    """Note that `parameter` has left its model. If it was a whole weight, `owner` now has that."""
     parameter.grad = None
     if parameter.requires_grad and not parameter.is_inference():
         parameter.register_post_accumulate_grad_hook(functools.partial(_warn_of_gradient, path))
-    _watch(parameter, path, [])
+    _watch(parameter, path, [], owner and (weakref.ref(owner[0]), owner[1]))
+    if owner is not None:
+        parameter.__class__ = ReplacedParameter
 
 
 def expect(grown: Tensor, siblings: Sequence[Tensor], path: str) -> None:
     """Note that the next optimizer to step one of `siblings` should hold `grown` too."""
-    _watch(grown, path, list(map(weakref.ref, siblings)))
+    _watch(grown, path, list(map(weakref.ref, siblings)), None)
+
+
+def check_not_replaced(parameter: Tensor, path: str) -> None:
+    """Refuse a model that has, at `path`, the old parameter of a weight that was split."""
+    if isinstance(parameter, ReplacedParameter) and _successor(parameter) is not None:
+        raise SliceError(f"{path}: {_untied(parameter)}")
+
+
+def _successor(parameter: Tensor) -> Tensor | None:
+    """The weight that took the parameter's place, if its module is still alive."""
+    watched = _watched.get(id(parameter))
+    if watched is None or watched.successor is None:
+        return None
+    module, name = watched.successor
+    return getattr(module(), name, None)
+
+
+@internals.never_compiled
+def _check_up_to_date(parameter: Tensor) -> None:
+    weight = _successor(parameter)
+    if weight is None or weight.is_meta or parameter.is_meta:
+        return
+    with torch.no_grad():
+        if not torch.equal(parameter.to(weight.device, weight.dtype), weight):
+            raise SliceError(_untied(parameter))
+
+
+def _untied(parameter: Tensor) -> str:
+    return (
+        f"this is the parameter from before {_watched[id(parameter)].path} was split or grown, so "
+        "it was tied to a module outside the one passed, and has been left behind. Tie the two "
+        "again (head.weight = table.weight), or make the change on a model that holds both. To "
+        "keep old values on purpose, use .detach().clone()."
+    )
 
 
 def _warn_of_gradient(path: str, _: Tensor) -> None:
     warnings.warn(
         f"{path}: a gradient went to the parameter from before a split, grow or merge, and not to "
-        "the model. Read the weight from its layer each time, and run the forward pass after the "
-        "change.",
+        "the model. Read the weight from its layer each time, tie any other layer to it again, "
+        "and run the forward pass after the change.",
         stacklevel=2,
     )
 
 
-def _watch(parameter: Tensor, path: str, siblings: list[weakref.ref[Tensor]]) -> None:
+def _watch(
+    parameter: Tensor,
+    path: str,
+    siblings: list[weakref.ref[Tensor]],
+    successor: tuple[weakref.ref[nn.Module], str] | None,
+) -> None:
     key = id(parameter)
-    _watched[key] = _Watched(weakref.ref(parameter, lambda _: _forget(key)), path, siblings)
-    if not _hook:
-        _hook.append(register_optimizer_step_pre_hook(_before_step))
+    reference = weakref.ref(parameter, lambda _: _forget(key))
+    _watched[key] = _Watched(reference, path, siblings, successor)
+    if not _step_hook:
+        _step_hook.append(register_optimizer_step_pre_hook(_before_step))
 
 
 def _forget(key: int) -> None:
     _watched.pop(key, None)
-    if _hook and not _watched:
-        _hook.pop().remove()
+    if _step_hook and not _watched:
+        _step_hook.pop().remove()
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
@@ -71,7 +148,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         return
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     stale = []
-    for key, (parameter, path, siblings) in list(_watched.items()):
+    for key, (parameter, path, siblings, _successor) in list(_watched.items()):
         if any(id(sibling()) in held for sibling in siblings):
             if key not in held and getattr(parameter(), "requires_grad", False):
                 stale.append(path)

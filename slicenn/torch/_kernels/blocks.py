@@ -1,4 +1,4 @@
-"""The sum of some blocks' products with an input, written in place, and its derivative."""
+"""The product with a weight that is cut into blocks, made in place, and its derivative."""
 
 from __future__ import annotations
 
@@ -6,74 +6,51 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
+from slicenn.torch._kernels.products import (
+    Piece,
+    block_gradient,
+    sum_dtype,
+    sum_products,
+    thin_product,
+    write_columns,
+)
 from slicenn.torch._storage.assemble import restrict
 from slicenn.torch._storage.plans import Product, Span
 
-Piece = tuple[Tensor, Span | None, Span | None]  # a block, the positions it writes and reads
-_TALL = 16  # rows for each column
 
-
-def _sum_dtype(x: Tensor, count: int) -> torch.dtype:
-    """Half precision loses a little with each addition, so longer sums are made in fp32."""
-    return torch.promote_types(x.dtype, torch.float32) if count > 2 else x.dtype
-
-
-def sum_products(x: Tensor, pieces: Sequence[Piece], width: int) -> Tensor:
-    """The sum of the pieces' products, with operations that every transform supports."""
-    total, dtype = None, _sum_dtype(x, len(pieces))
-    for block, writes, reads in pieces:
-        y = F.linear(restrict(x, -1, reads), block).to(dtype)
-        if writes is not None and writes.index is not None:
-            y = y.new_zeros((*y.shape[:-1], width)).index_copy(-1, writes.index.to(y.device), y)
-        elif writes is not None:
-            y = F.pad(y, (writes.start, width - writes.start - writes.length))
-        total = y if total is None else total + y
-    assert total is not None
-    return total.to(x.dtype)
-
-
-def block_gradient(down: Tensor, across: Tensor) -> Tensor:
-    """`down.T @ across`. A CPU makes a tall, thin result up to three times faster on its side."""
-    if down.is_cpu and down.shape[1] > _TALL * across.shape[1]:
-        return (across.t() @ down).t()
-    return down.t() @ across
-
-
-def _fill(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor:
-    """As `sum_products` for a 2-D `x`, but written straight into one output, with no graph.
+def _sum_in_place(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor:
+    """The sum of the pieces' products with a 2-D `x`, written into one output, with no graph.
 
     `tiled` says that each output position is written by exactly one piece.
     """
-    dtype = x.dtype if tiled else _sum_dtype(x, len(pieces))
+    dtype = x.dtype if tiled else sum_dtype(x, len(pieces))
     out = x.new_empty((len(x), width), dtype=dtype)
     if not tiled:  # a thin product that fills the output goes first: adding it would cost more
-        pieces = sorted(pieces, key=lambda piece: (piece[1] is not None, piece[0].numel()))
-    fresh = tiled or pieces[0][1] is None
-    if not fresh:
+        pieces = sorted(pieces, key=lambda piece: (piece.writes is not None, piece.block.numel()))
+    overwrite = tiled or pieces[0].writes is None
+    if not overwrite:
         out.zero_()
     for block, writes, reads in pieces:
         source = restrict(x, 1, reads)
         if writes is not None and writes.index is not None:
-            product, index = (source @ block.t()).to(dtype), writes.index.expand(len(x), -1)
-            (out.scatter_ if fresh else out.scatter_add_)(1, index, product)
+            write_columns(out, thin_product(source, block).to(dtype), writes, overwrite)
         else:
             target = restrict(out, 1, writes)
             if dtype != x.dtype or not (target.is_contiguous() or _writes_strided(target)):
-                (target.copy_ if fresh else target.add_)(source @ block.t())
-            elif fresh:
+                (target.copy_ if overwrite else target.add_)(source @ block.t())
+            elif overwrite:
                 torch.mm(source, block.t(), out=target)
             else:
                 torch.addmm(target, source, block.t(), out=target)
-        fresh = tiled
+        overwrite = tiled
     return out.to(x.dtype)
 
 
 def _writes_strided(out: Tensor) -> bool:
-    """Before macOS 26, MPS puts wrong values into an `out=` that is not contiguous."""
+    """Whether a product may write to a strided `out=`. Before macOS 26, MPS gets that wrong."""
     return out.is_cpu or out.is_cuda
 
 
@@ -88,15 +65,17 @@ def _pieces(plan: Product, blocks: Sequence[Tensor]) -> Iterator[Piece]:
     """The terms, with those that have long runs cut into views, so that nothing is gathered."""
     for term, block, spans in zip(plan.terms, blocks, _spans(plan), strict=True):
         if term.runs is None or plan.packing is not None:
-            yield block, *spans
-        elif term.inputs is None:
-            yield from ((block.narrow(0, i, n), Span(o, n), None) for i, o, n in term.runs)
-        else:
-            yield from ((block.narrow(1, i, n), None, Span(o, n)) for i, o, n in term.runs)
+            yield Piece(block, *spans)
+            continue
+        for inner, outer, length in term.runs:
+            if term.inputs is None:
+                yield Piece(block.narrow(0, inner, length), Span(outer, length), None)
+            else:
+                yield Piece(block.narrow(1, inner, length), None, Span(outer, length))
 
 
 def _packed(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
-    """`shared` says that the tensor's last axis is the one that the terms share out."""
+    """Reorder the columns so that each term has a range, if they are the axis that is `shared`."""
     return tensor.index_select(1, plan.packing.order) if shared and plan.packing else tensor
 
 
@@ -118,7 +97,7 @@ class BlockMatmul(torch.autograd.Function):
         ctx.plan = plan
         ctx.save_for_backward(*blocks, *tensors[count:])
         pieces = list(_pieces(plan, tensors[:count]))
-        y = _fill(_packed(x, plan, plan.by_inputs), pieces, plan.outputs, plan.by_outputs)
+        y = _sum_in_place(_packed(x, plan, plan.by_inputs), pieces, plan.outputs, plan.by_outputs)
         y = _unpacked(y, plan, plan.by_outputs)
         return y if bias is None else y.add_(bias)
 
@@ -128,11 +107,11 @@ class BlockMatmul(torch.autograd.Function):
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_x, grad = None, _packed(grad, plan, plan.by_outputs)
         if ctx.needs_input_grad[1]:
-            pieces = [(b.t(), reads, writes) for b, writes, reads in _pieces(plan, saved[:count])]
+            pieces = [piece.transposed() for piece in _pieces(plan, saved[:count])]
             if torch.is_grad_enabled() or internals.tracing() or internals.is_batched(grad):
                 grad_x = sum_products(grad, pieces, plan.inputs)
             else:
-                grad_x = _fill(grad, pieces, plan.inputs, plan.by_inputs)
+                grad_x = _sum_in_place(grad, pieces, plan.inputs, plan.by_inputs)
             grad_x = _unpacked(grad_x, plan, plan.by_inputs)
         grad_blocks = [
             None if kept is None else block_gradient(restrict(grad, 1, outputs), kept)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, bundle, patch_values, restrict, stitch
+from slicenn.torch._storage.assemble import assemble, joined, restrict, stitch
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -24,14 +24,14 @@ def convolve(
     plan = split.plan(plans.transposed_product if out_axis else plans.product, leaves)
     channels = 1 - len(split.shape)  # counted from the end, since the batch axis is optional
     fits = x.dim() >= -channels and x.shape[channels] == split.shape[1 - out_axis]
-    if fits and split.holes is not None and split.cut_axis in (0, 1) and not split.partition.growth:
+    if fits and split.is_overlay and split.cut_axis in (0, 1) and not split.partition.growth:
         y = _over_rest(operation, x, split, leaves, split.cut_axis == out_axis)
     elif plan is None or not fits:
         y = operation(x, assemble(split, leaves))
     else:
         dtype, parts = split.weight_dtype(leaves), []
         for term in plan.terms:
-            weight = bundle(leaves, term.leaves, split.axis or 0, dtype)
+            weight = joined(leaves, term.leaves, split.axis or 0, dtype)
             parts.append(operation(restrict(x, channels, term.inputs), weight))
         if plan.stitch is not None:
             y = stitch(parts, plan.stitch, channels)
@@ -51,12 +51,12 @@ def _over_rest(
     leaves: Leaves,
     by_outputs: bool,
 ) -> Tensor:
-    """An overlay's channels replace those of its `rest`, whatever the holes hold."""
+    """Convolve with an overlay, whose regions replace some channels of its `rest`."""
     plan, rest, channels = split.plan(plans.overlay, leaves), leaves[0], 1 - len(split.shape)
-    places = [patch.index.to(x.device) for patch in plan.patches if patch.index is not None]
-    blocks = [values.to(rest.dtype) for values in patch_values(leaves, plan)]
-    y = operation(x if by_outputs else x.index_fill(channels, torch.cat(places), 0), rest)
-    for index, block in zip(places, blocks, strict=True):
+    indices = [where.index.to(x.device) for where in plan.blocks if where.index is not None]
+    blocks = [joined(leaves, where.leaves, plan.axis or 0, rest.dtype) for where in plan.blocks]
+    y = operation(x if by_outputs else x.index_fill(channels, torch.cat(indices), 0), rest)
+    for index, block in zip(indices, blocks, strict=True):
         if by_outputs:
             stored = channels if y.is_contiguous() else -1  # or index_copy drops channels_last
             whole, part = (t.movedim(channels, stored) for t in (y, operation(x, block)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, bundle, dense, stitch, without_autocast, write
+from slicenn.torch._storage.assemble import assemble, dense, joined, stitch, without_autocast, write
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -42,7 +42,7 @@ def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> 
         return F.embedding(ids, assemble(split, leaves), *options._replace(sparse=False))
     dtype = split.weight_dtype(leaves)
     parts = [F.embedding(ids, leaf, *options).to(dtype) for leaf in leaves]
-    if split.holes is not None:
+    if split.is_overlay:
         return _over_columns(parts, split.plan(plans.overlay, leaves))
     joint = split.plan(plans.assembly, leaves).stitch
     assert joint is not None
@@ -50,19 +50,19 @@ def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> 
 
 
 def _over_columns(parts: list[Tensor], plan: plans.Overlay) -> Tensor:
-    """What was read from an overlay's `rest`, with what was read from its regions over it."""
+    """Join the rows that were read from each leaf of an overlay whose regions are columns."""
     out = parts[0]
     with without_autocast(out):
-        for patch in plan.patches:
-            assert patch.index is not None
-            found = torch.cat([parts[number] for number in patch.leaves], -1)
-            out = out.index_copy(-1, patch.index.to(out.device), found)
+        for where in plan.blocks:
+            assert where.index is not None
+            found = torch.cat([parts[position] for position in where.leaves], -1)
+            out = out.index_copy(-1, where.index.to(out.device), found)
         return torch.cat([out, *(parts[number] for number, _ in plan.grown)], -1)
 
 
 def _table(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A group's rows. A lone leaf keeps its dtype: casting what was read from it is cheaper."""
-    return leaves[numbers[0]] if len(numbers) == 1 else bundle(leaves, numbers, 0, dtype)
+    return leaves[numbers[0]] if len(numbers) == 1 else joined(leaves, numbers, 0, dtype)
 
 
 def _by_selection(

@@ -1,12 +1,16 @@
-"""An overlay's product with an input: one stock product, and a thin one for each gradient.
+"""An overlay's product with an input: the stock product with the base, and a thin one for regions.
 
-Floats are written through: the regions go into the holes of `rest`, which is then the weight.
-Where nothing may be written, the holes are masked out. A packed `rest` gets a correction.
+The base is only read, so the same code serves floats and quantized weights.
+
+- Regions of whole inputs: the base's product gets zeros for those inputs, and theirs is added.
+- Regions of whole outputs: their product overwrites those outputs.
+- Other blocks, and single elements: their difference from the base, read afresh, is added.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,29 +18,85 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels.blocks import block_gradient, sum_products
-from slicenn.torch._kernels.scattered import sampled_gradient
+from slicenn.torch._kernels.products import (
+    Piece,
+    block_gradient,
+    kept_for_gradient,
+    sum_products,
+    thin_product,
+    write_columns,
+)
+from slicenn.torch._kernels.scattered import add_scattered, has_sparse_kernels
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import cat, filled, patch_values, restrict
-from slicenn.torch._storage.holes import is_writable, put
-from slicenn.torch._storage.plans import Overlay, Patch
-from slicenn.torch._storage.rest import PackedRest
+from slicenn.torch._storage.assemble import cat, joined, restrict
+from slicenn.torch._storage.plans import Overlay
 from slicenn.torch._storage.state import Leaves, SplitState
+
+
+class _Mode(enum.Enum):
+    """What the regions' products do to the base's product."""
+
+    REPLACE_INPUTS = enum.auto()
+    REPLACE_OUTPUTS = enum.auto()
+    ADD = enum.auto()
+
+
+# The input's gradient is a product with the transposed weight, where the two axes trade roles.
+_TRANSPOSED = {
+    _Mode.REPLACE_INPUTS: _Mode.REPLACE_OUTPUTS,
+    _Mode.REPLACE_OUTPUTS: _Mode.REPLACE_INPUTS,
+    _Mode.ADD: _Mode.ADD,
+}
+
+
+class _Call(NamedTuple):
+    """What one product needs besides the tensors that may take a gradient."""
+
+    split: SplitState
+    plan: Overlay
+    mode: _Mode
+    out_axis: int
+
+    def base_product(self, x: Tensor, rest: Tensor, bias: Tensor | None) -> Tensor:
+        quantization, outputs = self.split.quantization, self.split.base[0]
+        if quantization is None:
+            return F.linear(x, _outputs_first(rest, self.out_axis), bias)
+        y = quantization.times(x, rest, bias)
+        return y if y.shape[-1] == outputs else y[..., :outputs].contiguous()
+
+    def pieces(self, blocks: Sequence[Tensor]) -> list[Piece]:
+        out_axis = self.out_axis
+        return [
+            Piece(block, where.spans[out_axis], where.spans[1 - out_axis])
+            for block, where in zip(blocks, self.plan.blocks, strict=True)
+        ]
 
 
 def product(
     x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
-    """As `linear`, for an input that fits. None says to assemble the weight."""
-    if split.base == split.shape:
-        return _over_base(x, split, leaves, bias, out_axis)
+    """`F.linear` for an overlay that has its outputs along `out_axis`. None says to assemble it."""
+    quantization, plan = split.quantization, split.plan(plans.overlay, leaves)
+    if quantization is None:
+        return _with_growth(x, split, plan, leaves, bias, out_axis)
+    if out_axis:
+        return None
+    y = _with_growth(x.to(quantization.compute_dtype(x)), split, plan, leaves, bias, out_axis)
+    return y.to(x.dtype) if y is not None and quantization.casts_back else y
+
+
+def _with_growth(
+    x: Tensor, split: SplitState, plan: Overlay, leaves: Leaves, bias: Tensor | None, out_axis: int
+) -> Tensor | None:
+    """The product with the base and its regions, and then with each grown region in turn."""
+    if not plan.grown:
+        return _over_base(x, split, plan, leaves, bias, out_axis)
     inputs = split.base[1 - out_axis]
-    y = _over_base(x[..., :inputs], split, leaves, None, out_axis)
+    y = _over_base(x[..., :inputs], split, plan, leaves, None, out_axis)
     if y is None:
         return None
-    dtype = split.weight_dtype(leaves) if split.quantization is None else x.dtype
-    for number, axis in split.plan(plans.overlay, leaves).grown:
-        block = _by_outputs(leaves[number].to(dtype), out_axis)
+    for position, axis in plan.grown:
+        block = _outputs_first(leaves[position].to(_dtype(x, split, leaves)), out_axis)
         if axis == out_axis:
             y = cat([y, F.linear(x[..., :inputs], block).to(y.dtype)], -1)
         else:
@@ -45,174 +105,156 @@ def product(
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _by_outputs(matrix: Tensor, out_axis: int) -> Tensor:
-    return matrix.t() if out_axis else matrix
-
-
 def _over_base(
-    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
+    x: Tensor, split: SplitState, plan: Overlay, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     rest, recording = leaves[0], torch.is_grad_enabled()
-    if split.quantization is not None:
-        return _over_packed(x, split, leaves, bias, out_axis)
-    if internals.tracing() or not is_writable(rest):
-        return _masked(x, split, leaves, bias, out_axis)
-    if not recording:
-        weight = filled(split, leaves)
-        return F.linear(x, weight.t() if out_axis else weight, bias)
-    if rest.requires_grad or rest.is_complex():
-        return _masked(x, split, leaves, bias, out_axis)
-    return _recorded(x, _Call(split, split.plan(plans.overlay, leaves), out_axis), leaves, bias)
-
-
-def _masked(
-    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
-) -> Tensor | None:
-    """With operations that every transform supports, and whatever the holes hold."""
-    plan = split.plan(plans.overlay, leaves)
-    if plan.axis is None:
+    base_trains = recording and rest.requires_grad
+    # The custom derivatives are for real numbers, and give the base no gradient.
+    plain = base_trains or internals.tracing() or x.is_complex()
+    dtype = _dtype(x, split, leaves)
+    blocks = [joined(leaves, where.leaves, split.cut_axis or 0, dtype) for where in plan.blocks]
+    if plan.axis is not None:
+        mode = _Mode.REPLACE_OUTPUTS if plan.axis == out_axis else _Mode.REPLACE_INPUTS
+    elif (
+        base_trains  # a difference would leave rounding errors in the covered elements' gradient
+        or not plan.is_worth_correcting
+        or (plan.scattered and (plain or not has_sparse_kernels(x)))
+    ):
         return None
-    rest = _by_outputs(leaves[0], out_axis)
-    places = [patch.index.to(x.device) for patch in plan.patches if patch.index is not None]
-    blocks = [_by_outputs(v.to(rest.dtype), out_axis) for v in patch_values(leaves, plan)]
-    if plan.axis == out_axis:
-        y = F.linear(x, rest)
-        for index, block in zip(places, blocks, strict=True):
-            y = y.index_copy(-1, index, F.linear(x, block))
-        return y if bias is None else y + bias.to(y.dtype)
-    y = F.linear(x.index_fill(-1, torch.cat(places), 0) if places else x, rest, bias)
-    for index, block in zip(places, blocks, strict=True):
-        y = y + F.linear(x.index_select(-1, index), block)
-    return y
-
-
-def _over_packed(
-    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
-) -> Tensor | None:
-    plan, quantization = split.plan(plans.overlay, leaves), split.quantization
-    assert quantization is not None
-    if out_axis or plan.has_points:
-        return None
-    cast = x.to(quantization.compute_dtype(x))
-    if not internals.tracing():
-        y = _recorded(cast, _Call(split, plan, 0), leaves, bias)
     else:
-        y = _packed(split).times(cast, leaves[0], bias)
-        changes = _changes(split, plan, patch_values(leaves, plan))
-        pieces = [(c.to(cast.dtype), *p.spans) for c, p in zip(changes, plan.patches, strict=True)]
-        y = y + sum_products(cast, pieces, split.base[0]) if pieces else y  # type: ignore[arg-type]
-    return y.to(x.dtype) if quantization.casts_back else y
+        mode, blocks = _Mode.ADD, _differences(blocks, split.storage.floats(rest), plan)
+    if out_axis:
+        blocks = [block.t() for block in blocks]
+    call = _Call(split, plan, mode, out_axis)
+    if not blocks and not plan.scattered and split.quantization is None:
+        return call.base_product(x, rest, bias)
+    if plain:
+        return _with_plain_operations(call, x, rest, bias, blocks)
 
-
-def _packed(split: SplitState) -> PackedRest:
-    assert isinstance(split.rest, PackedRest)
-    return split.rest
-
-
-def _changes(split: SplitState, plan: Overlay, values: Sequence[Tensor]) -> list[Tensor]:
-    """How far each patch is from the packed values under it."""
-    first = [split.initial_values.get(name) for name in split.names]
-    under = patch_values(first, plan)  # type: ignore[arg-type]
-    return [now - old.to(now.device, now.dtype) for now, old in zip(values, under, strict=True)]
-
-
-class _Call(NamedTuple):
-    split: SplitState
-    plan: Overlay
-    out_axis: int
-
-
-def _recorded(x: Tensor, call: _Call, leaves: Leaves, bias: Tensor | None) -> Tensor:
-    flat, values = x.reshape(-1, x.shape[-1]), patch_values(leaves, call.plan)
-    always, recording = call.split.quantization is not None, torch.is_grad_enabled()
-    read = [
-        _columns(flat, patch, call.out_axis) if always or part.requires_grad else None
-        for patch, part in zip(call.plan.patches, values, strict=True)
-    ]
+    flat = x.reshape(-1, x.shape[-1])
     if recording:
-        y = _OverlayMatmul.apply(call, flat, bias, leaves[0], *values, *read)
+        kept = [kept_for_gradient(flat, piece) for piece in call.pieces(blocks)]
+        y = _OverlayProduct.apply(call, flat, bias, rest, *blocks, *kept)
     else:
-        y = _corrected(call, flat, bias, leaves[0], values, read)
+        y = _forward(call, flat, bias, rest, blocks, [None] * len(blocks))
+    for region in plan.scattered:
+        difference = leaves[region.leaf].to(dtype) - rest.flatten().index_select(0, region.offsets)
+        by_output, by_input = region.by_axis[out_axis], region.by_axis[1 - out_axis]
+        y = add_scattered(y, flat, difference, by_output, by_input)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
-def _columns(x: Tensor, patch: Patch, out_axis: int) -> Tensor:
-    """What a patch reads of the input. A few columns are copied, to free `x`."""
-    columns = restrict(x, 1, patch.spans[1 - out_axis]) if patch.spans else x
-    return columns.contiguous() if 2 * columns.shape[1] < x.shape[1] else columns
+def _dtype(x: Tensor, split: SplitState, leaves: Leaves) -> torch.dtype:
+    """The dtype that the regions compute in. A quantized layer follows its input."""
+    return leaves[0].dtype if split.quantization is None else x.dtype
 
 
-def _corrected(
-    call: _Call, x: Tensor, bias: Tensor | None, rest: Tensor, values: Leaves, read: Sequence[Any]
+def _outputs_first(matrix: Tensor, out_axis: int) -> Tensor:
+    return matrix.t() if out_axis else matrix
+
+
+def _differences(blocks: Sequence[Tensor], base: Tensor, plan: Overlay) -> list[Tensor]:
+    """Each block, less the part of the base that it covers."""
+    return [
+        block - restrict(restrict(base, 0, where.spans[0]), 1, where.spans[1]).to(block.dtype)
+        for block, where in zip(blocks, plan.blocks, strict=True)
+    ]
+
+
+def _with_plain_operations(
+    call: _Call, x: Tensor, rest: Tensor, bias: Tensor | None, blocks: Sequence[Tensor]
 ) -> Tensor:
-    split, plan, _ = call
-    y = _packed(split).times(x, rest, bias)
-    changes = _changes(split, plan, values)
-    for patch, change, columns in zip(plan.patches, changes, read, strict=True):
-        outputs, change, columns = patch.spans[0], change.to(y.dtype).t(), columns.to(y.dtype)
-        if outputs is None:
-            y.addmm_(columns, change)
-        elif outputs.index is None:
-            restrict(y, 1, outputs).add_((columns @ change).to(y.dtype))
-        else:
-            y.scatter_add_(1, outputs.index.expand(len(y), -1), (columns @ change).to(y.dtype))
+    """The product, with operations that autograd, compilers and every transform support."""
+    if not blocks:
+        return call.base_product(x, rest, bias)
+    if call.mode is _Mode.REPLACE_OUTPUTS:
+        y = call.base_product(x, rest, None)
+        for block, where in zip(blocks, call.plan.blocks, strict=True):
+            assert where.index is not None
+            y = y.index_copy(-1, where.index.to(y.device), F.linear(x, block).to(y.dtype))
+        return y if bias is None else y + bias.to(y.dtype)
+    masked = x * call.plan.mask(x).to(x.device) if call.mode is _Mode.REPLACE_INPUTS else x
+    y = call.base_product(masked, rest, bias)
+    return y + sum_products(x, call.pieces(blocks), y.shape[-1]).to(y.dtype)
+
+
+def _forward(
+    call: _Call,
+    x: Tensor,
+    bias: Tensor | None,
+    rest: Tensor,
+    blocks: Sequence[Tensor],
+    columns: Sequence[Tensor | None],
+) -> Tensor:
+    """The product with a 2-D `x`, with no graph."""
+    pieces = call.pieces(blocks)
+    return _combine(
+        x, lambda x: call.base_product(x, rest, bias), bias, call.plan, call.mode, pieces, columns
+    )
+
+
+def _combine(
+    x: Tensor,
+    base_product: Callable[[Tensor], Tensor],
+    bias: Tensor | None,
+    plan: Overlay,
+    mode: _Mode,
+    pieces: Sequence[Piece],
+    columns: Sequence[Tensor | None],
+) -> Tensor:
+    """Run the base's product, which adds `bias`, and write the pieces' products into its result.
+
+    `columns` has what each piece reads of `x`, if the caller has gathered that already.
+    """
+    y = base_product(x * plan.mask(x) if mode is _Mode.REPLACE_INPUTS else x)
+    for (block, writes, reads), source in zip(pieces, columns, strict=True):
+        source = restrict(x, 1, reads) if source is None else source
+        if source.dtype != y.dtype or block.dtype != y.dtype:  # as under autocast
+            source, block = source.to(y.dtype), block.to(y.dtype)
+        if writes is None:
+            y.addmm_(source, block.t())
+            continue
+        part = thin_product(source, block).to(y.dtype)
+        if mode is _Mode.REPLACE_OUTPUTS and bias is not None:
+            part += restrict(bias, 0, writes)
+        write_columns(y, part, writes, overwrite=mode is _Mode.REPLACE_OUTPUTS)
     return y
 
 
-class _OverlayMatmul(torch.autograd.Function):
-    """The arguments after `rest` are the patches' values, then the columns that each one reads.
+class _OverlayProduct(torch.autograd.Function):
+    """Keeps for the backward pass only the columns of the input that trainable regions read.
 
-    Those are inputs, so that a second derivative can reach `x` through them.
+    The arguments after `rest` are the blocks, and then those columns for each. The columns are
+    arguments so that a second derivative can reach `x` through them.
     """
 
     @staticmethod
     def forward(
         ctx: Any, call: _Call, x: Tensor, bias: Tensor | None, rest: Tensor, *tensors: Any
     ) -> Tensor:
-        split, plan, out_axis = ctx.call = call
-        values, read = tensors[: len(plan.patches)], tensors[len(plan.patches) :]
-        kept = [c if needed else None for c, needed in zip(read, ctx.needs_input_grad[4:])]  # noqa: B905
-        if split.quantization is not None:
-            ctx.packed = rest  # a saved tensor would lose what its library has attached
-            ctx.save_for_backward(None, *values, *kept)
-            return _corrected(call, x, bias, rest, values, read)
-        assert split.holes is not None
-        weight = split.holes.write(rest, plan, values)
-        ctx.stamp = split.holes.stamp
-        ctx.save_for_backward(rest, *values, *kept)
-        return F.linear(x, _by_outputs(weight, out_axis), bias)
+        count, is_packed = len(call.plan.blocks), call.split.quantization is not None
+        # Saving a quantized parameter would strip what its library has attached to it.
+        ctx.call, ctx.packed = call, rest if is_packed else None
+        ctx.save_for_backward(None if is_packed else rest, *tensors)
+        return _forward(call, x, bias, rest, tensors[:count], tensors[count:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (_, plan, out_axis), (rest, *saved) = ctx.call, ctx.saved_tensors
-        count, grad_x = len(plan.patches), None
+        call: _Call = ctx.call
+        rest, *saved = ctx.saved_tensors
+        count = len(call.plan.blocks)
+        pieces, kept = call.pieces(saved[:count]), saved[count:]
+        rows = [restrict(grad, 1, piece.writes) for piece in pieces]
+        grad_x = None
         if ctx.needs_input_grad[1]:
-            weight = _weight_of_the_forward_pass(ctx, rest, saved[:count])
-            grad_x = grad @ _by_outputs(weight.to(grad.dtype), out_axis)
-        grads = [
-            None if columns is None else _gradient(patch, grad, columns.to(grad.dtype), out_axis)
-            for patch, columns in zip(plan.patches, saved[count:], strict=True)
+            base = call.split.storage.floats(ctx.packed) if rest is None else rest
+            matrix = _outputs_first(base.to(grad.dtype), call.out_axis)
+            transposed, mode = [piece.transposed() for piece in pieces], _TRANSPOSED[call.mode]
+            grad_x = _combine(grad, lambda g: g @ matrix, None, call.plan, mode, transposed, rows)
+        grad_blocks = [
+            None if columns is None else block_gradient(part, columns.to(grad.dtype))
+            for part, columns in zip(rows, kept, strict=True)
         ]
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return None, grad_x, grad_bias, None, *grads, *[None] * count
-
-
-def _weight_of_the_forward_pass(ctx: Any, rest: Tensor, values: Leaves) -> Tensor:
-    split, plan, _ = ctx.call
-    if split.quantization is not None:
-        return put(split.rest.floats(ctx.packed), plan.patches, values)
-    if torch.is_grad_enabled() or internals.tracing():
-        return put(rest.clone(), plan.patches, values)
-    if split.holes.is_current(ctx.stamp):
-        return rest
-    weight = split.holes.write(rest, plan, values)
-    split.holes.forget()  # a hook may have saved a copy of `rest`, and this wrote to that
-    return weight
-
-
-def _gradient(patch: Patch, grad: Tensor, columns: Tensor, out_axis: int) -> Tensor:
-    if patch.points is not None:
-        down, across = (columns, grad) if out_axis else (grad, columns)
-        return sampled_gradient(down, across, patch.points)
-    rows = restrict(grad, 1, patch.spans[out_axis])
-    return block_gradient(columns, rows) if out_axis else block_gradient(rows, columns)
+        return None, grad_x, grad_bias, None, *grad_blocks, *[None] * count

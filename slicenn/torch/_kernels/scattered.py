@@ -1,51 +1,37 @@
-"""The product of an input with a leaf of scattered points, at a cost set by their number."""
+"""The product of an input with a region of single elements, at a cost set by their number."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._storage.plans import Rows, Scattered
+from slicenn.torch._storage.plans import SparseRows
 
-# The points read features in no order, so a CPU takes only as many inputs as its cache can hold.
+# The elements read features in no order, so a CPU takes only as many inputs as its cache can hold.
 _CPU_BATCH = 128
-# From this share of a matrix on, a dense product is the quicker way to the points' gradient.
-_DENSE = 1 / 8
 
 
-def add_scattered(y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tensor:
-    """Add the points' product with a 2-D `x` into `y`, in place."""
+def add_scattered(
+    y: Tensor, x: Tensor, values: Tensor, by_output: SparseRows, by_input: SparseRows
+) -> Tensor:
+    """Add the product of a 2-D `x` with a sparse matrix of these `values` into `y`, in place."""
     if len(x) == 0:
         return y + values[:0].sum()
-    return _AddScattered.apply(y, x, values, plan)
+    return _AddScattered.apply(y, x, values, _Matrix(by_output, by_input))
 
 
 def has_sparse_kernels(tensor: Tensor) -> bool:
-    """Older releases of torch have no embedding bag for MPS."""
+    """Whether the tensor's device is known to have an embedding bag and its derivative."""
     return tensor.device.type in ("cpu", "cuda")
 
 
-def sampled_gradient(down: Tensor, across: Tensor, points: Rows) -> Tensor:
-    """`(down.T @ across)[rows, columns]`, with no matrix of that size if the points are few."""
-    if (
-        not (has_sparse_kernels(down) and len(down))
-        or len(points.rows) >= _DENSE * down.shape[1] * across.shape[1]
-        or torch.is_grad_enabled()
-        or internals.tracing()
-        or internals.is_batched(down)
-        or internals.is_batched(across)
-    ):
-        return (down.t() @ across)[points.rows, points.columns]
-    places = (points.rows, points.starts, points.columns)
-    first, *others = (
-        internals.sampled_products(_by_feature(a), _by_feature(b), *places)
-        for a, b in zip(_batches(down), _batches(across), strict=True)
-    )
-    return sum(others, first)
+class _Matrix(NamedTuple):
+    by_output: SparseRows
+    by_input: SparseRows
 
 
 def _batches(x: Tensor) -> tuple[Tensor, ...]:
@@ -57,15 +43,15 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _by_feature(x: Tensor) -> Tensor:
-    """Features by inputs, so that each point reads one contiguous row."""
+    """`x` transposed, so that each element of the matrix reads one contiguous row."""
     return _widened(x.t()[None].contiguous()[0])  # torch transposes a 2-D tensor on one thread only
 
 
-def _sorted(values: Tensor, points: Rows) -> Tensor:
+def _sorted(values: Tensor, points: SparseRows) -> Tensor:
     return values if points.order is None else values.index_select(0, points.order)
 
 
-def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
+def _weighted_sums(table: Tensor, weights: Tensor, points: SparseRows) -> Tensor:
     """A sparse matrix times `table`, transposed. That is what an embedding bag does."""
     sums = F.embedding_bag(
         points.columns, table, points.starts, mode="sum", per_sample_weights=weights
@@ -75,7 +61,7 @@ def _weighted_sums(table: Tensor, weights: Tensor, points: Rows) -> Tensor:
 
 class _AddScattered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, values: Tensor, plan: Scattered) -> Tensor:
+    def forward(ctx: Any, y: Tensor, x: Tensor, values: Tensor, plan: _Matrix) -> Tensor:
         ctx.plan = plan
         ctx.mark_dirty(y)
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
@@ -101,7 +87,7 @@ class _AddScattered(torch.autograd.Function):
 
 
 def _dense_gradients(
-    grad: Tensor, x: Tensor | None, values: Tensor, plan: Scattered
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: _Matrix
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the input and of the values, the latter sorted by output."""
     points = plan.by_output
@@ -112,9 +98,9 @@ def _dense_gradients(
 
 
 def _sparse_gradients(
-    grad: Tensor, x: Tensor | None, values: Tensor, plan: Scattered, for_input: bool
+    grad: Tensor, x: Tensor | None, values: Tensor, plan: _Matrix, for_input: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """As `_dense_gradients`, with no weight-sized tensor."""
+    """The gradients of the input and of the values, with no tensor of the weight's size."""
     points, weights = plan.by_output, _widened(_sorted(values.detach(), plan.by_input))
     grad_x = grad.new_empty(len(grad), len(plan.by_input.starts)) if for_input else None
     sums = None if x is None else torch.zeros_like(weights)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST
-from slicenn.torch._compat import callers
 from slicenn.torch._compat.distributed import FSDP1, ZERO_3, ZERO_3_MARK, flattened_by
 from slicenn.torch._storage.state import Leaves, SplitState
 
@@ -31,10 +30,15 @@ def note_set(owner: nn.Module, attribute: str) -> None:
         _tell(owner, ZERO_3)
 
 
-def note_deleted(owner: nn.Module) -> None:
+def note_deleted(owner: nn.Module, leaf: Tensor) -> None:
     """One of its leaves is being deleted, which FSDP1 does as it wraps and in every pass."""
-    if owner not in _told and callers.flattening():
+    if owner not in _told and flattened_by(leaf) == FSDP1:
         _tell(owner, FSDP1)
+
+
+def is_managed(leaf: Tensor) -> bool:
+    """Whether an engine will free the leaf's memory, even if it is whole for now."""
+    return flattened_by(leaf) is not None
 
 
 def check_whole(split: SplitState, leaves: Leaves) -> None:

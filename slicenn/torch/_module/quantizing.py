@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from slicenn._core.elements import Block
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST
 from slicenn.torch._compat.quantized import Torchao
+from slicenn.torch._storage import checksums
 from slicenn.torch._storage.assemble import dense
-from slicenn.torch._storage.checksums import CHANGED
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -34,27 +34,26 @@ def over_packed(split: SplitState, leaves: Leaves, packed: Any) -> tuple[SplitSt
         return None
     named = dict(zip(split.names, leaves, strict=True))
     base = Block.whole(partition.base)
-    first = {name: values for name, values in split.initial_values.items() if not values.is_meta}
     with torch.no_grad():
+        initial = {name: split.read_initial_values(name, leaves) for name in split.initial_values}
         trained = any(
-            name not in first or not torch.equal(first[name].to(named[name]), named[name])
+            name not in initial or not torch.equal(initial[name].to(named[name]), named[name])
             for name in partition.carved_names
         )
         changed = split.rest_changed(leaves[0])
-        if quantization.can_pack(packed) and (
-            trained or partition.growth
-        ):  # as the base alone would be
-            parts: list[Tensor | None] = [first.get(name, leaf) for name, leaf in named.items()]
+        if quantization.can_pack(packed) and (trained or partition.growth):
+            # Pack the base as it would be packed without its regions.
+            parts = [initial.get(name, leaf) for name, leaf in named.items()]
             packed = quantization.pack(dense(partition, parts, packed.dtype)[base.key()], packed)
         else:
             changed |= trained
-        rest, whole = nn.Parameter(packed, requires_grad=False), quantization.unpack(packed)
-        first |= {n: whole[partition.elements[n].key()].clone() for n in partition.carved_names}
+    rest = nn.Parameter(packed, requires_grad=False)
     elements = {**partition.elements, REST: base}
     after = replace(partition, elements=elements, is_overlay=True, stays_overlay=True, taken=0)
-    made = SplitState(split.path, after, packed.dtype, split.stored, CHANGED, first, quantization)
-    if not changed:
-        made.origin = made.rest.checksum(rest)
+    origin = checksums.CHANGED if changed else checksums.of_rest(rest, quantization)
+    kept = split.initial_values | dict.fromkeys(after.covering)
+    dtypes = split.region_dtypes
+    made = SplitState(split.path, after, packed.dtype, dtypes, origin, kept, quantization)
     return made, [rest, *leaves[1:]]
 
 
@@ -64,7 +63,7 @@ def _obstacle(split: SplitState, packed: Any, quantization: Torchao) -> str | No
         quantization.check(packed)
     except SliceError:
         return f"regions cannot lie over this {type(packed).__name__}."
-    if len(split.owners) > 1:
+    if len(split.modules) > 1:
         return "another layer shares its regions."
     if REST not in split.names or split.quantization is not None:
         return "it has no 'rest' of floats."

@@ -22,7 +22,8 @@ from slicenn.torch._compat import callers, trainers
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES
 from slicenn.torch._module import flattened
-from slicenn.torch._storage.state import Slot
+from slicenn.torch._module.installing import splits
+from slicenn.torch._storage.state import SplitState
 
 _REMEDY = "Make the trainer from slicenn.hf.with_regions({})"
 
@@ -38,13 +39,13 @@ class _Part(NamedTuple):
     path: str  # the owner's, wrappers and all
     owner: nn.Module
     attribute: str
-    slot: Slot
+    split: SplitState
     name: str
     key: str
     leaf: Tensor
 
     def says(self, text: str) -> str:
-        return f"{self.slot.split.path}: {self.name!r} {text}"
+        return f"{self.split.path}: {self.name!r} {text}"
 
 
 def note_frozen(owner: nn.Module, attribute: str, region: str, frozen: bool) -> None:
@@ -67,11 +68,13 @@ def check_running_trainer() -> None:
             raise SliceError(flattened.cause(engine))
         return
     reshard(trainer.model.modules())
-    trainers.extend_overrides((owner, name, slot.keys) for _, owner, name, slot in weights)
+    trainers.extend_overrides((owner, name, split.keys(name)) for _, owner, name, split in weights)
     parts = [
-        _Part(path, owner, attribute, slot, *leaf)
-        for path, owner, attribute, slot in weights
-        for leaf in zip(slot.split.names, slot.keys, slot.leaves(owner), strict=True)
+        _Part(path, owner, attribute, split, *leaf)
+        for path, owner, attribute, split in weights
+        for leaf in zip(
+            split.names, split.keys(attribute), split.leaves(owner, attribute), strict=True
+        )
     ]
     remedy = _REMEDY.format(type(trainer).__name__)
     for check in (_frozen_by_peft, _narrowed, _decay, _reference, _unspelled):
@@ -83,16 +86,16 @@ def check_running_trainer() -> None:
 def decayed(rule: Any, model: nn.Module) -> list[str]:
     """What a trainer's rule for weight decay picks, if a leaf counts as the weight it is in."""
     weights: dict[nn.Module, dict[str, str]] = {}
-    for _, owner, attribute, slot in _split_weights(model):
-        weights.setdefault(owner, {}).update(dict.fromkeys(slot.keys, attribute))
+    for _, owner, attribute, split in _split_weights(model):
+        weights.setdefault(owner, {}).update(dict.fromkeys(split.keys(attribute), attribute))
     return trainers.named_by_weight(rule, model, weights)
 
 
-def _split_weights(model: nn.Module) -> list[tuple[str, nn.Module, str, Slot]]:
+def _split_weights(model: nn.Module) -> list[tuple[str, nn.Module, str, SplitState]]:
     return [
-        (path, module, attribute, slot)
+        (path, module, attribute, split)
         for path, module in model.named_modules()
-        for attribute, slot in vars(module).get("_slicenn_slots", {}).items()
+        for attribute, split in splits(module).items()
     ]
 
 
@@ -110,7 +113,7 @@ def _frozen_by_peft(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
 
 def _narrowed(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
     for part in parts:
-        stored = part.slot.split.stored.get(part.name)
+        stored = part.split.region_dtypes.get(part.name)
         if stored and part.leaf.requires_grad and part.leaf.itemsize < stored.itemsize:
             yield part.says(
                 f"was stored in {dtype_name(stored)} and has been cast to "
@@ -158,7 +161,7 @@ def _reference(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
 
 def _lacks(weight: Tensor, part: _Part, resumed: bool) -> bool:
     """Whether a stock weight differs from the region. After a resume only its shape can tell."""
-    split = part.slot.split
+    split = part.split
     if part.name == REST or not (type(weight) is nn.Parameter or is_sharded(weight)):
         return False  # packed values cannot be compared
     if weight.shape != split.shape:
@@ -178,7 +181,7 @@ def _unspelled(trainer: Any, parts: Sequence[_Part]) -> Iterator[str]:
     """Given no tokenizer, TRL loads one by the model's name, which lacks the added tokens."""
     tokenizer, config = trainers.tokenizer_of(trainer), getattr(trainer.model, "config", None)
     for part in parts if tokenizer is not None else ():
-        split = part.slot.split
+        split = part.split
         elements = split.partition.elements[part.name]
         is_table = isinstance(part.owner, nn.Embedding) and isinstance(elements, Block)
         if not is_table or split.shape[0] != getattr(config, "vocab_size", None):

@@ -21,12 +21,12 @@ from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_flat_piece, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
 from slicenn.torch._compat.quantized import Quantization, quantization_of
-from slicenn.torch._module import flattened, origins, state_dict
+from slicenn.torch._compat.stale import check_not_replaced
+from slicenn.torch._module import flattened, origins
+from slicenn.torch._module.installing import splits
 from slicenn.torch._module.kinds import layer_kind
-from slicenn.torch._module.split_module import slots
-from slicenn.torch._storage.assemble import can_be_whole, filled
 from slicenn.torch._storage.checksums import CHANGED
-from slicenn.torch._storage.state import SplitState, switched_off
+from slicenn.torch._storage.state import SplitState
 
 
 @dataclass(eq=False)
@@ -35,14 +35,19 @@ class Weight(core.Weight):
 
     @property
     def split(self) -> SplitState | None:
-        slot = slots(self.owners[0].module).get(self.owners[0].name)
-        return None if slot is None else slot.split
+        module, name, _ = self.owners[0]
+        return splits(module).get(name)
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Its leaves' names among the first owner's parameters."""
-        module, name, _ = self.owners[0]
-        return slots(module)[name].keys if name in slots(module) else (name,)
+        name, split = self.owners[0].name, self.split
+        return (name,) if split is None else split.keys(name)
+
+    @property
+    def attributes(self) -> list[tuple[nn.Module, str]]:
+        """Each module that has it, with the name that it has there."""
+        return [(owner.module, owner.name) for owner in self.owners]
 
     @property
     def leaves(self) -> list[nn.Parameter]:
@@ -100,12 +105,12 @@ class Weight(core.Weight):
             return quantization.dtype(self.first_leaf)
         return (
             self.first_leaf.dtype
-            if split is None or not split.stored
+            if split is None or not split.region_dtypes
             else split.weight_dtype(self.leaves)
         )
 
     def array(self, name: str) -> nn.Parameter:
-        number = 0 if self.split is None else self.split.numbers[name]
+        number = 0 if self.split is None else self.split.positions[name]
         return internals.own_parameters(self.owners[0].module)[self.keys[number]]
 
     def axis_order(self, owner: Owner) -> str | None:
@@ -117,7 +122,7 @@ class Weight(core.Weight):
         split = self.split
         if split is None:
             return any(origins.changed(p.module, p.name, self.first_leaf) for p in self.owners)
-        return REST in split.numbers and split.rest_changed(self.first_leaf, quick)
+        return REST in split.positions and split.rest_changed(self.first_leaf, quick)
 
     def note_origin(self) -> None:
         """It may be about to train."""
@@ -134,13 +139,15 @@ class Weight(core.Weight):
             self.split.origin = CHANGED
 
     def disable(self, names: frozenset[str]) -> None:
-        split = self.split
-        assert split is not None
-        split.disabled = names
-        (switched_off.add if names else switched_off.discard)(split)
-        if not names and state_dict.is_exposed(split) and can_be_whole(split, self.leaves):
-            with torch.no_grad():
-                filled(split, self.leaves)
+        assert self.split is not None
+        self.split.disable(names)
+
+    def has_initial_values(self, name: str) -> bool:
+        return self.split is not None and name in self.split.initial_values
+
+    def read_initial_values(self, name: str) -> Tensor:
+        assert self.split is not None
+        return self.split.read_initial_values(name, self.leaves)
 
     def rest_reader(self) -> Reader | None:
         self.check_has_values()
@@ -262,11 +269,12 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     found: dict[int, Weight] = {}
     for path, module in walked:
         names: dict[str, str | None] = {}
-        for name, slot in slots(module).items():
-            names |= dict.fromkeys(slot.keys) | {slot.keys[0]: name}
+        for name, split in splits(module).items():
+            names |= dict.fromkeys(split.keys(name)) | {split.keys(name)[0]: name}
         for key, parameter in internals.own_parameters(module).items():
             attribute = names.get(key, key)
             if parameter is not None and attribute is not None:
+                check_not_replaced(parameter, join(path, attribute))
                 weight = found.setdefault(id(parameter), Weight([]))
                 weight.owners.append(Owner(module, attribute, path))
     return list(found.values())

@@ -21,7 +21,12 @@ _detached: WeakValueDictionary[int, Proxy] = WeakValueDictionary()
 
 
 class Proxy(Tensor):
-    """What a proxy reads, and how. `WeightProxy` adds what it does."""
+    """A tensor that stands for a source's values, or for a view of them.
+
+    `WeightProxy` adds what torch's functions do with it.
+    """
+
+    follows_data_assignment = True  # whether `detached_aliases` lists it
 
     source: Source
     views: tuple[View, ...]  # what leads from the source to this tensor
@@ -40,7 +45,7 @@ class Proxy(Tensor):
         def new() -> P:
             proxy = internals.storageless(cls, shell)
             vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
-            if not tracked and not isinstance(source, Gradient):
+            if not tracked and cls.follows_data_assignment and not isinstance(source, Gradient):
                 _detached[id(proxy)] = proxy
             return proxy
 

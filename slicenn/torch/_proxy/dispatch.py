@@ -15,12 +15,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from slicenn.torch._compat import callers, internals
+from slicenn._core.errors import SliceError
+from slicenn.torch._compat import internals
 from slicenn.torch._proxy.base import Proxy, View
 from slicenn.torch._proxy.fast_paths import FAST_PATHS, Operand
-from slicenn.torch._proxy.sources import Slab, Source
+from slicenn.torch._proxy.sources import Slice, Source
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -50,7 +52,7 @@ _VIEWS = (
     | _named(Tensor, f"__getitem__ view expand contiguous {_RESHAPES} chunk split unbind")
     | _named(torch, f"{_RESHAPES} chunk split unbind")
 )
-_MEMORY = _named(Tensor, "data_ptr untyped_storage")
+_MEMORY = _named(Tensor, "data_ptr untyped_storage storage")
 # They write nothing but their first argument, and give the same values each time.
 _SETTERS = (
     _named(Tensor, "fill_ zero_ copy_ __setitem__ fill_diagonal_ masked_fill_ masked_scatter_")
@@ -63,13 +65,15 @@ _BY_SHAPE: dict[Function, Function] = {
     Tensor.expand_as: Tensor.expand,
 }
 
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+
 USE_LEAVES = "Use its leaves instead, from leaves() or param_groups()."
 NO_MEMORY = "a split weight has no memory of its own. Use .detach().clone(), or merge() first."
 _NO_GRADIENT = f"no gradient arrives at a split weight as a whole. {USE_LEAVES}"
 _REFUSED = {
     function: message
     for holder, names, message in [
-        (Tensor, "data_ptr untyped_storage storage __dlpack__ share_memory_ set_", NO_MEMORY),
+        (Tensor, "__dlpack__ share_memory_ set_", NO_MEMORY),
         (Tensor, "register_hook register_post_accumulate_grad_hook retain_grad", _NO_GRADIENT),
         (torch.autograd, "grad backward", _NO_GRADIENT),
     ]
@@ -78,14 +82,13 @@ _REFUSED = {
 
 
 def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Call a torch function whose arguments include proxies."""
     if func in _METADATA:
         with internals.without_torch_function():
             return func(*args, **kwargs)
     proxies = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
-    if func is Tensor.data_ptr and callers.only_inspects_pointer():
-        return proxies[0].source.leaves[0].data_ptr()
-    if func in _MEMORY and not proxies[0].requires_grad and callers.serializing():
-        return func(_pinned(proxies[0]))
+    if func in _MEMORY:
+        return func(_readable_memory(proxies[0]))
     if func in _REFUSED:
         raise proxies[0].source.refusal(_REFUSED[func])
     if func in _BY_SHAPE:
@@ -97,10 +100,16 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return _on_copies(func, args, kwargs, proxies)
 
 
-def _pinned(proxy: Proxy) -> Tensor:
-    """Its values in memory that stays where it is for as long as the proxy lives."""
-    values = proxy.value().detach()
-    return vars(proxy).setdefault("pinned", values.clone()).copy_(values)
+class NoMemoryError(SliceError, NotImplementedError):
+    """Libraries that only peek at a tensor's memory, as PEFT and TRL do, catch the latter type."""
+
+
+def _readable_memory(proxy: Proxy) -> Tensor:
+    """A host copy of a detached proxy, for savers such as safetensors, which read by address."""
+    if proxy.tracked:
+        raise NoMemoryError(f"{proxy.source.split.path}: {NO_MEMORY}")
+    proxy.source.check_readable()
+    return proxy.value(proxy.source.host_copy())
 
 
 def shell_of(tensor: Tensor) -> Tensor:
@@ -150,10 +159,10 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) ->
         and type(rest[0]) is int
         and type(source) is Source
         and not proxy.views
-        and Slab.exists(source.split)
+        and Slice.exists(source.split)
     ):
-        slab = Slab.of(source, rest[0])
-        return proxy.make(slab, result, (), proxy.tracked and torch.is_grad_enabled(), False)
+        entry = Slice.of(source, rest[0])
+        return proxy.make(entry, result, (), proxy.tracked and torch.is_grad_enabled(), False)
     swaps = func in _TRANSPOSES or (
         func in (Tensor.transpose, torch.transpose)
         and not kwargs
@@ -238,6 +247,10 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     result = _call(func, args, kwargs, lambda proxy: values[id(proxy)])
 
     written = [s for s, copy in copies.items() if internals.version(copy) != before[s][0]]
+    if getattr(func, "__module__", None) == _COLLECTIVES:  # they bump no version
+        if isinstance(result, dist.Work):
+            result.wait()
+        written = [s for s, copy in copies.items() if not torch.equal(copy, s.read())]
     for source in written:
         source.check_writable()
         if internals.history(copies[source]) is not before[source][1]:
@@ -249,7 +262,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
                 "a split weight cannot be reshaped in place. Use grow(), or merge() first."
             )
     for source in written:
-        is_plain = len(sources) == 1 and func in _SETTERS and source.split.stored
+        is_plain = len(sources) == 1 and func in _SETTERS and source.split.region_dtypes
         source.write(
             copies[source], _set_by(func, args, kwargs, copies[source]) if is_plain else None
         )
@@ -281,8 +294,8 @@ def _without_overlaps(proxies: list[Proxy]) -> dict[Source, Source]:
         groups.setdefault(proxy.source.identity, set()).add(proxy.source)
     sources: dict[Source, Source] = {}
     for group in groups.values():
-        first = min(group, key=lambda source: source.quiet)
-        sources |= dict.fromkeys(group, first if len(group) == 1 else first.widened())
+        first = min(group, key=lambda source: source.is_data)
+        sources |= dict.fromkeys(group, first if len(group) == 1 else first.whole_weight())
     return sources
 
 

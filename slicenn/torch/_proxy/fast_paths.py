@@ -16,11 +16,11 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._kernels import conv, linear, lookup
-from slicenn.torch._proxy.sources import Slab, Source
+from slicenn.torch._proxy.sources import Slice, Source
 
 
 class Operand(NamedTuple):
-    """A weight or one of its slabs, as it is or with its last two axes swapped."""
+    """A weight or one entry along its first axis, as it is or with its last two axes swapped."""
 
     source: Source
     transposed: bool
@@ -34,9 +34,9 @@ def _product(x: Argument, weight: Argument, bias: Tensor | None, out_axis: int) 
     if not (isinstance(x, Tensor) and isinstance(weight, Operand) and weight.ndim == 2):
         return NotImplemented
     source, out_axis = weight.source, out_axis ^ weight.transposed
-    if isinstance(source, Slab):
+    if isinstance(source, Slice):
         matrix = source.view()
-        return source.touch_others(F.linear(x, matrix.t() if out_axis else matrix, bias))
+        return source.reaching_other_leaves(F.linear(x, matrix.t() if out_axis else matrix, bias))
     if bias is not None and bias.shape != (source.split.shape[out_axis],):
         return NotImplemented
     return linear.linear(x, source.split, source.leaves, bias, out_axis)
@@ -58,7 +58,7 @@ def _addmm(
 
 def _whole(weight: Argument) -> Source | None:
     plain = isinstance(weight, Operand) and not weight.transposed
-    return weight.source if plain and not isinstance(weight.source, Slab) else None
+    return weight.source if plain and not isinstance(weight.source, Slice) else None
 
 
 def _embedding(input: Argument, weight: Argument, *args: Any, **kwargs: Any) -> Tensor:
@@ -92,15 +92,15 @@ def _by_expert(
     whole = mat2.source
     if offs is None or not offs.is_cpu or offs.shape != whole.split.shape[:1]:
         return NotImplemented
-    if isinstance(whole, Slab) or bias is not None or out_dtype is not None:
+    if isinstance(whole, Slice) or bias is not None or out_dtype is not None:
         return NotImplemented
     *shares, unused = input.tensor_split(offs.tolist())
     dtype = whole.split.weight_dtype(whole.leaves)
     experts = [leaf.to(dtype).unbind() for leaf in whole.leaves]
     products = []
     for index, share in enumerate(shares):
-        slab = Slab.of(whole, index)
-        matrix = experts[slab.leaf][slab.row]
+        entry = Slice.of(whole, index)
+        matrix = experts[entry.leaf][entry.row]
         products.append(share @ (matrix.t() if mat2.transposed else matrix))
     return (
         F.pad(torch.cat(products), (0, 0, 0, len(unused))) if len(unused) else torch.cat(products)

@@ -11,13 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
 from slicenn._core.partition import REST
-from slicenn.torch._compat import callers, internals
-from slicenn.torch._compat.ddp import check_flags
-from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM
+from slicenn.torch._compat import ddp, internals
 from slicenn.torch._proxy import dispatch
 from slicenn.torch._proxy.base import Proxy, detached_aliases
 from slicenn.torch._proxy.sources import Gradient, Source
-from slicenn.torch._storage.assemble import owned, take
+from slicenn.torch._storage.assemble import as_own_tensor, take
 from slicenn.torch._storage.state import Leaves, SplitState
 
 # The proxy that each weight last gave out, with what it depends on.
@@ -63,14 +61,12 @@ class WeightProxy(Proxy):
         return func(*args, **kwargs)
 
     def detach(self) -> Tensor:
-        return WeightProxy.make(
-            self.source, dispatch.shell_of(self), self.views, False, self.transposed
-        )
+        return self.make(self.source, dispatch.shell_of(self), self.views, False, self.transposed)
 
     @property
     def data(self) -> Tensor:
-        quiet = replace(self.source, quiet=True)
-        return WeightProxy.make(quiet, dispatch.shell_of(self), self.views, False, self.transposed)
+        source = replace(self.source, is_data=True)
+        return self.make(source, dispatch.shell_of(self), self.views, False, self.transposed)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -110,7 +106,7 @@ class WeightProxy(Proxy):
             split = self.source.split
             split.check_enabled()
             floats = self.source.leaves[split.quantization is not None :]
-            check_flags([(split.path, leaf, requires_grad) for leaf in floats])
+            ddp.note_change()
             for leaf in floats:
                 leaf.requires_grad_(requires_grad)
         elif requires_grad != self.requires_grad:
@@ -142,15 +138,11 @@ class WeightProxy(Proxy):
             if values is None or not leaf.requires_grad:
                 leaf.grad = None
             else:
-                part = split.rest.own_share(values) if name == REST else take(split, values, name)
-                leaf.grad = owned(part, values, leaf.dtype)
+                part = take(split, values, name)
+                part = split.storage.zero_covered(part) if name == REST else part
+                leaf.grad = as_own_tensor(part, values, leaf.dtype)
 
-    @property
-    def is_leaf(self) -> bool:  # type: ignore[override]
-        if callers.distributing():  # which asks this first, and would give no remedy
-            raise self.source.refusal(NO_TENSOR_PARALLELISM)
-        return False
-
+    is_leaf = False  # so that an optimizer asks `retains_grad`
     grad_fn = None  # as for a parameter; `register_parameter` refuses a tensor that has one
 
     @property
@@ -167,14 +159,17 @@ class WeightProxy(Proxy):
         return self.numpy().astype(dtype or self.numpy().dtype, copy=bool(copy))
 
     def _copy(self) -> Tensor:
-        values = self.value().detach().clone()
+        values = self.value().detach().clone() if self.views else self.value().detach()
         return nn.Parameter(values, self.requires_grad) if self.is_whole else values
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self._copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._copy().__reduce_ex__(protocol)
+        if self.is_whole or self.is_cpu or self.is_meta:
+            return self._copy().__reduce_ex__(protocol)
+        # A pickler keeps every tensor until it is done, and the device need not hold them all.
+        return internals.rebuilt_from_host(self.value().detach())
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         values = repr(self.value().detach())

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.holes import is_writable
 from slicenn.torch._storage.plans import Span, Stitch
 from slicenn.torch._storage.state import Leaves, SplitState
 
@@ -32,15 +30,17 @@ def assemble(split: SplitState, leaves: Leaves) -> Tensor:
     parts = [leaf.to(dtype) for leaf in split.floats(leaves)]
     if plan.stitch is not None:
         return stitch(parts, plan.stitch, plan.axis or 0)
-    ground, placed = split.rest.ground(parts)
-    with without_autocast(ground):
-        places = torch.cat([sum(offsets[1:], offsets[0]).flatten() for offsets in plan.offsets])
-        values = torch.cat([part.flatten() for part in placed])
-        return ground.flatten().index_put((places.to(ground.device),), values).view(split.shape)
+    whole, remaining = split.storage.start_assembly(parts)
+    if not remaining:
+        return whole.clone()
+    with without_autocast(whole):
+        offsets = torch.cat([sum(each[1:], each[0]).flatten() for each in plan.offsets])
+        values = torch.cat([part.flatten() for part in remaining])
+        return whole.flatten().index_put((offsets.to(whole.device),), values).view(split.shape)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
-    """Autocast promotes what is joined, and refuses tensors of the other half dtype."""
+    """Turn autocast off: it promotes what is concatenated, and refuses the other half dtype."""
     device = tensor.device.type
     if tensor.is_meta or not torch.is_autocast_enabled(device):
         return nullcontext()
@@ -77,7 +77,7 @@ def restrict(tensor: Tensor, dim: int, span: Span | None) -> Tensor:
     return pick(tensor, dim, span.index)
 
 
-def bundle(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype) -> Tensor:
+def joined(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype) -> Tensor:
     """Some leaves as one tensor of `dtype`, with no copy of a lone leaf that already has it."""
     if len(numbers) == 1:
         leaf = leaves[numbers[0]]
@@ -85,34 +85,7 @@ def bundle(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype)
     return cat([leaves[number].to(dtype) for number in numbers], dim)
 
 
-def patch_values(leaves: Leaves, plan: plans.Overlay) -> list[Tensor]:
-    """What each patch of an overlay holds. A lone leaf keeps its dtype."""
-    return [
-        leaves[patch.leaves[0]]
-        if len(patch.leaves) == 1
-        else cat([leaves[number] for number in patch.leaves], patch.axis or 0)
-        for patch in plan.patches
-    ]
-
-
-def filled(split: SplitState, leaves: Leaves) -> Tensor:
-    """The memory of an overlay's `rest`, with the regions written into it. Autograd must be off."""
-    rest, holes = leaves[0], split.holes
-    assert holes is not None
-    if not holes.hold(leaves):
-        plan = split.plan(plans.overlay, leaves)
-        holes.write(rest, plan, patch_values(leaves, plan))
-        holes.watch(leaves, plan)
-    return rest.detach() if rest.requires_grad else rest
-
-
-def can_be_whole(split: SplitState, leaves: Leaves) -> bool:
-    """Whether `filled` gives the whole weight."""
-    is_overlay = split.holes is not None and split.quantization is None
-    return is_overlay and split.base == split.shape and is_writable(leaves[0])
-
-
-def touch(result: Tensor, leaves: Leaves) -> Tensor:
+def with_zero_gradients(result: Tensor, leaves: Leaves) -> Tensor:
     """`result`, made to give each trainable leaf a gradient of zeros at the least.
 
     A stock weight gets one whichever rows were read, and DDP and FSDP2 need every rank to agree.
@@ -135,11 +108,11 @@ def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dty
 
 
 def take(split: SplitState, whole: Tensor, name: str) -> Tensor:
-    """One leaf's share of a weight-shaped tensor. It may be a view."""
-    return split.rest.share(whole) if name == REST else whole[split.partition.elements[name].key()]
+    """One leaf's share of a tensor of the weight's shape. It may be a view."""
+    return whole[split.partition.elements[name].key()]
 
 
-def owned(part: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
+def as_own_tensor(part: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
     """`part` as a contiguous tensor of `dtype` that does not keep `source`'s memory alive."""
     exact = part.untyped_storage().nbytes() == math.prod(part.shape) * part.element_size()
     shared = not exact or part.data_ptr() == source.data_ptr()
@@ -159,29 +132,32 @@ def refine(values: Tensor, exact: Tensor) -> Tensor:
 
 @torch.no_grad()
 def write(
-    split: SplitState, parts: Sequence[Tensor | None], whole: Tensor, set_anew: Tensor | None = None
+    split: SplitState, parts: Sequence[Tensor | None], whole: Tensor, assigned: Tensor | None = None
 ) -> None:
-    """Copy an edited weight into its leaves.
+    """Copy an edited weight into its leaves, or its gradients. A None part is skipped.
 
-    A wide leaf keeps its further bits where nothing changed, unless the mask `set_anew` says that
-    the value was written all the same.
+    A leaf that is stored wider keeps its further bits where the edit changed nothing, unless the
+    mask `assigned` says that the edit set the element to the value that it already had.
     """
     for name, part in zip(split.names, parts, strict=True):
-        if part is not None:
-            values = take(split, whole, name)
-            part.copy_(keeping_bits(values, part, set_anew, partial(take, split, name=name)))
+        if part is None:
+            continue
+        values = take(split, whole, name)
+        if name == REST:
+            values = split.keep_covered(values, part)
+        mask = None if assigned is None else take(split, assigned, name)
+        part.copy_(keeping_bits(values, part, mask))
 
 
-def keeping_bits(
-    values: Tensor, old: Tensor, set_anew: Tensor | None, share: Callable[[Tensor], Tensor]
-) -> Tensor:
-    if set_anew is None or old.dtype == values.dtype:
+def keeping_bits(values: Tensor, old: Tensor, assigned: Tensor | None) -> Tensor:
+    """`values`, with the further bits of `old` where they are unchanged and not `assigned`."""
+    if assigned is None or old.dtype == values.dtype:
         return refine(values, old)
-    return torch.where(share(set_anew), values, refine(values, old))
+    return torch.where(assigned, values, refine(values, old))
 
 
 def to_numpy(values: Tensor) -> NDArray[Any]:
-    """With no loss of bits. It may share the tensor's memory."""
+    """The tensor as an array, with no loss of bits. The two may share memory."""
     if nn.parameter.is_lazy(values) or values.is_meta:
         raise SliceError("it has no values yet. Load or run the model first.")
     values = gathered(values.detach()).cpu().to_dense()

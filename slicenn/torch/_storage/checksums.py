@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._compat.quantized import Quantization
+
 CHANGED = -1  # no checksum equals it
 _HALVES = (torch.bfloat16, torch.float16)
 _CHUNK, _ROW = 2**22, 2**10
@@ -18,6 +21,21 @@ def crc(values: Tensor) -> int:
     """Of the tensor's bits. Pickles hold it, so it must never change."""
     bits = values.cpu().contiguous().view(-1).view(torch.uint8)
     return zlib.crc32(np.from_dlpack(bits).data)  # `.numpy()` would pin the storage's size
+
+
+def of_rest(rest: Tensor, quantization: Quantization | None) -> int | None:
+    """A checksum of the leaf's bits, or None if it has no values. Every rank must call it."""
+    bits = rest if quantization is None else quantization.bits(rest)
+    return None if bits.is_meta else crc(gathered(bits.detach()))
+
+
+def rest_matches(rest: Tensor, quantization: Quantization | None, origin: int) -> bool:
+    """Whether the leaf has that checksum, or had it before someone widened its `.data`."""
+    if of_rest(rest, quantization) == origin:
+        return True
+    if rest.is_meta or quantization is not None:
+        return False
+    return origin in map(crc, narrower(gathered(rest.detach())))
 
 
 def narrower(values: Tensor) -> Iterator[Tensor]:

@@ -1,4 +1,8 @@
-"""The core's plans, with their indices as tensors on one device."""
+"""Plans for the kernels: the core's plans, with their indices as tensors on one device.
+
+A planner is a function of a partition, a device and the leaves' flags. Plans refer to a leaf by
+its position in `partition.names`.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,11 @@ import torch
 from torch import Tensor
 
 from slicenn._core import plan as core
-from slicenn._core.elements import Axis, Block, Elements, Indices, Shape, as_indices
+from slicenn._core.elements import Axis, Block, Elements, Indices, Points, Shape, as_indices
 from slicenn._core.partition import Partition
 
 Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
+_MASK_DTYPES = (torch.bool, torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,7 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Stitch:
-    """As the core's."""
+    """How to join parts that share out one axis. The core's `Stitch` explains the fields."""
 
     sizes: tuple[tuple[int, ...], ...]
     order: tuple[tuple[int, int], ...]
@@ -38,7 +43,10 @@ class Stitch:
 
 @dataclass(frozen=True, eq=False)
 class Assembly:
-    """Either a stitch along `axis`, or the flat offsets of every leaf but an overlay's `rest`."""
+    """How to build the whole weight: by a stitch along `axis`, or else by the leaves' offsets.
+
+    An overlay's `rest` has no offsets, since the assembly starts from it.
+    """
 
     axis: int | None
     stitch: Stitch | None
@@ -47,31 +55,15 @@ class Assembly:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """As the core's. A long span that has few gaps is also given as `runs`."""
+    """One dense product: these `inputs` times these leaves give a share of these `outputs`.
+
+    None means all positions. A long span that has few gaps is also given as `runs`.
+    """
 
     leaves: tuple[int, ...]
     outputs: Span | None
     inputs: Span | None
     runs: tuple[core.Run, ...] | None
-    in_hole: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """Points sorted by row: row `r` begins at `starts[r]`, and `order` sorts the leaf so."""
-
-    order: Tensor | None  # None if it is sorted already
-    rows: Tensor
-    columns: Tensor
-    starts: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Scattered:
-    leaf: int
-    by_output: Rows
-    by_input: Rows
-    holes: Tensor | None  # its places in the flattened `rest`, if that has entries there
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,44 +77,68 @@ class Packing:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`by_outputs` and `by_inputs` say that the terms share out that axis and nothing else."""
+    """How to multiply by a weight that is cut into blocks."""
 
     terms: tuple[Term, ...]
-    scattered: tuple[Scattered, ...]
     outputs: int
     inputs: int
-    by_outputs: bool
-    by_inputs: bool
+    by_outputs: bool  # the terms share out the outputs, and each reads every input
+    by_inputs: bool  # the reverse
     stitch: Stitch | None  # joins the terms' results when `by_outputs`
     packing: Packing | None
 
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
+    """Row `i` of a table is row `table[i, 1]` of the concatenated leaves `groups[table[i, 0]]`."""
+
     groups: tuple[tuple[int, ...], ...]
     table: Tensor
     host_table: Indices
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
-    """Some leaves that lie over the `rest` of an overlay, joined along the axis that is cut."""
+class SparseRows:
+    """A matrix's single elements, sorted by row. Row `r` begins at `starts[r]`."""
+
+    order: Tensor | None  # what sorts the leaf so; None if it is sorted already
+    rows: Tensor
+    columns: Tensor
+    starts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ScatteredRegion:
+    """A region of single elements that covers a matrix."""
+
+    leaf: int
+    offsets: Tensor  # in the flattened `rest`
+    by_axis: tuple[SparseRows, SparseRows]  # of the matrix, and of its transpose
+
+
+@dataclass(frozen=True, eq=False)
+class CoveringBlock:
+    """One or more regions that cover a block of `rest`. Several are concatenated."""
 
     leaves: tuple[int, ...]
-    key: tuple[slice | Tensor, ...]  # of a block, in `rest`
-    spans: tuple[Span | None, ...]  # of a block, for each axis
-    axis: int | None  # set if it is whole slices along that axis
-    index: Tensor | None  # those slices' positions, or the flat places of points
-    points: Rows | None  # in a matrix, by its first axis
+    spans: tuple[Span | None, ...]  # for each axis; None if the block has all of it
+    index: Tensor | None  # its positions along the overlay's axis, if there is one
 
 
 @dataclass(frozen=True, eq=False)
 class Overlay:
-    patches: tuple[Patch, ...]
-    axis: int | None  # set if every patch is whole slices along that axis
-    has_points: bool
-    grown: tuple[tuple[int, int], ...]  # each grown leaf's number and axis
-    probes: tuple[int, ...]  # the flat places of a few entries under the regions
+    """Where an overlay's regions lie."""
+
+    blocks: tuple[CoveringBlock, ...]
+    scattered: tuple[ScatteredRegion, ...]
+    axis: int | None  # set if every region is whole slices along that axis
+    uncovered: dict[torch.dtype, Tensor]  # along that axis: 0 under a region, and 1 elsewhere
+    grown: tuple[tuple[int, int], ...]  # each grown leaf's position and axis
+    is_worth_correcting: bool
+
+    def mask(self, like: Tensor) -> Tensor:
+        """`uncovered`, for multiplying with `like`."""
+        return self.uncovered.get(like.dtype, self.uncovered[torch.bool])
 
 
 P = TypeVar("P")
@@ -140,32 +156,51 @@ def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assemb
 
 
 def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay:
-    found, base = core.patches(partition, flags), partition.base
-    patches = tuple(_patch(leaves, elements, base, device) for leaves, elements in found)
-    axes = {patch.axis for patch in patches} or {0}
-    grown = tuple((partition.names.index(name), axis) for name, axis, _ in partition.growth)
-    ends = (sum(int(o.flat[end]) for o in c.offsets(base)) for _, c in found for end in (0, -1))
-    has_points = any(not patch.spans for patch in patches)
-    return Overlay(patches, axes.pop() if len(axes) == 1 else None, has_points, grown, tuple(ends))
+    groups, base = core.covering_groups(partition, flags), partition.base
+    axis = _only_cut_axis([elements for _, elements in groups], base)
+    blocks, scattered = [], []
+    uncovered = np.ones(base[axis or 0], bool)
+    for leaves, elements in groups:
+        if isinstance(elements, Block):
+            cut = elements.cut_axes(base)
+            spans = (_span(a if d in cut else None, device) for d, a in enumerate(elements.axes))
+            index = None
+            if axis is not None:
+                index = _tensor(as_indices(elements.axes[axis]), device)
+                uncovered[as_indices(elements.axes[axis])] = False
+            blocks.append(CoveringBlock(leaves, tuple(spans), index))
+        elif len(base) == 2:
+            scattered.append(_scattered_region(leaves[0], elements, base, device))
+    mask = torch.from_numpy(uncovered).to(device)
+    # Multiplying by booleans is slower, since it casts them first.
+    masks = {dtype: mask.to(dtype) for dtype in _MASK_DTYPES}
+    grown = tuple((partition.names.index(name), along) for name, along, _ in partition.growth)
+    is_small = core.is_worth_correcting(partition)
+    return Overlay(tuple(blocks), tuple(scattered), axis, masks, grown, is_small)
 
 
-def _patch(leaves: tuple[int, ...], elements: Elements, base: Shape, device: torch.device) -> Patch:
-    if not isinstance(elements, Block):
-        where = elements.key()
-        points = _rows(where[0], where[1], base[0], device) if len(base) == 2 else None
-        return Patch(leaves, (), (), None, _tensor(elements.offsets(base)[0], device), points)
-    key = tuple(k if isinstance(k, slice) else _tensor(k, device) for k in elements.key())
-    cut = elements.cut_axes(base)
-    spans = tuple(_span(a if d in cut else None, device) for d, a in enumerate(elements.axes))
-    if len(cut) != 1:
-        return Patch(leaves, key, spans, None, None, None)
-    return Patch(
-        leaves, key, spans, cut[0], _tensor(as_indices(elements.axes[cut[0]]), device), None
+def _only_cut_axis(regions: Sequence[Elements], base: Shape) -> int | None:
+    axes: set[int] = set()
+    for elements in regions:
+        if isinstance(elements, Points):
+            return None
+        axes.update(elements.cut_axes(base))
+    return min(axes, default=0) if len(axes) <= 1 else None
+
+
+def _scattered_region(
+    leaf: int, points: Points, base: Shape, device: torch.device
+) -> ScatteredRegion:
+    rows, columns = points.key()
+    by_axis = (
+        _sparse_rows(rows, columns, base[0], device),
+        _sparse_rows(columns, rows, base[1], device),
     )
+    return ScatteredRegion(leaf, _tensor(points.offsets(base)[0], device), by_axis)
 
 
 def product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
-    """For a weight that has its outputs on axis 0."""
+    """The product with a weight that has its outputs on axis 0. None says to assemble it."""
     return _product(partition, 0, device, flags)
 
 
@@ -178,7 +213,7 @@ def lookup(partition: Partition, device: torch.device, flags: Flags) -> Lookup |
 
 
 def lookup_by_leaf(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
-    """With one group for each leaf."""
+    """A lookup plan that concatenates no leaves."""
     return _lookup(partition, device, flags, bundle=False)
 
 
@@ -212,34 +247,21 @@ def _stitch(axes: Sequence[Axis], device: torch.device) -> Stitch:
 def _product(
     partition: Partition, out_axis: int, device: torch.device, flags: Flags
 ) -> Product | None:
-    overlaid = partition.stays_overlay and partition.is_overlay
-    plan = None if overlaid else core.product_plan(partition, out_axis, flags, device.type != "cpu")
+    plan = core.product_plan(partition, out_axis, flags, device.type != "cpu")
     if plan is None:
         return None
     outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
-    holes = set(partition.covering)
-    terms, axes, elements = [], [], list(partition.elements.values())
+    terms, axes = [], []
     for term in plan.terms:
         cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
         axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
         runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
         spans = _span(term.outputs, device), _span(term.inputs, device)
-        terms.append(Term(term.leaves, *spans, runs, partition.names[term.leaves[0]] in holes))
-    scattered = (
-        Scattered(
-            points.leaf,
-            _rows(points.outputs, points.inputs, outputs, device),
-            _rows(points.inputs, points.outputs, inputs, device),
-            _tensor(elements[points.leaf].offsets(partition.base)[0], device) if holes else None,
-        )
-        for points in plan.scattered
-    )
+        terms.append(Term(term.leaves, *spans, runs))
     by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
     stitch = _stitch(axes, device) if by_outputs else None
     packing = _packing(axes, device) if by_outputs or by_inputs else None
-    return Product(
-        tuple(terms), tuple(scattered), outputs, inputs, by_outputs, by_inputs, stitch, packing
-    )
+    return Product(tuple(terms), outputs, inputs, by_outputs, by_inputs, stitch, packing)
 
 
 def _packing(axes: list[Axis], device: torch.device) -> Packing | None:
@@ -250,8 +272,8 @@ def _packing(axes: list[Axis], device: torch.device) -> Packing | None:
     return Packing(_tensor(found[0], device), _tensor(found[1], device), spans)
 
 
-def _rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> Rows:
+def _sparse_rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> SparseRows:
     order = np.argsort(rows, kind="stable")
     starts = np.searchsorted(rows[order], np.arange(count))
     indices = (_tensor(array, device) for array in (rows[order], columns[order], starts))
-    return Rows(None if (np.diff(rows) >= 0).all() else _tensor(order, device), *indices)
+    return SparseRows(None if (np.diff(rows) >= 0).all() else _tensor(order, device), *indices)

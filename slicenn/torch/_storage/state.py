@@ -1,10 +1,11 @@
-"""What a split weight is apart from its values: its partition, dtypes and cached plans."""
+"""What slicenn knows of a split weight besides its leaves: partition, dtypes and cached plans."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +13,38 @@ from torch import Tensor, nn
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn._core.plan import FEW_LEAVES, tiles
-from slicenn.torch._compat import internals
+from slicenn.torch._compat import ddp, internals
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
-from slicenn.torch._storage import plans
-from slicenn.torch._storage.checksums import CHANGED
-from slicenn.torch._storage.holes import Holes
-from slicenn.torch._storage.rest import storage_for
+from slicenn.torch._storage import checksums, plans
+from slicenn.torch._storage.kinds import storage_for
 
-Leaves = Sequence[Tensor]
-CPU = torch.device("cpu")
+Leaves = Sequence[Tensor]  # in the order of `partition.names`
+# A copy of each region's initial values, or None where `rest` holds them under the region.
+InitialValues = dict[str, Tensor | None]
 
-switched_off: WeakSet[SplitState] = WeakSet()  # those inside a `disabled` block
-_PICKLED = ("path", "partition", "dtype", "stored", "origin", "initial_values", "quantization")
+_CPU = torch.device("cpu")
+_MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise pile them up
+_PICKLED = (
+    "path",
+    "partition",
+    "dtype",
+    "region_dtypes",
+    "origin",
+    "initial_values",
+    "quantization",
+    "awaits_values",
+)
+
+switched_off: WeakSet[SplitState] = WeakSet()  # the weights that are inside a `disabled` block
 
 
 class SplitState:
-    """Shared by all owners of one split weight. It holds no values but the regions' first ones.
+    """The record of one split weight, which all the modules that tie it share.
 
-    Indices live here and not in buffers, which `to_empty`, `from_pretrained` and weight
+    Each leaf is a parameter of those modules, named like `weight:new@5d41402a`. The digits
+    identify its geometry, so a checkpoint that is keyed by parameter names cannot load into other
+    elements. Indices live here and not in buffers, which `to_empty`, `from_pretrained` and weight
     averaging would overwrite.
     """
 
@@ -39,163 +53,229 @@ class SplitState:
         path: str,
         partition: Partition,
         dtype: torch.dtype,
-        stored: dict[str, torch.dtype],
+        region_dtypes: dict[str, torch.dtype],
         origin: int | None,
-        initial_values: dict[str, Tensor],
+        initial_values: InitialValues,
         quantization: Quantization | None,
+        awaits_values: bool = False,
     ) -> None:
         self.path = path  # as it was at the split; for messages only
         self.partition = partition
-        self.dtype = dtype  # consulted only when every leaf is in `stored`
-        self.stored = stored  # the regions that asked for a dtype of their own
+        self.dtype = dtype  # consulted only when every leaf has a dtype of its own
+        self.region_dtypes = region_dtypes  # of the regions that are stored wider than the weight
         self.origin = origin  # the checksum of `rest` at the split; None if it was on `meta`
-        self.initial_values = (
-            initial_values  # each region's first values; on `meta` until some are loaded
-        )
-        self.quantization = quantization  # of a quantized `rest`
-        self._reset()
+        self.initial_values = initial_values  # without the regions whose values are unknown
+        self.quantization = quantization
+        self.awaits_values = awaits_values  # it is or was on `meta`, and nothing is loaded yet
+        self._derive()
 
-    def _reset(self) -> None:
+    def _derive(self) -> None:
+        """Set all that is worked out from the constructor's arguments, or is only temporary."""
         partition = self.partition
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
         self.axis, self.cut_axis = partition.axis, partition.cut_axis
-        self.rest = storage_for(partition, self.quantization)
-        self.holes = Holes() if partition.stays_overlay and partition.is_overlay else None
-        self.disabled: frozenset[str] = frozenset()  # the regions that are disabled
-        self.owners: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.is_overlay = partition.is_overlay
+        self.storage = storage_for(partition, self.quantization)
+        self.positions = {name: position for position, name in enumerate(self.names)}
+        # Set if concatenating the leaves in some order, with no cast, gives the weight.
+        self.tiles = None if self.region_dtypes else tiles(partition)
+        self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
+        # By id, the first leaf of each module that has since been split, grown or merged again.
+        # Modules that `to_empty` untied still share this record, and move on one at a time.
+        self.replaced: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.disabled: frozenset[str] = frozenset()
         self.verified: object = None  # the state in which `rest` was last found unchanged
-        self.numbers = {name: number for number, name in enumerate(self.names)}
-        # Set if joining the leaves in some order, with no cast, gives the weight.
-        self.tiles = None if self.stored else tiles(partition)
-        # By id: the first leaf of each owner that has since moved on to another split. Owners
-        # that `to_empty` untied still share one.
-        self.retired: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._anchor = next((i for i, n in enumerate(self.names) if n not in self.stored), None)
-        self._by_flags = self.cut_axis is not None and len(self.names) > FEW_LEAVES
-        self._primed: dict[torch.device, dict[str, Any]] = {}
-        self._cache: dict[tuple[object, torch.device, plans.Flags], Any] = {}
+        # What the modules that tie the weight tell each other within one call of `state_dict()`:
+        # the key, the id of the first leaf, and the entry. And within one of `load_state_dict`:
+        # that call's list of missing keys, and the leaves that it loaded.
+        self._last_entry: tuple[str, int, ref[Tensor]] | None = None
+        self.last_load: tuple[list[str], list[ref[nn.Parameter]]] | None = None
+        self._while_disabled: dict[frozenset[str], SplitState] = {}
+        plain = (i for i, name in enumerate(self.names) if name not in self.region_dtypes)
+        self._dtype_leaf = next(plain, None)
+        self._plans_follow_flags = self.cut_axis is not None and len(self.names) > FEW_LEAVES
+        self._keys: dict[str, tuple[str, ...]] = {}
+        self._plans: dict[tuple[object, torch.device, plans.Flags], object] = {}
+        self._plans_for_compilers: dict[torch.device, dict[str, object]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         self.check_enabled()
         return {key: vars(self)[key] for key in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"initial_values": {}, "quantization": None} | state)
-        self._reset()
+        vars(self).update(state)
+        self._derive()
 
-    def weight_dtype(self, leaves: Leaves) -> torch.dtype:
-        """The dtype that the layer computes in."""
-        if self.quantization is not None:
-            return self.quantization.dtype(leaves[0])
-        if self._anchor is not None:
-            return leaves[self._anchor].dtype
-        # FSDP's mixed precision narrows the leaves without telling their owner.
-        return self.dtype if self.dtype.itemsize <= leaves[0].dtype.itemsize else leaves[0].dtype
+    def keys(self, attribute: str) -> tuple[str, ...]:
+        """The leaves' parameter names, in a module that has the weight as `attribute`."""
+        if attribute not in self._keys:
+            tags = self.partition.tags.values()
+            self._keys[attribute] = tuple(f"{attribute}:{tag}" for tag in tags)
+        return self._keys[attribute]
 
-    def leaf_dtype(self, name: str, weight_dtype: torch.dtype) -> torch.dtype:
-        return (
-            torch.promote_types(self.stored[name], weight_dtype)
-            if name in self.stored
-            else weight_dtype
+    def leaves(self, module: nn.Module, attribute: str) -> list[nn.Parameter]:
+        table, keys = internals.own_parameters(module), self.keys(attribute)
+        if keys[0] not in table:  # DataParallel's replicas keep plain attributes
+            table = module.__dict__
+        return [table[key] for key in keys]
+
+    def in_use(self, module: nn.Module, attribute: str) -> tuple[SplitState, Leaves]:
+        """The record and the leaves that the module computes with, given what is disabled."""
+        leaves = self.leaves(module, attribute)
+        ddp.check_running_wrapper()
+        if not self.disabled:
+            return self, leaves
+        state = self._while_disabled[self.disabled]
+        values: list[Tensor] = []
+        for name in state.names:
+            leaf = leaves[self.positions[name]]
+            initial = self.initial_values[name] if name in self.disabled else None
+            values.append(leaf if initial is None else initial.to(leaf.device, leaf.dtype))
+        return state, values
+
+    def disable(self, names: frozenset[str]) -> None:
+        """Have the layers compute with the initial values of exactly these regions."""
+        if names and names not in self._while_disabled:
+            self._while_disabled[names] = self._without(names)
+        self.disabled = names
+        (switched_off.add if names else switched_off.discard)(self)
+
+    def _without(self, names: frozenset[str]) -> SplitState:
+        """The same weight with these regions lifted off `rest`, if it is an overlay."""
+        lifted = names.intersection(self.partition.covering)
+        elements = {n: e for n, e in self.partition.elements.items() if n not in lifted}
+        partition = dataclasses.replace(self.partition, elements=elements)
+        state = SplitState(
+            self.path, partition, self.dtype, self.region_dtypes, None, {}, self.quantization
         )
-
-    def floats(self, leaves: Leaves) -> Leaves:
-        """The leaves, with `rest` unpacked if need be."""
-        return leaves if self.quantization is None else [self.rest.floats(leaves[0]), *leaves[1:]]
-
-    def rest_changed(self, rest: Tensor, quick: bool = False) -> bool:
-        """Whether `rest` differs from what it was at the split. If that is unknown, it does."""
-        assert REST in self.names
-        if self.origin is None or self.origin == CHANGED:
-            return True
-        state = (id(rest), self.origin, rest.is_inference() or internals.version(rest))
-        if quick and state == self.verified and not rest.requires_grad:
-            return False
-        same = self.rest.matches(rest, self.origin)
-        self.verified = state if same and not rest.requires_grad else None
-        return not same
-
-    def note_loaded(self, leaves: Leaves) -> None:
-        """The leaves have been given a checkpoint's values, which may be their first."""
-        if REST not in self.names:
-            return
-        if self.origin is None:
-            self.origin = self.rest.checksum(leaves[0])
-        dtype = self.weight_dtype(leaves)
-        waiting = [name for name, values in self.initial_values.items() if values.is_meta]
-        with torch.inference_mode(False), torch.no_grad():
-            for name in waiting:
-                self.initial_values[name] = gathered(leaves[self.numbers[name]].detach()).to(
-                    dtype, copy=True
-                )
-            if self.quantization is not None and self.partition.covering:
-                whole = self.rest.floats(leaves[0])  # a product subtracts what is under a region
-                for name in self.partition.covering:
-                    self.initial_values[name] = whole[self.partition.elements[name].key()].clone()
+        state.disabled, state.replaced = names, self.replaced
+        for device, built in self._plans_for_compilers.items():
+            state.prepare_plans([getattr(plans, planner) for planner in built], device)
+        return state
 
     def check_enabled(self) -> None:
         if self.disabled:
             raise refusals.inside_disabled(self.path)
 
+    def weight_dtype(self, leaves: Leaves) -> torch.dtype:
+        """The dtype that the layer computes in."""
+        if self.quantization is not None:
+            return self.quantization.dtype(leaves[0])
+        if self._dtype_leaf is not None:
+            return leaves[self._dtype_leaf].dtype
+        # FSDP's mixed precision narrows the leaves without telling their module.
+        return self.dtype if self.dtype.itemsize <= leaves[0].dtype.itemsize else leaves[0].dtype
+
+    def leaf_dtype(self, name: str, weight_dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which that leaf is stored, in a weight of `weight_dtype`."""
+        if name not in self.region_dtypes:
+            return weight_dtype
+        return torch.promote_types(self.region_dtypes[name], weight_dtype)
+
+    def floats(self, leaves: Leaves) -> Leaves:
+        """The leaves, with `rest` unpacked if it is quantized."""
+        return [self.storage.floats(leaves[0]), *leaves[1:]]
+
+    def read_initial_values(self, name: str, leaves: Leaves) -> Tensor:
+        """What a region held when it was made. The result may be a view of `rest`."""
+        values = self.initial_values[name]
+        if values is not None:
+            return values
+        base = self.storage.floats(leaves[0])
+        return gathered(base.detach())[self.partition.elements[name].key()]
+
+    def keep_covered(self, new: Tensor, rest: Tensor) -> Tensor:
+        """What `rest` is to hold when it is given `new` values: the initial values stay."""
+        return new if self.awaits_values else self.storage.keep_covered(new, rest)
+
+    def cast_to(self, dtype: torch.dtype, device: torch.device, keeps_values: bool) -> None:
+        """Follow a cast or move of the leaves. `to_empty` and `meta` keep no values."""
+        self.dtype = dtype
+        self._while_disabled = {n: self._without(n) for n in [self.disabled] if n}
+        if not keeps_values:
+            self.initial_values, self.awaits_values = {}, True
+        for name, values in self.initial_values.items():
+            if values is not None:
+                kept = dtype if self.quantization is None else values.dtype
+                self.initial_values[name] = values.to(device, kept)
+
+    def note_loaded(self, leaves: Leaves) -> None:
+        """The leaves now hold a checkpoint. If they had no values, these are the initial ones."""
+        if not self.awaits_values or leaves[0].is_meta:
+            return
+        self.awaits_values = False
+        if REST not in self.names:
+            return
+        if self.origin is None:
+            self.origin = checksums.of_rest(leaves[0], self.quantization)
+        self.initial_values |= dict.fromkeys(self.partition.covering)
+        dtype = self.weight_dtype(leaves)
+        with torch.inference_mode(False), torch.no_grad():
+            for name, leaf in zip(self.names[1:], leaves[1:], strict=True):
+                if name not in self.initial_values:
+                    self.initial_values[name] = gathered(leaf.detach()).to(dtype, copy=True)
+
+    def note_entry(self, leaves: Leaves, key: str, entry: Tensor) -> None:
+        """Remember the entry that a module has just put into a state dict for this weight."""
+        self._last_entry = (key, id(leaves[0]), ref(entry))
+
+    def tied_entry(self, leaves: Leaves, state: Mapping[str, Tensor]) -> Tensor | None:
+        """The entry that a tied module put into this state dict. Savers find ties by identity."""
+        if self._last_entry is None:
+            return None
+        key, leaf_id, entry = self._last_entry
+        return entry() if leaf_id == id(leaves[0]) and state.get(key) is entry() else None
+
+    def rest_changed(self, rest: Tensor, quick: bool = False) -> bool:
+        """Whether `rest` differs from what it was at the split. If that is unknown, it does."""
+        assert REST in self.names
+        if self.origin is None or self.origin == checksums.CHANGED:
+            return True
+        state = (id(rest), self.origin, rest.is_inference() or internals.version(rest))
+        if quick and state == self.verified and not rest.requires_grad:
+            return False
+        same = checksums.rest_matches(rest, self.quantization, self.origin)
+        self.verified = state if same and not rest.requires_grad else None
+        return not same
+
     def plan(self, planner: plans.Planner[plans.P], leaves: Leaves) -> plans.P:
-        """The planner's plan for these leaves, built once for each device."""
+        """The planner's plan for these leaves. It is built once for each device."""
         device = leaves[0].device
         if internals.tracing():
-            primed, name = self._primed[device if device in self._primed else CPU], planner.__name__
-            return primed[name] if name in primed else self._build_untraced(planner, device)
+            prepared = self._plans_for_compilers
+            built = prepared[device if device in prepared else _CPU]
+            if planner.__name__ in built:
+                return cast(plans.P, built[planner.__name__])
+            return self._build_untraced(planner, device)
         flags = None
-        if self._by_flags and planner is not plans.assembly:
+        if self._plans_follow_flags and planner is not plans.assembly:
             flags = tuple([leaf.requires_grad for leaf in leaves])
-        return self._build(planner, device, flags)
+        return self._cached(planner, device, flags)
 
-    def prime(self, planners: Sequence[plans.Planner[object]], device: torch.device) -> None:
-        """Build plans ahead of use, since a compiler can read them but cannot make them."""
-        planners = planners if self.holes is None else [*planners, plans.overlay]
-        for place in (CPU, device):
-            built = {planner.__name__: self._build(planner, place, None) for planner in planners}
-            self._primed.setdefault(place, {}).update(built)
+    def prepare_plans(
+        self, planners: Sequence[plans.Planner[object]], device: torch.device
+    ) -> None:
+        """Build plans ahead of their use, since a compiler can read them but cannot make them."""
+        if self.is_overlay:
+            planners = [*planners, plans.overlay]
+        for target in (_CPU, device):
+            built = {planner.__name__: self._cached(planner, target, None) for planner in planners}
+            self._plans_for_compilers.setdefault(target, {}).update(built)
 
-    def _build(
+    def _cached(
         self, planner: plans.Planner[plans.P], device: torch.device, flags: plans.Flags
     ) -> plans.P:
         key = (planner, device, flags)
-        if key not in self._cache:
-            if len(self._cache) > 32:  # a schedule that keeps changing what trains
-                self._cache.clear()
+        try:
+            return self._plans[key]  # type: ignore[return-value]
+        except KeyError:
             with torch.inference_mode(False):  # cached indices must stay usable under autograd
-                self._cache[key] = planner(self.partition, device, flags)
-        return self._cache[key]
+                plan = planner(self.partition, device, flags)
+        if len(self._plans) > _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
 
     @internals.never_compiled
     def _build_untraced(self, planner: plans.Planner[plans.P], device: torch.device) -> plans.P:
         return planner(self.partition, device, None)
-
-
-class Slot:
-    """One owner's hold on a split weight: the split, and its leaves' names in that owner.
-
-    A leaf is a parameter of the owner named like `weight:new@5d41402a`. The digits identify its
-    geometry, so a checkpoint keyed by parameter names cannot load into other elements.
-    """
-
-    def __init__(self, name: str, split: SplitState) -> None:
-        self.split = split
-        self.keys = tuple(f"{name}:{tag}" for tag in split.partition.tags.values())
-
-    def leaves(self, module: nn.Module) -> list[nn.Parameter]:
-        table = internals.own_parameters(module)
-        if self.keys[0] not in table:  # DataParallel's replicas keep plain attributes
-            table = module.__dict__
-        return [table[key] for key in self.keys]
-
-    def values(self, module: nn.Module) -> Leaves:
-        """What the layer computes with: its leaves, or the first values of those that are off."""
-        split, leaves = self.split, self.leaves(module)
-        if not split.disabled:
-            return leaves
-        return [
-            split.initial_values[name].to(leaf.device, leaf.dtype)
-            if name in split.disabled
-            else leaf
-            for name, leaf in zip(split.names, leaves, strict=True)
-        ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils import parametrize
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
-from slicenn.torch._compat import heap, internals, quantized
+from slicenn.torch._compat import internals, quantized
 from slicenn.torch._compat.ddp import check_unwrapped
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._compat.libraries import is_offloaded
@@ -23,8 +24,11 @@ def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] =
     """Whether anything but its owners and these optimizers holds its first leaf, or those keys'."""
     module, owners = weight.owners[0].module, {(id(p.module), p.name) for p in weight.owners}
     table, keys = internals.own_parameters(module), keys or weight.keys[:1]
-    counts = heap.references(table, keys, len(owners)).items()
-    return any(count > len(owners) + sync.references(table[key]) for key, count in counts)
+    for key in keys:
+        others = internals.count_references(table, key) - len(owners)
+        if others > 0 and others > sync.references(table[key]):
+            return True
+    return False
 
 
 def may_share_memory(weight: Weight) -> bool:
@@ -35,22 +39,20 @@ def may_share_memory(weight: Weight) -> bool:
     )
 
 
-def check_changeable(index: ModelIndex, changing: Sequence[Weight], sync: OptimizerSync) -> None:
+def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
     index.check_enabled()
     sharing = _sharing_memory(index) if any(map(may_share_memory, changing)) else {}
     for weight in changing:
         with about(weight.path):
             _check_storage(weight)
+            _check_owners(weight)
             if weight.path in sharing:
                 raise SliceError(
                     f"{listing(sharing[weight.path])} share memory without being one parameter, "
                     "and would stop sharing it. Tie them first (a.weight = b.weight, or "
                     "model.tie_weights()), or clone one."
                 )
-    suspects = [weight for weight in changing if is_held_elsewhere(weight, sync)]
-    if suspects:
-        check_unwrapped([(weight.path, weight.first_leaf) for weight in suspects])
-        _check_owners(suspects)
+    check_unwrapped(index.model, [(weight.path, weight.first_leaf) for weight in changing])
 
 
 def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
@@ -65,15 +67,26 @@ def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
     return {path: paths for paths in starts.values() if len(paths) > 1 for path in paths}
 
 
-def _check_owners(suspects: Sequence[Weight]) -> None:
-    """Refuse to untie a weight from an owner outside the module that the caller passed."""
-    known = [owner.module for weight in suspects for owner in weight.owners]
-    number = heap.held_by_other_module([weight.first_leaf for weight in suspects], known)
-    outside = "tied to a module outside the one passed, which would be left behind"
-    remedy = "Pass a model that holds both, with the path from there."
-    if number is not None:
-        raise SliceError(f"{suspects[number].path}: it is {outside}. {remedy}")
-    heap.warn_if_blind(suspects[0].path, f"whether it is {outside}. {remedy}")
+def _check_owners(weight: Weight) -> None:
+    """Refuse to untie a split weight from a module outside the one that the caller passed.
+
+    An unsplit parameter does not know its modules, so `stale.py` catches those later.
+    """
+    if _has_other_owner(weight):
+        gc.collect()  # a module that is garbage does not count
+        if _has_other_owner(weight):
+            raise SliceError(
+                "it is tied to a module outside the one passed, which would be left behind. Pass a "
+                "model that holds both, with the path from there."
+            )
+
+
+def _has_other_owner(weight: Weight) -> bool:
+    split, known = weight.split, {id(owner.module) for owner in weight.owners}
+    others = [] if split is None else [m for key, m in split.modules.items() if key not in known]
+    return any(
+        p is weight.first_leaf for module in others for p in module.parameters(recurse=False)
+    )
 
 
 def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:

@@ -17,10 +17,11 @@ from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.index import is_exact
 from slicenn._core.partition import Partition
-from slicenn.torch._compat import configs
+from slicenn.torch._compat import configs, quantized
 from slicenn.torch._compat.distributed import gathered, is_distributed
-from slicenn.torch._compat.quantized import Quantization, Torchao
+from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
+from slicenn.torch._module.installing import splits
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._storage.state import switched_off
@@ -54,12 +55,8 @@ class Editor:
         self.index = self._nearby(model, path) or ModelIndex(model)
         # Weights that are split now follow those already split, if these agree.
         owners = (
-            [m for _, m in modules(model) if split_module.slots(m)]
-            if split_module.in_regions_format
-            else []
+            [m for _, m in modules(model) if splits(m)] if split_module.in_regions_format else []
         )
-        self._unpacked: dict[nn.Module, Quantization] = {}  # layers that are to become stock ones
-        self._floats: set[nn.Module] = set()  # those that have
         self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
 
     def _nearby(self, model: nn.Module, path: str | None) -> ModelIndex | None:
@@ -74,7 +71,7 @@ class Editor:
         return index if index.named(path) and not any(shared) else None
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
-        checks.check_changeable(self.index, weights, self.optimizers)
+        checks.check_changeable(self.index, weights)
 
     def check_dtype(self, weight: Weight, dtype: torch.dtype | None) -> None:
         checks.check_dtype(dtype, weight.dtype)
@@ -92,7 +89,7 @@ class Editor:
             weight.first_leaf, bool(self.requantize), classes.plain_class(type(module))
         )
         merged = {p.name for other in merging for p in other.owners if p.module is module}
-        if not self.requantize and (left := set(split_module.slots(module)) - merged):
+        if not self.requantize and (left := set(splits(module)) - merged):
             raise refusals.still_split(left.pop())
 
     @torch.no_grad()
@@ -144,7 +141,6 @@ class Editor:
         elif self.requantize:
             undo.unpack(weight, None, self.optimizers)
         else:
-            self._unpacked |= {owner.module: quantization for owner in weight.owners}
             undo.unpack(weight, self._float_dtype(weight), self.optimizers)
 
     def _float_dtype(self, weight: Weight) -> torch.dtype:
@@ -172,24 +168,30 @@ class Editor:
         sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
+        """Give the module its class back. After the last one, the configs say what is packed."""
+        was_unpacked = quantized.was_unpacked(module)
         split_module.release(module)
-        if (quantization := self._unpacked.pop(module, None)) is not None:
-            quantization.become_floats(module)
-            self._floats.add(module)
+        if was_unpacked:
+            self._unpacked.discard(module)
             if not self._unpacked:
                 self._follow_unpacking()
 
+    @cached_property
+    def _unpacked(self) -> set[nn.Module]:
+        """The layers that have floats in place of a quantized weight, and await their release."""
+        layers = (module for _, module in modules(self.index.model) if not splits(module))
+        return set(filter(quantized.was_unpacked, layers))
+
     def _follow_unpacking(self) -> None:
-        """The configs say which layers are quantized."""
         some_packed = any(weight.packed for weight in ModelIndex(self.index.model).weights)
         for _, each in modules(self.index.model):
             if some_packed:
-                configs.note_floats(each, (p for p, m in modules(each) if m in self._floats))
+                configs.note_floats(each, (p for p, m in modules(each) if type(m) is nn.Linear))
             else:
                 configs.forget_quantization(each)
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
-        set_trainable(train, frozen)
+        set_trainable(self.index.model, train, frozen)
 
     def _keep_format(self, weight: Weight) -> None:
         for owner in weight.owners if self._regions_format else ():

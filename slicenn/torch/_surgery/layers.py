@@ -9,7 +9,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.classes import copied_as
 from slicenn._core.model.surgery import Regions, split_layer
 from slicenn.torch._module.forwards import EmbeddingForward, LinearForward
-from slicenn.torch._module.split_module import SplitModule, slots
+from slicenn.torch._module.split_module import SplitModule
 from slicenn.torch._storage.assemble import assemble
 from slicenn.torch._surgery.editor import Editor
 
@@ -145,5 +145,5 @@ class SlicedTensor(SplitModule):
         split_layer(Editor, self, regions)
 
     def forward(self) -> Tensor:
-        slot = slots(self).get("weight")
-        return self.weight if slot is None else assemble(slot.split, slot.values(self))
+        split = self._slicenn_splits.get("weight")
+        return self.weight if split is None else assemble(*split.in_use(self, "weight"))

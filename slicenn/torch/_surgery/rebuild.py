@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.partition import REST, Partition
-from slicenn.torch._compat import internals
 from slicenn.torch._compat.stale import expect, retire
 from slicenn.torch._module import origins
 from slicenn.torch._module.kinds import layer_kind
 from slicenn.torch._module.split_module import install
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._storage.assemble import owned
+from slicenn.torch._storage import checksums
+from slicenn.torch._storage.assemble import as_own_tensor
 from slicenn.torch._storage.checksums import CHANGED
-from slicenn.torch._storage.rest import storage_for
-from slicenn.torch._storage.state import SplitState
+from slicenn.torch._storage.kinds import storage_for
+from slicenn.torch._storage.state import InitialValues, SplitState
 from slicenn.torch._surgery.checks import is_held_elsewhere
 from slicenn.torch._surgery.optimizers import OptimizerSync
 
@@ -31,7 +31,7 @@ R = TypeVar("R")
 def makes_leaves(
     function: Callable[Concatenate[Weight, P], R],
 ) -> Callable[Concatenate[Weight, P], R]:
-    """Tensors that `function` makes can train if the weight could, whatever the caller's mode."""
+    """Run `function` so that the tensors that it makes can train, whatever the caller's mode."""
 
     @functools.wraps(function)
     def in_mode(weight: Weight, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -45,45 +45,59 @@ def makes_leaves(
 def carve(
     weight: Weight, after: Partition, dtype: torch.dtype | None, optimizers: OptimizerSync
 ) -> None:
-    """Cut the regions that are new in `after` out of `rest`."""
-    before, source, quantization = weight.partition, weight.first_leaf, weight.quantization
-    rest, values = storage_for(after, quantization), weight.floats[0]
+    """Make the regions that are new in `after`, from the values of `rest`."""
+    before, source, was_split = weight.partition, weight.first_leaf, weight.split is not None
+    storage, values = storage_for(after, weight.quantization), weight.floats[0]
     fresh = [name for name in after.names if name not in before.elements]
 
     def cut(tensor: Tensor, name: str) -> Tensor:
-        """A leaf's share of a tensor that is laid out as the old `rest`."""
+        """A leaf's share of a gradient or optimizer state of the old `rest`."""
         if name == REST:
-            return rest.cut(before, tensor)
+            return storage.zero_covered(storage.from_earlier_rest(before, tensor))
         return tensor[before.within_rest(after.elements[name]).key()]
 
-    made = {}
-    if quantization is not None:
-        made[REST] = source
-    elif REST in after.elements and after.stays_overlay:
-        # Regions are written into it, which another model on the same memory must not see.
-        shared = weight.split is None and internals.has_alias(source)
-        made[REST] = successor(source.clone() if shared else source.detach(), [source])
-    elif REST in after.elements:
-        made[REST] = successor(owned(cut(source, REST), source, source.dtype), [source])
+    made = {REST: _smaller_rest(weight, after)} if REST in after.elements else {}
     for name in fresh:
-        part = owned(cut(values, name), values, dtype or values.dtype)
-        # Packed values are frozen because they cannot train. Floats cut from them can.
-        made[name] = successor(part, [source]) if quantization is None else nn.Parameter(part)
+        part = as_own_tensor(cut(values, name), values, dtype or values.dtype)
+        # Packed values are frozen because they cannot train. Floats that are cut from them can.
+        made[name] = nn.Parameter(part) if weight.packed else successor(part, [source])
     if source.grad is not None:
         for name, leaf in made.items():
             set_grad(leaf, cut(source.grad.to_dense(), name), source.grad.is_sparse)
-    changed = not source.is_meta and weight.rest_changed()
-    origin = CHANGED if changed or REST not in made else rest.checksum(made[REST])
-    optimizers.divide(source, dict(made), cut)
-    first = {
-        name: made[name].detach().to(values.dtype, copy=True) for name in fresh if REST in made
+    changed = REST not in made or (not source.is_meta and weight.rest_changed())
+    origin = CHANGED if changed else checksums.of_rest(made[REST], weight.quantization)
+    initial = {
+        name: None if after.is_overlay else made[name].detach().to(values.dtype, copy=True)
+        for name in fresh
     }
-    replace(weight, after, made, dict.fromkeys(fresh, dtype), origin, first)
-    for name in fresh if optimizers.optimizers else ():
-        optimizers.add_to_param_group(Leaf(weight, name))
+    replace(weight, after, made, dict.fromkeys(fresh, dtype), origin, initial)
+    if made.get(REST) is not source:
+        retire(source, weight.path, None if was_split else weight.attributes[0])
+    optimizers.divide(source, dict(made), cut)
+    if optimizers.optimizers:
+        for name in fresh:
+            optimizers.add_to_param_group(Leaf(weight, name))
     optimizers.arrange(weight.leaves)
-    if quantization is None:
-        retire(source, weight.path)
+
+
+def _smaller_rest(weight: Weight, after: Partition) -> nn.Parameter:
+    """The leaf `rest` once it has given up the new regions of `after`.
+
+    An overlay's is the same memory. It is a new parameter all the same, so that an optimizer or a
+    tied layer that is left with the old one is noticed.
+    """
+    before, source = weight.partition, weight.first_leaf
+    if weight.packed:
+        return source
+    values = storage_for(after).from_earlier_rest(before, source.detach())
+    if not after.is_overlay:
+        return successor(as_own_tensor(values, source, source.dtype), [source])
+    for name in before.carved_names:
+        if not before.is_overlay:  # the blocks that were cut out now cover it
+            known = weight.has_initial_values(name)
+            part = weight.read_initial_values(name) if known else weight.array(name)
+            values[before.elements[name].key()] = part.to(values)
+    return successor(values, [source])
 
 
 @makes_leaves
@@ -95,51 +109,51 @@ def append(
     optimizers: OptimizerSync,
 ) -> None:
     """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
-    name, split, quantization = after.names[-1], weight.split, weight.quantization
+    name, split = after.names[-1], weight.split
     unknown_holder = split is not None and is_held_elsewhere(weight, optimizers, weight.keys)
-    source = optimizers.source_for_growth(weight).array
-    made = {name: successor(values, [source]) if quantization is None else nn.Parameter(values)}
+    old_rest, source = weight.first_leaf, optimizers.source_for_growth(weight).array
+    made = {name: nn.Parameter(values) if weight.packed else successor(values, [source])}
     made[name].requires_grad = True
-    if split is not None:
-        origin = split.origin
-    else:
-        changed = weight.rest_changed()
-        origin = CHANGED if changed else storage_for(after, quantization).checksum(source)
-    if split is None and quantization is None:
+    # A region takes over the last rows of an overlay only in a load, which has no optimizer.
+    shortens = after.is_overlay and after.base != weight.partition.base
+    if not weight.packed and (split is None or shortens):
         # The same memory under a new parameter, so that an optimizer left behind is noticed.
-        made[REST] = successor(source.detach(), [source])
-        made[REST].grad = source.grad
-        optimizers.rename(source, made[REST])
-        retire(source, weight.path)
-        source = made[REST]
-    elif quantization is None and after.stays_overlay and after.base != weight.partition.base:
-        # The region takes over the last rows. Only loads do that, and they have no optimizer.
-        old, rows = weight.first_leaf, after.base[0]
-        made[REST] = successor(old.detach()[:rows], [old])
-        if old.grad is not None:
-            set_grad(made[REST], old.grad.to_dense()[:rows], old.grad.is_sparse)
-        origin = CHANGED if weight.rest_changed() else storage_for(after).checksum(made[REST])
-        retire(old, weight.path)
-    optimizers.add(source, name, made[name])
+        made[REST] = successor(old_rest.detach()[: after.base[0]], [old_rest])
+        if old_rest.grad is not None and shortens:
+            set_grad(made[REST], old_rest.grad.to_dense()[: after.base[0]], old_rest.grad.is_sparse)
+        else:
+            made[REST].grad = old_rest.grad
+    if split is not None and REST not in made:
+        origin = split.origin
+    elif weight.rest_changed():
+        origin = CHANGED
+    else:
+        origin = checksums.of_rest(made.get(REST, old_rest), weight.quantization)
+    initial = values.detach().to(weight.dtype, copy=True)
+    if weight.has_initial_values(name):  # it takes over the end of the base
+        initial.narrow(after.growth[-1].axis, 0, after.taken).copy_(
+            weight.read_initial_values(name)
+        )
+    replace(weight, after, made, {name: dtype}, origin, {name: initial})
+    if REST in made:
+        retire(old_rest, weight.path, None if split else weight.attributes[0])
+        optimizers.rename(old_rest, made[REST])
+    optimizers.add(made.get(REST, source) if source is old_rest else source, name, made[name])
+    optimizers.arrange(weight.leaves)
     if unknown_holder:
         expect(made[name], weight.leaves, weight.path)
-    first = values.detach().to(weight.dtype, copy=True)
-    if split is not None and name in split.initial_values:  # it takes over the end of the base
-        first.narrow(after.growth[-1].axis, 0, after.taken).copy_(split.initial_values[name])
-    replace(weight, after, made, {name: dtype}, origin, {name: first})
-    optimizers.arrange(weight.leaves)
 
 
 @makes_leaves
 def remember(weight: Weight, name: str) -> None:
-    """Take a grown region's values as its first ones, but for those that were the base's."""
-    split, growth = weight.split, weight.partition.growth
-    if split is not None and name in split.initial_values:
+    """Take a grown region's values as its initial ones, except for those that were the base's."""
+    if weight.has_initial_values(name):
+        growth = weight.partition.growth
         axis = next(each.axis for each in growth if each.name == name)
         taken = weight.partition.taken if name == growth[0].name else 0
-        first, values = split.initial_values[name], weight.array(name)
+        initial, values = weight.read_initial_values(name), weight.array(name)
         length = values.shape[axis] - taken
-        first.narrow(axis, taken, length).copy_(values.narrow(axis, taken, length))
+        initial.narrow(axis, taken, length).copy_(values.narrow(axis, taken, length))
 
 
 def successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
@@ -164,29 +178,49 @@ def replace(
     made: Mapping[str, nn.Parameter],
     dtypes: Mapping[str, torch.dtype | None],
     origin: int | None,
-    first: Mapping[str, Tensor],
+    initial_values: InitialValues,
 ) -> None:
-    """Give the weight the partition `after`. What is not among the arguments stays as it is."""
-    old, anchor = weight.split, weight.first_leaf
-    stored = {} if old is None else {n: d for n, d in old.stored.items() if n in after.elements}
-    stored |= {name: dtype for name, dtype in dtypes.items() if dtype is not None}
-    known = (
-        {**({} if old is None else old.initial_values), **first} if REST in after.elements else {}
+    """Give the weight the partition `after`, with the leaves `made` in place of any old ones.
+
+    `dtypes` and `initial_values` are those of the new regions.
+    """
+    old, old_first_leaf = weight.split, weight.first_leaf
+    dtypes = {**({} if old is None else old.region_dtypes), **dtypes}
+    wide = {name: dtype for name, dtype in dtypes.items() if dtype and name in after.elements}
+    known = _kept_initial_values(weight, after) | initial_values
+    if REST not in after.elements or old_first_leaf.is_meta:
+        known = {}
+    awaits_values = old_first_leaf.is_meta or (old is not None and old.awaits_values)
+    split = SplitState(
+        weight.path, after, weight.dtype, wide, origin, known, weight.quantization, awaits_values
     )
-    known = {name: values for name, values in known.items() if name in after.elements}
     leaves = {**dict(zip(weight.partition.names, weight.leaves, strict=True)), **made}
-    split = SplitState(weight.path, after, weight.dtype, stored, origin, known, weight.quantization)
-    for module, name, _ in weight.owners:
-        install(module, name, split, [leaves[region] for region in after.names])
-        origins.forget(module, name)
+    install(weight.attributes, split, [leaves[name] for name in after.names])
+    for module, attribute in weight.attributes:
+        origins.forget(module, attribute)
     if old is not None:
-        old.retired[id(anchor)] = anchor
+        old.replaced[id(old_first_leaf)] = old_first_leaf
     if after.growth or (old is not None and old.shape != after.shape):
         set_sizes(weight, after.shape)
 
 
+def _kept_initial_values(weight: Weight, after: Partition) -> InitialValues:
+    """The initial values of the regions that stay. An overlay keeps them in `rest`."""
+    kept: InitialValues = {}
+    covering = set(after.covering)
+    for name, values in ({} if weight.split is None else weight.split.initial_values).items():
+        if name in covering:
+            kept[name] = None
+        elif name in after.elements:
+            kept[name] = weight.read_initial_values(name).clone() if values is None else values
+    return kept
+
+
 def set_sizes(weight: Weight, shape: Shape) -> None:
-    """A grouped convolution's weight has only a share of its inputs, and never grows."""
+    """Update the layers' attributes that hold the weight's sizes, such as `out_features`.
+
+    A grouped convolution's weight has only a share of its inputs, and never grows.
+    """
     for module, attribute, _ in weight.owners:
         kind = layer_kind(module.__class__)
         if kind is not None and attribute == "weight" and getattr(module, "groups", 1) == 1:

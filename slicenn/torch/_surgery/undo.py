@@ -13,9 +13,9 @@ from slicenn._core.selector import address
 from slicenn.torch._compat.stale import retire
 from slicenn.torch._module.split_module import install_plain
 from slicenn.torch._module.weights import Weight
-from slicenn.torch._storage.assemble import can_be_whole, dense, filled, owned
-from slicenn.torch._storage.checksums import CHANGED
-from slicenn.torch._storage.rest import storage_for
+from slicenn.torch._storage import checksums
+from slicenn.torch._storage.assemble import as_own_tensor, dense
+from slicenn.torch._storage.kinds import storage_for
 from slicenn.torch._surgery.optimizers import OptimizerSync
 from slicenn.torch._surgery.rebuild import makes_leaves, replace, set_grad, set_sizes, successor
 
@@ -38,15 +38,11 @@ def join(weight: Weight, optimizers: OptimizerSync) -> None:
 
 
 def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
-    split, partition, leaves = weight.split, weight.partition, weight.leaves
-    assert split is not None
+    partition, leaves = weight.partition, weight.leaves
     changed = _differs_from_base(weight, partition.names)
-    if can_be_whole(split, leaves):
-        whole = successor(filled(split, leaves).detach(), leaves)
-    else:
-        whole = successor(dense(partition, leaves, weight.dtype), leaves)
-    optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
+    whole = successor(dense(partition, leaves, weight.dtype), leaves)
     _make_plain(weight, whole, changed, leaves)
+    optimizers.join(leaves, whole, lambda states, dtype: dense(partition, states, dtype))
     return whole
 
 
@@ -55,86 +51,90 @@ def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync)
     """Replace a quantized weight's leaves by floats of `dtype`, or with None by a packed whole."""
     quantization, leaves, partition = weight.quantization, weight.leaves, weight.partition
     assert quantization is not None
-    values = dense(weight.partition, weight.floats, dtype or weight.dtype)
+    values = dense(partition, weight.floats, dtype or weight.dtype)
+    changed = _differs_from_base(weight, partition.names)
     if dtype is None:
-        whole = quantization.pack(values, leaves[0])
+        _make_plain(weight, quantization.pack(values, leaves[0]), changed, leaves)
         for leaf in leaves:
             optimizers.remove(leaf)
     else:
         whole = nn.Parameter(values, any(leaf.requires_grad for leaf in leaves))
+        _make_plain(weight, whole, changed, leaves)
         optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
-    _make_plain(weight, whole, _differs_from_base(weight, weight.partition.names), leaves)
 
 
 @makes_leaves
 def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: OptimizerSync) -> None:
-    """Return the regions that `after` lacks to `rest`, with their first values if `restore`."""
-    split, before = weight.split, weight.partition
-    assert split is not None
+    """Remove the regions that `after` lacks. `rest` takes their values, unless `restore`."""
+    before = weight.partition
     old = dict(zip(before.names, weight.leaves, strict=True))
-    gone = {name: leaf for name, leaf in old.items() if name != REST and name not in after.elements}
+    gone = [name for name in before.names if name != REST and name not in after.elements]
     changed = _differs_from_base(weight, [] if restore else gone)
-    values = [split.initial_values[n].to(x) if restore and n in gone else x for n, x in old.items()]
-    storage = storage_for(after, split.quantization)
+    rest = _larger_rest(weight, after, gone, restore)
+    # The leaves whose gradients and optimizer state become those of `rest`.
+    merging = [REST] if REST in old else []
+    if rest.requires_grad and not restore:
+        merging += gone
 
-    def share(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
-        """The new `rest`'s share of tensors that are laid out as the old leaves."""
-        return storage.own_share(dense(before, parts, dtype)[Block.whole(after.shape).key()])
+    def joined(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+        """One tensor for the new `rest`, from one for each merging leaf."""
+        named = dict(zip(merging, parts, strict=True))
+        whole = dense(before, [named.get(name) for name in before.names], dtype)
+        return storage_for(after).zero_covered(whole[after.elements[REST].key()])
 
-    rest = old.get(REST)
-    same_base = rest is not None and after.base == before.base
-    if same_base and split.holes is not None and split.quantization is None:
-        filled(split, values)
-    elif not (weight.packed or (same_base and gone.keys().isdisjoint(before.carved_names))):
-        whole = dense(before, values, weight.dtype)
-        part = storage.share(whole[Block.whole(after.shape).key()])
-        part = (
-            whole
-            if part.shape == whole.shape and not after.is_overlay
-            else owned(part, whole, whole.dtype)
-        )
-        rest = successor(part, list(gone.values()) if rest is None else [rest])
-    assert rest is not None
-    merging = [x for n, x in old.items() if n == REST or (n in gone and not restore)]
-    if rest.requires_grad:
-        ids = set(map(id, merging))
-        grads = [x.grad if id(x) in ids else None for x in old.values()]
-        if known := [grad for grad in grads if grad is not None]:
-            parts = [None if grad is None else grad.to_dense() for grad in grads]
-            set_grad(rest, share(parts, rest.dtype), known[0].is_sparse)
-    else:
-        merging = merging[: REST in old]
-    for name, leaf in gone.items():
-        if not any(leaf is other for other in merging):
-            optimizers.remove(leaf, address(weight.path, name))
-    if merging and not weight.packed:
-
-        def joined(states: list[Tensor | None], dtype: torch.dtype) -> Tensor:
-            found = {id(leaf): state for leaf, state in zip(merging, states, strict=True)}
-            return share([found.get(id(leaf)) for leaf in old.values()], dtype)
-
-        optimizers.join(merging, rest, joined)
-    dropped = [leaf for name, leaf in old.items() if leaf is not rest and name in (REST, *gone)]
+    grads = [old[name].grad for name in merging]
+    if rest.requires_grad and (known := [grad for grad in grads if grad is not None]):
+        parts = [None if grad is None else grad.to_dense() for grad in grads]
+        set_grad(rest, joined(parts, rest.dtype), known[0].is_sparse)
+    dropped = [old[name] for name in (REST, *gone) if name in old and old[name] is not rest]
     if after.is_split:
-        origin = CHANGED if changed else storage.checksum(rest)
+        origin = checksums.CHANGED if changed else checksums.of_rest(rest, weight.quantization)
         replace(weight, after, {REST: rest}, {}, origin, {})
         for leaf in dropped:
             retire(leaf, weight.path)
     else:
         _make_plain(weight, rest, changed, dropped)
         set_sizes(weight, after.shape)
+    for name in gone:
+        if name not in merging:
+            optimizers.remove(old[name], address(weight.path, name))
+    if merging and not weight.packed:
+        optimizers.join([old[name] for name in merging], rest, joined)
+
+
+def _larger_rest(
+    weight: Weight, after: Partition, gone: Sequence[str], restore: bool
+) -> nn.Parameter:
+    """The leaf `rest` once the regions `gone` are removed. It is the old one if that will do."""
+    before = weight.partition
+    if REST in before.elements and (after.base == before.base or weight.packed):
+        same_shape = after.elements[REST].shape == before.elements[REST].shape
+        if weight.packed or (same_shape and (restore or set(gone).isdisjoint(before.carved_names))):
+            return weight.first_leaf
+    values: list[Tensor] = []
+    for name, leaf in zip(before.names, weight.leaves, strict=True):
+        is_initial = restore if name in gone else name in after.covering
+        known = is_initial and weight.has_initial_values(name)
+        values.append(weight.read_initial_values(name) if known else leaf)
+    whole = dense(before, values, weight.dtype)
+    part = whole[after.elements[REST].key()]
+    is_all = part.shape == whole.shape and after.elements[REST] == Block.whole(whole.shape)
+    sources = [weight.array(name) for name in ([REST] if REST in before.elements else gone)]
+    return successor(whole if is_all else as_own_tensor(part, whole, whole.dtype), sources)
 
 
 def _differs_from_base(weight: Weight, names: Iterable[str]) -> bool:
     """Whether `rest` with these regions in it would be other than the base model's."""
-    split = weight.split
-    assert split is not None
     if weight.first_leaf.is_meta:
         return False
     grown = {growth.name for growth in weight.partition.growth}
-    for name in (name for name in names if name != REST):
-        first, leaf = split.initial_values.get(name), weight.array(name)
-        if name in grown or first is None or first.is_meta or not torch.equal(first.to(leaf), leaf):
+    for name in names:
+        if name == REST:
+            continue
+        if name in grown or not weight.has_initial_values(name):
+            return True
+        leaf = weight.array(name)
+        if not torch.equal(weight.read_initial_values(name).to(leaf), leaf):
             return True
     return weight.rest_changed()
 
@@ -142,15 +142,14 @@ def _differs_from_base(weight: Weight, names: Iterable[str]) -> bool:
 def _make_plain(
     weight: Weight, whole: nn.Parameter, changed: bool, dropped: Sequence[nn.Parameter]
 ) -> None:
-    split, anchor, packed = weight.split, weight.first_leaf, weight.packed
+    """Make `whole` the weight's one parameter. The leaves `dropped` are no longer the model's."""
+    split, first_leaf, packed = weight.split, weight.first_leaf, weight.packed
     assert split is not None
-    for module, name, _ in weight.owners:
-        install_plain(module, name, whole)
-    split.retired[id(anchor)] = anchor
-    if split.holes is not None:
-        split.holes.forget()
-    for leaf in (leaf for leaf in dropped if not (packed and leaf is anchor)):
-        retire(leaf, weight.path)
+    install_plain(weight.attributes, whole)
+    split.replaced[id(first_leaf)] = first_leaf
+    for leaf in dropped:
+        if not (packed and leaf is first_leaf):
+            retire(leaf, weight.path)
     if changed:
         weight.note_changed()
     elif whole.requires_grad:

@@ -15,7 +15,8 @@ from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.torch._compat.internals import never_compiled
-from slicenn.torch._module.split_module import set_format, slots
+from slicenn.torch._module.installing import splits
+from slicenn.torch._module.split_module import set_format
 from slicenn.torch._module.weights import ModelIndex, modules
 from slicenn.torch._surgery.choosing import Chooser
 from slicenn.torch._surgery.editor import Editor
@@ -51,9 +52,10 @@ def split(
             embedding layers (`""` is the model itself). A layer means its weight, and its bias
             follows the regions that are whole output units.
         regions: Name to region, or to a function of the weight that returns one.
-        overlay: Whether the regions lie over the weight. `rest` then keeps its memory and shape,
-            and a layer costs one product however the regions are scattered. A later split
-            follows the first, and a quantized weight's regions are always overlays.
+        overlay: Whether the regions lie over the weight. `rest` is then the weight as it was,
+            with its memory, and a layer costs one product and a thin one however the regions are
+            scattered. A later split follows the first. Regions are always overlays in a quantized
+            weight, and where what they leave is no block.
         dtype: How these regions are stored, if wider than the weight. The layer still computes
             in the weight's dtype.
         optimizer: One or a list. The leaves take the old parameter's group and state.
@@ -269,16 +271,16 @@ def set_state_dict_format(model: nn.Module, format: Literal["dense", "regions"])
         >>> list(vector.state_dict()) == [name for name, _ in vector.named_parameters()]
         True
 
-    `"dense"`, the default, has the stock layer's keys, and the entry of a plain split is a copy,
-    on the weight's device. `"regions"` copies nothing. It has one live entry for each leaf, which
-    in-place averaging and sharded checkpoints need. Weights that are split later follow the others.
+    `"dense"`, the default, has the stock layer's keys, and a split weight's entry is assembled when
+    it is read. `"regions"` has one ordinary tensor for each leaf, which sharded checkpoints need.
+    Weights that are split later follow the others.
 
     Raises:
         SliceError: For another format, or for `"regions"` in a model with no split weight.
     """
     if format not in ("dense", "regions"):
         raise SliceError(f"{format!r} is not a state dict format. Use 'dense' or 'regions'.")
-    owners = [module for _, module in modules(model) if slots(module)]
+    owners = [module for _, module in modules(model) if splits(module)]
     if not owners and format == "regions":
         raise SliceError("the model has no split weight to set a format for. Call split() first.")
     for owner in owners:

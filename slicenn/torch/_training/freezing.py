@@ -9,8 +9,7 @@ from torch import nn
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
-from slicenn.torch._compat.ddp import check_flags
-from slicenn.torch._compat.internals import recheck_when_compiled
+from slicenn.torch._compat import ddp
 from slicenn.torch._module.trainers import note_frozen
 from slicenn.torch._module.weights import Leaf, ModelIndex
 
@@ -63,7 +62,7 @@ def freeze(model: nn.Module, *selectors: str) -> None:
     Raises:
         SliceError: If a selector matches nothing, or DDP would wait for these gradients.
     """
-    set_trainable([], select_some(ModelIndex(model).leaves(), selectors, "freeze"))
+    set_trainable(model, [], select_some(ModelIndex(model).leaves(), selectors, "freeze"))
 
 
 def unfreeze(model: nn.Module, *selectors: str) -> None:
@@ -73,7 +72,7 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
         SliceError: If a selector matches nothing, or a leaf cannot train: it is quantized or holds
             integers, or was frozen when DDP wrapped it.
     """
-    set_trainable(select_some(ModelIndex(model).leaves(), selectors, "unfreeze"), [])
+    set_trainable(model, select_some(ModelIndex(model).leaves(), selectors, "unfreeze"), [])
 
 
 def train_only(model: nn.Module, *selectors: str) -> None:
@@ -93,17 +92,20 @@ def train_only(model: nn.Module, *selectors: str) -> None:
     everything = ModelIndex(model).leaves()
     chosen = select_some(everything, selectors, "train_only")
     kept = set(chosen)
-    set_trainable(chosen, [each for each in everything if each not in kept])
+    set_trainable(model, chosen, [each for each in everything if each not in kept])
 
 
-def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
+def set_trainable(model: nn.Module, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     """Check, then set the flags. Every verb that changes what trains goes through here."""
     for each in train:
         if each.name == REST and each.weight.packed:
             raise refusals.packed_cannot_train(each.address)
         if not (each.array.is_floating_point() or each.array.is_complex()):
             raise refusals.cannot_train(each.address, each.array.dtype)
-    check_flags([(x.address, x.array, share is train) for share in (train, frozen) for x in share])
+    changes = [ddp.FlagChange(each.address, each.array, True) for each in train]
+    changes += [ddp.FlagChange(each.address, each.array, False) for each in frozen]
+    ddp.check_flags(model, changes)
+    ddp.note_change()
     for each in train:
         each.array.requires_grad = True
         if each.name == REST:
@@ -112,8 +114,6 @@ def set_trainable(train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         each.array.requires_grad = False
         each.array.grad = None
     for each in (*train, *frozen):
-        for owner in each.weight.owners if each.region else ():
-            note_frozen(owner.module, owner.name, each.name, not each.array.requires_grad)
-    weights = {each.weight for each in (*train, *frozen)}
-    for module in {id(p.module): p.module for weight in weights for p in weight.owners}.values():
-        recheck_when_compiled(module)
+        if each.region is not None:
+            for module, attribute in each.weight.attributes:
+                note_frozen(module, attribute, each.name, not each.array.requires_grad)

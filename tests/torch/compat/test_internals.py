@@ -1,8 +1,10 @@
 """Pins what slicenn assumes of torch's private API, so that an upgrade fails here first.
 
-`is_running`, `checkpoint_options` and `distributing` need two ranks: see `tests/distributed`.
+`is_running` and what `ddp.py` reads need two ranks: see `tests/distributed`.
 `test_graph.py` and `test_gradients.py` pin the functions that read autograd graphs.
 """
+
+import io
 
 import torch
 import torch.nn.functional as F
@@ -97,10 +99,29 @@ def test_gradient_hooks_are_seen():
 def test_module_tables_are_live():
     layer = nn.Linear(2, 2, bias=False)
     assert list(internals.own_parameters(layer)) == ["weight", "bias"]
-    assert internals.holds_parameters(vars(layer), internals.own_parameters(layer))
+    assert vars(layer)[internals.PARAMETERS] is internals.own_parameters(layer)
     internals.set_own_parameters(layer, {})
     assert not list(layer.parameters())
     assert list(internals.own_children(nn.Sequential(layer, layer))) == ["0", "1"]
+
+
+def test_references_are_counted_whether_or_not_a_graph_holds_the_parameter():
+    table = {"weight": nn.Parameter(torch.ones(2))}
+    assert internals.count_references(table, "weight") == 1
+    _loss = table["weight"].square()
+    assert internals.count_references(table, "weight") == 1
+    _alias = table["weight"]
+    assert internals.count_references(table, "weight") == 2
+
+
+def test_a_tensor_rebuilt_from_the_host_loads_as_weights():
+    class Stored:
+        def __reduce__(self):
+            return internals.rebuilt_from_host(values)
+
+    values, file = torch.randn(3).bfloat16(), io.BytesIO()
+    torch.save(Stored(), file)
+    assert_close(torch.load(io.BytesIO(file.getvalue()), weights_only=True), values)
 
 
 def test_convolve_applies_the_padding_mode():

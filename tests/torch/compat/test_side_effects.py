@@ -3,15 +3,20 @@
 import copy
 import gc
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.testing import assert_close
 
+import slicenn
 import slicenn.torch as snn
 from slicenn import SliceError, at
 from tests.torch.helpers import state
@@ -31,29 +36,63 @@ def tied():
     return model
 
 
-@pytest.fixture
-def scans(monkeypatch):
-    calls, scan = [], gc.get_referrers
-    monkeypatch.setattr(gc, "get_referrers", lambda *objects: calls.append(1) or scan(*objects))
-    return calls
-
-
-@pytest.mark.parametrize(
-    "change", [lambda m: snn.split(m, "", ROW), lambda m: snn.grow(m, "", 1)], ids=["split", "grow"]
+each_change = pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: snn.split(model, "", ROW),
+        lambda model: snn.split(model, "", ROW, overlay=True),
+        lambda model: snn.grow(model, "", 1),
+    ],
+    ids=["split", "overlay", "grow"],
 )
-def test_changing_one_of_two_tied_layers_is_told(change):
-    model, hidden, untied = tied(), tied(), nn.Linear(4, 6)
+
+
+@each_change
+def test_a_tied_layer_that_was_left_behind_is_caught_and_can_be_tied_again(change):
+    model, ids = tied().requires_grad_(False), torch.arange(6)
+    change(model[0])
+    with pytest.raises(SliceError, match=r"1\.weight: .* tied to a module outside"):
+        snn.train_only(model, "new")
+    snn.leaf(model[0], "new").data += 1
     with pytest.raises(SliceError, match="tied to a module outside"):
-        change(model[0])
-    gc.freeze()
-    try:
-        change(untied)
-        snn.split(model, "0", {"first": at[0]})
-        assert model[1].weight is model[0].weight
-        with pytest.warns(UserWarning, match="cannot tell whether it is tied"):
-            change(hidden[0])
-    finally:
-        gc.unfreeze()
+        model(ids)
+    model[1].weight = model[0].weight
+    table = model[0].weight.clone()
+    assert_close(model(ids), table[ids] @ table.T)
+
+
+@each_change
+def test_the_old_parameter_can_still_be_read(change):
+    layer = nn.Linear(4, 6)
+    old, expected = layer.weight, layer.weight.detach().clone()
+    change(layer)
+    snn.leaf(layer, "weight:new").data += 1
+    assert torch.equal(old, expected)
+    assert torch.equal(old[:5], layer.weight[:5])
+    assert not torch.equal(old, layer.weight)
+    assert type(pickle.loads(pickle.dumps(old))) is nn.Parameter
+    assert torch.equal(F.linear(torch.eye(4), old.detach()), expected.T)
+
+
+def test_a_split_weight_is_not_untied_from_a_module_outside():
+    model = tied()
+    snn.split(model, "0", ROW)
+    with pytest.raises(SliceError, match="tied to a module outside"):
+        snn.merge(model[0])
+    table = model[0]
+    del model
+    snn.merge(table)
+    assert type(table) is nn.Embedding
+
+
+def test_the_package_uses_none_of_the_forbidden_tricks():
+    sources = {path: path.read_text() for path in Path(slicenn.__file__).parent.rglob("*.py")}
+
+    def using(pattern):
+        return [path.name for path, text in sources.items() if re.search(pattern, text)]
+
+    assert using(r"_getframe|walk_stack|inspect\.(stack|currentframe)") == ["callers.py"]
+    assert not using(r"ctypes|set(trace|profile)|gc\.get_|sys\.modules\[.*\] =")
 
 
 def test_an_unpickled_table_ties_to_a_new_head_in_a_new_process():
@@ -129,25 +168,6 @@ def test_an_optimizer_that_never_stepped_is_told_of_a_grown_region():
     snn.grow(layer, "", 1, name="more")
     with pytest.warns(UserWarning, match="Pass optimizer="):
         optimizer.step()
-
-
-def test_changes_in_mid_run_scan_no_heap(scans):
-    model = tied()
-    optimizer = torch.optim.Adam(model.parameters())
-    for change in (
-        lambda: snn.split(model, "0", ROW, optimizer=optimizer),
-        lambda: snn.split(model, "1", {"first": at[0]}, optimizer=optimizer),
-        lambda: snn.merge(model, optimizer=optimizer),
-        lambda: snn.grow(model, "0", 1, optimizer=optimizer),
-    ):
-        loss = model(torch.arange(6)).sum()  # its graph stays alive during the change
-        loss.backward()
-        optimizer.step()
-        change()
-    assert not scans
-    with pytest.raises(SliceError, match="tied to a module outside"):
-        snn.merge(model[0])
-    assert scans
 
 
 def test_a_change_to_one_layer_does_not_visit_the_others():

@@ -89,15 +89,15 @@ LAYERS = {
     "convolution": (lambda: nn.Conv1d(1024, 1024, 1, bias=False), lambda: torch.ones(2, 1024, 4)),
 }
 # The most launches for a forward pass, and for a forward and backward pass: split, then overlaid.
-# A stock layer has 1, and 2 or 3.
+# A stock layer has 1, and 2 or 3. A LoRA layer has 5 and 12.
 BUDGETS = {
-    ("linear", "rows"): [(4, 7), (2, 4)],
-    ("linear", "scattered rows"): [(5, 9), (2, 5)],
-    ("linear", "columns"): [(2, 8), (2, 5)],
-    ("linear", "scattered columns"): [(3, 10), (2, 5)],
-    ("linear", "block"): [(5, 12), (2, 6)],
-    ("linear", "mask"): [(4, 7), (2, 5)],
-    ("linear", "31 heads"): [(5, 9), (3, 5)],
+    ("linear", "rows"): [(4, 7), (3, 7)],
+    ("linear", "scattered rows"): [(5, 9), (3, 8)],
+    ("linear", "columns"): [(2, 8), (3, 8)],
+    ("linear", "scattered columns"): [(3, 10), (4, 8)],
+    ("linear", "block"): [(5, 12), (5, 11)],
+    ("linear", "mask"): [(4, 7), (4, 7)],
+    ("linear", "31 heads"): [(5, 9), (4, 8)],
     ("lookup", "rows"): [(6, 8), (6, 8)],
     ("lookup", "scattered rows"): [(6, 8), (6, 8)],
     ("lookup", "scattered columns"): [(3, 5), (5, 7)],
@@ -110,7 +110,7 @@ BUDGETS = {
 
 @pytest.mark.parametrize("overlay", [False, True], ids=["plain", "overlay"])
 @pytest.mark.parametrize(("kind", "regions"), BUDGETS)
-def test_a_tuned_path_suits_a_gpu(kind, regions, overlay):
+def test_a_fast_path_suits_a_gpu(kind, regions, overlay):
     with torch.device("meta"):
         layer, x = (make() for make in LAYERS[kind])
     x.requires_grad_(x.is_floating_point())

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 import slicenn.torch as snn
 from slicenn import at
 from slicenn._core import plan
-from slicenn.torch._kernels import blocks, linear, lookup, scattered
+from slicenn.torch._kernels import blocks, lookup, overlay
 from tests import strategies
 from tests.torch.helpers import assert_same_function, backward, bf16_autocast, grad_of
 
@@ -45,8 +45,8 @@ def thresholds(request):
         if request.param != "as planned":
             for name, value in {
                 "_LONG_RUN": 1,
-                "_MOST_POINTS": 1,
-                "_MOST_HOLES": 1,
+                "_MOST_IN_POINTS": 1,
+                "_MOST_IN_BLOCKS": 1,
                 "_SPARE_RUNS": 0,
             }.items():
                 patch.setattr(plan, name, value)
@@ -105,8 +105,7 @@ def test_lookup_for_accelerators(split, data, sizes, padding_idx):
 def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(split, data, sizes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_writes_strided", lambda out: False)
-        for module in (linear, scattered):
-            patch.setattr(module, "has_sparse_kernels", lambda tensor: False)
+        patch.setattr(overlay, "has_sparse_kernels", lambda tensor: False)
         check(split, data, nn.Linear(*sizes), torch.randn(20, sizes[0], dtype=torch.float64))
 
 

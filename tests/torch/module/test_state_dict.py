@@ -1,7 +1,10 @@
 import copy
+import io
 
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
@@ -37,7 +40,7 @@ def test_dense_keys_move_between_any_splits():
     assert torch.equal(stock.embed.weight, source.embed.weight)
     saved = source.state_dict()
     assert saved["embed.weight"] is saved["head.weight"]
-    assert {type(value) for value in saved.values()} == {torch.Tensor}
+    assert {type(value) for value in copy.deepcopy(saved).values()} == {torch.Tensor}
 
 
 @pytest.mark.parametrize("saved_as", ["dense", "regions"])
@@ -108,14 +111,57 @@ def test_region_keys_do_not_load_into_other_elements():
         make({"a": at[[2, 1]]}).load_state_dict(saved, strict=False)
 
 
-def test_averaging_into_dense_entries_warns():
-    model = make({"new": at[-2:]})
-    model.state_dict()["embed.weight"].mul_(0.9)
-    with pytest.warns(UserWarning, match="the model did not change"):
-        edited = model.state_dict()
-    edited["embed.weight"].mul_(0.9)
-    model.load_state_dict(edited)
-    assert_identical(model.state_dict(), edited)
+@pytest.mark.parametrize("stored", [None, torch.float64])
+def test_an_average_that_is_kept_in_the_state_dict_moves_the_regions(split, stored):
+    stock, other = nn.Linear(4, 6), nn.Linear(4, 6)
+    average, model = (split.twin(m, "", {"new": at[-2:]}, dtype=stored) for m in (stock, other))
+    for ours, theirs in ((average, model), (stock, other)):
+        for a, b in zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True):
+            a.mul_(0.9).add_(b, alpha=0.1)
+    assert_close((average.weight.clone(), average.bias.clone()), (stock.weight, stock.bias))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
+def test_a_distributed_checkpoint_loads_in_place(split, tmp_path):
+    source, target = (split(nn.Linear(4, 6), "", {"new": at[-2:]}) for _ in range(2))
+    dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(target.state_dict(), checkpoint_id=tmp_path)
+    assert_identical(snn.leaves(target, "new"), snn.leaves(source, "new"))
+    assert torch.equal(target.weight, source.weight)
+
+
+def through_torch(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def through_safetensors(state):
+    return safetensors.torch.load(safetensors.torch.save(dict(state)))
+
+
+@pytest.mark.parametrize("route", [through_torch, through_safetensors, copy.deepcopy, dict])
+@pytest.mark.parametrize("assign", [False, True])
+def test_entries_become_a_stock_models_parameters(split, route, assign):
+    layer, stock = split(nn.Linear(4, 6), "", {"new": at[-2:]}), nn.Linear(4, 6)
+    snn.leaf(layer, "weight:new").data += 1
+    stock.load_state_dict(route(layer.state_dict()), assign=assign)
+    assert [(type(p), p.requires_grad) for p in stock.parameters()] == [(nn.Parameter, True)] * 2
+    assert torch.equal(stock.weight.to(layer.weight.device), layer.weight)
+
+
+def test_safetensors_finds_the_tie(tmp_path):
+    source, stock = make({"new": at[-2:]}), make()
+    safetensors.torch.save_model(source, tmp_path / "model")
+    assert sorted(safetensors.torch.load_file(tmp_path / "model")) == ["embed.weight", "head.bias"]
+    safetensors.torch.load_model(stock, tmp_path / "model")
+    assert torch.equal(stock.head.weight, source.head.weight)
+
+
+def test_an_entry_takes_no_gradient():
+    entry = make({"new": at[-2:]}).state_dict()["embed.weight"].requires_grad_()
+    with pytest.raises(SliceError, match="cannot take a gradient"):
+        entry.sum()
 
 
 def test_users_load_hooks_see_the_stock_keys():

@@ -165,7 +165,7 @@ def test_data_can_be_written_while_gradients_are_recorded(pair):
 REFUSED = {
     "optimizer": lambda m: torch.optim.SGD([m.weight], lr=1),
     "safetensors": lambda m: save({"weight": m.weight}),
-    "data_ptr": lambda m: m.weight.data.data_ptr(),
+    "data_ptr": lambda m: m.weight.data_ptr(),
     "hook": lambda m: m.weight.register_hook(print),
     "autograd.grad": lambda m: torch.autograd.grad(m(X).sum(), m.weight, allow_unused=True),
     "new parameter on its data": lambda m: nn.Parameter(m.weight.data),
@@ -194,7 +194,6 @@ def test_what_cannot_work_raises(pair, misuse):
     assert state(pair[0]) == before
 
 
-@pytest.mark.xfail(torch.__version__ < "2.10", reason="torch shows these inputs to no override")
 def test_naming_it_among_the_inputs_of_backward_raises(pair):
     with pytest.raises(SliceError, match="no gradient arrives"):
         pair[0](X).sum().backward(inputs=[pair[0].weight])

@@ -232,4 +232,5 @@ def test_a_stock_checkpoint_sets_the_regions_too(name):
     nn.init.ones_(snn.leaf(layer, "chosen"))
     report = layer.load_state_dict(stock.state_dict(), strict=False)  # 4 bits has further keys
     assert not report.missing_keys
+    snn.choose(stock, share=0.1)
     assert torch.equal(layer(X), stock(X))

@@ -1,0 +1,80 @@
+"""Products of an input with blocks of a weight, which the linear kernels are built from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slicenn.torch._storage.assemble import restrict
+from slicenn.torch._storage.plans import Span
+
+# A CPU makes a result up to three times faster on its side if it has this many rows per column,
+_TALL = 16
+# or if it has fewer columns than this, and at least as many rows.
+_THIN = 24
+
+
+class Piece(NamedTuple):
+    """A block of a weight, outputs by inputs. A None span means every position."""
+
+    block: Tensor
+    writes: Span | None
+    reads: Span | None
+
+    def transposed(self) -> Piece:
+        return Piece(self.block.t(), self.reads, self.writes)
+
+
+def sum_dtype(x: Tensor, count: int) -> torch.dtype:
+    """The dtype for adding up `count` products. Half precision loses a little with each one."""
+    return torch.promote_types(x.dtype, torch.float32) if count > 2 else x.dtype
+
+
+def sum_products(x: Tensor, pieces: Sequence[Piece], width: int) -> Tensor:
+    """The sum of the pieces' products, with operations that every transform supports."""
+    total, dtype = None, sum_dtype(x, len(pieces))
+    for block, writes, reads in pieces:
+        y = F.linear(restrict(x, -1, reads), block).to(dtype)
+        if writes is not None and writes.index is not None:
+            y = y.new_zeros((*y.shape[:-1], width)).index_copy(-1, writes.index.to(y.device), y)
+        elif writes is not None:
+            y = F.pad(y, (writes.start, width - writes.start - writes.length))
+        total = y if total is None else total + y
+    assert total is not None
+    return total.to(x.dtype)
+
+
+def thin_product(x: Tensor, block: Tensor) -> Tensor:
+    """`x @ block.T` for a 2-D `x`. The result may be a transposed view."""
+    if x.is_cpu and block.shape[0] < _THIN <= x.shape[0]:
+        return (block @ x.t()).t()
+    return x @ block.t()
+
+
+def block_gradient(output_grad: Tensor, columns: Tensor) -> Tensor:
+    """`output_grad.T @ columns`: the gradient of the block that read these columns of the input."""
+    if output_grad.is_cpu and output_grad.shape[1] > _TALL * columns.shape[1]:
+        return (columns.t() @ output_grad).t()
+    return output_grad.t() @ columns
+
+
+def kept_for_gradient(x: Tensor, piece: Piece) -> Tensor | None:
+    """What a block's gradient will need of a 2-D input. A few columns are copied, to free `x`."""
+    if not (piece.block.requires_grad and torch.is_grad_enabled()):
+        return None
+    columns = restrict(x, 1, piece.reads)
+    return columns.contiguous() if 2 * columns.shape[1] < x.shape[1] else columns
+
+
+def write_columns(target: Tensor, values: Tensor, span: Span, overwrite: bool) -> None:
+    """Add `values` to those columns of a 2-D `target`, or overwrite the columns with them."""
+    if span.index is None:
+        columns = target.narrow(1, span.start, span.length)
+        (columns.copy_ if overwrite else columns.add_)(values)
+    else:  # a CPU scatters three times faster than it runs `index_copy_`
+        index = span.index.expand(target.shape[0], -1)
+        (target.scatter_ if overwrite else target.scatter_add_)(1, index, values)
