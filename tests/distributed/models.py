@@ -40,7 +40,7 @@ def sliced(dtype=torch.float32, tied=True):
     return model
 
 
-def as_overlay(kind, dtype=torch.float32):
+def overlaid(kind, dtype=torch.float32):
     """Overlays in both weights: a block and rows by `split`, or else units by `choose`."""
     model = base(dtype)
     if kind == "split":

@@ -16,10 +16,8 @@ from slicenn._core.files import manifest, transfer
 from slicenn._core.files.loading import describe, plan_load
 from slicenn._core.folders import description, sources
 from slicenn._core.folders.staging import staged
-from slicenn.hf import _adapters
 from slicenn.hf._adapters import adapter_holder as adapted
 from slicenn.hf._saving import Processor, write_folder, write_regions
-from slicenn.hf._tables import vocabulary_or_none
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
@@ -45,12 +43,6 @@ def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> 
 def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
     write_regions(model, tokenizer, folder / FILE)
-
-
-def spells_rows(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    """Whether the tokenizer has tokens for each region of the model's tables."""
-    vocabulary = vocabulary_or_none(model)
-    return vocabulary is not None and vocabulary.tokenizer_for_rows(tokenizer) is tokenizer
 
 
 def copy_model_files(checkpoint: Path, folder: Path) -> None:
@@ -80,14 +72,6 @@ def restore_regions(model: nn.Module, checkpoint: Path) -> None:
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
     transfer.load(store, file, found, loads)
-
-
-def save_adapters(model: nn.Module, folder: Path, should_save: bool) -> None:
-    holder = adapted(model)
-    if holder is not None:
-        state = _adapters.adapter_state(holder)
-        if should_save:
-            _adapters.save_adapters(holder, state, folder)
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:

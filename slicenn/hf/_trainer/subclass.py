@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -118,17 +117,11 @@ class _Upper(Trainer):
         model, writes = self.model, self.args.should_save
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         if checkpoints.takes_part(model, writes):
-            folder.mkdir(parents=True, exist_ok=True)
-            tokenizer = tokenizer_of(self)
-            spells = checkpoints.spells_rows(model, tokenizer)
-            checkpoints.save_regions(model, tokenizer if spells else None, folder)
-            checkpoints.save_adapters(model, folder, writes)
-        if writes:
-            processor = (
-                tokenizer_of(self) if self.processing_class is None else self.processing_class
+            processor = self.processing_class
+            checkpoints.save_folder(
+                model, tokenizer_of(self) if processor is None else processor, folder
             )
-            if processor is not None:
-                processor.save_pretrained(folder)
+        if writes:
             torch.save(self.args, folder / "training_args.bin")
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -161,9 +154,13 @@ class _Upper(Trainer):
             super()._load_best_model()
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        file = Path(checkpoint_folder, checkpoints.FILE)
-        if self.is_world_process_zero() and file.is_file():
-            shutil.copy(file, self.args.output_dir)  # as `Trainer` does with the files it knows
+        # As `Trainer` does with the files that it knows, this waits for a running upload to end.
+        uploading = self.push_in_progress is not None and not self.push_in_progress.is_done()
+        if uploading and not self.args.hub_always_push:
+            return
+        pushes = self.is_world_process_zero() and self.args.hub_strategy != "end"
+        if pushes and has_regions(self.model):
+            checkpoints.copy_model_files(Path(checkpoint_folder), Path(self.args.output_dir))
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _slicenn_restores(self, folder: Path) -> bool:
