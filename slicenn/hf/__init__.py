@@ -6,7 +6,9 @@ with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
     from slicenn.hf._inversion import export_textual_inversion
     from slicenn.hf._loading import load
-    from slicenn.hf._peft import export_peft, import_peft
+    from slicenn.hf._merged import export_merged
+    from slicenn.hf._peft_export import export_peft
+    from slicenn.hf._peft_import import import_peft
     from slicenn.hf._saving import save
     from slicenn.hf._tokens import (
         add_tokens,
@@ -20,6 +22,7 @@ with _needs_extra("hf"):
 __all__ = [
     "RegionsCallback",
     "add_tokens",
+    "export_merged",
     "export_peft",
     "export_textual_inversion",
     "extend_vocabulary",

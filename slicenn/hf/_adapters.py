@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import safetensors.torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
@@ -20,7 +20,7 @@ from slicenn.torch._module.split_module import in_regions_format, set_format
 from slicenn.torch._module.weights import modules
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
     from transformers import PreTrainedModel
 
 
@@ -102,8 +102,13 @@ def save_adapters(
         safetensors.torch.save_file(tensors, folder / adapter.folder / PEFT_TENSORS)
 
 
-def load_adapters(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter]) -> PeftModel:
-    """Wrap a model in the folder's adapters. Its own parameters keep their flags."""
+def load_adapters(
+    model: nn.Module, folder: Path, adapters: Mapping[str, Adapter], restored: Collection[str]
+) -> PeftModel:
+    """Wrap a model in the folder's adapters. Its own parameters keep their flags.
+
+    `restored` are the paths of the weights that already have the values that they had in training.
+    """
     from peft import PeftConfig, PeftModel
 
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
@@ -121,10 +126,14 @@ def load_adapters(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter
             config = PeftConfig.from_pretrained(str(path))
             if getattr(config, "megatron_config", None):  # PEFT would import the module it names
                 raise ValueError("it is for Megatron")
+            if _changed_base_is_restored(config, path, restored):
+                config.init_lora_weights = True
+            config.inference_mode = config.is_prompt_learning
             options = {"adapter_name": name, "is_trainable": not config.is_prompt_learning}
             if wrapped is None:
-                wrapped = PeftModel.from_pretrained(model, str(path), **options)
+                wrapped = PeftModel.from_pretrained(model, str(path), config=config, **options)
             else:
+                wrapped.add_adapter(name, config)
                 wrapped.load_adapter(str(path), **options)
         except (KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
             raise SliceError(
@@ -141,3 +150,12 @@ def load_adapters(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter
         in_trainable = parameter.requires_grad and not trainable.isdisjoint(key.split("."))
         parameter.requires_grad_(flags.get(parameter, in_trainable))
     return wrapped
+
+
+def _changed_base_is_restored(config: PeftConfig, folder: Path, restored: Collection[str]) -> bool:
+    """PiSSA and OLoRA subtract from the base as they start, which must not happen twice."""
+    if not isinstance(getattr(config, "init_lora_weights", None), str):
+        return False
+    with safe_open(folder / PEFT_TENSORS, "pt") as tensors:
+        keys = [key.removeprefix(PEFT_PREFIX) for key in tensors.keys()]  # noqa: SIM118
+    return any(key.replace(".lora_A.", ".") in restored for key in keys if ".lora_A." in key)

@@ -16,6 +16,7 @@ from slicenn._core.files.manifest import File, Manifest
 from slicenn._core.folders import sources
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.sources import Saved, first_line
+from slicenn._core.partition import REST
 from slicenn._core.tokens import verbs
 from slicenn._core.tokens.aliases import Tokenizer
 from slicenn.hf import _adapters, _settings
@@ -74,7 +75,8 @@ def load(
         if saved.description.base.class_name is None:  # such a folder lists no end tokens
             stop_at_new_end_token(model, tokenizer_in(processor))
         if saved.description.adapters:
-            model = _adapters.load_adapters(model, saved.path, saved.description.adapters)
+            whole = {p for entry in contents.weights if REST in entry.saved for p in entry.paths}
+            model = _adapters.load_adapters(model, saved.path, saved.description.adapters, whole)
     return model.eval(), processor
 
 

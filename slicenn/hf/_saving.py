@@ -120,6 +120,18 @@ def processor_to_save(vocabulary: Vocabulary | None, given: Processor | None) ->
     return given
 
 
+def processor_to_export(vocabulary: Vocabulary | None, given: Processor | None) -> Processor | None:
+    """The processor of a folder that has no file of regions, and so no other record of tokens."""
+    processor = processor_to_save(vocabulary, given)
+    tokenizer = tokenizer_in(processor)
+    complete = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
+    if tokenizer is not None and complete is not None and complete is not tokenizer:
+        raise SliceError(
+            "the tokenizer lacks the model's new tokens. Pass the one that they were added to."
+        )
+    return processor
+
+
 def processor_kind(processor: object) -> str | None:
     kinds = (
         kind for kind, cls in _KINDS.items() if isinstance(processor, getattr(transformers, cls))

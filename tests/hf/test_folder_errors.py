@@ -11,6 +11,10 @@ from tests.hf.models import train
 from tests.hf.trainers import lora_config
 
 
+def export_peft(model, tokenizer, folder):
+    hf.export_peft(model, folder, tokenizer)
+
+
 @pytest.fixture
 def saved(base, folder):
     model, tokenizer = trained_from(base)
@@ -97,8 +101,10 @@ def test_what_is_no_saved_folder_is_told_apart(saved, base, tmp_path):
             hf.load(source)
 
 
-@pytest.mark.parametrize("room", [100, 10_000], ids=["at the regions", "at the tokenizer"])
-@pytest.mark.parametrize("verb", [hf.save], ids=lambda verb: verb.__name__)
+@pytest.mark.parametrize("room", [100, 16_000], ids=["at the weights", "at the tokenizer"])
+@pytest.mark.parametrize(
+    "verb", [hf.save, hf.export_merged, export_peft], ids=lambda verb: verb.__name__
+)
 def test_a_full_disk_leaves_what_was_there(verb, room, base, folder, tmp_path):
     model, tokenizer = trained_from(base, chosen=False)
     verb(model, tokenizer, folder)

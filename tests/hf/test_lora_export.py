@@ -68,7 +68,7 @@ def test_stock_peft_gives_the_trained_logits(served, case):
     assert_close(torch.load(folder / "logits"), [expected] * 2)
     config = json.loads((folder / "adapter" / "adapter_config.json").read_text())
     assert config["lora_alpha"] == config["r"]
-    assert not config.get("rank_pattern")
+    assert not config.get("alpha_pattern")
 
 
 @pytest.mark.parametrize(

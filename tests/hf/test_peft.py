@@ -100,8 +100,6 @@ def test_export_refuses_what_an_adapter_cannot_hold(tokenizer, tmp_path):
     refused("no token rows")
     hf.add_tokens(model, tokenizer, TOKENS)
     refused("lm_head.bias:new")
-    snn.train_only(model, "*.weight:new", "*.fc1")
-    refused("fc1")
     snn.split(model, "lm_head.weight", {"corner": at[:2, :2]})
     snn.train_only(model, "*.weight:new", "corner")
     refused("corner")

@@ -164,7 +164,9 @@ def _download(source: File, options: Mapping[str, Any]) -> Path:
         from huggingface_hub import snapshot_download
 
     try:
-        first = Path(snapshot_download(source, allow_patterns=[description.FILE], **options))
+        # The two configs tell a whole model or an adapter from a folder of slicenn's.
+        known = [description.FILE, "config.json", PEFT_CONFIG]
+        first = Path(snapshot_download(source, allow_patterns=known, **options))
         if (first / description.FILE).is_file():
             wanted = [IN_FOLDER, *description.read(first / description.FILE).files]
         else:

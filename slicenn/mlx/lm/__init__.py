@@ -1,5 +1,7 @@
 """slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones."""
 
+from slicenn.mlx.lm._loading import load
+from slicenn.mlx.lm._saving import save
 from slicenn.mlx.lm._tokens import (
     add_tokens,
     extend_vocabulary,
@@ -8,4 +10,12 @@ from slicenn.mlx.lm._tokens import (
     split_tokens,
 )
 
-__all__ = ["add_tokens", "extend_vocabulary", "load_tokens", "save_tokens", "split_tokens"]
+__all__ = [
+    "add_tokens",
+    "extend_vocabulary",
+    "load",
+    "load_tokens",
+    "save",
+    "save_tokens",
+    "split_tokens",
+]

@@ -39,6 +39,8 @@ _HASHED = "ngram_vocab_size_ratio"  # a setting of LongCat's
 class Vocabulary(verbs.Vocabulary[Weight]):
     """A model's tables: its token embeddings, and its head with the bias, unless that is tied."""
 
+    store: Store
+
     def __init__(self, model: nn.Module) -> None:
         self.store = Store(model)
         self._modules = self.store.index.modules()
@@ -86,10 +88,13 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             )
 
     def update_sizes(self, size: int) -> None:
+        for module in self._modules.values():
+            for settings in settings_of(module):
+                self.store.rollback.keep(settings)
         set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
-        parts, ids = table.weight.parts, mx.array([i for group in groups for i in group])
+        parts, ids = table.weight.values, mx.array([i for group in groups for i in group])
         rows = lookup(ids, parts) if len(table.shape) == 2 else assemble(parts)[ids]
         owners = mx.array([number for number, group in enumerate(groups) for _ in group])
         sums = mx.zeros((len(groups), *table.shape[1:])).at[owners].add(rows.astype(mx.float32))

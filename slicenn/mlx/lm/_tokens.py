@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Literal
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.files.manifest import File
+from slicenn._core.errors import about
+from slicenn._core.files.manifest import File, as_path
+from slicenn._core.folders import sources, special_tokens
 from slicenn._core.index import Array, IndexLike
 from slicenn._core.tokens import verbs
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
+from slicenn.mlx.lm._loading import load_tokenizer
 from slicenn.mlx.lm._tables import Vocabulary
 
 if TYPE_CHECKING:
@@ -55,7 +58,9 @@ def add_tokens(
             decode back, or would take a word from an old id; if the name is taken or `init` does
             not fit; or if the model's tables cannot be found or cannot grow.
     """
-    ids = verbs.add_tokens(Vocabulary(model), inner_tokenizer(tokenizer), tokens, name, init, dtype)
+    vocabulary = Vocabulary(model)
+    with vocabulary.store.rollback.on_error():
+        ids = verbs.add_tokens(vocabulary, inner_tokenizer(tokenizer), tokens, name, init, dtype)
     refresh_detokenizer(tokenizer)
     return ids
 
@@ -95,8 +100,9 @@ def extend_vocabulary(
         SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
             below one, the name is taken, or the model's tables cannot be found or cannot grow.
     """
-    inner = inner_tokenizer(tokenizer)
-    ids = verbs.extend_vocabulary(Vocabulary(model), inner, texts, count, name, dtype)
+    vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
+    with vocabulary.store.rollback.on_error():
+        ids = verbs.extend_vocabulary(vocabulary, inner, texts, count, name, dtype)
     refresh_detokenizer(tokenizer)
     return ids
 
@@ -126,7 +132,9 @@ def split_tokens(
         SliceError: If an id is out of range, listed twice or in another region, or the name is
             taken.
     """
-    return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
+    vocabulary = Vocabulary(model)
+    with vocabulary.store.rollback.on_error():
+        return verbs.split_tokens(vocabulary, ids, name, dtype)
 
 
 def save_tokens(
@@ -162,7 +170,8 @@ def load_tokens(
     Args:
         model: From `mlx_lm.load`. Changed in place, once the whole file has been checked.
         tokenizer: Changed in place.
-        file: Written by `save_tokens`, here or in `slicenn.hf`.
+        file: Written by `save_tokens`, here or in `slicenn.hf`. A folder from `save` also restores
+            the chat template, special tokens and end tokens.
         name: A new name for the region, to keep it apart from another file's.
         check_base: Whether the other rows must be those that the tokens were trained beside.
 
@@ -170,6 +179,19 @@ def load_tokens(
         SliceError: If the file has no tokens, is damaged, or does not fit the model's shapes,
             regions or base values.
     """
-    ids = verbs.load_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, name, check_base)
+    vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
+    saved = sources.open_saved(file, {}) if as_path(file).is_dir() else None
+    with about(str(file)):
+        saved_tokenizer = None if saved is None else load_tokenizer(saved, [], {})
+    with vocabulary.store.rollback.on_error():
+        ids = verbs.load_tokens(vocabulary, inner, file, name, check_base)
+    if saved is not None and saved_tokenizer is not None:
+        _, changed = special_tokens.restore(
+            inner_tokenizer(saved_tokenizer), saved.description, inner
+        )
+        if inner is not tokenizer:  # mlx-lm's wrapper has its own record of both
+            ends = special_tokens.as_ids(changed.get("eos_token_id", tokenizer.eos_token_ids))
+            tokenizer.eos_token_ids = {*ends, *special_tokens.as_ids(inner.eos_token_id)}
+            tokenizer.has_chat_template |= inner.chat_template is not None
     refresh_detokenizer(tokenizer)
     return ids

@@ -1,0 +1,251 @@
+"""`export_peft`: regions as an adapter of PEFT's, which gives the same model or is refused."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.files import transfer
+from slicenn._core.files.loading import WeightInfo
+from slicenn._core.files.manifest import File, as_path
+from slicenn._core.folders import description, sources
+from slicenn._core.folders.sources import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
+from slicenn._core.folders.staging import TOKENIZER_FILES, staged
+from slicenn._core.partition import REST
+from slicenn._core.selector import join
+from slicenn._core.tokens.aliases import Json
+from slicenn.hf import _bypass, _lora, _saving, _settings
+from slicenn.hf._peft_import import ROWS_SUFFIX, row_regions
+from slicenn.hf._saving import Processor
+from slicenn.hf._tables import Vocabulary, vocabulary_or_none
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._module.weights import Leaf, Weight
+
+# PEFT's classes for these tasks expect a copy of each module with such a name in the adapter.
+_TASKS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+_HEADS = frozenset({"classifier", "pre_classifier", "qa_outputs", "score"})
+
+
+def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:
+    """Write the model's regions as an adapter, which PEFT loads with no slicenn.
+
+    ```py
+    export_peft(model, "adapter", tokenizer)
+    served = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    ```
+
+    Whole inputs, whole outputs and blocks of linear layers become an exact LoRA, in which each
+    layer has its own rank. Token rows become trainable tokens. A task head, and any other layer
+    that has changed outside the regions, is stored whole, in `modules_to_save`.
+
+    Args:
+        model: Left as it is. An adapter that it has, and that is unchanged, counts as its base.
+        folder: Made if it is missing. A failure leaves it as it was.
+        tokenizer: Saved beside the adapter, so that `AutoPeftModel` gives the base a row for each
+            token. The default is the tokenizer that the model's tokens were added to, if any.
+
+    Raises:
+        SliceError: If the model has no such regions, or has a change that PEFT would not
+            reproduce; or if the folder cannot be written, or holds the base or what `save` wrote.
+    """
+    target, store, vocabulary = as_path(folder), Store(model), vocabulary_or_none(model)
+    store.index.check_enabled()
+    if (target / description.FILE).exists():
+        raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
+    origin = _origin(model, target)
+    processor = _saving.processor_to_export(vocabulary, tokenizer)
+    config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)
+    text = json.dumps(config | origin | {"inference_mode": True}, indent=2)
+    tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in tensors.items()}
+
+    def write() -> None:
+        staging.open()
+        safetensors.torch.save_file(tensors, staging.path / PEFT_TENSORS, {"format": "pt"})
+        (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
+        if processor is not None:
+            processor.save_pretrained(staging.path)
+        staging.commit(() if processor is None else TOKENIZER_FILES)
+
+    with staged(target) as staging:
+        on_first_rank(model, write)
+
+
+def _origin(model: nn.Module, target: Path) -> Json:
+    """The config's fields by which `AutoPeftModel` finds the base and its class.
+
+    With a class and no `task_type`, both `AutoPeftModel` and the task's own class open it.
+    """
+    pretrained = _settings.pretrained_model(model)
+    if pretrained is None:
+        return {"base_model_name_or_path": None}
+    base = _settings.base_of(pretrained)
+    sources.check_not_base(target, base)
+    return {
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "auto_mapping": {"base_model_class": base.class_name, "parent_library": "transformers"},
+    }
+
+
+def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[str, Tensor]]:
+    """The adapter's config, and its tensors by their keys within the base model."""
+    tables = [] if vocabulary is None else vocabulary.tables
+    with_rows = [t for t in tables if len(t.shape) == 2 and t.token_axis == 0 and row_regions(t)]
+    ids = list(
+        dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
+    )
+    differing = transfer.differing(store.index)
+    copies = _modules_to_copy(store, differing, {table.weight for table in tables})
+    outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
+    linear = _for_lora(store, outside, {table.paths[0]: row_regions(table) for table in with_rows})
+    if not ids and not any(
+        leaf.region for leaf in differing if leaf in linear or leaf not in outside
+    ):
+        raise SliceError(
+            "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
+            "split_tokens() or choose() first."
+        )
+    layers = _lora.layers_of(linear)
+    _bypass.check_lora_applies(store, layers)
+    if copies and not layers:  # only a LoRA's config has `modules_to_save`, and it needs a target
+        layers = _spare_layer(store, [*copies, *(p for table in tables for p in table.paths)])
+    config, tensors = _lora.adapter(store, layers, linear) if layers else ({}, {})
+    if copies:
+        config["modules_to_save"] = copies
+        tensors |= _whole_tensors(store, copies)
+    if vocabulary is not None and ids:
+        targets = [vocabulary.layer_path(table) for table in with_rows]
+        # PEFT is told of one owner of a tied table. Without a LoRA, it expects the rows under each.
+        for target, table in zip(targets, with_rows, strict=True):
+            paths = [f"{target}.token_adapter"] if layers else vocabulary.owner_paths(table)
+            tensors |= {path + ROWS_SUFFIX: _rows(table, ids) for path in paths}
+        if layers:
+            config["trainable_token_indices"] = dict.fromkeys(targets, ids)
+        else:
+            config = {"peft_type": "TRAINABLE_TOKENS", "token_indices": ids}
+            config["target_modules"] = targets if len(targets) > 1 else targets[0]
+    return config, tensors
+
+
+def _modules_to_copy(
+    store: Store, differing: Sequence[Leaf], tables: Collection[Weight]
+) -> list[str]:
+    """The paths of task heads, and of the layers that differ from the base outside any region."""
+    modules, pretrained = store.index.modules(), _settings.pretrained_model(store.index.model)
+    paths = set()
+    if type(pretrained).__name__.endswith(_TASKS):
+        paths = {path for path in modules if path.rpartition(".")[2] in _HEADS}
+    for weight in (leaf.weight for leaf in differing if leaf.name == REST):
+        if weight not in tables and len(weight.owners) == 1 and not store.index.is_adapter(weight):
+            paths.add(weight.owners[0].module_path)
+    for buffer in _differing_buffers(store):
+        path = buffer.rpartition(".")[0]
+        if not _can_copy(store, path) and not _is_inside(path, paths):
+            raise SliceError(
+                f"{buffer}: it has changed, and no adapter can hold it. Use save(), or "
+                "export_merged()."
+            )
+        paths.add(path)
+    paths = {p for p in paths if p.rpartition(".")[2] in _HEADS or _can_copy(store, p)}
+    # PEFT copies every module whose path ends in one that is listed.
+    paths = {path for path in modules if not paths.isdisjoint(_lora.path_endings(path))}
+    return sorted(p for p in paths if not _is_inside(p.rpartition(".")[0], paths))
+
+
+def _differing_buffers(store: Store) -> list[str]:
+    return list(store.statistics())
+
+
+def _can_copy(store: Store, path: str) -> bool:
+    """Whether a module is a single layer of its base's shape, which PEFT can replace by a copy."""
+    module = store.index.modules()[path]
+    weight = store.index.at(module, "weight")
+    is_plain = weight is None or not (weight.packed or weight.partition.growth or weight.paths[1:])
+    is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    return bool(path) and is_plain and not is_container and not any(True for _ in module.children())
+
+
+def _is_inside(path: str, modules: Collection[str]) -> bool:
+    """Whether `path` is one of `modules`, or lies under one."""
+    parts = path.split(".")
+    return any(".".join(parts[: depth + 1]) in modules for depth in range(len(parts)))
+
+
+def _whole_tensors(store: Store, copies: Collection[str]) -> dict[str, Tensor]:
+    found = {
+        path: store.values(weight)
+        for weight in store.index.weights
+        for path in weight.paths
+        if _is_inside(path, copies)
+    }
+    for path, module in store.index.modules().items():
+        if _is_inside(path, copies):
+            found |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
+    return {path: values.detach().to("cpu", copy=True) for path, values in found.items()}
+
+
+def _spare_layer(store: Store, taken: Collection[str]) -> dict[str, nn.Module]:
+    """A linear layer that is no token table and is not copied, to carry a LoRA of zeros."""
+    for path, module in store.index.modules().items():
+        if _lora.is_linear(module) and not _is_inside(join(path, "weight"), taken):
+            return {path: module}
+    raise SliceError("the model has no linear layer left for a LoRA. Use save_regions().")
+
+
+def _for_lora(
+    store: Store, differing: Sequence[Leaf], token_rows: Mapping[str, Collection[str]]
+) -> list[Leaf]:
+    """The regions that a LoRA must hold. `token_rows` has those of the tables, by their path."""
+    found = []
+    for leaf in differing:
+        weight = leaf.weight
+        if leaf.name in token_rows.get(weight.path, ()):
+            continue
+        if leaf.name == REST:
+            cause: str | None = "it is no region, and its layer cannot be copied. Use save()."
+        elif any(own.path in token_rows for own in _of_its_layer(store, weight)):
+            cause = "its layer also has token rows. Use save(), or export_merged()."
+        else:
+            cause = _lora.why_not(leaf)
+        if cause is None:
+            found.append(leaf)
+        elif leaf.array.requires_grad or not _is_unchanged(leaf):
+            raise SliceError(
+                f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
+            )
+    return found
+
+
+def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
+    return [own for owner in weight.owners if (own := store.index.at(owner.module, "weight"))]
+
+
+def _is_unchanged(leaf: Leaf) -> bool:
+    """Whether a region still holds the values that it was made with."""
+    if leaf.name == REST:
+        return False
+    try:
+        initial = leaf.weight.initial_values(leaf.name)
+    except SliceError:  # none were kept
+        return False
+    now = gathered(leaf.array.detach())
+    return torch.equal(initial.to(now), now)
+
+
+def _rows(table: WeightInfo[Weight], ids: list[int]) -> Tensor:
+    """Those rows, with all the bits of a region that is stored wider than its table."""
+    rows: dict[int, Tensor] = {}
+    for name, held in row_regions(table).items():
+        rows |= dict(zip(held, gathered(table.weight.array(name).detach()).cpu(), strict=True))
+    others = [i for i in ids if i not in rows]  # the tables have regions of different rows
+    if others:
+        module, attribute, _ = table.weight.owners[0]
+        rows |= dict(zip(others, getattr(module, attribute).detach()[others].cpu(), strict=True))
+    return torch.stack([rows[i] for i in ids])
