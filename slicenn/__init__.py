@@ -7,26 +7,67 @@ and load torch when first used.
 import importlib as _importlib
 import typing as _typing
 
-from slicenn import _pickles
-from slicenn._core.errors import SliceError as SliceError
-from slicenn._core.pattern import Pattern as Pattern
-from slicenn._core.pattern import pattern as pattern
-from slicenn._core.region import Region as Region
-from slicenn._core.region import RegionLike as RegionLike
-from slicenn._core.region import at as at
+from slicenn._core.errors import SliceError
+from slicenn._core.pattern import Pattern, pattern
+from slicenn._core.pickling import publish as _publish
+from slicenn._core.pickling import unpickle as unpickle
+from slicenn._core.region import Region, RegionLike, at
+from slicenn._core.reports.snapshot import Snapshot
+from slicenn._core.reports.summary import Summary
+from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 __version__ = "0.2.0"
 
-_pickles.keep_old_paths()
+# The same as `slicenn.torch.__all__`. It is spelled out because pickle and other tools ask every
+# module for all sorts of names, and that must not load torch.
+# ruff: noqa: F405
+__all__ = [
+    "Pattern",
+    "Region",
+    "RegionLike",
+    "SliceError",
+    "SlicedEmbedding",
+    "SlicedLinear",
+    "SlicedTensor",
+    "Snapshot",
+    "Summary",
+    "Valve",
+    "at",
+    "backward",
+    "can_backward",
+    "choose",
+    "disabled",
+    "freeze",
+    "gate",
+    "grow",
+    "leaf",
+    "leaves",
+    "load_regions",
+    "merge",
+    "param_groups",
+    "pattern",
+    "plot",
+    "reach",
+    "save_regions",
+    "scale_gradient",
+    "set_state_dict_format",
+    "snapshot",
+    "split",
+    "stop_gradient",
+    "summary",
+    "train_only",
+    "unfreeze",
+    "unload",
+]
+
+_publish(__name__, [Pattern, Region, SliceError, Snapshot, Summary, pattern, unpickle])
+_keep_old_paths("slicenn._core")
 
 if _typing.TYPE_CHECKING:
     from slicenn.torch import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
-        # `from slicenn import mlx` asks here first, and must not load torch.
-        if name == "__all__" or not (name.startswith("_") or name in ("hf", "mlx", "torch")):
-            backend = _importlib.import_module("slicenn.torch")
-            if name == "__all__" or name in backend.__all__:
-                return getattr(backend, name)
-        raise AttributeError(f"module 'slicenn' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'slicenn' has no attribute {name!r}")
+        return getattr(_importlib.import_module("slicenn.torch"), name)

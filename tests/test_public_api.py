@@ -6,6 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
+from slicenn import unpickle
 from slicenn._core.reports.summary import Row
 from slicenn.torch import Pattern, Snapshot, Summary, Valve
 
@@ -42,6 +43,7 @@ def public_api():
     for cls in RETURNED:
         yield from members(cls.__name__, cls)
     yield from (f"Row.{field.name}" for field in dataclasses.fields(Row))
+    yield f"slicenn.unpickle{signature(unpickle)}"
 
 
 def test_public_api_is_as_pinned():

@@ -11,6 +11,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from slicenn._core.pickling import pickled_as
+
 Shape = tuple[int, ...]
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -62,6 +64,7 @@ class _Comparable:
         return f"{zlib.crc32(self._identity()):08x}"
 
 
+@pickled_as("block")
 @dataclass(frozen=True, eq=False)
 class Block(_Comparable):
     """A product of per-axis positions. Its leaf has one axis for each of the weight's."""
@@ -108,6 +111,7 @@ class Block(_Comparable):
         )
 
 
+@pickled_as("points")
 @dataclass(frozen=True, eq=False)
 class Points(_Comparable):
     """Elements that form no block. Its leaf is 1-D, in row-major order."""

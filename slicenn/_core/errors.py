@@ -20,8 +20,6 @@ class SliceError(ValueError):
     The message names the parameter, the cause and the remedy.
     """
 
-    __module__ = "slicenn"
-
 
 @contextmanager
 def about(subject: str) -> Iterator[None]:

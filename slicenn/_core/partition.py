@@ -14,11 +14,13 @@ import numpy as np
 from slicenn._core.elements import Axis, Block, Elements, Points, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.grid import Grid, cover
+from slicenn._core.pickling import pickled_as
 from slicenn._core.region import RegionLike, Resolved, resolve
 
 REST = "rest"
 
 
+@pickled_as("growth")
 class Growth(NamedTuple):
     """A region that `grow` appended to the weight: `added` entries along `axis`."""
 
@@ -27,6 +29,7 @@ class Growth(NamedTuple):
     added: int
 
 
+@pickled_as("partition")
 @dataclass(frozen=True)
 class Partition:
     """The leaves of one weight: `rest` first, if there is one, then the regions as they were made.
@@ -61,6 +64,9 @@ class Partition:
                 "under ZeRO-3). Split the model before it is sharded."
             )
         return cls(shape, shape, {REST: Block.whole(shape)})
+
+    def __deepcopy__(self, memo: object) -> Partition:
+        return self  # it is immutable, and its indices may be large
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -14,11 +14,13 @@ from einops.parsing import ParsedExpression
 from slicenn._core.elements import Axis, Block, Elements, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.index import Index, IndexLike, parse_index, resolve_index, spell_index
+from slicenn._core.pickling import pickled_as
 from slicenn._core.region import Region
 
 Group = tuple[str, ...]  # the named axes that make up one axis of the weight, outermost first
 
 
+@pickled_as("pattern")
 @dataclass(frozen=True, eq=False, repr=False)
 class Pattern:
     """Names for a weight's axes and their factors. `pattern(...)` makes one."""
@@ -102,6 +104,7 @@ class Pattern:
         return as_axis(np.sort(positions, axis=None))
 
 
+@pickled_as("region.picked")
 @dataclass(frozen=True, eq=False, repr=False)
 class _Picked(Region):
     pattern: Pattern

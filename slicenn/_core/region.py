@@ -14,6 +14,7 @@ from slicenn._core.elements import Block, Elements, Mask, Points, Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.grid import Grid, cover
 from slicenn._core.index import Index, IndexLike, as_array, parse_index, resolve_index, spell_index
+from slicenn._core.pickling import pickled_as
 
 
 class Region:
@@ -71,6 +72,7 @@ Key = IndexLike | EllipsisType | tuple[IndexLike | EllipsisType, ...]
 RegionLike = Region | Key
 
 
+@pickled_as("region.indexed")
 @dataclass(frozen=True, eq=False, repr=False)
 class Indexed(Region):
     before: tuple[Index, ...]
@@ -91,6 +93,7 @@ class Indexed(Region):
         return f"at[{', '.join(parts)}]"
 
 
+@pickled_as("region.masked")
 @dataclass(frozen=True, eq=False, repr=False)
 class _Masked(Region):
     selected: Mask
@@ -107,6 +110,7 @@ class _Masked(Region):
         return f"at[<mask of shape {self.selected.shape}>]"
 
 
+@pickled_as("region.combination")
 @dataclass(frozen=True, eq=False, repr=False)
 class _Combination(Region):
     symbol: str
@@ -131,6 +135,7 @@ class _Combination(Region):
         return "(" + f" {self.symbol} ".join(map(repr, self.operands)) + ")"
 
 
+@pickled_as("region.complement")
 @dataclass(frozen=True, eq=False, repr=False)
 class _Complement(Region):
     operand: Region
@@ -142,6 +147,7 @@ class _Complement(Region):
         return f"~{self.operand}"
 
 
+@pickled_as("region.resolved")
 @dataclass(frozen=True, eq=False)
 class Resolved(Region):
     """A region whose elements are already known, such as one that was read from a file."""
@@ -152,6 +158,7 @@ class Resolved(Region):
         return self.elements.reframed(shape) if isinstance(self.elements, Points) else self.elements
 
 
+@pickled_as("at")
 class _At:
     """`at[...]` makes a region from NumPy-style indices. An integer keeps its axis.
 

@@ -1,6 +1,7 @@
 """slicenn for transformers: tokens, trainers, and their place beside PEFT's adapters."""
 
 from slicenn._core.errors import needs_extra as _needs_extra
+from slicenn._core.pickling import publish as _publish
 
 with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
@@ -34,3 +35,5 @@ __all__ = [
     "split_tokens",
     "with_regions",
 ]
+
+_publish(__name__, [globals()[name] for name in __all__])

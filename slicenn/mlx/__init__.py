@@ -3,9 +3,11 @@
 from slicenn._core.errors import SliceError
 from slicenn._core.errors import needs_extra as _needs_extra
 from slicenn._core.pattern import Pattern, pattern
+from slicenn._core.pickling import publish as _publish
 from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
+from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 with _needs_extra("mlx"):
     from slicenn.mlx import lm as lm
@@ -55,3 +57,6 @@ __all__ = [
     "unfreeze",
     "unload",
 ]
+
+_publish(__name__, [globals()[name] for name in __all__])
+_keep_old_paths(__name__)

@@ -2,9 +2,11 @@
 
 from slicenn._core.errors import SliceError
 from slicenn._core.pattern import Pattern, pattern
+from slicenn._core.pickling import publish as _publish
 from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
+from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 from slicenn.torch._inspect.reach import reach
 from slicenn.torch._inspect.snapshot import snapshot
 from slicenn.torch._inspect.summary import plot, summary
@@ -62,3 +64,6 @@ __all__ = [
     "unfreeze",
     "unload",
 ]
+
+_publish(__name__, [globals()[name] for name in __all__])
+_keep_old_paths(__name__)

@@ -15,6 +15,7 @@ from slicenn._core.errors import about, listing
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.weights import Leaf, W, dtype_name
 from slicenn._core.partition import REST
+from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import join
 
 _SCREEN = 30  # in a table with more lines than this, repeated layers share theirs
@@ -24,6 +25,7 @@ _HEADERS = ("address", "selection", "shape", "dtype", "count", "trainable", "lr"
 _ALIGNMENT = ("left", "left", "left", "left", "right", "left", "left")
 
 
+@pickled_as("summary.row")
 @dataclass(frozen=True)
 class Row:
     """One leaf, or one unsplit parameter."""
@@ -39,6 +41,7 @@ class Row:
     tied: tuple[str, ...] = ()  # the weight's other paths
 
 
+@pickled_as("summary")
 class Summary:
     """What a model trains. Print it, or leave it as the last value of a notebook cell.
 

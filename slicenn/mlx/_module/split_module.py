@@ -21,6 +21,7 @@ from slicenn._core.errors import SliceError, about
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
+from slicenn._core.pickling import builds, reduced
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, strip_quantization
 from slicenn.mlx._module import origins
@@ -93,7 +94,7 @@ class SplitModule(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         cls = classes.importable_class(type(self))
-        return new_owner, (cls,), vars(self), None, iter(self.items())
+        return *reduced("mlx.module", cls), vars(self), None, iter(self.items())
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -238,8 +239,9 @@ def become_floats(module: nn.Module) -> None:
     module.__class__ = _split_class(strip_quantization(module))
 
 
-def new_owner(cls: type[nn.Module]) -> nn.Module:
-    """An empty instance for pickle to fill. Pickles name this function, so it must stay."""
+@builds("mlx.module")
+def empty_module(cls: type[nn.Module]) -> nn.Module:
+    """An instance of the split form of `cls`, for pickle to fill."""
     return dict.__new__(cls if issubclass(cls, SplitModule) else _split_class(cls))
 
 

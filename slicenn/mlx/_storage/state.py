@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, SupportsIndex, TypeVar, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
+from slicenn._core.pickling import pickled_as
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._storage.arrays import Arrays, checksum
 from slicenn.mlx._storage.locations import Location, dotted, get_at
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise fill the cache
 
 
+@pickled_as("mlx.split")
 @dataclasses.dataclass(eq=False)
 class SplitState:
     """All that describes a split weight, apart from its leaves.
@@ -52,9 +54,9 @@ class SplitState:
     disabled: frozenset[str] = dataclasses.field(default=frozenset(), init=False)
     rest_verified: bool = dataclasses.field(default=False, init=False)  # and not assigned since
 
-    def __getstate__(self) -> dict[str, object]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         self.check_enabled()
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        return self.__reduce__()
 
     def check_enabled(self) -> None:
         """Raise inside a `disabled` block."""

@@ -16,7 +16,7 @@ from slicenn._core.model.weights import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
 from slicenn.mlx._surgery.rollback import Rollback
-from slicenn.mlx._training.groups import Grouped
+from slicenn.mlx._training.groups import GroupedOptimizer
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 State = dict[str, mx.array]  # what an optimizer keeps for one leaf
@@ -25,7 +25,7 @@ State = dict[str, mx.array]  # what an optimizer keeps for one leaf
 class _GroupedState:
     """Reads and edits what an optimizer from `optimizer()` keeps for each leaf."""
 
-    def __init__(self, optimizer: Grouped, rollback: Rollback) -> None:
+    def __init__(self, optimizer: GroupedOptimizer, rollback: Rollback) -> None:
         self.optimizer, self._rollback = optimizer, rollback
 
     def keep(self) -> None:
@@ -149,7 +149,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         rollback = rollback or Rollback()
         self._states = [
             _GroupedState(each, rollback)
-            if isinstance(each, Grouped)
+            if isinstance(each, GroupedOptimizer)
             else _StockState(each, rollback)
             for each in self.optimizers
         ]
@@ -166,7 +166,9 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         return [held for held in self._states if held.holds(leaf)]
 
     def has_vacancy(self, leaf: Leaf) -> bool:
-        return any(isinstance(o, Grouped) and leaf.address in o.vacant for o in self.optimizers)
+        return any(
+            isinstance(o, GroupedOptimizer) and leaf.address in o.vacant for o in self.optimizers
+        )
 
     def remove(self, leaves: Sequence[Leaf], leader: int = 0) -> list[Removed]:
         """Take out leaves that are about to be replaced."""

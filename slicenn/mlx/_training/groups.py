@@ -13,6 +13,7 @@ from mlx.utils import tree_map_with_path
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.model import refusals
+from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import Groups, claim
 from slicenn.mlx._compat.patches import LEAF_STEP, counting_by_leaf
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys, trainable_paths
@@ -50,13 +51,15 @@ def optimizer(
     if not isinstance(groups, Mapping) or (not groups and default is None):
         raise SliceError("groups must map selectors to optimizers, as in {'new': Adam(0.01)}.")
     for key, given in [*groups.items(), *([] if default is None else [("default", default)])]:
-        if not isinstance(given, Optimizer) or isinstance(given, MultiOptimizer | Grouped):
+        if not isinstance(given, Optimizer) or isinstance(given, MultiOptimizer | GroupedOptimizer):
             raise SliceError(
                 f"{key!r} is given a {type(given).__name__}. Give it a single MLX optimizer, such "
                 "as mlx.optimizers.Adam(0.01)."
             )
     shares, others = claim(ModelIndex(model).leaves(), groups)
-    made = Grouped(model, [*groups.values(), *([] if default is None else [default])])
+    made = GroupedOptimizer(
+        model, [*groups.values(), *([] if default is None else [default])], {}, {}
+    )
     for inner, share in zip([*groups.values(), default], [*shares, others], strict=True):
         for leaf in share:
             made.add_leaf(leaf, inner)
@@ -64,23 +67,31 @@ def optimizer(
     return made
 
 
+@pickled_as("mlx.optimizer.member")
 class Member(NamedTuple):
-    """A leaf, as a `Grouped` optimizer knows it."""
+    """A leaf, as a `GroupedOptimizer` knows it."""
 
     inner: Optimizer | None  # None for a leaf that no group claimed
     key: str  # of its state. It has no dot, so a state that is flattened and rebuilt keeps it
     address: str
 
 
-class Grouped(Optimizer):
+@pickled_as("mlx.optimizer", "_model", "_inners", "_members", "vacant")
+class GroupedOptimizer(Optimizer):
     """What `optimizer` returns. Each inner optimizer sees a flat dict of its leaves."""
 
-    def __init__(self, model: nn.Module, inners: list[Optimizer]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        inners: list[Optimizer],
+        members: dict[str, Member],
+        vacant: dict[str, Optimizer],
+    ) -> None:
         super().__init__()
         self._model = model
         self._inners = list({id(inner): inner for inner in inners}.values())
-        self._members: dict[str, Member] = {}  # by each key in the flattened parameters
-        self.vacant: dict[str, Optimizer] = {}  # the group of each merged region, by its address
+        self._members = members  # by each key in the flattened parameters
+        self.vacant = vacant  # the group of each merged region, by its address
         # One lasting dict, so that a compiled step which captured it sees every later change.
         self._state: Tree = {"groups": []}
 

@@ -1,5 +1,6 @@
 """slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones."""
 
+from slicenn._core.pickling import publish as _publish
 from slicenn.mlx.lm._loading import load
 from slicenn.mlx.lm._saving import save
 from slicenn.mlx.lm._tokens import (
@@ -19,3 +20,5 @@ __all__ = [
     "save_tokens",
     "split_tokens",
 ]
+
+_publish(__name__, [globals()[name] for name in __all__])

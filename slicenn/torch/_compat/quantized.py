@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
+from slicenn._core.pickling import pickled_as
 from slicenn.torch._compat.libraries import ancestor
 
 _TORCHAO = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor", "AffineQuantizedTensor")
@@ -86,6 +87,7 @@ class _Bitsandbytes(Quantization):
             )
 
 
+@pickled_as("torch.bitsandbytes_4bit")
 class FourBit(_Bitsandbytes):
     """NF4 and FP4. Its parameter's shape, and perhaps its dtype, are those of the packing."""
 
@@ -137,6 +139,7 @@ class FourBit(_Bitsandbytes):
         ).to(values.device)
 
 
+@pickled_as("torch.bitsandbytes_int8")
 class EightBit(_Bitsandbytes):
     """LLM.int8. Its scales move from the parameter to the layer at the first forward pass."""
 
@@ -169,6 +172,7 @@ class EightBit(_Bitsandbytes):
         return Int8Params(values.cpu(), requires_grad=False).to(values.device)
 
 
+@pickled_as("torch.torchao")
 class Torchao(Quantization):
     """A tensor subclass that has the shape and dtype of the floats that it stands for."""
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes
 from slicenn._core.partition import REST
+from slicenn._core.pickling import builds, reduced
 from slicenn.torch._compat import callers, internals, quantized, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._module import flattened, installing, loading, quantizing, saving, trainers
@@ -78,7 +79,8 @@ class SplitModule(nn.Module):
         return sorted([*super().__dir__(), *self._slicenn_splits])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return empty_module, (classes.importable_class(type(self)),), super().__reduce_ex__(2)[2]
+        cls, state = classes.importable_class(type(self)), super().__reduce_ex__(2)[2]
+        return *reduced("torch.module", cls), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -182,6 +184,7 @@ def set_format(module: nn.Module, format: str) -> None:
         in_regions_format[id(module)] = module
 
 
+@builds("torch.module")
 def empty_module(cls: type) -> nn.Module:
     """An instance of the split form of `cls`, for pickle to fill."""
     return object.__new__(split_class(cls))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import SupportsIndex, cast
 from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
+from slicenn._core.pickling import pickled_as
 from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._compat.distributed import gathered
@@ -25,20 +26,11 @@ InitialValues = dict[str, Tensor | None]
 
 _CPU = torch.device("cpu")
 _MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise pile them up
-_PICKLED = (
-    "path",
-    "partition",
-    "dtype",
-    "region_dtypes",
-    "origin",
-    "initial_values",
-    "quantization",
-    "awaits_values",
-)
 
 switched_off: WeakSet[SplitState] = WeakSet()  # the weights that are inside a `disabled` block
 
 
+@pickled_as("torch.split")
 class SplitState:
     """The record of one split weight, which all the modules that tie it share.
 
@@ -98,13 +90,9 @@ class SplitState:
         self._plans: dict[tuple[object, torch.device, plans.Flags], object] = {}
         self._plans_for_compilers: dict[torch.device, dict[str, object]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         self.check_enabled()
-        return {key: vars(self)[key] for key in _PICKLED}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._derive()
+        return self.__reduce__()
 
     def keys(self, attribute: str) -> tuple[str, ...]:
         """The leaves' parameter names, in a module that has the weight as `attribute`."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from slicenn._core.errors import SliceError
+from slicenn._core.pickling import pickled_as
 from slicenn._core.region import RegionLike
 from slicenn._core.where import check_broadcast, check_factor, plain_key, where_mask
 from slicenn.torch._compat import internals
@@ -79,14 +81,16 @@ def scale_gradient(x: Tensor, factor: float | Tensor, where: RegionLike | None =
     return _scale_untraced(x, scale) if internals.transforming() else _Scale.apply(x, scale)
 
 
+@pickled_as("torch.valve")
+@dataclass(eq=False, repr=False)
 class Valve:
     """Decides what flows back through one `gate`. It starts open; each call replaces the last."""
 
-    def __init__(self, x: Tensor) -> None:
-        self._shape, self._device = x.shape, x.device
-        self._shut = False
-        self._blocked: Tensor | None = None
-        self._replayed = internals.inside_function_forward()
+    _shape: torch.Size
+    _device: torch.device
+    _replayed: bool  # whether the gate is inside a reentrant checkpoint
+    _shut: bool = False
+    _blocked: Tensor | None = None
 
     def close(self, where: RegionLike | None = None) -> None:
         """Block the gradient: all of it, as `detach` would have, or by zeros where selected.
@@ -132,7 +136,7 @@ def gate(x: Tensor) -> tuple[Tensor, Valve]:
         SliceError: If `x` is no floating-point or complex tensor.
     """
     x = _differentiable(x)
-    valve = Valve(x)
+    valve = Valve(x.shape, x.device, internals.inside_function_forward())
     return _Gate.apply(x, valve), valve
 
 
