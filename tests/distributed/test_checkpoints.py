@@ -150,8 +150,9 @@ def dense_keys_that_would_be_dropped():
         set_model_state_dict(fsdp(sliced()), state, options=options)
 
     model = WRAPPERS["ddp"](sliced())
+    options = StateDictOptions(full_state_dict=True, strict=False)
     with pytest.raises(SliceError, match="set_state_dict_format"):
-        set_model_state_dict(model, sliced().state_dict(), options=StateDictOptions(strict=False))
+        set_model_state_dict(model, sliced().state_dict(), options=options)
     with pytest.raises(RuntimeError, match="Missing key"):
         set_model_state_dict(model, sliced().state_dict())
 

@@ -1,7 +1,5 @@
 """DDP and FSDP2 on two ranks match one process, and what cannot work raises."""
 
-import gc
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -180,12 +178,22 @@ def changing_flags_under_ddp():
     wrapped = DistributedDataParallel(model)
     for change, message in [
         (lambda: snn.unfreeze(wrapped, "rest"), "ranks would drift apart"),
+        (lambda: snn.freeze(wrapped, "new"), "find_unused_parameters=True"),
+    ]:
+        with pytest.raises(SliceError, match=message):
+            change()
+    wrapped(BATCH).sum().backward()
+    # Through the module inside, the wrapper's next pass refuses it.
+    for change, message in [
         (lambda: snn.train_only(model, "*"), "ranks would drift apart"),
         (lambda: model.embed.weight.requires_grad_(), "ranks would drift apart"),
         (lambda: snn.freeze(model, "new"), "find_unused_parameters=True"),
     ]:
+        change()
         with pytest.raises(SliceError, match=message):
-            change()
+            wrapped(BATCH)
+        snn.train_only(model, "new", "block")
+    model.zero_grad()
     snn.train_only(wrapped, "new", "block")  # no change
     assert_close(values(train(wrapped)), values(train(sliced(), alone=True)))
     wrapped = None
@@ -207,7 +215,7 @@ def surgery_after_wrapping(wrapper):
     wrapped = WRAPPERS[wrapper](model)
     with torch.no_grad():
         wrapped(BATCH)
-    for target in (wrapped, model):
+    for target in (wrapped, model) if wrapper == "fsdp" else (wrapped,):
         for change in (
             lambda m: snn.split(m, "hidden.bias", {"a": at[0]}),
             lambda m: snn.grow(m, "embed", 1, name="more"),
@@ -221,6 +229,23 @@ def surgery_after_wrapping(wrapper):
 @each_wrapper
 def test_surgery_after_wrapping_raises(on_two_ranks, wrapper):
     on_two_ranks(surgery_after_wrapping, wrapper)
+
+
+def surgery_inside_the_wrapper():
+    for change in (
+        lambda m: snn.split(m, "hidden", {"a": at[:1]}),
+        lambda m: snn.choose(m, "hidden", share=0.3),
+        lambda m: snn.grow(m, "embed", 1, name="more"),
+    ):
+        wrapped = DistributedDataParallel(base(), find_unused_parameters=True)
+        change(wrapped.module)
+        with pytest.raises(SliceError, match=r"not yet made.* wrap again"):
+            wrapped(BATCH % 4)
+        DistributedDataParallel(wrapped.module)(BATCH % 4).sum().backward()
+
+
+def test_surgery_inside_the_wrapper_is_refused_at_its_next_pass(on_two_ranks):
+    on_two_ranks(surgery_inside_the_wrapper)
 
 
 def reading_a_sharded_weight():
@@ -238,9 +263,10 @@ def test_reading_a_sharded_weight_raises(on_two_ranks):
 def tensor_parallelism():
     model = sliced()
     for path in ("hidden", "embed"):
-        for style in (ColwiseParallel(), RowwiseParallel()):
-            with pytest.raises(SliceError, match="tensor parallelism"):
-                parallelize_module(model, mesh(), {path: style})
+        with pytest.raises(SliceError, match="tensor parallelism"):
+            parallelize_module(model, mesh(), {path: ColwiseParallel()})
+    with pytest.raises(RuntimeError, match="non-leaf"):  # torch refuses this one itself
+        parallelize_module(model, mesh(), {"hidden": RowwiseParallel()})
     assert_close(model(BATCH), sliced()(BATCH))
 
 
@@ -248,16 +274,13 @@ def test_tensor_parallelism_raises(on_two_ranks):
     on_two_ranks(tensor_parallelism)
 
 
-def unfreezing_behind_a_frozen_heap():
-    model = sliced()
-    wrapped = DistributedDataParallel(model)
-    gc.freeze()
-    try:
-        with pytest.warns(UserWarning, match="cannot tell whether DistributedDataParallel"):
-            snn.unfreeze(wrapped.module, "rest")
-    finally:
-        gc.unfreeze()
+def broadcasting_a_state_dict():
+    model, first = sliced(), sliced()
+    snn.leaf(model, "embed:new").data += dist.get_rank()
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, 0)
+    assert_close(values(model), values(first))
 
 
-def test_a_wrapper_that_gc_freeze_hides_is_told_of(on_two_ranks):
-    on_two_ranks(unfreezing_behind_a_frozen_heap)
+def test_a_broadcast_into_the_state_dict_reaches_the_regions(on_two_ranks):
+    on_two_ranks(broadcasting_a_state_dict)

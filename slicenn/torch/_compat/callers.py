@@ -3,7 +3,7 @@
 Four callers in other libraries offer no hook and pass nothing that tells who they are, and each
 would lose training in silence if a split module did not recognise it:
 
-- transformers' `save_pretrained`, and the functions that gather a state dict for it;
+- the saving of a whole model: `save_pretrained`, and accelerate's helpers for state dicts;
 - transformers' `Trainer`;
 - transformers' `resize_token_embeddings`;
 - PEFT's `get_peft_model_state_dict`.
@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 from slicenn.torch._compat.libraries import ancestor
 
-Saving = Literal["export", "checkpoint"]
+Saving = Literal["export", "checkpoint", "parameters"]
 
 
 def _frame(package: str, *functions: str) -> FrameType | None:
@@ -36,11 +36,17 @@ def _frame(package: str, *functions: str) -> FrameType | None:
 
 
 def saving_a_model() -> Saving | None:
-    """What the whole model is being saved as, if it is. Either needs the stock keys.
+    """What transformers or accelerate wants a state dict for, if one of them is asking.
 
-    An export is for stock models, so it can have no other key. A checkpoint keeps the regions that
-    are stored wider, or over quantized values, beside them.
+    An `"export"` is for stock models, so it has their keys and no other. A `"checkpoint"` has the
+    stock keys, and beside them the regions that those cannot hold exactly. FSDP2's helpers
+    broadcast a full state dict, and need each of its keys to name one of the `"parameters"`.
     """
+    if _frame("accelerate", "fsdp2_prepare_model"):
+        return "parameters"
+    if frame := _frame("accelerate", "save_fsdp_model", "load_fsdp_model"):
+        options = frame.f_locals.get("sd_options")
+        return "parameters" if options is not None and options.full_state_dict else None
     if _frame("transformers", "save_pretrained", "save_model"):
         return "checkpoint" if _frame("transformers", "_save_checkpoint") else "export"
     return "checkpoint" if _frame("accelerate", "get_state_dict") else None

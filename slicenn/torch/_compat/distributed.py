@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -43,26 +42,6 @@ def sharded_like(values: Tensor, like: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)
-
-
-def from_first_rank(values: Tensor | None, like: Any) -> Tensor | None:
-    """`values`, or else those of the first rank that shares `like`. Every rank must call this.
-
-    With `broadcast_from_rank0`, `set_model_state_dict` leaves a key that names no parameter with
-    the first rank alone.
-    """
-    mesh = like.device_mesh
-    for group in mesh.get_all_groups():
-        kinds: list[Any] = [None] * dist.get_world_size(group)
-        own = None if values is None else (values.shape, values.dtype)
-        dist.all_gather_object(kinds, own, group)
-        if kinds[0] is not None and None in kinds:
-            shape, dtype = kinds[0]
-            if values is None:
-                values = torch.empty(shape, dtype=dtype, device=mesh.device_type)
-            values = values.to(mesh.device_type).contiguous()
-            dist.broadcast(values, group=group, group_src=0)
-    return values
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.partition import REST
-from slicenn.torch._compat import distributed
-from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
+from slicenn.torch._compat import callers, distributed
+from slicenn.torch._compat.distributed import gathered, sharded_like
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.saving import State
 from slicenn.torch._proxy.base import Proxy
@@ -61,12 +61,11 @@ class _WeightLoad:
         """Give `state` an entry for each leaf, if it has the weight in any form."""
         split, is_dense = self.split, self.module._slicenn_format == "dense"
         split.check_enabled()
+        if is_dense:
+            self._check_not_dropped(state)
         whole = state.pop(self.dense_key, None)
-        if is_dense and is_sharded(self.leaves[0]):
-            whole = distributed.from_first_rank(whole, self.leaves[0])
         if whole is None:
             self._check_leaf_entries(state)
-            self._check_not_dropped(state, is_dense)
             self.found = all(key in state for key in self.keys)
             if self.found:
                 state[self.keys[0]] = self._keeping_base(state[self.keys[0]])
@@ -159,13 +158,16 @@ class _WeightLoad:
                 "the 'dense' format, which loads into any split."
             )
 
-    def _check_not_dropped(self, state: State, is_dense: bool) -> None:
+    def _check_not_dropped(self, state: State) -> None:
         """Refuse a state dict in which `set_model_state_dict` has put the model's own leaves.
 
-        It broadcasts and prefixes only the keys that name parameters, and fills in the others so.
+        It broadcasts and prefixes only the keys that name parameters. It would drop a dense key,
+        and load each leaf from itself.
         """
         pairs = zip(self.keys, self.leaves, strict=True)
-        if is_dense and distributed.is_distributed() and all(state.get(k) is x for k, x in pairs):
+        if not distributed.is_distributed() or any(state.get(k) is not x for k, x in pairs):
+            return
+        if callers.saving_a_model() != "parameters":  # accelerate's checkpoints have no dense key
             raise SliceError(
                 f"{self.dense_key}: set_model_state_dict() cannot broadcast a dense key, or pass "
                 "it through a wrapper. Call set_state_dict_format(model, 'regions') before saving "

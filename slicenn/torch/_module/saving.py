@@ -35,8 +35,9 @@ def entries(
         if for_adapter:
             warn_if_unsaved(split, split.leaves(module, name))
     saving = None if for_adapter else callers.saving_a_model()
-    # The ONNX exporter needs each key to name a parameter.
-    if saving is None and (module._slicenn_format == "regions" or is_exporting_to_onnx()):
+    if saving == "parameters" or is_exporting_to_onnx():  # its keys must name parameters too
+        return own
+    if saving is None and module._slicenn_format == "regions":
         return own
     replacements: dict[str, State] = {}
     for name, split in splits(module).items():
