@@ -22,6 +22,50 @@ def test_importing_slicenn_imports_no_framework():
     )
 
 
+def test_importing_slicenn_changes_no_global_table():
+    run(
+        """
+import builtins, copyreg, os, sys, warnings
+import einops, numpy, tabulate
+
+def tables():
+    lists = sys.meta_path, sys.path, sys.path_hooks, warnings.filters
+    dicts = copyreg.dispatch_table, vars(builtins), os.environ
+    return [*map(list, lists), *map(dict, dicts), sys.gettrace(), sys.getprofile()]
+
+before = tables()
+import slicenn
+assert tables() == before
+"""
+    )
+
+
+def test_every_entry_in_sys_modules_is_the_module_in_its_own_file():
+    run(
+        """
+import pathlib, sys, slicenn.hf, slicenn.mlx, slicenn.torch
+
+root = pathlib.Path(slicenn.__file__).parents[1]
+for name in [name for name in sys.modules if name.startswith("slicenn")]:
+    file = pathlib.Path(sys.modules[name].__spec__.origin).relative_to(root).with_suffix("")
+    assert ".".join(file.parts).removesuffix(".__init__") == name, name
+"""
+    )
+
+
+def test_a_search_of_all_modules_for_a_name_imports_nothing():
+    """That is how pickle finds a function with no `__module__`, such as a ufunc of SciPy's."""
+    run(
+        """
+import pickle, sys, slicenn
+
+before = set(sys.modules)
+assert pickle.whichmodule(object(), "expit") == "__main__"
+assert not {name for name in set(sys.modules) - before if name.startswith(("slicenn", "torch"))}
+"""
+    )
+
+
 def test_every_torch_name_is_offered_at_the_top():
     assert slicenn.__all__ == slicenn.torch.__all__
     assert all(getattr(slicenn, name) is getattr(slicenn.torch, name) for name in slicenn.__all__)

@@ -71,6 +71,12 @@ def test_a_pickled_mlx_model_takes_every_verb():
     assert_close(np.array(model(mx.array(recipes.IDS))), expected, 1e-4)
 
 
+@pytest.mark.parametrize("backend", STEPS)
+def test_a_pickled_model_has_no_initial_values_to_go_back_to(backend):
+    with pytest.raises(slicenn.SliceError, match="no initial values"):
+        getattr(slicenn, backend).unload(unpickled(backend)[0], "diagonal")
+
+
 @pytest.mark.parametrize("name", ["torch", "mlx", "reports", "regions"])
 def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name):
     code = "import pickle, sys; pickle.load(sys.stdin.buffer)"

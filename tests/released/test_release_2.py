@@ -149,6 +149,39 @@ def test_a_pickled_model_splits_further_and_merges(backend, kind):
     assert_output(backend, kind, model, np.load(run_folder(backend, kind) / "output.npy"))
 
 
+@each_kind
+def test_a_pickled_optimizer_follows_a_further_split(backend, kind):
+    found, expected = opened(backend, kind, "pickle"), opened(backend, kind, "regions")
+    for model, optimizer in (found, expected):
+        path = f"{backend.prefix}{3 if kind == 'quantized' else 0}.weight"
+        backend.snn.split(model, path, {"more": slicenn.at[9]}, optimizer=optimizer)
+        backend.snn.unfreeze(model, "more")
+        backend.step(model, optimizer)
+    assert_output(backend, kind, found[0], backend.numpy(backend.output(expected[0])))
+
+
+def test_opening_a_pickle_writes_to_none_of_its_storages():
+    """They may be a mapped file, or be shared with another model."""
+    storages = []
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+
+            def load(data):
+                storage = found(data)
+                storages.append((storage, found(data)))
+                return storage
+
+            return load if name == "_load_from_bytes" else found
+
+    with (FOLDER / "torch_chosen" / "run.pickle").open("rb") as file:
+        Watching(file).load()
+    assert storages
+    for used, fresh in storages:
+        assert used._untyped_storage.tolist() == fresh._untyped_storage.tolist()
+
+
 def test_pickled_models_keep_their_ties():
     model, _ = unpickled("torch_wide/run")
     assert model[4].weight is model[0].weight

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from slicenn._core.elements import ArrayKey, Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model.weights import HostArray, Values
 from slicenn._core.partition import REST, Partition
+from slicenn._core.pickling import Reduced, builds, reduced
 from slicenn._core.selector import Entry, flatten, select
 
 
@@ -32,6 +33,19 @@ class Packed(NamedTuple):
 Parts = Sequence[Entry[Part]]
 
 
+class LeafReader(Protocol):
+    """A back end's access to one model's leaves."""
+
+    def read(self) -> Parts:
+        """The leaves as they are now, each weight's in partition order."""
+
+    def copy(self, array: Values) -> Values:
+        """An array that later training cannot change."""
+
+    def to_numpy(self, array: Values) -> HostArray:
+        """A live array or such a copy, with no loss of bits."""
+
+
 class Snapshot:
     """The values that some of a model's leaves had when `snapshot` was called.
 
@@ -39,24 +53,8 @@ class Snapshot:
     Elements that were added since are no part of it.
     """
 
-    def __init__(
-        self,
-        read: Callable[[], Parts],
-        selectors: Sequence[str],
-        copy: Callable[[Values], Values],
-        to_numpy: Callable[[Values], HostArray],
-    ) -> None:
-        """`read` lists the model's leaves as they are now, each weight's in partition order.
-
-        `copy` makes an array that later training cannot change. `to_numpy` takes a live array or
-        such a copy, and must lose no bits.
-        """
-        self._read, self._to_numpy = read, to_numpy
-        self._saved: list[Entry[Part]] = []
-        for entry in select(read(), selectors) if selectors else read():
-            with about(entry.address):
-                part = Part(entry.value.partition, copy(entry.value.array))
-            self._saved.append(Entry(entry.paths, entry.region, part))
+    def __init__(self, reader: LeafReader, saved: Parts) -> None:
+        self._reader, self._saved = reader, saved
 
     def moved(self) -> dict[str, float]:
         """The largest absolute change of each leaf that has changed, by its present address.
@@ -64,7 +62,7 @@ class Snapshot:
         A NaN that is still NaN has not changed. The change is `inf` for a value that became or
         ceased to be NaN, and for a weight that has shrunk or gone.
         """
-        live = self._read()
+        live = self._reader.read()
         changes = self._changes(live, self._saved, forward=False)
         present = {path for entry in live for path in entry.paths}
         changes |= {e: math.inf for e in self._saved if present.isdisjoint(e.paths)}
@@ -91,8 +89,16 @@ class Snapshot:
     def __repr__(self) -> str:
         return f"<snapshot of {len(self._saved):,} {'leaf' if len(self._saved) == 1 else 'leaves'}>"
 
+    def __deepcopy__(self, memo: object) -> Snapshot:
+        return self  # it never changes, and a copy is to watch the same model
+
+    def __reduce__(self) -> Reduced:
+        """A pickle holds the model too, and has floats for quantized leaves."""
+        saved = [(e.paths, e.region, e.value.partition, _floats(e)) for e in self._saved]
+        return reduced("snapshot", self._reader, saved)
+
     def _selected_changes(self, selector: str) -> dict[Entry[Part], float]:
-        live = self._read()
+        live = self._reader.read()
         both = [*live, *self._saved]
         picked = set(select(both, [selector]))
         now = [entry for entry in live if entry in picked]
@@ -154,9 +160,31 @@ class Snapshot:
 
     def _values(self, entry: Entry[Part]) -> HostArray:
         with about(entry.address):
-            array = entry.value.array
-            values = array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
-            return self._to_numpy(values)
+            return self._reader.to_numpy(_floats(entry))
+
+
+def take_snapshot(reader: LeafReader, selectors: Sequence[str]) -> Snapshot:
+    """Copy the selected leaves, or all of them if there is no selector."""
+    saved = []
+    for entry in select(reader.read(), selectors) if selectors else reader.read():
+        with about(entry.address):
+            part = Part(entry.value.partition, reader.copy(entry.value.array))
+        saved.append(Entry(entry.paths, entry.region, part))
+    return Snapshot(reader, saved)
+
+
+@builds("snapshot")
+def _unpickled(
+    reader: LeafReader,
+    saved: Sequence[tuple[tuple[str, ...], str | None, Partition | None, Values]],
+) -> Snapshot:
+    entries = [Entry(paths, region, Part(split, array)) for paths, region, split, array in saved]
+    return Snapshot(reader, entries)
+
+
+def _floats(entry: Entry[Part]) -> Values:
+    array = entry.value.array
+    return array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
 
 
 def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Entry[Part]]]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from slicenn._core.model.weights import HostArray
 from slicenn._core.partition import REST
-from slicenn._core.reports.snapshot import Packed, Part, Snapshot
+from slicenn._core.pickling import pickled_as
+from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
 from slicenn._core.selector import Entry
 from slicenn.mlx._module.weights import Leaf, ModelIndex
 from slicenn.mlx._storage.arrays import to_numpy
@@ -32,11 +35,22 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     Raises:
         SliceError: If a selector matches nothing.
     """
+    return take_snapshot(_LeafReader(model), selectors)
 
-    def read() -> list[Entry[Part]]:
-        return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(model).leaves()]
 
-    return Snapshot(read, selectors, lambda values: values, to_numpy)
+@pickled_as("mlx.snapshot_reader")
+@dataclass(frozen=True)
+class _LeafReader:
+    model: nn.Module
+
+    def read(self) -> list[Entry[Part]]:
+        return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(self.model).leaves()]
+
+    def copy(self, array: mx.array | Packed) -> mx.array | Packed:
+        return array  # `read` has made a new object
+
+    def to_numpy(self, array: mx.array) -> HostArray:
+        return to_numpy(array)
 
 
 def _part(leaf: Leaf) -> Part:

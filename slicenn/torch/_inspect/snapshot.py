@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
+from slicenn._core.model.weights import HostArray
 from slicenn._core.partition import REST
-from slicenn._core.reports.snapshot import Packed, Part, Snapshot
+from slicenn._core.pickling import pickled_as
+from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
 from slicenn._core.selector import Entry
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
@@ -35,12 +37,28 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     Raises:
         SliceError: If a selector matches nothing, or a leaf has no values yet.
     """
+    return take_snapshot(_LeafReader(model), selectors)
 
-    def read() -> list[Entry[Part]]:
-        leaves = ModelIndex(model).leaves()
+
+@pickled_as("torch.snapshot_reader")
+@dataclass(frozen=True)
+class _LeafReader:
+    model: nn.Module
+
+    def read(self) -> list[Entry[Part]]:
+        leaves = ModelIndex(self.model).leaves()
         return [Entry(x.paths, x.region, Part(x.weight.split_partition, _array(x))) for x in leaves]
 
-    return Snapshot(read, selectors, _copy, to_numpy)
+    def copy(self, array: Tensor | Packed) -> Tensor | Packed:
+        if isinstance(array, Packed):
+            assert isinstance(array.unpack, _Unpacking)
+            return Packed(array.unpack.quantization.copied(array.unpack.packed), array.shape)
+        if nn.parameter.is_lazy(array) or array.is_meta:
+            raise SliceError("it has no values yet. Load or run the model first.")
+        return gathered(array.detach()).to("cpu", copy=True)
+
+    def to_numpy(self, array: Tensor) -> HostArray:
+        return to_numpy(array)
 
 
 @dataclass(frozen=True)
@@ -57,12 +75,3 @@ def _array(leaf: Leaf) -> Tensor | Packed:
     if quantization is None or leaf.name != REST:
         return leaf.array
     return Packed(_Unpacking(quantization, leaf.array), leaf.weight.partition.base)
-
-
-def _copy(leaf: Tensor | Packed) -> Tensor | Packed:
-    if isinstance(leaf, Packed):
-        assert isinstance(leaf.unpack, _Unpacking)
-        return Packed(leaf.unpack.quantization.copied(leaf.unpack.packed), leaf.shape)
-    if nn.parameter.is_lazy(leaf) or leaf.is_meta:
-        raise SliceError("it has no values yet. Load or run the model first.")
-    return gathered(leaf.detach()).to("cpu", copy=True)
