@@ -16,6 +16,7 @@ _FOLDERS = {
     "slicenn._core": {"": "core"},
     "slicenn.torch": _BACKEND_FOLDERS,
     "slicenn.mlx": _BACKEND_FOLDERS,
+    "slicenn.hf": {"": "hf"},
 }
 _OUTLIVED = ("slicenn.torch._surgery", "slicenn.mlx._surgery", "slicenn.mlx._training.groups")
 # By package: the modules whose `__all__` has the names that its old modules had.
@@ -23,6 +24,7 @@ _HOMES = {
     "slicenn._core": ("slicenn._migrations.core",),
     "slicenn.torch": ("slicenn.torch", "slicenn._migrations.torch"),
     "slicenn.mlx": ("slicenn.mlx", "slicenn.mlx.lm", "slicenn._migrations.mlx"),
+    "slicenn.hf": ("slicenn.hf",),
 }
 
 

@@ -2,6 +2,7 @@
 
 from slicenn._core.errors import needs_extra as _needs_extra
 from slicenn._core.pickling import publish as _publish
+from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 with _needs_extra("hf"):
     from slicenn.hf._callback import RegionsCallback
@@ -37,3 +38,4 @@ __all__ = [
 ]
 
 _publish(__name__, [globals()[name] for name in __all__])
+_keep_old_paths(__name__)
