@@ -119,6 +119,14 @@ class Partition:
         return replace(self, is_overlay=True, stays_overlay=True)
 
     @property
+    def ungrown_shape(self) -> Shape:
+        """The weight's shape before it grew: `base`, and any entries that growth took from it."""
+        shape = list(self.base)
+        if self.growth:
+            shape[self.growth[0].axis] += self.taken
+        return tuple(shape)
+
+    @property
     def is_split(self) -> bool:
         return self.names != (REST,)
 
@@ -210,10 +218,7 @@ class Partition:
         if growth != self.growth[: len(growth)]:
             later = growth[-1].name
             raise SliceError(f"it has since grown by region {later!r}. Unload that one too.")
-        base = list(self.base)
-        if self.growth and not growth:
-            base[self.growth[0].axis] += self.taken
-        return self._rebuilt(tuple(base), names, growth)
+        return self._rebuilt(self.base if growth else self.ungrown_shape, names, growth)
 
     def _rebuilt(self, base: Shape, gone: Collection[str], growth: Sequence[Growth]) -> Partition:
         skipped = {REST, *gone, *(each.name for each in growth)}

@@ -13,12 +13,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from slicenn._core.model.base import record_migrated
+from slicenn._core.model.weights import Owner
 from slicenn._core.partition import REST, Partition
 from slicenn._migrations.core import State, converted_partition, converting_state
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._module.split_module import empty_module
-from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, index
+from slicenn.mlx._module.weights import Weight
+from slicenn.mlx._storage.arrays import Arrays, can_train, index
 from slicenn.mlx._storage.locations import Location, flat, get_at, set_at
+from slicenn.mlx._storage.measuring import Measurer
 from slicenn.mlx._storage.packed import as_packed
 from slicenn.mlx._storage.state import SplitState
 from slicenn.mlx._training.groups import GroupedOptimizer, Member
@@ -68,15 +72,18 @@ def _set_state(module: nn.Module, state: State) -> None:
     layouts: dict[str, Layout] = state.pop("_slicenn_layouts", {})
     splits = {name: _converted(layout) for name, layout in layouts.items()}
     vars(module).update(state)
+    changed: dict[str, bool] = {}
     for name, split in splits.items():
         if split.quantized:
             _rename_rest(module, split)
         if REST in split.locations:
             layout, location = layouts[name], split.locations[REST]
-            changed = _crc(get_at(module, location)) != layout.origin
+            changed[name] = _crc(get_at(module, location)) != layout.origin
             _restore_covered(module, layout, split)
-            split.origin = None if changed else checksum(get_at(module, location))
     module.__setstate__({"_slicenn_splits": splits})
+    for name, has_changed in changed.items():
+        weight = Weight(module, splits[name].location, [Owner(module, name, "")])
+        record_migrated(Measurer(), weight, has_changed)
 
 
 def _converted(layout: Layout) -> SplitState:

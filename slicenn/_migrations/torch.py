@@ -15,13 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.model.base import record_migrated
+from slicenn._core.model.weights import Owner
 from slicenn._core.partition import REST, Partition
 from slicenn._migrations.core import State, converted_partition, converting_state
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._module.installing import SPLITS
 from slicenn.torch._module.split_module import empty_module
-from slicenn.torch._storage import checksums
+from slicenn.torch._module.weights import Weight
+from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import InitialValues, SplitState
 
 __all__ = ["Layout", "Slot", "new_owner"]
@@ -51,7 +54,6 @@ class Layout:
             partition,
             self.dtype,
             self.stored,
-            None,
             initial_values,
             self.format,
             awaits_values=self.origin is None or len(initial_values) < len(self.first),
@@ -72,17 +74,18 @@ def new_owner(cls: type) -> nn.Module:
 
 def _set_state(module: nn.Module, state: State) -> None:
     slots: dict[str, Slot] = state.pop("_slicenn_slots", {})
-    for slot in slots.values():
+    changed: dict[str, bool] = {}
+    for name, slot in slots.items():
         layout, rest = slot.layout, state[internals.PARAMETERS][slot.keys[0]]
         if rest.is_meta:
             layout.split.cast_to(layout.dtype, rest.device, keeps_values=False)
         elif REST in layout.split.names and layout.origin is not None:
-            changed = _has_changed(layout, rest)
+            changed[name] = _has_changed(layout, rest)
             _restore_covered(layout, rest)
-            origin = checksums.of_rest(rest, layout.format)
-            layout.split.origin = checksums.CHANGED if changed else origin
     state[SPLITS] = {name: slot.layout.split for name, slot in slots.items()}
     module.__setstate__(state)
+    for name, has_changed in changed.items():
+        record_migrated(Measurer(), Weight([Owner(module, name, "")]), has_changed)
 
 
 def _has_changed(layout: Layout, rest: Tensor) -> bool:

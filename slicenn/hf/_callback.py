@@ -18,7 +18,6 @@ from transformers import (
 from slicenn._core.errors import SliceError
 from slicenn.hf._trainer import checkpoints
 from slicenn.torch._compat.callers import resumed_checkpoint
-from slicenn.torch._module.unsaved import saved_with_adapters
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.state import SplitState
 
@@ -44,7 +43,8 @@ class RegionsCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        saved_with_adapters.update(_splits(kwargs["model"]))
+        for split in _splits(kwargs["model"]):
+            split.saved_with_adapters = True
         if state.global_step > 0:
             checkpoints.restore_regions(kwargs["model"], _resumed_checkpoint())
 
@@ -60,7 +60,8 @@ class RegionsCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        saved_with_adapters.difference_update(_splits(kwargs["model"]))
+        for split in _splits(kwargs["model"]):
+            split.saved_with_adapters = False
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             checkpoints.restore_regions(kwargs["model"], Path(state.best_model_checkpoint))
 

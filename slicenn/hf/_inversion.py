@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files import transfer
+from slicenn._core.files import saving
 from slicenn._core.files.container import replace_file
 from slicenn._core.files.manifest import File, as_path
 from slicenn._core.model.weights import Leaf
@@ -73,15 +73,14 @@ def export_textual_inversion(
             f"a textual inversion holds one concept, and the model has {listing(rows)}. Name its "
             f"vectors {listing(tokens, 3)}, or use save_tokens()."
         )
-    for other in transfer.differing(store.index):
-        if other.region is not None and other not in held:
-            changed = other.region == REST and other.weight.rest_changed()
-            if changed or (other.region != REST and other.array.requires_grad):
-                raise SliceError(
-                    f"{other.address}: it trains, or has changed, and a textual inversion holds "
-                    "only added rows of the embedding. Freeze it before training, or use "
-                    "save_tokens()."
-                )
+    for other in saving.differing(store.index):
+        matters = other.region == REST or (other.region and other.array.requires_grad)
+        if matters and other not in held:
+            raise SliceError(
+                f"{other.address}: it trains, or has changed, and a textual inversion holds "
+                "only added rows of the embedding. Freeze it before training, or use "
+                "save_tokens()."
+            )
     tensors = {tokens[0]: torch.stack([rows[token] for token in tokens])}
     on_first_rank(
         model, lambda: replace_file(target, lambda path: safetensors.torch.save_file(tensors, path))

@@ -12,7 +12,8 @@ from transformers import AutoConfig, PreTrainedModel
 
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import manifest
-from slicenn._core.files.manifest import File, Manifest
+from slicenn._core.files.contents import Manifest
+from slicenn._core.files.manifest import File
 from slicenn._core.folders import sources
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.sources import Saved, first_line

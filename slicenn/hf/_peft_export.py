@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import transfer
-from slicenn._core.files.loading import WeightInfo
+from slicenn._core.files import saving
 from slicenn._core.files.manifest import File, as_path
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.folders import description, sources
 from slicenn._core.folders.sources import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.staging import TOKENIZER_FILES, staged
@@ -101,7 +101,7 @@ def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[st
     ids = list(
         dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
     )
-    differing = transfer.differing(store.index)
+    differing = saving.differing(store.index)
     copies = _modules_to_copy(store, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
     linear = _for_lora(store, outside, {table.paths[0]: row_regions(table) for table in with_rows})
@@ -142,10 +142,11 @@ def _modules_to_copy(
     paths = set()
     if type(pretrained).__name__.endswith(_TASKS):
         paths = {path for path in modules if path.rpartition(".")[2] in _HEADS}
+    buffers = [leaf.weight.path for leaf in differing if leaf.weight in store.index.buffers]
     for weight in (leaf.weight for leaf in differing if leaf.name == REST):
         if weight not in tables and len(weight.owners) == 1 and not store.index.is_adapter(weight):
             paths.add(weight.owners[0].module_path)
-    for buffer in _differing_buffers(store):
+    for buffer in buffers:
         path = buffer.rpartition(".")[0]
         if not _can_copy(store, path) and not _is_inside(path, paths):
             raise SliceError(
@@ -157,10 +158,6 @@ def _modules_to_copy(
     # PEFT copies every module whose path ends in one that is listed.
     paths = {path for path in modules if not paths.isdisjoint(_lora.path_endings(path))}
     return sorted(p for p in paths if not _is_inside(p.rpartition(".")[0], paths))
-
-
-def _differing_buffers(store: Store) -> list[str]:
-    return list(store.statistics())
 
 
 def _can_copy(store: Store, path: str) -> bool:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from slicenn._core.elements import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import transfer
-from slicenn._core.files.loading import LeafWrite, WeightEdit, WeightInfo
+from slicenn._core.files.loading import LeafWrite, WeightEdit
 from slicenn._core.files.manifest import File, as_path
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.folders.sources import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -10,16 +11,17 @@ import transformers
 from torch import nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import transfer
+from slicenn._core.files import saving as file_saving
 from slicenn._core.files.manifest import IN_FOLDER, File, as_path
 from slicenn._core.folders import saving, sources
 from slicenn._core.folders.staging import staged
+from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.weights import Leaf, W
 from slicenn._core.tokens import verbs
 from slicenn._core.tokens.aliases import Tokenizer
 from slicenn.hf import _adapters, _settings
 from slicenn.hf._tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._io.store import Store, on_first_rank
-from slicenn.torch._module.weights import Leaf, ModelIndex
 
 if TYPE_CHECKING:
     from transformers import (
@@ -70,7 +72,9 @@ def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
     write_folder(model, tokenizer, target)
 
 
-def write_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
+def write_folder(
+    model: nn.Module, processor: Processor | None, folder: Path, with_trainable: bool = False
+) -> None:
     """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files."""
     vocabulary = vocabulary_or_none(model)
     processor = processor_to_save(vocabulary, processor)
@@ -92,20 +96,26 @@ def write_folder(model: nn.Module, processor: Processor | None, folder: Path) ->
             saving.finish(staging, description)
 
         on_first_rank(model, staging.open)
-        write_regions(model, tokenizer, staging.path / IN_FOLDER)
+        write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable)
         on_first_rank(model, write_the_rest)
 
 
-def write_regions(model: nn.Module, tokenizer: Tokenizer | None, file: Path) -> None:
-    """Write all that differs from the base and is in no adapter, with any tokens' strings."""
+def write_regions(
+    model: nn.Module, tokenizer: Tokenizer | None, file: Path, with_trainable: bool = False
+) -> None:
+    """Write all that differs from the base and is in no adapter, with any tokens' strings.
+
+    A checkpoint also needs what is trainable but has not moved yet: it may have by the time that
+    the trainer goes back to its best checkpoint.
+    """
     vocabulary = vocabulary_or_none(model)
     tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
+    store = Store(model) if vocabulary is None else vocabulary.store
+    adjust = functools.partial(_for_folder, store.index, with_trainable)
     if vocabulary is None or tokenizer is None:
-        store = Store(model)
-        transfer.save(store, file, _outside_adapters(store.index), everything=True)
+        file_saving.save(store, file, adjust=adjust)
     else:
-        chosen = _outside_adapters(vocabulary.store.index)
-        verbs.save_chosen(vocabulary, tokenizer, file, chosen, everything=True)
+        verbs.save_with_tokens(vocabulary, tokenizer, file, adjust=adjust)
 
 
 def processor_to_save(vocabulary: Vocabulary | None, given: Processor | None) -> Processor | None:
@@ -153,9 +163,8 @@ def new_end_token(vocabulary: Vocabulary | None, tokenizer: Tokenizer | None) ->
     return tokenizer.eos_token_id if tokenizer.eos_token_id in vocabulary.ids_in_regions() else None
 
 
-def _outside_adapters(index: ModelIndex) -> list[Leaf]:
-    return [
-        leaf
-        for leaf in transfer.differing(index)
-        if leaf.region is not None or not index.is_adapter(leaf.weight)
-    ]
+def _for_folder(index: ModelIndex[W], with_trainable: bool, leaves: list[Leaf[W]]) -> list[Leaf[W]]:
+    """`leaves`, without the adapters' own parameters, which have their own files."""
+    if with_trainable:
+        leaves = list(dict.fromkeys([*leaves, *filter(index.trains, index.leaves())]))
+    return [leaf for leaf in leaves if leaf.region is not None or not index.is_adapter(leaf.weight)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError, suggest
-from slicenn._core.files.loading import WeightInfo
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
 from slicenn._core.tokens import verbs
@@ -22,7 +22,7 @@ from slicenn.hf import _sizes, _special_ids
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._io.store import Store
-from slicenn.torch._module.weights import Weight, modules
+from slicenn.torch._module.weights import Weight, modules, set_resized
 
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer
@@ -117,7 +117,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     def update_sizes(self, size: int) -> None:
         changes, longest = self._size_changes(size), _length(self.tables[0])
         for module, name, axis in self._per_token_buffers():
-            setattr(module, name, _lengthened(getattr(module, name), name, axis, size))
+            set_resized(module, name, _lengthened(getattr(module, name), name, axis, size))
         holders = [*self._configs, *self.base.modules()]
         _sizes.set_sizes(holders, changes)
         embedding = self.tables[0].weight

@@ -80,6 +80,9 @@ class Torch(Backend):
     def seed(self, seed):
         torch.manual_seed(seed)
 
+    def dtype(self, name):
+        return getattr(torch, name)
+
     def array(self, values):
         return torch.tensor(np.array(values))
 
@@ -149,6 +152,9 @@ class Mlx(Backend):
 
     def seed(self, seed):
         mx.random.seed(seed)
+
+    def dtype(self, name):
+        return getattr(mx, name)
 
     def array(self, values):
         return mx.array(np.array(values))

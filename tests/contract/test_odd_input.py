@@ -175,7 +175,7 @@ def test_damaged_files(other, saved, damage, message):
 
 def test_the_summary_points_half_precision_regions_to_dtype(b):
     narrow, wide = (b.cast(b.nn.Embedding(4, 4), b.bfloat16) for _ in range(2))
-    b.snn.grow(narrow, "", 1)
-    b.snn.grow(wide, "", 1, dtype=b.float32)
+    b.snn.grow(narrow, "", 1, dtype=b.bfloat16)
+    b.snn.grow(wide, "", 1)
     assert "dtype=float32" in str(b.snn.summary(narrow))
     assert "dtype=float32" not in str(b.snn.summary(wide))

@@ -212,9 +212,8 @@ def test_saving_with_the_wrong_tokenizer(file):
         hf.save_tokens(model, tiny_tokenizer(), file)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen-padded"])
-def test_saving_after_a_merge_raises_and_keeps_the_old_file(name, tokenizer, file):
-    model = tiny(name)
+def test_saving_tokens_that_were_merged_into_spare_rows_raises(tokenizer, file):
+    model = tiny("qwen-padded")
     hf.add_tokens(model, tokenizer, TOKENS)
     hf.save_tokens(model, tokenizer, file)
     before = file.read_bytes()

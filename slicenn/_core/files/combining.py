@@ -8,18 +8,22 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slicenn._core.elements import Block, Elements, flat_places
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import container, loading, manifest, transfer
-from slicenn._core.files.loading import LeafWrite, Paths, WeightEdit, WeightInfo
-from slicenn._core.files.manifest import File, FileEntry, FileOrStream, Manifest
+from slicenn._core.files import container, identity, loading, manifest, pairing, transfer
+from slicenn._core.files.contents import FileEntry, Manifest
+from slicenn._core.files.loading import LeafWrite, WeightEdit
+from slicenn._core.files.manifest import File, FileOrStream
+from slicenn._core.files.pairing import Paths
+from slicenn._core.files.store import Store
+from slicenn._core.files.weight_info import WeightInfo, describe
 from slicenn._core.grid import cover
-from slicenn._core.model.weights import Values, W
+from slicenn._core.model import base
+from slicenn._core.model.weights import HostArray, Values, W
 from slicenn._core.partition import REST
 from slicenn._core.steps import steps_to
 
@@ -41,17 +45,17 @@ class _Piece(NamedTuple):
 
     strength: float
     elements: Elements
-    values: NDArray[Any]
+    values: HostArray
     trainable: bool
 
 
-def load_regions(store: transfer.Store[W], given: Files, paths: Paths, check_base: bool) -> None:
+def load_regions(store: Store[W], given: Files, paths: Paths, check_base: bool) -> None:
     with ExitStack() as stack:
 
-        def as_path(file: Any) -> File:
+        def as_path(file: FileOrStream) -> File:
             if container.is_stream(file, "read"):
                 return stack.enter_context(container.spooled(file, "read"))
-            return manifest.located(file)
+            return manifest.located(file)  # type: ignore[arg-type]
 
         if isinstance(given, Mapping):
             _combine(store, [(as_path(f), s) for f, s in given.items()], paths, check_base)
@@ -60,57 +64,53 @@ def load_regions(store: transfer.Store[W], given: Files, paths: Paths, check_bas
 
 
 def _combine(
-    store: transfer.Store[W], files: Sequence[tuple[File, float]], paths: Paths, check_base: bool
+    store: Store[W], files: Sequence[tuple[File, float]], paths: Paths, check_base: bool
 ) -> None:
     if not files or not all(isinstance(s, numbers.Real) and math.isfinite(s) for _, s in files):
         raise SliceError("give each file a finite strength, as in {'a.safetensors': 0.5}.")
-    infos, kept = list(map(loading.describe, store.index.weights)), store.statistics()
-    shapes = {path: tuple(array.shape) for path, (_, array) in kept.items()}
+    infos = list(map(describe, store.index.weights))
     sources: dict[WeightInfo[W], list[_Source]] = {}
-    statistics: dict[str, Values] = {}
+    combined: dict[str, Values] = {}
+    buffers: dict[W, str] = {}
+    checks = []
     for each, strength in files:
         found = manifest.read(each)
-        pairs, tensors = loading.paired(found, infos, paths), store.read(each, found)
+        pairs, tensors = pairing.paired(found, infos, paths), store.read(each, found)
+        checks.append((found, pairs))
         for entry, info in pairs:
             sources.setdefault(info, []).append(_Source(float(strength), found, entry, tensors))
-        keys = loading.plan_statistics(found, shapes, paths)
-        statistics |= {path: tensors[key] for path, key in keys.items()}
-    edits, combined = [], dict[str, Values]()
+        for buffer, key in pairing.paired_buffers(found, store.index.buffers, paths).items():
+            buffers[buffer], combined[buffer.path] = buffer.path, tensors[key]
+    edits = []
     for info, found_in in sources.items():
         with about(info.paths[0]):
-            edits.append(_plan(store, info, found_in, check_base, combined))
+            edits.append(_plan(store, info, found_in, combined))
     transfer.check_edits(store, edits)
-    transfer.apply_edits(store, edits, combined)
-    for path, values in statistics.items():
-        store.set_statistic(kept[path][0], path.rpartition(".")[2], values)
+    if check_base:
+        for found, pairs in checks:
+            identity.check_base(store, found, pairs, paths)
+    transfer.apply_edits(store, edits, combined, buffers)
     store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
 
 def _plan(
-    store: transfer.Store[W],
-    info: WeightInfo[W],
-    sources: Sequence[_Source],
-    check_base: bool,
-    tensors: dict[str, Values],
+    store: Store[W], info: WeightInfo[W], sources: Sequence[_Source], tensors: dict[str, Values]
 ) -> WeightEdit:
-    """The load of one weight. What its fills read is added to `tensors`."""
+    """The edit of one weight. The values that it writes are added to `tensors`."""
     pieces: dict[str, list[_Piece]] = {}
     grown, dtypes = set[str](), dict[str, str]()
     for strength, contents, entry, saved in sources:
         order = loading.fitting_order(entry, info)
-        if check_base:
-            loading.check_same_base(contents, entry, info)
         grown.update(growth.name for growth in entry.growth)
         for name in (n for n in (REST, *loading.needed(entry, info, order)) if n in entry.saved):
             whole = loading.TargetRegion(name, Block.whole(info.shape))
             _, elements, pick = whole if name == REST else loading.in_place(entry, name, order)
-            if name != REST:
-                dtypes |= loading.wide_dtype(contents, entry, name, info, name)
+            if name != REST and (dtype := loading.region_dtype(contents, entry, name, info)):
+                dtypes[name] = dtype
             values = store.to_numpy(saved[entry.key(name)])
             values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
-            pieces.setdefault(name, []).append(
-                _Piece(strength, elements, values, entry.saved[name])
-            )
+            piece = _Piece(strength, elements, values, entry.saved[name])
+            pieces.setdefault(name, []).append(piece)
     if REST in pieces and (info.split or any(source.entry.regions for source in sources)):
         raise SliceError(
             "a file holds its 'rest', which cannot be combined with regions. Save the regions "
@@ -124,13 +124,13 @@ def _plan(
         key, elements = f"{info.paths[0]}:{name}", united[name]
         total = found[-1].values if name in grown else _sum(store, info, name, elements, found)
         tensors[key] = store.from_numpy(total)
-        writes.append(
-            LeafWrite(name, key, any(p.trainable for p in found), tuple(range(total.ndim)))
-        )
-    return WeightEdit(info, steps, writes, dtypes)
+        trainable = any(piece.trainable for piece in found)
+        writes.append(LeafWrite(name, key, trainable, tuple(range(total.ndim))))
+    return WeightEdit(info, steps, writes, dtypes, sources[-1].entry)
 
 
 def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:
+    """The elements that any of the files has in its region `name`."""
     if all(piece.elements == pieces[0].elements for piece in pieces):
         if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
             warnings.warn(
@@ -145,24 +145,30 @@ def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: boo
 
 
 def _sum(
-    store: transfer.Store[W],
+    store: Store[W],
     info: WeightInfo[W],
     name: str,
     elements: Elements,
     pieces: Sequence[_Piece],
-) -> NDArray[Any]:
-    weight = info.weight
-    if name != REST and name in info.partition.elements:
-        base = store.to_numpy(weight.initial_values(name))
-    elif name == REST and weight.rest_changed():
-        raise SliceError("it has changed, so its base is lost. Load into a fresh model.")
-    else:
-        base = store.to_numpy(store.values(weight))[elements.key()]
-    base = base.astype(np.result_type(base, np.float64)).ravel()
-    total, places = base.copy(), flat_places(elements, info.shape).ravel()
+) -> HostArray:
+    """`base + sum(strength * (saved - base))`, as the leaf of `elements`."""
+    start = store.to_numpy(_base_of(store, info.weight, name, elements))
+    start = start.astype(np.result_type(start, np.float64)).ravel()
+    total, places = start.copy(), flat_places(elements, info.shape).ravel()
     ascending = np.argsort(places)
     for strength, own, values, _ in pieces:
         wanted = flat_places(own, info.shape).ravel()
         inside = ascending[np.searchsorted(places, wanted, sorter=ascending)]
-        total[inside] += strength * (values.ravel() - base[inside])
+        total[inside] += strength * (values.ravel() - start[inside])
     return total.reshape(elements.shape)
+
+
+def _base_of(store: Store[W], weight: W, name: str, elements: Elements) -> Values | HostArray:
+    """The base model's values for a leaf."""
+    if name != REST and weight.split is not None and name in weight.partition.elements:
+        return weight.initial_values(name)
+    if name == REST and (copy := base.copy_of(weight)) is not None:
+        return copy
+    if name == REST and base.changed(store.index, [weight]):
+        raise SliceError("it has changed, so its base is lost. Load into a fresh model.")
+    return store.to_numpy(store.values(weight))[elements.key()]

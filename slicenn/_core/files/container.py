@@ -17,17 +17,25 @@ from typing import IO, Any
 
 from slicenn._core.errors import SliceError
 
-CHECKSUM = "slicenn_crc32"  # its key in the metadata
-BLANK = "0" * 8  # stands there until the tensors are written
+METADATA, CHECKSUM = "slicenn", "slicenn_crc32"  # keys in the safetensors metadata
+BLANK = "0" * 8  # stands for the checksum until the tensors are written
 _CHUNK = 2**24
 
 
-def checksum(path: Path) -> str:
-    """The CRC-32 of the tensors' bytes, in the order of their keys."""
+def checksum(path: Path, with_header: bool = True) -> str:
+    """The CRC-32 of slicenn's metadata, and of each tensor in the order of their keys.
+
+    Formats 1 and 2 left the header out, and covered only the tensors' bytes.
+    """
     with path.open("rb") as file:
         header, total = json.loads(_header(file)), 0
         origin = file.tell()
+        if with_header:
+            total = zlib.crc32(header["__metadata__"][METADATA].encode())
         for key in sorted(header.keys() - {"__metadata__"}):
+            if with_header:
+                parts = [key, header[key]["dtype"], *map(str, header[key]["shape"])]
+                total = zlib.crc32(" ".join(parts).encode(), total)
             start, stop = header[key]["data_offsets"]
             file.seek(origin + start)
             for place in range(start, stop, _CHUNK):
@@ -67,7 +75,7 @@ def replace_file(file: Path, fill: Callable[[str], object]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def is_stream(file: Any, method: str) -> bool:
+def is_stream(file: object, method: str) -> bool:
     """Whether it is a file object, which must then be binary and open to `method`."""
     if not (hasattr(file, "read") or hasattr(file, "write")):
         return False

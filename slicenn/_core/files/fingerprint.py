@@ -1,120 +1,106 @@
-"""A few numbers that tell whether two weights are the same, up to half-precision rounding.
+"""Telling whether two tensors hold the same values, up to rounding or quantization.
 
-The first axis is cut into bands. Each gives a sum with pseudo-random signs, a norm and one
-element. A band can be compared on its own, so a model whose other regions cover part of the
-weight is still checked on the remainder. Files hold these numbers: the recipe must never change.
+A fingerprint takes a few thousand elements, spread over the tensor, and adds them up in twelve
+sums with pseudo-random signs. The distance between two tensors' sums then estimates the distance
+between the tensors. Files hold these numbers, so the recipe must never change.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.elements import Block, Indices, Mask, Shape, as_axis, as_indices, mix
-from slicenn._core.grid import Grid, cover
-from slicenn._core.model.weights import Floats
-from slicenn._core.partition import REST, Partition
+from slicenn._core.axes import Order, permuted
+from slicenn._core.elements import Block, Elements, Indices, Mask, Shape, as_indices, mix
+from slicenn._core.files.contents import SUMS, Fingerprint
 
-Fingerprint = list[list[float]]  # for each band: signed sum, norm, one element
+_PER_SUM = 256
+# The relative distance that is allowed, by the fewest bits that either side stores a value in.
+_TOLERANCES = {16: 0.01, 5: 0.15, 4: 0.4, 0: 0.9}
+# What a format may lose of any value, however small: float16's step, and float8's.
+_FLOORS = {16: 2.0**-23, 8: 2.0**-10, 0: 2.0**-23}
 
-BANDS = 64
-_CHUNK = 2**22  # elements read at a time
-# bfloat16 rounds by up to 2**-8 of a value, and float16 flushes what is below 2**-24.
-_SUM_TOLERANCE, _ELEMENT_TOLERANCE, _FLOOR = 2.0**-6, 2.0**-7, 2.0**-22
-
-
-class RestRows(NamedTuple):
-    """A weight's `rest`: `rows(start, stop)` gives those entries of its leaf's first axis."""
-
-    partition: Partition
-    rows: Callable[[int, int], Floats]
+Sums = NDArray[np.float64]  # the twelve signed sums, then the sum of squares. NaN where unknown
 
 
-def fingerprint(rest: RestRows) -> Fingerprint:
-    """The fingerprint of the weight's base shape, with zeros in place of its regions."""
-    return [[float(f"{x:.5g}") for x in band] for band in _measure(rest.partition, rest)]
+class Samples(NamedTuple):
+    """Which elements of a tensor go into each sum. Each array has one row for each sum."""
+
+    positions: tuple[Indices, ...]  # for each axis
+    signs: NDArray[np.float32]  # zero for an element that does not count
+
+    def transposed(self, order: Order) -> Samples:
+        """The same elements of a tensor whose axes are in another order."""
+        return self._replace(positions=permuted(self.positions, order))
+
+    def within(self, regions: Sequence[Elements]) -> Mask:
+        """Which of the samples lie in any of `regions`."""
+        found = np.zeros(self.signs.shape, bool)
+        for elements in regions:
+            found |= _inside(self.positions, elements)
+        return found
+
+    def without(self, dropped: Mask) -> Samples:
+        if not dropped.any():
+            return self
+        positions = tuple(np.where(dropped, 0, axis) for axis in self.positions)
+        return Samples(positions, np.where(dropped, np.float32(0), self.signs))
 
 
-def matches(expected: Fingerprint, saved: Partition, rest: RestRows) -> bool:
-    """Whether `rest` has the values of the `rest` of `saved`, wherever both hold an element."""
-    count = math.prod(saved.base) / len(expected)
-    for (total, norm, element), found in zip(expected, _measure(saved, rest), strict=True):
-        slack = _SUM_TOLERANCE * norm + _FLOOR * math.sqrt(count)
-        limits = (slack, slack / 2, _ELEMENT_TOLERANCE * abs(element) + _FLOOR)
-        # A number that cannot be compared is NaN, which exceeds nothing.
-        if (np.abs(np.subtract(found, (total, norm, element))) > limits).any():
-            return False
-    return True
+@functools.lru_cache(64)
+def samples_for(shape: Shape) -> Samples:
+    """All elements of a small tensor, or one from each of 3,072 equal stretches of a large one."""
+    size = math.prod(shape)
+    count = min(size, SUMS * _PER_SUM)
+    numbers, width = np.arange(count), -(-count // SUMS)
+    offsets = (mix(numbers + 1) % np.uint64(size)).astype(np.int64)
+    flat, signs = np.zeros(SUMS * width, np.int64), np.zeros(SUMS * width, np.float32)
+    flat[:count], signs[:count] = (numbers * size + offsets) // count, random_signs(numbers + 2**32)
+    positions = np.unravel_index(flat.reshape(SUMS, width), shape) if shape else ()
+    return Samples(tuple(map(np.ascontiguousarray, positions)), signs.reshape(SUMS, width))
 
 
-def _measure(saved: Partition, rest: RestRows) -> Iterator[tuple[float, float, float]]:
-    base = saved.base
-    length, width = base[0], math.prod(base[1:])
-    bands, step = min(BANDS, length), max(1, _CHUNK // width)
-    wanted, held = _in_rest(saved, base), _in_rest(rest.partition, base)
-    lacking = wanted.combined(held, lambda a, b: a & ~b)
-    unwanted = wanted.inverted()
-    across = _signs(np.arange(width))
-    for band in range(bands):
-        first, end = band * length // bands, (band + 1) * length // bands
-        row, column = divmod(int(mix(np.array([band + 1]))[0]) % ((end - first) * width), width)
-        total = squares = element = 0.0
-        for start in range(first, end, step):
-            rows = np.arange(start, min(start + step, end))
-            values = _dense_rows(rest, base, rows)
-            for grid, value in ((unwanted, 0.0), (lacking, np.nan)):
-                mask = _mask_rows(grid, rows)
-                if mask is not None:
-                    values[mask] = value
-            values = values.reshape(len(rows), width)
-            # Neighbouring rows have opposite signs, so that like rounding errors cancel.
-            down = _signs(rows // 2 + 2**31) * (1 - 2 * (rows % 2))
-            total += float(down @ np.einsum("ij,j->i", values, across))
-            squares += float(np.einsum("ij,ij->", values, values))
-            if start <= first + row <= rows[-1]:
-                element = float(values[first + row - start, column])
-        yield total, math.sqrt(squares), element
+def combined(members: Sequence[Sums]) -> Sums:
+    """The sums of several tensors together. Each has signs of its own, in case they are alike."""
+    stacked = np.array(members, np.float64)
+    signs = random_signs(np.arange(len(members) * SUMS) + 2**33).reshape(-1, SUMS)
+    return np.append((stacked[:, :SUMS] * signs).sum(0), stacked[:, SUMS].sum())
 
 
-def _in_rest(partition: Partition, frame: Shape) -> Grid:
-    """Which elements of a weight of shape `frame` are in this partition's `rest`."""
-    named = [partition.elements[name] for name in partition.carved_names]
-    free = cover(partition.base, named)[0].inverted()
-    # One more class on each axis, which selects nothing, is for positions beyond the base.
-    classes = tuple(
-        np.pad(labels[:size], (0, max(0, size - len(labels))), constant_values=count)
-        for labels, size, count in zip(free.classes, frame, free.table.shape, strict=True)
+def fingerprint(sums: Sums, bits: int) -> Fingerprint:
+    norm = float(f"{math.sqrt(sums[SUMS]):.5g}")
+    return Fingerprint(
+        bits, norm, tuple(round(1000 * x / norm) if norm else 0 for x in sums[:SUMS])
     )
-    return Grid(classes, np.pad(free.table, (0, 1)))
 
 
-def _mask_rows(grid: Grid, rows: Indices) -> Mask | None:
-    """The grid's mask for these rows, or None if it selects nothing in them."""
-    used = [np.unique(grid.classes[0][rows]), *map(np.unique, grid.classes[1:])]
-    if not grid.table[np.ix_(*used)].any():
-        return None
-    return Grid((grid.classes[0][rows], *grid.classes[1:]), grid.table).mask()
+def matches(expected: Fingerprint, sums: Sums, bits: int, elements: int, members: int = 1) -> bool:
+    """Whether `sums` could come from the values that `expected` did, stored in `bits` each."""
+    fewest, both = min(bits, expected.bits), (bits, expected.bits)
+    tolerance = next(value for least, value in _TOLERANCES.items() if fewest >= least)
+    floor = max(_FLOORS.get(each, _FLOORS[0]) for each in both)
+    limit = tolerance * expected.norm + floor * math.sqrt(min(elements, members * SUMS * _PER_SUM))
+    gaps = sums[:SUMS] - np.array(expected.sums) * expected.norm / 1000
+    # A norm that is unknown is NaN, which exceeds nothing.
+    norm_gap = abs(math.sqrt(sums[SUMS]) - expected.norm)
+    return not (math.sqrt(np.nansum(gaps**2)) > limit or norm_gap > limit)
 
 
-def _dense_rows(rest: RestRows, frame: Shape, rows: Indices) -> NDArray[np.float64]:
-    """These consecutive rows of a weight of shape `frame`, with zeros where `rest` has none."""
-    values = np.zeros((len(rows), *frame[1:]))
-    block = rest.partition.elements[REST]
-    assert isinstance(block, Block)
-    own, *others = map(as_indices, block.axes)
-    start, stop = np.searchsorted(own, [rows[0], rows[-1] + 1]).tolist()
-    others = [axis[axis < size] for axis, size in zip(others, frame[1:], strict=True)]
-    places = Block(tuple(map(as_axis, [own[start:stop] - rows[0], *others])))
-    if places.size:
-        part = rest.rows(start, stop)[Block.whole(places.shape).key()]
-        finite = np.isfinite(part)
-        values[places.key()] = part if finite.all() else np.where(finite, part, 0)
-    return values
-
-
-def _signs(numbers: Indices) -> NDArray[np.float64]:
+def random_signs(numbers: Indices) -> NDArray[np.float64]:
+    """1 or -1 for each number, the same everywhere and for good."""
     return 1.0 - 2.0 * (mix(numbers) >> np.uint64(63))
+
+
+def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
+    if isinstance(elements, Block):
+        pairs = zip(positions, elements.axes, strict=True)
+        return np.all([np.isin(own, as_indices(axis)) for own, axis in pairs], axis=0)
+    framed = np.all([own < size for own, size in zip(positions, elements.frame, strict=True)], 0)
+    flat = np.ravel_multi_index(positions, elements.frame, mode="clip")
+    nearest = np.searchsorted(elements.flat, flat).clip(max=elements.size - 1)
+    return framed & (elements.flat[nearest] == flat)

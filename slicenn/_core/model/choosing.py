@@ -18,7 +18,7 @@ from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W, dtype_name
+from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved
 from slicenn._core.selector import flatten
@@ -79,14 +79,11 @@ def choose(
     for weight, scores in _scores(editor, list(targets), by, loss, batches):
         with about(weight.path):
             elements = _best(weight, quotas[weight], scores, operator.index(seed))
-        narrow = weight.packed or dtype_name(weight.dtype) in ("float16", "bfloat16")
-        stored = editor.dtypes["F32"] if dtype is None and narrow else dtype
-        cuts.append(surgery.Cut(weight, targets[weight], {name: Resolved(elements)}, stored))
+        default = surgery.training_dtype(editor, weight, through_casts=True)
+        regions = {name: Resolved(elements)}
+        cuts.append(surgery.Cut(weight, targets[weight], regions, dtype, default))
     made = surgery.carve(editor, cuts, overlay=True)
     editor.set_trainable([Leaf(weight, name) for weight in made], [])
-    for weight in editor.index.weights:
-        if weight.split is None and editor.index.trains(Leaf(weight, None)):
-            weight.note_origin()
 
 
 def _check_options(

@@ -75,6 +75,12 @@ class Editor(Protocol[W]):
         They bring their initial values if `restore`, and otherwise their trained ones.
         """
 
+    def replace(self, tensor: W, values: Values) -> None:
+        """Give an unsplit tensor a copy of `values`, in new memory. Its layers' sizes follow."""
+
+    def widen(self, leaf: Leaf[W], dtype: DType) -> None:
+        """Store a region in `dtype` from now on."""
+
     def remember(self, leaf: Leaf[W]) -> None:
         """Make a grown region's present values its initial values.
 

@@ -10,6 +10,7 @@ from typing import Generic
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import refusals
+from slicenn._core.model.measuring import Measurer
 from slicenn._core.model.weights import Leaf, Module, Owner, W, leaves_of
 from slicenn._core.selector import Entry, Selectors, join, select
 
@@ -25,6 +26,31 @@ class ModelIndex(ABC, Generic[W]):
     def modules(self) -> Mapping[str, Module]:
         """Every module, by path."""
 
+    @property
+    @abstractmethod
+    def buffers(self) -> list[W]:
+        """The tensors that a checkpoint holds and that never train, such as running statistics."""
+
+    @property
+    def tensors(self) -> list[W]:
+        return [*self.weights, *self.buffers]
+
+    @property
+    @abstractmethod
+    def measurer(self) -> Measurer: ...
+
+    def is_from_checkpoint(self, tensor: W) -> bool:
+        """False if it is known that the base's checkpoint did not give it these values."""
+        return True
+
+    def stock_path(self, path: str) -> str:
+        """Where the model had a tensor before an adapter library wrapped its layer."""
+        return path
+
+    def is_part_of_quantized(self, tensor: W) -> bool:
+        """Whether it is a packed weight, or holds the scales of one."""
+        return tensor.packed
+
     @abstractmethod
     def trains(self, leaf: Leaf[W]) -> bool: ...
 
@@ -32,9 +58,9 @@ class ModelIndex(ABC, Generic[W]):
     def why_no_parameter(self, path: str) -> str | None:
         """The cause and remedy, if the model has a tensor at `path` that is no parameter."""
 
+    @abstractmethod
     def is_adapter(self, weight: W) -> bool:
         """Whether it belongs to a LoRA or the like, and so is no part of the base model."""
-        return weight.path.rpartition(".")[2] in ("lora_a", "lora_b")
 
     def check_enabled(self) -> None:
         """Raise inside a `disabled` block."""

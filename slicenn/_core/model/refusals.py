@@ -80,7 +80,7 @@ def still_split(name: str) -> SliceError:
 
 def packed_rest_in_file(address: str) -> SliceError:
     return SliceError(
-        f"{address}: it is selected, or has changed since its split, but these files hold no "
+        f"{address}: it is selected, or is no longer the base's, but these files hold no "
         "packed rows. Select the named regions, or save the whole model."
     )
 

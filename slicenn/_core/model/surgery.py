@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model import refusals
+from slicenn._core.model import base, refusals
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import DType, Leaf, Owner, Values, W, Weight, leaf_of
+from slicenn._core.model.weights import DType, Leaf, Owner, Values, W, Weight, dtype_name, leaf_of
 from slicenn._core.partition import REST, Partition, normal_axis
 from slicenn._core.region import RegionLike, Resolved
 
@@ -39,7 +39,18 @@ class Cut(Generic[W]):
     weight: W
     with_bias: bool  # whether its layer's bias gets the regions that are whole outputs
     regions: Regions
-    dtype: DType | None
+    dtype: DType | None  # as the user asked
+    default_dtype: DType | None = None  # otherwise. None leaves it to `carve`
+
+
+def training_dtype(editor: Editor[W], weight: W, through_casts: bool = False) -> DType | None:
+    """fp32 for a region of a narrower weight, in which most small updates would round away.
+
+    With `through_casts`, also for a region of an fp32 weight, so that a later cast spares it.
+    """
+    name = dtype_name(weight.dtype)
+    narrow = name in ("float16", "bfloat16") or name.startswith("float8")
+    return editor.dtypes["F32"] if narrow or (through_casts and name == "float32") else None
 
 
 def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
@@ -59,10 +70,11 @@ def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
     planned: dict[W, Partition] = {}
     dtypes: dict[W, DType | None] = {}
 
-    def plan(weight: W, regions: Regions, dtype: DType | None) -> Partition:
+    def plan(weight: W, regions: Regions, dtype: DType | None, default: DType | None) -> Partition:
         with about(weight.path):
             editor.check_dtype(weight, dtype)
-            before, dtypes[weight] = weight.partition.as_overlay(overlay), dtype
+            before = weight.partition.as_overlay(overlay)
+            dtypes[weight] = default if dtype is None else dtype
             planned[weight] = planned.get(weight, before).carved(regions)
             for name in regions.keys() & before.elements.keys():
                 if dtype is not None and weight.array(name).dtype != dtype:
@@ -72,11 +84,15 @@ def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
 
     biases = []
     for cut in cuts:
-        after = plan(cut.weight, cut.regions, cut.dtype)
+        default = cut.default_dtype
+        with about(cut.weight.path):
+            if default is None and cut.weight.partition.as_overlay(overlay).stays_overlay:
+                default = training_dtype(editor, cut.weight)
+        after = plan(cut.weight, cut.regions, cut.dtype, default)
         if cut.with_bias:
             for owner, bias in editor.index.biases(cut.weight):
                 if units := _output_units(cut.weight, owner, after, list(cut.regions)):
-                    plan(bias, units, cut.dtype)
+                    plan(bias, units, cut.dtype, default)
                     biases.append(bias)
     editor.check_changeable(biases)
     changing = {w: after for w, after in planned.items() if after.names != w.partition.names}
@@ -90,6 +106,7 @@ def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
             ]
             if weight.packed and not all(map(editor.optimizers.has_vacancy, fresh)):
                 editor.optimizers.source_for_growth(weight)  # its regions train at once
+    base.record(editor.index)
     for weight, after in changing.items():
         editor.carve(weight, after, dtypes[weight])
     return list(planned)
@@ -125,14 +142,22 @@ def split_layer(
     found = _applied(editor, weight, regions)
     with about("weight"):
         all_rows = len(weight.partition.carved(found).whole_units(found, 0)) == len(found)
-    for each in carve(editor, [Cut(weight, all_rows, found, None)], overlay=False):
-        if fresh:
+    made = carve(editor, [Cut(weight, all_rows, found, None)], overlay=False)
+    if fresh:
+        for each in made:
             editor.forget(each)
+        base.record_again(editor.index.measurer, made)
     return layer
 
 
 def grow(
-    editor: Editor[W], path: str, count: int, name: str, axis: int, init: object, dtype: DType
+    editor: Editor[W],
+    path: str,
+    count: int,
+    name: str,
+    axis: int,
+    init: object,
+    dtype: DType | None,
 ) -> None:
     targets = editor.index.targets(path)
     editor.check_changeable(list(targets))
@@ -160,12 +185,14 @@ def grow(
                 start = editor.mean(weight, along) if init is None and is_output else init
             elif any(weight.axis_order(o) and id(o.module) not in growing for o in weight.owners):
                 raise SliceError("another layer shares this bias. Grow both layers in one call.")
-            stored = weight.dtype if dtype is None else dtype
+            own = training_dtype(editor, weight) if dtype is None else dtype
+            stored = weight.dtype if own is None else own
             values = editor.new_values(weight, after.elements[name].shape, stored, start)
-            planned[weight] = (after, values)
+            planned[weight] = (after, values, own)
     shapes = {weight: weight.shape for weight in planned}
-    for weight, (after, values) in planned.items():
-        editor.append(weight, after, values, dtype)
+    base.record(editor.index)
+    for weight, (after, values, own) in planned.items():
+        editor.append(weight, after, values, own)
     editor.set_trainable([Leaf(weight, name) for weight in planned], [])
     editor.follow_sizes(shapes)
 

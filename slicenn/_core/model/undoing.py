@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from slicenn._core.errors import SliceError, about
+from slicenn._core.model import base
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.index import ModelIndex, check_path
 from slicenn._core.model.weights import Leaf, W, leaves_of
 from slicenn._core.partition import REST
-from slicenn._core.selector import flatten
+from slicenn._core.selector import flatten, select
 
 
 def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
@@ -25,6 +26,7 @@ def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
             if weight.packed:
                 _check_packed(editor, weight, weight in regions, joining)
             editor.optimizers.check_joinable(_sharing_state(editor, weight, regions.get(weight)))
+    base.mark_unknown(filter(base.is_pending, joining))
     for weight in joining:
         editor.join(weight)
     for weight, after in planned.items():
@@ -71,41 +73,63 @@ def _sharing_state(editor: Editor[W], weight: W, names: set[str] | None) -> list
 
 
 def unload(editor: Editor[W], selectors: Sequence[str]) -> None:
-    index, regions = editor.index, _undoable(editor.index, selectors, quick=False)
-    editor.check_changeable(list(regions))
-    planned, shapes = {}, {weight: weight.shape for weight in regions}
+    index = editor.index
+    regions, copied = _undoable(index, selectors, quick=False)
+    planned = {}
     for weight, names in regions.items():
         with about(weight.path):
             planned[weight] = weight.partition.unloaded(names)
-    index.check_biases_follow(
-        {weight: after.shape for weight, after in planned.items()},
-        "the selectors pick only one of the two. Use one that covers both",
-    )
-    for weight, after in planned.items():
-        editor.dissolve(weight, after, restore=True)
+    # A weight that keeps some region keeps its `rest` too.
+    copied = [t for t in copied if not (planned[t].is_split if t in planned else t.split)]
+    copies = {tensor: base.copy_of(tensor) for tensor in copied}
+    after = {weight: partition.shape for weight, partition in planned.items()}
+    for weight in index.weights:
+        if weight in copies and base.shape_of(weight) != after.get(weight, weight.shape):
+            after[weight] = base.shape_of(weight)
+    editor.check_changeable(list(after))
+    fault = "the selectors pick only one of the two. Use one that covers both"
+    index.check_biases_follow(after, fault)
+    before = {weight: weight.shape for weight in after}
+    for weight, partition in planned.items():
+        editor.dissolve(weight, partition, restore=True)
     _release(editor, regions)
-    editor.follow_sizes(shapes)
+    for tensor, values in copies.items():
+        editor.replace(tensor, values)
+    base.drop_copies(set(copies).difference(index.buffers))
+    editor.follow_sizes(before)
 
 
 @contextmanager
 def disabled(index: ModelIndex[W], selectors: Sequence[str]) -> Iterator[None]:
-    regions = _undoable(index, selectors, quick=True)
+    regions, copied = _undoable(index, selectors, quick=True)
+    awkward = [t for t in copied if t.split or t.is_sharded or t.shape != base.shape_of(t)]
+    for tensor in base.changed(index, awkward, quick=True):
+        raise SliceError(
+            f"{tensor.path}: a file has changed it outside any region, and it is split, sharded or "
+            "resized, so it cannot be disabled. Use unload(), or a second model."
+        )
     before = {weight: weight.split.disabled for weight in regions}
-    try:
+    with ExitStack() as stack:
         for weight, names in regions.items():
+            stack.callback(weight.disable, before[weight])
             weight.disable(before[weight] | names)
+        for tensor in set(copied).difference(awkward):
+            stack.enter_context(tensor.substituted(base.copy_of(tensor)))
         yield
-    finally:
-        for weight, names in before.items():
-            weight.disable(names)
 
 
-def _undoable(index: ModelIndex[W], selectors: Sequence[str], quick: bool) -> dict[W, set[str]]:
-    """The selected regions. Each must have initial values, and nothing else may have changed."""
-    leaves = [] if selectors else index.leaves()
+def _undoable(
+    index: ModelIndex[W], selectors: Sequence[str], quick: bool
+) -> tuple[dict[W, set[str]], list[W]]:
+    """The selected regions by weight, and the whole tensors that go back to the base with them.
+
+    It raises if a region has no initial values, or if the base's values are lost anywhere else.
+    """
+    every_leaf = index.leaves()
+    leaves = [] if selectors else every_leaf
     for selector in flatten(selectors):
-        found = index.leaves([selector])
-        if all(leaf.name == REST for leaf in found):
+        found = select(every_leaf, [selector])
+        if all(leaf.name == REST and base.copy_of(leaf.weight) is None for leaf in found):
             raise SliceError(f"{selector!r} selects no region. Name one, or a path that has some.")
         leaves += found
     regions = _by_weight(leaf for leaf in leaves if leaf.name != REST)
@@ -113,13 +137,33 @@ def _undoable(index: ModelIndex[W], selectors: Sequence[str], quick: bool) -> di
         with about(weight.path):
             for name in sorted(names):
                 weight.check_initial_values(name)
-    for weight in index.weights:
-        if not index.is_adapter(weight) and weight.rest_changed(quick):
-            raise SliceError(
-                f"{weight.path}: training, a merge or a file has changed it outside any region, "
-                "which cannot be undone. Load the base model again, and train only regions."
-            )
-    return regions
+    uncopied = [t for t in index.tensors if base.copy_of(t) is None and not index.is_adapter(t)]
+    for tensor in base.changed(index, uncopied, quick):
+        raise SliceError(
+            f"{tensor.path}: training or a merge has changed it outside any region, which cannot "
+            "be undone. Load the base model again, and train only regions."
+        )
+    return regions, _going_back(index, every_leaf, set(leaves))
+
+
+def _going_back(
+    index: ModelIndex[W], every_leaf: Sequence[Leaf[W]], selected: set[Leaf[W]]
+) -> list[W]:
+    """Of the tensors whose base values were kept, those that go with the selected leaves.
+
+    A tensor goes if it is selected, or if the regions that a file brought with it all are. Buffers
+    also go with the model's last region.
+    """
+    staying = {leaf.name for leaf in every_leaf if leaf.name != REST and leaf not in selected}
+    named, buffers = {leaf.weight for leaf in selected if leaf.name == REST}, set(index.buffers)
+    found = []
+    for tensor in index.tensors:
+        record = base.record_of(tensor)
+        if record is not None and record.copy is not None:
+            with_file = record.loaded_with and staying.isdisjoint(record.loaded_with)
+            if tensor in named or with_file or (tensor in buffers and not staying):
+                found.append(tensor)
+    return found
 
 
 def _by_weight(leaves: Iterable[Leaf[W]]) -> dict[W, set[str]]:

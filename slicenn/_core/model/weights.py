@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.elements import Shape
+from slicenn._core.elements import ArrayKey, Block, Shape, slab
 from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import address, join
@@ -19,9 +20,6 @@ Module: TypeAlias = Any
 Values: TypeAlias = Any
 DType: TypeAlias = Any
 HostArray: TypeAlias = NDArray[Any]  # a back end's values in NumPy, of any dtype
-Floats = NDArray[np.float32]
-# `reader(axis, start, stop)`: those entries of a leaf along that axis.
-Reader = Callable[[int, int, int], Floats]
 
 
 class Owner(NamedTuple):
@@ -37,7 +35,10 @@ class Owner(NamedTuple):
 
 
 class Weight(Protocol):
-    """A parameter, split or not. It reads its owners each time, so it keeps no memory alive."""
+    """A parameter, split or not, or a buffer.
+
+    It reads its owners each time, so it keeps no memory alive.
+    """
 
     owners: list[Owner]
 
@@ -45,7 +46,7 @@ class Weight(Protocol):
     def split(self) -> Any:
         """The back end's `SplitState` for this weight, or None if it is not split.
 
-        The core reads its `partition`, its `initial_values` and its `disabled` regions.
+        The core reads its `partition` and its `disabled` regions.
         """
 
     @property
@@ -71,23 +72,41 @@ class Weight(Protocol):
     def axis_order(self, owner: Owner) -> str | None:
         """The meaning of each axis, such as `OI`, if the owner is a stock layer. See `axes`."""
 
-    def rest_changed(self, quick: bool = False) -> bool:
-        """Whether `rest`, or an unsplit weight, is known to differ from the base model's.
-
-        `quick` trusts an earlier answer while nothing can have trained it.
-        """
-
-    def note_origin(self) -> None:
-        """It may be about to train, so `rest_changed` will need to know what it holds now."""
-
-    def note_changed(self) -> None:
-        """The base lacks the values of `rest`, so a later save needs them."""
-
     def disable(self, names: frozenset[str]) -> None:
         """Have the layers compute with the initial values of just these regions."""
 
-    def rest_reader(self) -> Reader | None:
-        """None if `rest` is packed, and so cannot be compared with a file's base."""
+    def substituted(self, values: Values) -> AbstractContextManager[None]:
+        """A block in which the owners of an unsplit tensor compute with a copy of `values`."""
+
+    @property
+    def has_values(self) -> bool:
+        """Whether it can be read. On the meta device, or under a compiler, it cannot."""
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether reading it takes every rank."""
+        return False
+
+    def check_whole(self) -> None:
+        """Raise if a training engine has left only a flat piece of it here."""
+        return
+
+    def rest_floats(self) -> Values:
+        """The leaf of `rest`, gathered and unpacked if need be. It may be no copy."""
+
+    def packed_bits(self) -> Values:
+        """The integers of a quantized weight's base. A cast of the model leaves them alone."""
+
+    @property
+    def bits(self) -> int:
+        """How many bits it stores a value in, up to 16."""
+
+    def stamp(self) -> object:
+        """A cheap value that is unequal to an earlier one after most changes to `rest`."""
+
+    @property
+    def region_dtypes(self) -> Collection[str]:
+        """The names of the regions that are stored in a dtype of their own."""
 
     @property
     def split_partition(self) -> Partition | None:
@@ -107,14 +126,52 @@ class Weight(Protocol):
     def partition(self) -> Partition:
         return self.split_partition or Partition.whole(self.shape).as_overlay(self.needs_overlay)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def own_axis_order(self) -> str | None:
+        """The meaning of each of its axes, if it is the `weight` of a stock layer."""
+        owner = self.owners[0]
+        order = self.axis_order(owner) if owner.name == "weight" else None
+        return order if order and len(order) == len(self.shape) else None
+
+    @property
+    def has_rest(self) -> bool:
+        """False only if regions hold all of it."""
+        return self.split is None or REST in self.partition.elements
+
+    @property
+    def base_shape(self) -> Shape:
+        """Its shape without the regions that grew it."""
+        return self.shape if self.split is None else self.partition.ungrown_shape
+
+    def base_pieces(self) -> list[tuple[ArrayKey, Values]]:
+        """The parts of the weight as it would be after `unload`, each with its index.
+
+        `rest` comes first. A region whose initial values are not known is left out.
+        """
+        if self.split is None:
+            return [(Block.whole(self.shape).key(), self.rest_floats())]
+        partition = self.partition
+        pieces = [(partition.elements[REST].key(), self.rest_floats())]
+        for name in partition.carved_names:
+            if not partition.is_overlay and self.has_initial_values(name):
+                pieces.append((partition.elements[name].key(), self.read_initial_values(name)))
+        if partition.taken and self.has_initial_values(partition.growth[0].name):
+            name, axis, _ = partition.growth[0]
+            shape, end = partition.ungrown_shape, partition.base[axis]
+            taken = slab(shape, axis, range(end, shape[axis]))
+            values = self.read_initial_values(name)[Block.whole(taken.shape).key()]
+            pieces.append((taken.key(), values))
+        return pieces
+
     def has_initial_values(self, name: str) -> bool:
         """Whether it is known what a region held when it was made. It reads no values."""
-        values = self.split.initial_values.get(name)
-        return values is not None and not getattr(values, "is_meta", False)
 
     def read_initial_values(self, name: str) -> Values:
         """What a region held when it was made, if `has_initial_values` says that it is known."""
-        return self.split.initial_values[name]
 
     def check_initial_values(self, name: str) -> None:
         if not self.has_initial_values(name):

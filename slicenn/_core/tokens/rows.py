@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +15,20 @@ import numpy as np
 from slicenn._core.axes import permuted
 from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices, is_whole
 from slicenn._core.errors import SliceError, about
+from slicenn._core.files.contents import TOKEN_OPTIONS, FileEntry, Manifest, Token
 from slicenn._core.files.loading import (
     LeafWrite,
     TargetRegion,
     WeightEdit,
-    WeightInfo,
     in_place,
     order_for,
-    plan_placed,
+    plan_regions,
     plan_weight,
+    resized,
 )
-from slicenn._core.files.manifest import TOKEN_OPTIONS, FileEntry, Manifest, Token
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.index import IndexLike, parse_index, resolve_index
+from slicenn._core.model import base
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
 from slicenn._core.tokens.aliases import Tokenizer
@@ -79,8 +82,8 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, start_as_mean: boo
 
 
 def check_split(tables: Sequence[Table]) -> None:
-    """Refuse tables without regions: only a region tells an added token's row from the base's."""
-    if all(table.split is None for table in tables):
+    """Refuse tables in which nothing tells an added token's row from the base's."""
+    if all(t.split is None and base.shape_of(t.weight) == t.shape for t in tables):
         raise SliceError(
             f"{tables[0].paths[0]}: it has no regions, so the file would hold no tokens. Save "
             "after add_tokens() and before merge(), or use save_regions()."
@@ -94,9 +97,8 @@ def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
         elements = slab(table.shape, table.token_axis or 0, range(start, stop))
         steps = steps_to(edit.steps[-1].after if edit.steps else table.partition, {name: elements})
     writes = [*edit.writes, LeafWrite(name, None, True)]
-    return WeightEdit(
-        table, edit.steps + steps, writes, {**_fp32_dtypes(table, [name]), **edit.dtypes}
-    )
+    dtypes = {**_fp32_dtypes(table, [name]), **edit.dtypes}
+    return edit._replace(steps=edit.steps + steps, writes=writes, dtypes=dtypes)
 
 
 def token_regions(table: Table) -> dict[str, Indices]:
@@ -106,11 +108,14 @@ def token_regions(table: Table) -> dict[str, Indices]:
     return {n: ids for n, ids in found.items() if ids is not None and not _AUTOMATIC.fullmatch(n)}
 
 
-def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[Token, ...]:
-    """The tokens, added or learned, that have their rows in saved regions."""
+def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
+    """A file's metadata, with the tokens, added or learned, whose rows the file holds."""
     vocabulary = vocabulary_of(tokenizer)
     last, rows, held = max(vocabulary.values()), set[int](), set[int]()
-    for entry in entries:
+    added, base_rows = tokenizer.added_tokens_decoder, last + 1
+    for entry in manifest.weights:
+        if entry.token_axis is None:
+            continue
         regions = {
             n: found.tolist() for n in entry.regions if (found := _rows(entry, n)) is not None
         }
@@ -122,7 +127,13 @@ def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[To
             )
         rows.update(ids)
         held.update(*regions.values())
-    added = tokenizer.added_tokens_decoder
+        axis = entry.token_axis
+        merged = range((entry.resized_from or entry.base)[axis], entry.base[axis])
+        held.update(merged)
+        rows.update(merged)
+        if REST in entry.saved:  # tokens may also have been merged into spare rows
+            rows.update(number for number in added if number < merged.stop)
+        base_rows = min(base_rows, merged.start)
     tokens = [
         Token(number, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
         for number, token in added.items()
@@ -139,7 +150,12 @@ def saved_tokens(tokenizer: Tokenizer, entries: Iterable[FileEntry]) -> tuple[To
             parts = bpe.merges.get(own[number], ())
             if parts or not (bpe.byte_level and len(own[number]) == 1):
                 tokens.append(Token(number, own[number], {}, parts))
-    return tuple(sorted(tokens, key=lambda token: token.id))
+    stock = (i for i in vocabulary.values() if i < base_rows and i not in held and i not in rows)
+    return replace(
+        manifest,
+        tokens=tuple(sorted(tokens, key=lambda token: token.id)),
+        base_tokens=max(stock, default=-1) + 1,
+    )
 
 
 class TokenPlan(NamedTuple):
@@ -170,6 +186,7 @@ def plan_tokens(
     vocabulary = vocabulary_of(tokenizer)
     additions = saved_additions(tokenizer, vocabulary, tokens)
     moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
+    _check_moves(manifest, moves, check_base)
     names = _renaming(manifest, name)
     rows = {
         names.get(region, region): _moved(found, moves)
@@ -183,12 +200,13 @@ def plan_tokens(
     edits = []
     for entry, info in pairs_of(manifest.weights, model):
         if entry.token_axis is None or info.token_axis is None:
-            edits.append(plan_weight(manifest, entry, info, check_base))
+            edits.append(plan_weight(manifest, entry, info))
             continue
         with about(info.paths[0]):
-            placed = _place_regions(entry, info, moves, names, token_count)
-            edit = plan_placed(manifest, entry, info, placed, check_base, taken)
-        edits.append(edit._replace(dtypes=_fp32_dtypes(info, placed) | dict(edit.dtypes)))
+            placed = _place_regions(entry, resized(entry, info), moves, names, token_count)
+            edit = plan_regions(manifest, entry, info, placed, taken)
+        new = [name for name in placed if not info.split or name not in info.split.elements]
+        edits.append(edit._replace(dtypes=_fp32_dtypes(info, new) | dict(edit.dtypes)))
     for table in (info for info in model if info.token_axis is not None and info not in fixed):
         if all(edit.info is not table for edit in edits):
             edits.append(_grow_unsaved_table(table, rows, token_count))
@@ -213,22 +231,22 @@ def plan_tokens(
 def length(edit: WeightEdit) -> int:
     """How many rows a table has once it is loaded."""
     assert edit.info.token_axis is not None
-    return (edit.steps[-1].after.shape if edit.steps else edit.info.shape)[edit.info.token_axis]
+    return edit.shape[edit.info.token_axis]
 
 
 def size_after(edits: Iterable[WeightEdit]) -> int:
     """How many ids every table needs rows for, to hold the regions that these edits make."""
-    return max(
-        (
-            int(ids.max()) + 1
-            for edit in edits
-            for after, names, _ in edit.steps
-            for name in names
-            if not (_AUTOMATIC.fullmatch(name) and name.startswith("tail"))
-            and (ids := _ids(after.elements[name], edit.info.token_axis, after.shape)) is not None
-        ),
-        default=0,
-    )
+    size = 0
+    for edit in edits:
+        axis = edit.info.token_axis
+        if axis is not None and edit.resize is not None:
+            size = max(size, edit.resize[axis])
+        for after, names, _ in edit.steps:
+            for name in names:
+                is_tail = _AUTOMATIC.fullmatch(name) and name.startswith("tail")
+                ids = None if is_tail else _ids(after.elements[name], axis, after.shape)
+                size = size if ids is None else max(size, int(ids.max()) + 1)
+    return size
 
 
 def _rows(entry: FileEntry, name: str) -> Indices | None:
@@ -259,6 +277,27 @@ def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
     return moved
 
 
+def _check_moves(manifest: Manifest, moves: Mapping[int, int], check_base: bool) -> None:
+    """Refuse new ids that would put a token's row where it does not belong."""
+    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
+    found = (_rows(entry, name) for entry in tables for name in entry.regions)
+    in_regions = {i for rows in found if rows is not None for i in rows.tolist()}
+    for token in manifest.tokens or ():
+        if moves[token.id] == token.id:
+            continue
+        if check_base and moves[token.id] < (manifest.base_tokens or 0):
+            raise SliceError(
+                f"token {token.content!r} would get id {moves[token.id]}, whose row belongs to one "
+                "of the base's own tokens. Load with the base's tokenizer, or pass "
+                "check_base=False."
+            )
+        if token.id not in in_regions:
+            raise SliceError(
+                f"token {token.content!r} would get id {moves[token.id]}, but the file has its row "
+                f"merged into the table at {token.id}. Load with the base's own tokenizer."
+            )
+
+
 def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
     if name is None:
         return {}
@@ -284,16 +323,16 @@ def _place_regions(
 ) -> dict[str, TargetRegion]:
     order, axis = order_for(entry, table), table.token_axis
     assert axis is not None
-    base, size = permuted(entry.base, order), table.shape[axis]
+    saved, size = permuted(entry.base, order), table.shape[axis]
     # Rows of the saved base that the table lacks can only be added tokens'.
-    beyond = base[axis] - size
+    beyond = saved[axis] - size
     if (
         order[axis] != entry.token_axis
-        or any(a != b for d, (a, b) in enumerate(zip(base, table.shape, strict=True)) if d != axis)
-        or beyond > sum(size <= row < base[axis] for row in moves)
+        or any(a != b for d, (a, b) in enumerate(zip(saved, table.shape, strict=True)) if d != axis)
+        or beyond > sum(size <= row < saved[axis] for row in moves)
     ):
         raise SliceError(
-            f"its shape is {table.shape}, and the file's base has {base}. Load onto the base that "
+            f"its shape is {table.shape}, and the file's base has {saved}. Load onto the base that "
             "the file was trained on."
         )
     grown, placed = {growth.name for growth in entry.growth}, {}
@@ -363,5 +402,5 @@ def _check_lengths(edits: Sequence[WeightEdit]) -> None:
 
 
 def _fp32_dtypes(table: Table, names: Iterable[str]) -> dict[str, str]:
-    """fp32 for these regions of a half-precision table, which would round small updates away."""
-    return dict.fromkeys(names, "F32") if table.dtype in ("F16", "BF16") else {}
+    """fp32 for these regions, now and after a cast: half precision rounds small updates away."""
+    return {} if table.dtype == "F64" else dict.fromkeys(names, "F32")

@@ -12,9 +12,12 @@ from typing import Generic
 
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import manifest, transfer
-from slicenn._core.files.loading import LeafWrite, WeightEdit, WeightInfo, describe
-from slicenn._core.files.manifest import File, dtype_code
+from slicenn._core.files import manifest, saving, transfer
+from slicenn._core.files.contents import dtype_code
+from slicenn._core.files.loading import LeafWrite, WeightEdit
+from slicenn._core.files.manifest import File
+from slicenn._core.files.store import Store
+from slicenn._core.files.weight_info import WeightInfo, describe
 from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
@@ -34,7 +37,7 @@ from slicenn._core.tokens.tokenizer import (
 class Vocabulary(ABC, Generic[W]):
     """A model's tables, and whatever else records how many tokens it has."""
 
-    store: transfer.Store[W]
+    store: Store[W]
     size: int  # how many ids have a row in every table that is not fixed
     fixed_tables: Collection[WeightInfo[W]] = ()  # these end before the last id, and never grow
     _tables: dict[W, WeightInfo[W]]
@@ -153,19 +156,25 @@ def save_tokens(
     vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
 ) -> None:
     rows.check_split(vocabulary.tables)
-    chosen = transfer.to_save(vocabulary.store, selectors)
-    save_chosen(vocabulary, tokenizer, file, chosen, everything=not selectors)
+    save_with_tokens(vocabulary, tokenizer, file, selectors)
 
 
-def save_chosen(
+def save_with_tokens(
     vocabulary: Vocabulary[W],
     tokenizer: Tokenizer,
     file: File,
-    chosen: Sequence[Leaf[W]],
-    everything: bool,
+    selectors: Sequence[str] = (),
+    adjust: saving.Adjust[W] | None = None,
 ) -> None:
-    tokens = functools.partial(rows.saved_tokens, tokenizer)
-    transfer.save(vocabulary.store, file, chosen, everything, vocabulary.describe, tokens)
+    """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
+    saving.save(
+        vocabulary.store,
+        file,
+        selectors,
+        adjust=adjust,
+        describe=vocabulary.describe,
+        with_tokens=functools.partial(rows.with_tokens, tokenizer),
+    )
 
 
 def load_tokens(
@@ -177,7 +186,7 @@ def load_tokens(
     plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed_tables)
     edits = _with_growth(vocabulary, plan.edits)
     with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
-        transfer.load(vocabulary.store, file, found, edits)
+        transfer.load(vocabulary.store, file, found, edits, check_base=check_base)
     others = [edit.info for edit in edits if edit.info.token_axis is None]
     vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
     return plan.ids
@@ -242,7 +251,7 @@ def _length(table: WeightInfo[W]) -> int:
 
 
 def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:
-    """A fill that sets rows `places` of a region from the tensor stored under the table's path."""
+    """A write that sets rows `places` of a region from the tensor stored under the table's path."""
     into = slab(table.shape, table.token_axis or 0, as_axis(places)).key()
     return LeafWrite(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
 

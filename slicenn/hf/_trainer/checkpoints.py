@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files import manifest, transfer
-from slicenn._core.files.loading import describe, plan_load
+from slicenn._core.files.loading import plan_load
+from slicenn._core.files.weight_info import describe
 from slicenn._core.folders import description, sources
 from slicenn._core.folders.staging import staged
 from slicenn.hf._adapters import adapter_holder as adapted
@@ -37,12 +38,12 @@ def takes_part(model: nn.Module, should_save: bool) -> bool:
 
 def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
     """Write the folder that `hf.save` writes: regions, adapters, processor and description."""
-    write_folder(model, processor, folder)
+    write_folder(model, processor, folder, with_trainable=True)
 
 
 def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
-    write_regions(model, tokenizer, folder / FILE)
+    write_regions(model, tokenizer, folder / FILE, with_trainable=True)
 
 
 def copy_model_files(checkpoint: Path, folder: Path) -> None:
@@ -71,7 +72,7 @@ def restore_regions(model: nn.Module, checkpoint: Path) -> None:
                 f"{load.info.paths[0]}: the checkpoint has region {load.steps[0].names[0]!r}, "
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
-    transfer.load(store, file, found, loads)
+    transfer.load(store, file, found, loads, undoable=False)
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:

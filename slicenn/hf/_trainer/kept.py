@@ -41,7 +41,7 @@ class Kept:
             values = self._values[id(leaf.array)][1]
             if leaf.array.itemsize < values.itemsize:
                 leaf.array.data = values.to(leaf.array.device)
-        set_trainable(model, train, [])
+        set_trainable(ModelIndex(model), train, [])
 
 
 def _was_frozen_by_hand(leaf: Leaf) -> bool:

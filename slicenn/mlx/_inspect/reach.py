@@ -53,7 +53,7 @@ def reach(
             raise SliceError(f"loss_fn returned a {type(loss).__name__}. Return the loss's array.")
         return loss.sum()
 
-    kept = [(leaf, leaf.array) for w in index.weights + index.statistics for leaf in leaves_of(w)]
+    kept = [(leaf, leaf.array) for w in index.weights + index.buffers for leaf in leaves_of(w)]
     try:
         if live:
             mx.grad(traced)({address: leaf.array for address, leaf in live.items()})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import mlx.nn as nn
 
-from slicenn._core.files import combining, transfer
+from slicenn._core.files import combining, saving
 from slicenn._core.files.combining import Files
 from slicenn._core.files.manifest import FileOrStream
 from slicenn.mlx._io.store import Store
@@ -31,16 +31,14 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
     Args:
         model: Not changed.
         file: A safetensors file to write, in a folder that exists, or a binary file object.
-        selectors: Which leaves to save. Without any: the named regions, all other trainable
-            leaves, whatever training, a merge or a file is known to have changed, and the
-            running statistics of `BatchNorm` layers.
+        selectors: Which leaves to save. Without any: the named regions, and every parameter
+            that differs from what it was when slicenn first changed the model.
 
     Raises:
         SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
             float64, or the folder is missing.
     """
-    store = Store(model)
-    transfer.save(store, file, transfer.to_save(store, selectors), everything=not selectors)
+    saving.save(Store(model), file, selectors)
 
 
 def load_regions(
@@ -65,7 +63,8 @@ def load_regions(
         (12, 8)
 
     Regions that the model lacks are made, and those it has are overwritten. A file that does not
-    fit changes nothing. Convolutions saved from torch are transposed to MLX's axis order.
+    fit changes nothing, and `unload` takes back one that does.
+    Convolutions saved from torch are transposed to MLX's axis order.
 
     Args:
         model: Changed in place. Its layers may be quantized where the file has whole rows, whole
@@ -74,11 +73,13 @@ def load_regions(
             strength makes each element `base + sum(strength * (saved - base))`.
         paths: The file's paths to this model's, as in `{"0": "layers.0"}`. A module's path
             stands for all that is under it.
-        check_base: Whether the frozen values must be those that the regions were trained with.
-            Quantized layers are not compared.
+        check_base: Whether to refuse a model that is not the file's base. The same base in
+            another precision, or quantized, is accepted.
 
     Raises:
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    combining.load_regions(Store(model), file, paths, check_base)
+    store = Store(model)
+    with store.rollback.on_error():
+        combining.load_regions(store, file, paths, check_base)

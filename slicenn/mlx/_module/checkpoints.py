@@ -18,7 +18,7 @@ from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
-from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
+from slicenn.mlx._storage.arrays import Arrays, can_train, owned
 from slicenn.mlx._storage.assemble import stock_arrays
 from slicenn.mlx._storage.locations import flat, set_at
 from slicenn.mlx._storage.state import splits, update_split
@@ -190,8 +190,6 @@ def set_dtype(
             cast_split = dataclasses.replace(
                 split,
                 dtype=dtype_name(new_dtype),
-                # A cast is not training, so `rest` still counts as the base.
-                origin=None if values.rest_changed() else checksum(weight.values.leaves[0]),
                 initial_values=_cast_floats(split.initial_values, new_dtype),
                 taken_rows=_cast_floats(split.taken_rows, new_dtype),
             )

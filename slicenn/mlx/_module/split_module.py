@@ -18,18 +18,18 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model import classes, refusals
+from slicenn._core.model import base, classes, refusals
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.pickling import builds, reduced
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, strip_quantization
-from slicenn.mlx._module import origins
 from slicenn.mlx._module.checkpoints import wrap_saving_and_casting
 from slicenn.mlx._module.flags import set_flags, stop_watching
 from slicenn.mlx._module.forwards import forward_class
+from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._proxy.weight import PackedWeightOutline, WeightProxy
-from slicenn.mlx._storage.arrays import Arrays, can_train, checksum, owned
+from slicenn.mlx._storage.arrays import Arrays, can_train, owned
 from slicenn.mlx._storage.locations import Location, dotted, get_at, set_at
 from slicenn.mlx._storage.packed import PackedRest, as_packed
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
@@ -81,9 +81,6 @@ class SplitModule(nn.Module):
                 f"{getattr(value, 'shape', type(value).__name__)}. Give it an array of its "
                 "shape, or merge() first."
             )
-        name, _, tag = key.partition(":")
-        if tag.startswith(REST) and value is not old:
-            splits(self)[name].rest_verified = False
         super().__setitem__(key, value)
 
     def __delattr__(self, key: str) -> None:
@@ -113,7 +110,6 @@ class SplitModule(nn.Module):
         if value.shape != split.partition.shape or not can_train(value):
             raise _would_discard(split)
         split.check_enabled()
-        split.rest_verified = False
         values = split.read(self)
         for region, leaf in values.from_stock({name: value}, values.regions()).leaves.items():
             set_at(self, split.locations[region], mx.contiguous(leaf))
@@ -139,6 +135,7 @@ class Quantizable(SplitModule):
                     _install_packed(layer, values)
                 else:
                     install(layer, dataclasses.replace(split), values.named(), values.frozen())
+        base.hand_over(ModelIndex(self), ModelIndex(layer))
         return layer
 
 
@@ -170,7 +167,6 @@ def _install_packed(layer: nn.Module, values: SplitValues) -> None:
         old,
         partition=partition,
         quantized=True,
-        origin=None if values.rest_changed() else checksum(rest),
         initial_values={name: old.initial_values[name] for name in grown},
         taken_rows=taken_rows,
     )
@@ -214,7 +210,6 @@ def install(
     arrays = {location: leaves[name] for name, location in split.locations.items()}
     old_keys = _replace(module, split.location, split, arrays)
     set_flags(module, old_keys, [split.keys[name] for name in frozen])
-    origins.forget(module, dotted(split.location))
 
 
 def install_plain(module: nn.Module, location: Location, array: mx.array, frozen: bool) -> None:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Floats, Owner, Reader, dtype_name
+from slicenn._core.model.earlier_checksums import had_changed
+from slicenn._core.model.weights import Owner, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
-from slicenn.mlx._compat.quantized import QUANTIZED, Packed
-from slicenn.mlx._module import origins
+from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._module.kinds import is_statistic, layer_axis_order
-from slicenn.mlx._storage.arrays import can_train
+from slicenn.mlx._storage.arrays import can_train, to_numpy
 from slicenn.mlx._storage.locations import Location, contents, dotted, flat, get_at, set_at
-from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
+from slicenn.mlx._storage.measuring import Identity, Measurer
+from slicenn.mlx._storage.state import SplitState, SplitValues, splits
 
 
 @dataclass(eq=False)
@@ -60,8 +61,6 @@ class Weight(core.Weight):
         split = SplitState(self.path, self.location, partition, self.packed, dtype)
         trains = self.name not in frozen_keys(self.module)
         return SplitValues(split, [array], (trains,), split.storage(partition, self.module, array))
-
-    parts = values  # the name by which `_io` and `lm` read it
 
     @property
     def _whole(self) -> mx.array:
@@ -108,39 +107,59 @@ class Weight(core.Weight):
     def axis_order(self, owner: Owner) -> str | None:
         return layer_axis_order(self.module)
 
-    def rest_changed(self, quick: bool = False) -> bool:
-        try:
-            if self.split is None:
-                return origins.changed(self.module, self.name, self._whole)
-            return self.values.rest_changed(quick)
-        except ValueError:
-            if quick:  # under `mx.compile`, arrays have no values to compare
-                return False
-            raise
-
-    def note_origin(self) -> None:
-        if self.split is None and can_train(self._whole):
-            origins.note(self.module, self.name, self._whole)
-
-    def note_changed(self) -> None:
-        if self.split is None:
-            origins.note_changed(self.module, self.name)
-        else:
-            update_split(self.module, replace(self.split, origin=None))
-
     def disable(self, names: frozenset[str]) -> None:
         self.values.split.disabled = names
         set_flags(self.module)
 
-    def rest_reader(self) -> Reader | None:
-        rest = self.values.rest.leaf
+    @contextmanager
+    def substituted(self, values: mx.array) -> Iterator[None]:
+        own = self._whole
+        try:
+            self.substitute(REST, mx.array(values.astype(own.dtype)))
+            yield
+        finally:
+            self.substitute(REST, own)
 
-        def read(axis: int, start: int, stop: int) -> Floats:
-            part = rest[(*[slice(None)] * axis, slice(start, stop))]
-            part = part.real + part.imag if part.dtype == mx.complex64 else part
-            return np.asarray(part.astype(mx.float32))
+    @property
+    def has_values(self) -> bool:
+        try:
+            mx.eval(self._first_leaf)
+        except ValueError:  # it is being traced by `mx.compile`
+            return False
+        return True
 
-        return None if self.packed else read
+    @property
+    def _first_leaf(self) -> mx.array:
+        return self._whole if self.split is None else self.split.rest(self.module).leaf
+
+    def rest_floats(self) -> mx.array:
+        if self.packed:
+            return self.values.rest.floats()
+        return self._with_taken_rows(self._first_leaf)
+
+    def packed_bits(self) -> mx.array:
+        return self._with_taken_rows(self._first_leaf)
+
+    @property
+    def base_shape(self) -> Shape:
+        return super().base_shape if self.packed or self.split else self.rest_floats().shape
+
+    def _with_taken_rows(self, array: mx.array) -> mx.array:
+        """A quantized layer's packed matrix or scales, with the rows that tokens took from it."""
+        split = splits(self.module).get("weight")
+        rows = None if split is None else split.taken_rows.get(self.name)
+        return array if rows is None else mx.concatenate([array, rows])
+
+    @property
+    def bits(self) -> int:
+        return self.module.bits if self.packed else 16
+
+    def stamp(self) -> Identity:
+        return Identity(self._first_leaf)
+
+    @property
+    def region_dtypes(self) -> Collection[str]:
+        return () if self.split is None else self.split.region_dtypes.keys()
 
 
 Leaf = core.Leaf[Weight]
@@ -159,7 +178,7 @@ def flat_keys(leaf: Leaf) -> list[str]:
 class ModelIndex(core_index.ModelIndex[Weight]):
     """A model's weights, or only those of the modules in `walked`.
 
-    Running statistics, which MLX keeps among the parameters, are listed apart.
+    Running statistics, which MLX keeps among the parameters, are its `buffers`.
     """
 
     def __init__(
@@ -167,11 +186,34 @@ class ModelIndex(core_index.ModelIndex[Weight]):
     ) -> None:
         self._modules = dict(modules(model) if walked is None else walked)
         found = _weights(self._modules.items())
-        self.statistics = [w for w in found if is_statistic(w.module, w.name)]
+        self._statistics = [w for w in found if is_statistic(w.module, w.name)]
         super().__init__(model, [w for w in found if not is_statistic(w.module, w.name)])
 
     def modules(self) -> dict[str, nn.Module]:
         return self._modules
+
+    @property
+    def buffers(self) -> list[Weight]:
+        return self._statistics
+
+    @cached_property
+    def measurer(self) -> Measurer:
+        return Measurer()
+
+    def is_from_checkpoint(self, tensor: Weight) -> bool:
+        return not had_changed(tensor, to_numpy)
+
+    def stock_path(self, path: str) -> str:
+        """mlx-lm's LoRA and DoRA layers keep the layer that they wrap as their one child."""
+        layer, _, name = path.rpartition(".")
+        wrapper = layer.rpartition(".")[0]
+        return join(wrapper, name) if layer and "lora_a" in self._modules.get(wrapper, ()) else path
+
+    def is_adapter(self, weight: Weight) -> bool:
+        return "lora_a" in weight.module
+
+    def is_part_of_quantized(self, tensor: Weight) -> bool:
+        return isinstance(tensor.module, QUANTIZED) and tensor.name in ("weight", *COMPANIONS)
 
     @cached_property
     def _training(self) -> set[str]:
@@ -182,7 +224,7 @@ class ModelIndex(core_index.ModelIndex[Weight]):
         return not self._training.isdisjoint(flat_keys(leaf)) and can_train(leaf.array)
 
     def why_no_parameter(self, path: str) -> str | None:
-        found = any(weight.path == path for weight in self.statistics)
+        found = any(weight.path == path for weight in self._statistics)
         return "it is a running statistic, which never trains. Leave it out." if found else None
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import zlib
 from typing import Any
 
 import mlx.core as mx
@@ -14,8 +12,6 @@ from slicenn._core.elements import Axis, Elements, Indices
 
 Span = slice | mx.array  # positions along one axis
 Arrays = dict[str, mx.array]
-
-_CHUNK = 2**22  # elements at a time, so that a cast or a strided array is never copied whole
 
 
 def as_index(key: tuple[slice | Indices, ...]) -> tuple[Span, ...]:
@@ -58,14 +54,3 @@ def can_train(array: mx.array) -> bool:
 def to_numpy(array: mx.array) -> NDArray[Any]:
     """The array for NumPy, which has no bfloat16, with no loss of bits."""
     return np.asarray(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
-
-
-def checksum(array: mx.array, *casts: mx.Dtype) -> int:
-    """A checksum of the array's bits, after any casts. Pickles hold it, so it must never change."""
-    total, rows = 0, array if array.ndim else array[None]
-    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
-    for start in range(0, len(rows), step):
-        part = functools.reduce(mx.array.astype, casts, rows[start : start + step])
-        bits = np.asarray(part.view(mx.uint16) if part.dtype == mx.bfloat16 else part)
-        total = zlib.crc32(np.ascontiguousarray(bits).data, total)
-    return total

@@ -14,7 +14,7 @@ from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import pickled_as
 from slicenn.mlx._compat.internals import frozen_keys
-from slicenn.mlx._storage.arrays import Arrays, checksum
+from slicenn.mlx._storage.arrays import Arrays
 from slicenn.mlx._storage.locations import Location, dotted, get_at
 from slicenn.mlx._storage.packed import PackedRest
 from slicenn.mlx._storage.rest import Divided, Rest, storage_for
@@ -44,15 +44,13 @@ class SplitState:
     # Dtypes are kept by name, because they cannot be pickled.
     dtype: str  # the weight's; consulted only if every leaf is in `region_dtypes`
     region_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # those given one
-    origin: int | None = None  # the checksum of `rest` at the split; None once known to differ
     # Of grown regions, and of those cut out as blocks. An overlay's `rest` has those of the others.
     initial_values: Arrays = dataclasses.field(default_factory=dict)
     without_initial_values: frozenset[str] = frozenset()  # these regions cannot be undone
     # The last rows of a packed base, if a grown region has taken their place; by the module's keys.
     taken_rows: Arrays = dataclasses.field(default_factory=dict)
-    # The last two fields hold only for now, and a copy starts without them.
+    # It holds only for now, and a copy starts without it.
     disabled: frozenset[str] = dataclasses.field(default=frozenset(), init=False)
-    rest_verified: bool = dataclasses.field(default=False, init=False)  # and not assigned since
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         self.check_enabled()
@@ -179,15 +177,6 @@ class SplitValues(NamedTuple):
             dtype = self.split.leaf_dtype(name, divided.dtype)
             divided.leaves[name] = divided.leaves[name].astype(dtype)
         return divided
-
-    def rest_changed(self, quick: bool = False) -> bool:
-        """Whether `rest` differs from what it was at the split. `quick` trusts the last check."""
-        split = self.split
-        if REST not in split.partition.names or (quick and split.rest_verified):
-            return False
-        changed = split.origin is None or checksum(self.leaves[0]) != split.origin
-        split.rest_verified = not (changed or self.trainable[0])
-        return changed
 
 
 def splits(module: nn.Module) -> dict[str, SplitState]:

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from slicenn._core.elements import Shape
 from slicenn._core.model import classes, refusals
-from slicenn._core.partition import Partition
+from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
-from slicenn.mlx._storage.arrays import to_numpy
+from slicenn.mlx._storage.arrays import owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._storage.locations import get_at
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
@@ -129,6 +129,14 @@ class Editor:
         with self._changing(weight):
             undo.dissolve(weight, after, restore, self.optimizers)
             split_module.release(weight.module)
+
+    def replace(self, tensor: Weight, values: mx.array) -> None:
+        with self._changing(tensor):
+            tensor.substitute(REST, owned(mx.array(values.astype(tensor.dtype))))
+
+    def widen(self, leaf: Leaf, dtype: mx.Dtype) -> None:
+        with self._changing(leaf.weight):
+            rebuild.widen(leaf.weight, leaf.name, dtype)
 
     def remember(self, leaf: Leaf) -> None:
         rebuild.remember(leaf.weight, leaf.name)

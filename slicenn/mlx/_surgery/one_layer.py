@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.nn as nn
 
+from slicenn._core.model.base import is_recorded
 from slicenn._core.model.index import is_exact
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
@@ -33,10 +34,11 @@ def marked_as_disabled(model: nn.Module) -> Iterator[None]:
 def index_of_one_layer(model: nn.Module, path: str | None) -> ModelIndex | None:
     """An index of only the layer at `path`, or None if the rest of the model could matter.
 
-    It matters if it may hold the same layer or array, hides the layer by freezing a container, or
-    has disabled regions. Skipping it keeps a loop that splits each layer linear in time.
+    It matters if it may hold the same layer or array, hides the layer by freezing a container, has
+    disabled regions, or is yet to be recorded as the base. Skipping it keeps a loop that splits
+    each layer linear in time.
     """
-    if not (isinstance(model, nn.Module) and path and is_exact(path)):
+    if not (isinstance(model, nn.Module) and path and is_exact(path) and is_recorded(model)):
         return None
     node: Any = model
     layer, steps, depth = model, path.split("."), 0

@@ -14,7 +14,7 @@ from slicenn._core.model.weights import dtype_name, leaves_of
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module.split_module import install
 from slicenn.mlx._module.weights import Leaf, Weight
-from slicenn.mlx._storage.arrays import Arrays, checksum, index, owned
+from slicenn.mlx._storage.arrays import Arrays, index, owned
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.state import SplitState, SplitValues, update_split
@@ -38,7 +38,6 @@ def carve(
     split = repartitioned(weight, after, initial, dtype)
     if REST in after.names:
         made[REST] = rest_leaf(values, after)
-    split.origin = None if weight.rest_changed() or REST not in made else checksum(made[REST])
     frozen = values.frozen()
     # A packed `rest` is frozen only because it cannot train. Floats made from it can.
     if REST in frozen and values.rest.can_train:
@@ -70,12 +69,8 @@ def append(
         initial[_grown_entries(after, name, 0, after.taken)] = weight.read_initial_values(name)
     split = repartitioned(weight, after, {name: owned(initial)}, dtype)
     source = optimizers.source_for_growth(weight)
-    if not (was_split or weight.rest_changed()):
-        split.origin = checksum(values.leaves[0])
     if takes_over and REST in split.keys:
-        changed = values.rest_changed()
         made[REST], companions, split.taken_rows = values.rest.take_rows(after.base[0])
-        split.origin = None if changed else checksum(made[REST])
         weight.module.update(companions)
     removed = [] if was_split else optimizers.remove([source])
     replace_leaves(weight, split, made, values.frozen())
@@ -101,6 +96,14 @@ def forget(weight: Weight) -> None:
     split, names = weight.values.split, frozenset(weight.values.regions())
     forgetful = dataclasses.replace(split, initial_values={}, without_initial_values=names)
     update_split(weight.module, forgetful)
+
+
+def widen(weight: Weight, name: str, dtype: mx.Dtype) -> None:
+    """Store a region in `dtype` from now on."""
+    split = weight.values.split
+    dtypes = {**split.region_dtypes, name: dtype_name(dtype)}
+    update_split(weight.module, dataclasses.replace(split, region_dtypes=dtypes))
+    weight.substitute(name, owned(weight.array(name).astype(dtype)))
 
 
 def _grown_entries(

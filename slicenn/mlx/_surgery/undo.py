@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
@@ -12,7 +12,7 @@ from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module.split_module import become_floats, install_plain
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage import assemble
-from slicenn.mlx._storage.arrays import checksum, index, owned
+from slicenn.mlx._storage.arrays import index, owned
 from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.state import SplitState, SplitValues
 from slicenn.mlx._surgery.optimizers import OptimizerSync, Removed
@@ -22,17 +22,16 @@ from slicenn.mlx._surgery.rebuild import repartitioned, replace_leaves, rest_lea
 def join(weight: Weight, requantize: bool | None, optimizers: OptimizerSync) -> None:
     """Replace the leaves by one ordinary parameter, which is a new array."""
     values = weight.values
-    changed = _differs_from_base(values, values.regions())
     removed = _remove(values, leaves_of(weight), optimizers)
     if weight.packed and requantize:
         arrays = assemble.stock_arrays(values, weight.name)
         mx.eval(arrays)
-        _make_plain(weight, arrays.pop("weight"), False, changed)
+        _make_plain(weight, arrays.pop("weight"), False)
         weight.module.update(arrays)
         return
     if weight.packed:
         become_floats(weight.module)
-    _make_plain(weight, owned(assemble.assemble(values)), any(values.trainable), changed)
+    _make_plain(weight, owned(assemble.assemble(values)), any(values.trainable))
     names = values.split.partition.names
     for old in removed:
         old.hand_over(Leaf(weight, None), lambda states: _whole_state(values.split, names, states))
@@ -43,7 +42,7 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
     values, before = weight.values, weight.partition
     gone = [name for name in values.regions() if name not in after.elements]
     merged = [] if restore else gone
-    changed, frozen = _differs_from_base(values, merged), values.frozen()
+    frozen = values.frozen()
     if REST in before.elements:
         trains = REST not in frozen
     else:
@@ -61,10 +60,9 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
         split.taken_rows = {}
         weight.module.update(companions)
     if after.is_split:
-        split.origin = None if changed else checksum(rest)
         replace_leaves(weight, split, {REST: rest}, frozen if trains else frozen | {REST})
     else:
-        _make_plain(weight, rest, trains, changed)
+        _make_plain(weight, rest, trains)
 
     def state_of_rest(states: Sequence[mx.array | None]) -> mx.array:
         base = _whole_state(values.split, with_state, states)[index(Block.whole(after.base))]
@@ -94,22 +92,6 @@ def _whole_state(
     return assemble.join(split, leaves, next(iter(known.values())).dtype)
 
 
-def _differs_from_base(values: SplitValues, merged: Collection[str]) -> bool:
-    """Whether `rest`, with these regions merged into it, would differ from the base model's."""
-    split, leaves = values.split, values.named()
-    comparable = set(split.partition.carved_names) - split.without_initial_values
-    if not comparable.issuperset(merged):
-        return True
-    for name in merged:
-        if not mx.array_equal(split.initial_values_of(name, values.rest), leaves[name]):
-            return True
-    return values.rest_changed()
-
-
-def _make_plain(weight: Weight, whole: mx.array, trains: bool, changed: bool) -> None:
+def _make_plain(weight: Weight, whole: mx.array, trains: bool) -> None:
     install_plain(weight.module, weight.location, whole, frozen=not trains)
     update_sizes(weight)
-    if changed:
-        weight.note_changed()
-    elif trains:
-        weight.note_origin()

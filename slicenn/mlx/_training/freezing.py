@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.model import refusals
+from slicenn._core.model import base, refusals
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.selector import select_one, select_some
 from slicenn.mlx._compat.internals import frozen_keys
@@ -110,9 +110,7 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
     for each in train:
         if not can_train(each.array):
             raise refusals.cannot_train(each.address, each.array.dtype)
-    for each in train:
-        if each.region is None:
-            each.weight.note_origin()
+    base.before_training(index, train)
     wanted = dict.fromkeys(frozen, False) | dict.fromkeys(train, True)
     # `freeze(keys="encoder")` hides a whole child, list or dict. Its arrays get flags of their own.
     hiding = [(m, keys) for m in index.modules().values() if (keys := _hidden_containers(m))]
@@ -133,7 +131,7 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
 
 
 def _with_statistics(index: ModelIndex) -> list[Leaf]:
-    return [each for weight in (*index.weights, *index.statistics) for each in leaves_of(weight)]
+    return [each for weight in index.tensors for each in leaves_of(weight)]
 
 
 def _hidden_containers(module: nn.Module) -> set[str]:

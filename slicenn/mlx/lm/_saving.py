@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.files import transfer
+from slicenn._core.files import saving as file_saving
 from slicenn._core.files.manifest import IN_FOLDER, File, as_path
 from slicenn._core.folders import configs, saving, sources
 from slicenn._core.folders.description import Description
@@ -65,11 +65,11 @@ def save(
     sources.check_not_base(target, description.base)
     with staged(target) as staging:
         staging.open()
-        file, chosen = staging.path / IN_FOLDER, transfer.differing(vocabulary.store.index)
-        if with_tokens is None:
-            transfer.save(vocabulary.store, file, chosen, everything=True)
+        file = staging.path / IN_FOLDER
+        if with_tokens is None:  # `list` keeps every leaf, and allows that there are none
+            file_saving.save(vocabulary.store, file, adjust=list)
         else:
-            verbs.save_chosen(vocabulary, with_tokens, file, chosen, everything=True)
+            verbs.save_with_tokens(vocabulary, with_tokens, file, adjust=list)
         if inner is not None:
             inner.save_pretrained(staging.path)
         adapters = {"default": _adapters.save_adapter(layers, staging.path)} if layers else {}

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files.loading import WeightInfo, describe
+from slicenn._core.files.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import Values
 from slicenn._core.tokens import verbs
 from slicenn.mlx._io.store import Store

@@ -121,6 +121,17 @@ def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
     module.__dict__[PARAMETERS] = table
 
 
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers."""
+    return module._buffers
+
+
+def persistent_buffer_names(module: nn.Module) -> list[str]:
+    """The names of the module's own buffers that its state dict holds."""
+    skipped = module._non_persistent_buffers_set
+    return [name for name in module._buffers if name not in skipped]
+
+
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     """As `named_children`, but a child registered under two names comes twice."""
     return module._modules

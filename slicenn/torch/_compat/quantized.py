@@ -56,6 +56,10 @@ class Quantization(ABC):
     def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
         """The stock layer's product."""
 
+    @abstractmethod
+    def width(self, packed: Any) -> int:
+        """How many bits it stores a value in."""
+
     def bits(self, packed: Any) -> Tensor:
         """An ordinary tensor that changes when its values do."""
         return packed.detach()
@@ -102,6 +106,9 @@ class FourBit(_Bitsandbytes):
 
     def dtype(self, packed: Any) -> torch.dtype:
         return self.state(packed).dtype
+
+    def width(self, packed: Any) -> int:
+        return 4
 
     def compute_dtype(self, x: Tensor) -> torch.dtype:
         return self.layer.compute_dtype or x.dtype
@@ -150,6 +157,9 @@ class EightBit(_Bitsandbytes):
     def dtype(self, packed: Any) -> torch.dtype:
         return torch.float32
 
+    def width(self, packed: Any) -> int:
+        return 8
+
     def unpack(self, packed: Any) -> Tensor:
         return packed.detach() * (self.scales(packed)[:, None] / 127)
 
@@ -187,6 +197,11 @@ class Torchao(Quantization):
 
     def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
         return F.linear(x, packed.detach() if packed.requires_grad else packed, bias)
+
+    def width(self, packed: Any) -> int:
+        """From a name such as `torch.int3` or `Int8Tensor`. Its other formats have 4 or more."""
+        name = str(getattr(packed, "target_dtype", type(packed).__name__))
+        return next((int(letter) for letter in name if letter.isdecimal()), 4)
 
     def bits(self, packed: Any) -> Tensor:
         """Not the scales, which a cast of the model rounds."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from slicenn._core.files import combining, transfer
+from slicenn._core.files import combining, saving
 from slicenn._core.files.combining import Files
 from slicenn._core.files.manifest import FileOrStream
 from slicenn.torch._io.store import Store
@@ -32,16 +32,15 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
     Args:
         model: Left as it is.
         file: A path in a folder that exists, or a binary file object.
-        selectors: The leaves to save. The default is every named region, every other trainable
-            leaf, whatever training, a merge or a file is known to have changed, and
-            normalisation layers' running statistics.
+        selectors: The leaves to save. The default is every named region, every parameter and
+            buffer that differs from what it was when slicenn first changed the model, and every
+            parameter that `from_pretrained` drew at random.
 
     Raises:
         SliceError: If there is nothing to save, a selector matches nothing, a weight has no values,
             or the folder is missing.
     """
-    store = Store(model)
-    transfer.save(store, file, transfer.to_save(store, selectors), everything=not selectors)
+    saving.save(Store(model), file, selectors)
 
 
 def load_regions(
@@ -67,6 +66,7 @@ def load_regions(
 
     Everything is checked before anything changes. Leaves that the model already has are set in
     place, so an optimizer or FSDP2 keeps its hold on them. Other leaves keep their flags.
+    `unload` takes it all back.
 
     Args:
         model: Changed in place.
@@ -74,7 +74,8 @@ def load_regions(
             Several go in a dict of file to strength: each element becomes
             `base + sum(strength * (saved - base))`, and grown entries load as saved.
         paths: Saved path to this model's, for parameters or for the modules above them.
-        check_base: Whether to refuse a model whose `rest` is not the one that was left out.
+        check_base: Whether to refuse a model that is not the file's base. The same base in
+            another precision, or quantized, is accepted.
 
     Raises:
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or

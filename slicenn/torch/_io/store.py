@@ -9,33 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest
+from slicenn._core.files.contents import Manifest
 from slicenn._core.files.loading import LeafWrite
-from slicenn._core.files.manifest import File, FileOrStream, Manifest
-from slicenn._core.selector import join
+from slicenn._core.files.manifest import File, FileOrStream, IndexArrays
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file
-from slicenn.torch._module.weights import Leaf, Weight, modules
+from slicenn.torch._module.weights import Leaf, Weight
 from slicenn.torch._surgery.editor import Editor
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Store(Editor):
-    """See `slicenn._core.files.transfer`."""
-
-    def statistics(self) -> dict[str, tuple[nn.Module, Tensor]]:
-        return {
-            join(path, name): (module, buffer.detach())
-            for path, module in modules(self.index.model)
-            for name, buffer in module.named_buffers(recurse=False)
-            if name in _STATISTICS
-        }
-
-    def set_statistic(self, module: nn.Module, name: str, values: Tensor) -> None:
-        module.get_buffer(name).detach().copy_(values)
+    """See `slicenn._core.files.store`."""
 
     def exported(self, leaf: Leaf) -> Tensor:
         with about(leaf.weight.path):
@@ -43,7 +29,7 @@ class Store(Editor):
         return gathered(leaf.array.detach())
 
     def write(self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
-        def save(path: str, indices: Mapping[str, Indices], metadata: dict[str, str]) -> None:
+        def save(path: str, indices: IndexArrays, metadata: dict[str, str]) -> None:
             # safetensors refuses views of one buffer, which an RNN's weights are on a GPU.
             separate = {
                 key: t.to("cpu", copy=t.untyped_storage().nbytes() != t.nbytes).contiguous()
@@ -66,16 +52,21 @@ class Store(Editor):
             values = values if write.key is None else values.permute(write.order)
             values = values[write.pick].to(target.device, target.dtype)
             whole = gathered(target)
-            kept = [(each.key(), whole[each.key()].clone()) for each in write.keep]
-            for key, part in [(write.into, values), *kept]:
-                whole[key] = part
+            if write.keep:  # other threads may be reading them, so they never change for a moment
+                new = whole.clone()
+                new[write.into] = values
+                for elements in write.keep:
+                    new[elements.key()] = whole[elements.key()]
+                whole.copy_(new)
+            else:
+                whole[write.into] = values
             if is_sharded(target):
                 target.copy_(sharded_like(whole, target))
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:
             if leaf.weight.split is not None:
-                note_in_file(leaf.weight.split, {leaf.name: leaf.array})
+                note_in_file(leaf.weight.split, {leaf.name: leaf.array}, self.index.measurer)
 
 
 def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:

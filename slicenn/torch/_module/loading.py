@@ -16,6 +16,7 @@ from slicenn.torch._compat import callers, distributed
 from slicenn.torch._compat.distributed import gathered, sharded_like
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.saving import State
+from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.base import Proxy
 from slicenn.torch._storage.assemble import as_own_tensor, refine, take
 
@@ -99,7 +100,10 @@ class _WeightLoad:
         if not self.found:
             return
         split.last_load = (self.missing, list(map(weakref.ref, leaves)))
+        awaited = split.awaits_values
         split.note_loaded(leaves)
+        if awaited:
+            record_loaded(self.module, self.name)
         for name in self.to_reset:
             under = take(split, split.storage.floats(leaves[0]), name)
             leaves[split.positions[name]].copy_(under)

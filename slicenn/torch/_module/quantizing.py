@@ -11,19 +11,22 @@ from torch import nn
 
 from slicenn._core.elements import Block
 from slicenn._core.errors import SliceError
+from slicenn._core.model.base import changed, mark_changed
 from slicenn._core.partition import REST
 from slicenn.torch._compat.quantized import Torchao
-from slicenn.torch._storage import checksums
+from slicenn.torch._module.installing import splits
+from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.assemble import dense
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
-def over_packed(split: SplitState, leaves: Leaves, packed: Any) -> tuple[SplitState, Leaves] | None:
-    """The weight with `packed`, which was made from all of it, as its `rest`.
+def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitState, Leaves] | None:
+    """The module's split weight with `packed`, which was made from all of it, as its `rest`.
 
     None, with a warning, if it has to stay as it is. An error would leave a model half packed.
     """
-    quantization, partition = Torchao(), split.partition
+    split = splits(module)[attribute]
+    leaves, quantization, partition = split.leaves(module, attribute), Torchao(), split.partition
     obstacle = _obstacle(split, packed, quantization)
     if obstacle is not None:
         warnings.warn(
@@ -40,20 +43,23 @@ def over_packed(split: SplitState, leaves: Leaves, packed: Any) -> tuple[SplitSt
             name not in initial or not torch.equal(initial[name].to(named[name]), named[name])
             for name in partition.carved_names
         )
-        changed = split.rest_changed(leaves[0])
+        index = ModelIndex(module)
+        own = [weight for weight in index.weights if weight.split is split]
+        is_base = not changed(index, own)
         if quantization.can_pack(packed) and (trained or partition.growth):
             # Pack the base as it would be packed without its regions.
             parts = [initial.get(name, leaf) for name, leaf in named.items()]
             packed = quantization.pack(dense(partition, parts, packed.dtype)[base.key()], packed)
         else:
-            changed |= trained
+            is_base &= not trained
+    if not is_base:  # once it is packed, no comparison could tell
+        mark_changed(*own)
     rest = nn.Parameter(packed, requires_grad=False)
     elements = {**partition.elements, REST: base}
     after = replace(partition, elements=elements, is_overlay=True, stays_overlay=True, taken=0)
-    origin = checksums.CHANGED if changed else checksums.of_rest(rest, quantization)
     kept = split.initial_values | dict.fromkeys(after.covering)
     dtypes = split.region_dtypes
-    made = SplitState(split.path, after, packed.dtype, dtypes, origin, kept, quantization)
+    made = SplitState(split.path, after, packed.dtype, dtypes, kept, quantization)
     return made, [rest, *leaves[1:]]
 
 

@@ -15,15 +15,14 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes
-from slicenn._core.partition import REST
 from slicenn._core.pickling import builds, reduced
 from slicenn.torch._compat import callers, internals, quantized, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._module import flattened, installing, loading, quantizing, saving, trainers
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.installing import Change, splits
+from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.weight import WeightProxy, weight_proxy
-from slicenn.torch._storage import checksums
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
 from slicenn.torch._storage.state import Leaves, SplitState
 
@@ -104,7 +103,7 @@ class SplitModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Cast or move the module. A region that is stored wider than its weight stays so."""
         wide: dict[int, torch.dtype] = {}  # by the id of a leaf or of its gradient
-        effects, unchanged = {}, []
+        effects = {}
         for attribute, split in splits(self).items():
             leaves = split.leaves(self, attribute)
             before = split.weight_dtype(leaves)
@@ -112,8 +111,6 @@ class SplitModule(nn.Module):
             for name, leaf in zip(split.names, leaves, strict=True):
                 if (own := split.leaf_dtype(name, dtype)) != dtype:
                     wide |= dict.fromkeys([id(leaf), id(leaf.grad)], own)
-            if dtype != before and REST in split.names and not split.rest_changed(leaves[0]):
-                unchanged.append(attribute)
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -125,8 +122,6 @@ class SplitModule(nn.Module):
         for attribute, split in splits(self).items():
             first_leaf, (dtype, keeps_values) = split.leaves(self, attribute)[0], effects[attribute]
             split.cast_to(dtype, first_leaf.device, keeps_values)
-            if attribute in unchanged:  # a cast is not training
-                split.origin = checksums.of_rest(first_leaf, split.quantization)
         installing.prepare(self)
         return self
 
@@ -224,8 +219,9 @@ def _assign(module: SplitModule, name: str, value: object) -> None:
         _tie(module, name, value)
     elif leaves[0].is_meta and isinstance(value, nn.Parameter) and value.shape == split.shape:
         install([(module, name)], split, _first_loaded(split, leaves, value))
+        record_loaded(module, name)
     elif isinstance(value, Tensor) and quantized.is_torchao(value):
-        if repacked := quantizing.over_packed(split, leaves, value):
+        if repacked := quantizing.over_packed(module, name, value):
             install([(module, name)], *repacked)
             split.replaced[id(leaves[0])] = leaves[0]
     else:
@@ -243,7 +239,7 @@ def _first_loaded(split: SplitState, on_meta: Leaves, whole: nn.Parameter) -> li
         part = as_own_tensor(take(split, whole, name), whole, split.leaf_dtype(name, whole.dtype))
         leaves.append(nn.Parameter(part, old.requires_grad))
         vars(leaves[-1]).update(vars(whole))
-    split.origin, split.awaits_values = None, True
+    split.awaits_values = True
     split.note_loaded(leaves)
     return leaves
 

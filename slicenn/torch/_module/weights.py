@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
+from slicenn._core.model import base
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Floats, Owner, Reader
-from slicenn._core.partition import REST
+from slicenn._core.model.earlier_checksums import had_changed
+from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals
-from slicenn.torch._compat.distributed import flattened_by, gathered, is_flat_piece, reshard
+from slicenn.torch._compat.distributed import (
+    flattened_by,
+    gathered,
+    is_distributed,
+    is_flat_piece,
+    is_sharded,
+    reshard,
+)
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
+from slicenn.torch._compat.pretrained import drawn_at_random
 from slicenn.torch._compat.quantized import Quantization, quantization_of
 from slicenn.torch._compat.stale import check_not_replaced
-from slicenn.torch._module import flattened, origins
+from slicenn.torch._module import flattened
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.kinds import layer_kind
-from slicenn.torch._storage.checksums import CHANGED
+from slicenn.torch._storage.assemble import to_numpy
+from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState
 
 
 @dataclass(eq=False)
 class Weight(core.Weight):
+    """A parameter of one or more modules, split or not."""
+
     owners: list[Owner]
+
+    _table = staticmethod(internals.own_parameters)  # where a module keeps tensors of this kind
 
     @property
     def split(self) -> SplitState | None:
@@ -52,12 +66,12 @@ class Weight(core.Weight):
     @property
     def leaves(self) -> list[nn.Parameter]:
         """In the order of `partition.names`. An unsplit weight is its own one leaf."""
-        table = internals.own_parameters(self.owners[0].module)
+        table = self._table(self.owners[0].module)
         return [table[key] for key in self.keys]
 
     @property
     def first_leaf(self) -> nn.Parameter:
-        return internals.own_parameters(self.owners[0].module)[self.keys[0]]
+        return self._table(self.owners[0].module)[self.keys[0]]
 
     @property
     def quantization(self) -> Quantization | None:
@@ -111,32 +125,11 @@ class Weight(core.Weight):
 
     def array(self, name: str) -> nn.Parameter:
         number = 0 if self.split is None else self.split.positions[name]
-        return internals.own_parameters(self.owners[0].module)[self.keys[number]]
+        return self._table(self.owners[0].module)[self.keys[number]]
 
     def axis_order(self, owner: Owner) -> str | None:
         kind = layer_kind(owner.module.__class__)
         return None if kind is None else kind.axis_order
-
-    def rest_changed(self, quick: bool = False) -> bool:
-        self._check_whole()
-        split = self.split
-        if split is None:
-            return any(origins.changed(p.module, p.name, self.first_leaf) for p in self.owners)
-        return REST in split.positions and split.rest_changed(self.first_leaf, quick)
-
-    def note_origin(self) -> None:
-        """It may be about to train."""
-        if self.split is None:
-            origins.note(*self.owners[0][:2], self.first_leaf)
-        else:
-            self.split.verified = None
-
-    def note_changed(self) -> None:
-        """The base lacks the values of `rest`, so a later save needs them."""
-        if self.split is None:
-            origins.note_changed(*self.owners[0][:2])
-        else:
-            self.split.origin = CHANGED
 
     def disable(self, names: frozenset[str]) -> None:
         assert self.split is not None
@@ -149,21 +142,60 @@ class Weight(core.Weight):
         assert self.split is not None
         return self.split.read_initial_values(name, self.leaves)
 
-    def rest_reader(self) -> Reader | None:
-        self.check_has_values()
-        if self.packed:
-            return None
-        rest = gathered(self.array(REST).detach())
+    @property
+    def region_dtypes(self) -> Collection[str]:
+        return () if self.split is None else self.split.region_dtypes.keys()
 
-        def read(axis: int, start: int, stop: int) -> Floats:
-            part = rest.narrow(axis, start, stop - start).cpu()
-            part = (part.real + part.imag if part.is_complex() else part).float()
-            # `.numpy()` would stop FSDP from freeing the memory.
-            return np.from_dlpack(part).view(np.float32)
+    @property
+    def has_values(self) -> bool:
+        leaf, split = self.first_leaf, self.split
+        if internals.tracing() or nn.parameter.is_lazy(leaf) or leaf.is_meta:
+            return False
+        if split is not None and split.awaits_values:
+            return False
+        return not (flattened_by(leaf) and is_flat_piece(leaf))
 
-        return read
+    @property
+    def is_sharded(self) -> bool:
+        return is_sharded(self.first_leaf)
 
-    def _check_whole(self) -> None:
+    def rest_floats(self) -> Tensor:
+        with torch.no_grad():
+            return gathered(self.floats[0].detach())
+
+    def packed_bits(self) -> Tensor:
+        assert self.quantization is not None
+        return gathered(self.quantization.bits(self.first_leaf).detach())
+
+    @property
+    def bits(self) -> int:
+        leaf, quantization = self.first_leaf, self.quantization
+        return min(16, 8 * leaf.itemsize) if quantization is None else quantization.width(leaf)
+
+    def stamp(self) -> tuple[int, int]:
+        leaf = self.first_leaf
+        return id(leaf), 0 if leaf.is_inference() else internals.version(leaf)
+
+    @contextmanager
+    def substituted(self, values: Tensor) -> Iterator[None]:
+        own = self.first_leaf
+        stand_in = values.to(own.device, own.dtype, copy=True)
+        try:
+            self.set_tensor(
+                nn.Parameter(stand_in, False) if isinstance(own, nn.Parameter) else stand_in
+            )
+            yield
+        finally:
+            self.set_tensor(own)
+
+    def set_tensor(self, tensor: Tensor) -> None:
+        """Put another tensor in an unsplit one's place, in each of its owners."""
+        for module, name in self.attributes:
+            self._table(module)[name] = tensor
+            if isinstance(module, nn.RNNBase):
+                internals.refresh_flat_weights(module)
+
+    def check_whole(self) -> None:
         if engine := flattened_by(self.first_leaf):
             if is_flat_piece(self.first_leaf):
                 raise SliceError(flattened.cause(engine))
@@ -171,7 +203,8 @@ class Weight(core.Weight):
                 flattened.check_whole(self.split, self.leaves)
 
     def check_has_values(self) -> None:
-        self._check_whole()
+        """Raise unless its leaves can be read and written."""
+        self.check_whole()
         if 0 not in self.shape and self.first_leaf.is_meta:
             raise SliceError(
                 "it is on the meta device, or offloaded, so it has no values. Load the model's "
@@ -179,11 +212,17 @@ class Weight(core.Weight):
             )
 
 
+class Buffer(Weight):
+    """A buffer, which slicenn saves and restores as it does an unsplit parameter."""
+
+    _table = staticmethod(internals.own_buffers)
+
+
 Leaf = core.Leaf[Weight]
 
 
 class ModelIndex(core_index.ModelIndex[Weight]):
-    """With `path`, it holds only the weights of the modules at, under or just above it."""
+    """A model's weights. With `path`, only those of the modules at, under or just above it."""
 
     def __init__(self, model: nn.Module, path: str | None = None) -> None:
         walked = list(modules(model) if path is None else _modules_at(_checked(model), "", path))
@@ -192,6 +231,33 @@ class ModelIndex(core_index.ModelIndex[Weight]):
 
     def modules(self) -> dict[str, nn.Module]:
         return dict(modules(self.model))
+
+    @cached_property
+    def buffers(self) -> list[Weight]:
+        found: dict[int, Weight] = {}
+        for path, module in modules(self.model):
+            for name in internals.persistent_buffer_names(module):
+                if (tensor := internals.own_buffers(module)[name]) is not None:
+                    found.setdefault(id(tensor), Buffer([])).owners.append(
+                        Owner(module, name, path)
+                    )
+        return list(found.values())
+
+    @cached_property
+    def measurer(self) -> Measurer:
+        return Measurer(is_distributed() and any(weight.is_sharded for weight in self.weights))
+
+    @cached_property
+    def _drawn_at_random(self) -> set[int]:
+        return drawn_at_random(module for _, module in modules(self.model))
+
+    def is_from_checkpoint(self, tensor: Weight) -> bool:
+        is_drawn = id(tensor.first_leaf) in self._drawn_at_random
+        return not is_drawn and not had_changed(tensor, to_numpy)
+
+    def stock_path(self, path: str) -> str:
+        """PEFT keeps a layer that it trains a copy of as `original_module`."""
+        return path.replace(".original_module.", ".")
 
     def trains(self, leaf: Leaf) -> bool:
         return leaf.array.requires_grad
@@ -278,3 +344,15 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
                 weight = found.setdefault(id(parameter), Weight([]))
                 weight.owners.append(Owner(module, attribute, path))
     return list(found.values())
+
+
+def record_loaded(module: nn.Module, name: str) -> None:
+    """Take what a split weight that had no values has just loaded for the base's values."""
+    base.record_again(Measurer(), [Weight([Owner(module, name, "")])])
+
+
+def set_resized(module: nn.Module, name: str, resized: Tensor) -> None:
+    """Replace a buffer or plain parameter whose shape follows that of a weight which has grown."""
+    kind = Weight if isinstance(resized, nn.Parameter) else Buffer
+    with base.follow_resizing(ModelIndex(module, name), kind([Owner(module, name, "")])):
+        setattr(module, name, resized)

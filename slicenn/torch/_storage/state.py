@@ -17,7 +17,7 @@ from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
-from slicenn.torch._storage import checksums, plans
+from slicenn.torch._storage import plans
 from slicenn.torch._storage.kinds import storage_for
 
 Leaves = Sequence[Tensor]  # in the order of `partition.names`
@@ -46,7 +46,6 @@ class SplitState:
         partition: Partition,
         dtype: torch.dtype,
         region_dtypes: dict[str, torch.dtype],
-        origin: int | None,
         initial_values: InitialValues,
         quantization: Quantization | None,
         awaits_values: bool = False,
@@ -55,7 +54,6 @@ class SplitState:
         self.partition = partition
         self.dtype = dtype  # consulted only when every leaf has a dtype of its own
         self.region_dtypes = region_dtypes  # of the regions that are stored wider than the weight
-        self.origin = origin  # the checksum of `rest` at the split; None if it was on `meta`
         self.initial_values = initial_values  # without the regions whose values are unknown
         self.quantization = quantization
         self.awaits_values = awaits_values  # it is or was on `meta`, and nothing is loaded yet
@@ -76,7 +74,10 @@ class SplitState:
         # Modules that `to_empty` untied still share this record, and move on one at a time.
         self.replaced: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.disabled: frozenset[str] = frozenset()
-        self.verified: object = None  # the state in which `rest` was last found unchanged
+        # For `unsaved.py`: each leaf's checksum when it was last saved or loaded, and whether a
+        # callback writes the regions beside each adapter that is saved.
+        self.in_file: dict[str, Tensor] = {}
+        self.saved_with_adapters = False
         # What the modules that tie the weight tell each other within one call of `state_dict()`:
         # the key, the id of the first leaf, and the entry. And within one of `load_state_dict`:
         # that call's list of missing keys, and the leaves that it loaded.
@@ -134,7 +135,7 @@ class SplitState:
         elements = {n: e for n, e in self.partition.elements.items() if n not in lifted}
         partition = dataclasses.replace(self.partition, elements=elements)
         state = SplitState(
-            self.path, partition, self.dtype, self.region_dtypes, None, {}, self.quantization
+            self.path, partition, self.dtype, self.region_dtypes, {}, self.quantization
         )
         state.disabled, state.replaced = names, self.replaced
         for device, built in self._plans_for_compilers.items():
@@ -158,6 +159,8 @@ class SplitState:
         """The dtype in which that leaf is stored, in a weight of `weight_dtype`."""
         if name not in self.region_dtypes:
             return weight_dtype
+        if weight_dtype.itemsize == 1:  # torch promotes no float8
+            return self.region_dtypes[name]
         return torch.promote_types(self.region_dtypes[name], weight_dtype)
 
     def floats(self, leaves: Leaves) -> Leaves:
@@ -194,8 +197,6 @@ class SplitState:
         self.awaits_values = False
         if REST not in self.names:
             return
-        if self.origin is None:
-            self.origin = checksums.of_rest(leaves[0], self.quantization)
         self.initial_values |= dict.fromkeys(self.partition.covering)
         dtype = self.weight_dtype(leaves)
         with torch.inference_mode(False), torch.no_grad():
@@ -213,18 +214,6 @@ class SplitState:
             return None
         key, leaf_id, entry = self._last_entry
         return entry() if leaf_id == id(leaves[0]) and state.get(key) is entry() else None
-
-    def rest_changed(self, rest: Tensor, quick: bool = False) -> bool:
-        """Whether `rest` differs from what it was at the split. If that is unknown, it does."""
-        assert REST in self.names
-        if self.origin is None or self.origin == checksums.CHANGED:
-            return True
-        state = (id(rest), self.origin, rest.is_inference() or internals.version(rest))
-        if quick and state == self.verified and not rest.requires_grad:
-            return False
-        same = checksums.rest_matches(rest, self.quantization, self.origin)
-        self.verified = state if same and not rest.requires_grad else None
-        return not same
 
     def plan(self, planner: plans.Planner[plans.P], leaves: Leaves) -> plans.P:
         """The planner's plan for these leaves. It is built once for each device."""

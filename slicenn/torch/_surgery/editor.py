@@ -6,16 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
-from slicenn._core.model import classes, refusals
+from slicenn._core.model import base, classes, refusals
 from slicenn._core.model.index import is_exact
+from slicenn._core.model.weights import HostArray
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import configs, quantized
 from slicenn.torch._compat.distributed import gathered, is_distributed
@@ -41,7 +40,10 @@ _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is n
 
 
 class Editor:
-    """See `slicenn._core.model.editor`. Given the verb's `path`, it may skip most of the model."""
+    """Changes a model's weights one at a time, as `slicenn._core.model.editor` describes.
+
+    Given the verb's `path`, it may index only that layer, so that a loop of splits stays linear.
+    """
 
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
@@ -64,6 +66,8 @@ class Editor:
         if path is None or not is_exact(path) or is_distributed() or switched_off:
             return None
         index = ModelIndex(model, path)
+        if not base.is_recorded(model):  # the first verb needs all of it
+            return None
         shared = (
             checks.may_share_memory(weight) or checks.is_held_elsewhere(weight, self.optimizers)
             for weight in index.weights
@@ -88,7 +92,7 @@ class Editor:
         quantization.check_merge(
             weight.first_leaf, bool(self.requantize), classes.plain_class(type(module))
         )
-        merged = {p.name for other in merging for p in other.owners if p.module is module}
+        merged = {o.name for other in merging for o in other.owners if o.module is module}
         if not self.requantize and (left := set(splits(module)) - merged):
             raise refusals.still_split(left.pop())
 
@@ -97,10 +101,10 @@ class Editor:
         parts = [gathered(part.detach()) for part in weight.floats]
         return parts[0] if weight.split is None else dense(weight.partition, parts, weight.dtype)
 
-    def to_numpy(self, values: Tensor) -> NDArray[Any]:
+    def to_numpy(self, values: Tensor) -> HostArray:
         return to_numpy(torch.as_tensor(values))
 
-    def from_numpy(self, values: NDArray[Any]) -> Tensor:
+    def from_numpy(self, values: HostArray) -> Tensor:
         return torch.from_numpy(np.array(values))
 
     @torch.no_grad()
@@ -157,6 +161,12 @@ class Editor:
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
         undo.dissolve(weight, after, restore, self.optimizers)
 
+    def replace(self, tensor: Weight, values: Tensor) -> None:
+        rebuild.set_values(tensor, values)
+
+    def widen(self, leaf: Leaf, dtype: torch.dtype) -> None:
+        rebuild.widen(leaf.weight, leaf.name, dtype)
+
     def remember(self, leaf: Leaf) -> None:
         rebuild.remember(leaf.weight, leaf.name)
 
@@ -191,7 +201,7 @@ class Editor:
                 configs.forget_quantization(each)
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
-        set_trainable(self.index.model, train, frozen)
+        set_trainable(self.index, train, frozen)
 
     def _keep_format(self, weight: Weight) -> None:
         for owner in weight.owners if self._regions_format else ():

@@ -11,14 +11,12 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.partition import REST, Partition
+from slicenn.torch._compat.distributed import sharded_like
 from slicenn.torch._compat.stale import expect, retire
-from slicenn.torch._module import origins
 from slicenn.torch._module.kinds import layer_kind
 from slicenn.torch._module.split_module import install
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._storage import checksums
 from slicenn.torch._storage.assemble import as_own_tensor
-from slicenn.torch._storage.checksums import CHANGED
 from slicenn.torch._storage.kinds import storage_for
 from slicenn.torch._storage.state import InitialValues, SplitState
 from slicenn.torch._surgery.checks import is_held_elsewhere
@@ -64,13 +62,11 @@ def carve(
     if source.grad is not None:
         for name, leaf in made.items():
             set_grad(leaf, cut(source.grad.to_dense(), name), source.grad.is_sparse)
-    changed = REST not in made or (not source.is_meta and weight.rest_changed())
-    origin = CHANGED if changed else checksums.of_rest(made[REST], weight.quantization)
     initial = {
         name: None if after.is_overlay else made[name].detach().to(values.dtype, copy=True)
         for name in fresh
     }
-    replace(weight, after, made, dict.fromkeys(fresh, dtype), origin, initial)
+    replace(weight, after, made, dict.fromkeys(fresh, dtype), initial)
     if made.get(REST) is not source:
         retire(source, weight.path, None if was_split else weight.attributes[0])
     optimizers.divide(source, dict(made), cut)
@@ -123,18 +119,12 @@ def append(
             set_grad(made[REST], old_rest.grad.to_dense()[: after.base[0]], old_rest.grad.is_sparse)
         else:
             made[REST].grad = old_rest.grad
-    if split is not None and REST not in made:
-        origin = split.origin
-    elif weight.rest_changed():
-        origin = CHANGED
-    else:
-        origin = checksums.of_rest(made.get(REST, old_rest), weight.quantization)
     initial = values.detach().to(weight.dtype, copy=True)
     if weight.has_initial_values(name):  # it takes over the end of the base
         initial.narrow(after.growth[-1].axis, 0, after.taken).copy_(
             weight.read_initial_values(name)
         )
-    replace(weight, after, made, {name: dtype}, origin, {name: initial})
+    replace(weight, after, made, {name: dtype}, {name: initial})
     if REST in made:
         retire(old_rest, weight.path, None if split else weight.attributes[0])
         optimizers.rename(old_rest, made[REST])
@@ -154,6 +144,31 @@ def remember(weight: Weight, name: str) -> None:
         initial, values = weight.read_initial_values(name), weight.array(name)
         length = values.shape[axis] - taken
         initial.narrow(axis, taken, length).copy_(values.narrow(axis, taken, length))
+
+
+@makes_leaves
+def widen(weight: Weight, name: str, dtype: torch.dtype) -> None:
+    """Store a region in `dtype` from now on. Its leaf stays the same parameter."""
+    leaf = weight.array(name)
+    leaf.grad, leaf.data = None, leaf.data.to(dtype)
+    replace(weight, weight.partition, {}, {name: dtype}, {})
+
+
+@makes_leaves
+def set_values(tensor: Weight, values: Tensor) -> None:
+    """Give an unsplit tensor a copy of `values`, and leave its old memory to whoever shares it."""
+    old = tensor.first_leaf
+    new = values.to(old.device, old.dtype, copy=True)
+    if tensor.is_sharded:
+        old.copy_(sharded_like(new, old))
+    elif old.shape == new.shape:
+        old.data = torch.empty_like(old).copy_(new)
+    elif isinstance(old, nn.Parameter):
+        tensor.set_tensor(successor(new, [old]))
+        retire(old, tensor.path)
+        set_sizes(tensor, tuple(new.shape))
+    else:
+        tensor.set_tensor(new)
 
 
 def successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
@@ -177,7 +192,6 @@ def replace(
     after: Partition,
     made: Mapping[str, nn.Parameter],
     dtypes: Mapping[str, torch.dtype | None],
-    origin: int | None,
     initial_values: InitialValues,
 ) -> None:
     """Give the weight the partition `after`, with the leaves `made` in place of any old ones.
@@ -192,12 +206,10 @@ def replace(
         known = {}
     awaits_values = old_first_leaf.is_meta or (old is not None and old.awaits_values)
     split = SplitState(
-        weight.path, after, weight.dtype, wide, origin, known, weight.quantization, awaits_values
+        weight.path, after, weight.dtype, wide, known, weight.quantization, awaits_values
     )
     leaves = {**dict(zip(weight.partition.names, weight.leaves, strict=True)), **made}
     install(weight.attributes, split, [leaves[name] for name in after.names])
-    for module, attribute in weight.attributes:
-        origins.forget(module, attribute)
     if old is not None:
         old.replaced[id(old_first_leaf)] = old_first_leaf
     if after.growth or (old is not None and old.shape != after.shape):

@@ -23,7 +23,7 @@ from slicenn.torch._compat.configs import (
     config_of,
     counts_tokens,
 )
-from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above
+from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above, set_resized
 
 _OFFSET = 2  # a table may have this many more rows than its field says, as BART's of positions
 _TAIL = 1024  # and a table of tokens this many, as CPM-Ant's with its prompts
@@ -116,7 +116,8 @@ def _update(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
                 left += [join(path, name)] if resized is None else []
                 if resized is not None and isinstance(buffer, nn.Parameter):
                     resized = nn.Parameter(resized, buffer.requires_grad)
-                setattr(module, name, buffer if resized is None else resized)
+                if resized is not None:
+                    set_resized(module, name, resized)
     return left
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from slicenn._core.selector import address
 from slicenn.torch._compat.stale import retire
 from slicenn.torch._module.split_module import install_plain
 from slicenn.torch._module.weights import Weight
-from slicenn.torch._storage import checksums
 from slicenn.torch._storage.assemble import as_own_tensor, dense
 from slicenn.torch._storage.kinds import storage_for
 from slicenn.torch._surgery.optimizers import OptimizerSync
@@ -39,9 +38,8 @@ def join(weight: Weight, optimizers: OptimizerSync) -> None:
 
 def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
     partition, leaves = weight.partition, weight.leaves
-    changed = _differs_from_base(weight, partition.names)
     whole = successor(dense(partition, leaves, weight.dtype), leaves)
-    _make_plain(weight, whole, changed, leaves)
+    _make_plain(weight, whole, leaves)
     optimizers.join(leaves, whole, lambda states, dtype: dense(partition, states, dtype))
     return whole
 
@@ -52,14 +50,13 @@ def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync)
     quantization, leaves, partition = weight.quantization, weight.leaves, weight.partition
     assert quantization is not None
     values = dense(partition, weight.floats, dtype or weight.dtype)
-    changed = _differs_from_base(weight, partition.names)
     if dtype is None:
-        _make_plain(weight, quantization.pack(values, leaves[0]), changed, leaves)
+        _make_plain(weight, quantization.pack(values, leaves[0]), leaves)
         for leaf in leaves:
             optimizers.remove(leaf)
     else:
         whole = nn.Parameter(values, any(leaf.requires_grad for leaf in leaves))
-        _make_plain(weight, whole, changed, leaves)
+        _make_plain(weight, whole, leaves)
         optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
 
 
@@ -69,7 +66,6 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
     before = weight.partition
     old = dict(zip(before.names, weight.leaves, strict=True))
     gone = [name for name in before.names if name != REST and name not in after.elements]
-    changed = _differs_from_base(weight, [] if restore else gone)
     rest = _larger_rest(weight, after, gone, restore)
     # The leaves whose gradients and optimizer state become those of `rest`.
     merging = [REST] if REST in old else []
@@ -88,12 +84,11 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
         set_grad(rest, joined(parts, rest.dtype), known[0].is_sparse)
     dropped = [old[name] for name in (REST, *gone) if name in old and old[name] is not rest]
     if after.is_split:
-        origin = checksums.CHANGED if changed else checksums.of_rest(rest, weight.quantization)
-        replace(weight, after, {REST: rest}, {}, origin, {})
+        replace(weight, after, {REST: rest}, {}, {})
         for leaf in dropped:
             retire(leaf, weight.path)
     else:
-        _make_plain(weight, rest, changed, dropped)
+        _make_plain(weight, rest, dropped)
         set_sizes(weight, after.shape)
     for name in gone:
         if name not in merging:
@@ -123,25 +118,7 @@ def _larger_rest(
     return successor(whole if is_all else as_own_tensor(part, whole, whole.dtype), sources)
 
 
-def _differs_from_base(weight: Weight, names: Iterable[str]) -> bool:
-    """Whether `rest` with these regions in it would be other than the base model's."""
-    if weight.first_leaf.is_meta:
-        return False
-    grown = {growth.name for growth in weight.partition.growth}
-    for name in names:
-        if name == REST:
-            continue
-        if name in grown or not weight.has_initial_values(name):
-            return True
-        leaf = weight.array(name)
-        if not torch.equal(weight.read_initial_values(name).to(leaf), leaf):
-            return True
-    return weight.rest_changed()
-
-
-def _make_plain(
-    weight: Weight, whole: nn.Parameter, changed: bool, dropped: Sequence[nn.Parameter]
-) -> None:
+def _make_plain(weight: Weight, whole: nn.Parameter, dropped: Sequence[nn.Parameter]) -> None:
     """Make `whole` the weight's one parameter. The leaves `dropped` are no longer the model's."""
     split, first_leaf, packed = weight.split, weight.first_leaf, weight.packed
     assert split is not None
@@ -150,7 +127,3 @@ def _make_plain(
     for leaf in dropped:
         if not (packed and leaf is first_leaf):
             retire(leaf, weight.path)
-    if changed:
-        weight.note_changed()
-    elif whole.requires_grad:
-        weight.note_origin()

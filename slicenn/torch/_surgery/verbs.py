@@ -211,14 +211,14 @@ def unload(model: nn.Module, *selectors: str) -> None:
     Grown entries go, last first, and a model's config follows. A tokenizer is not touched.
 
     Raises:
-        SliceError: If a region has no first values, a later growth stays, or something other than
+        SliceError: If a region has no initial values, a later growth stays, or something other than
             regions has been trained or loaded. Also where `merge` does.
     """
     undoing.unload(Editor(model), selectors)
 
 
 def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
-    """A block in which the model computes with these regions' first values, or with those of all.
+    """A block in which the model computes with these regions' initial values, or with those of all.
 
     Examples:
         >>> from slicenn import at, disabled, leaf, split
@@ -230,11 +230,11 @@ def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
         ...     torch.equal(layer.weight, stock)
         True
 
-    First values are what the weight held when it was split, or what grown entries started as.
+    Initial values are what the weight held when it was split, or what grown entries started as.
     Blocks nest, and one may stand between a forward pass and its backward pass.
 
     Raises:
-        SliceError: If a region has no first values, or something other than regions has been
+        SliceError: If a region has no initial values, or something other than regions has been
             trained or loaded. Inside the block, saving or changing regions raises it.
     """
     return _Disabled(model, selectors)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from slicenn._core.model import refusals
+from slicenn._core.model import base, refusals
 from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat import ddp
@@ -62,7 +62,8 @@ def freeze(model: nn.Module, *selectors: str) -> None:
     Raises:
         SliceError: If a selector matches nothing, or DDP would wait for these gradients.
     """
-    set_trainable(model, [], select_some(ModelIndex(model).leaves(), selectors, "freeze"))
+    index = ModelIndex(model)
+    set_trainable(index, [], select_some(index.leaves(), selectors, "freeze"))
 
 
 def unfreeze(model: nn.Module, *selectors: str) -> None:
@@ -72,7 +73,8 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
         SliceError: If a selector matches nothing, or a leaf cannot train: it is quantized or holds
             integers, or was frozen when DDP wrapped it.
     """
-    set_trainable(model, select_some(ModelIndex(model).leaves(), selectors, "unfreeze"), [])
+    index = ModelIndex(model)
+    set_trainable(index, select_some(index.leaves(), selectors, "unfreeze"), [])
 
 
 def train_only(model: nn.Module, *selectors: str) -> None:
@@ -89,13 +91,14 @@ def train_only(model: nn.Module, *selectors: str) -> None:
     Raises:
         SliceError: As `freeze` and `unfreeze` do.
     """
-    everything = ModelIndex(model).leaves()
+    index = ModelIndex(model)
+    everything = index.leaves()
     chosen = select_some(everything, selectors, "train_only")
     kept = set(chosen)
-    set_trainable(model, chosen, [each for each in everything if each not in kept])
+    set_trainable(index, chosen, [each for each in everything if each not in kept])
 
 
-def set_trainable(model: nn.Module, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
+def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     """Check, then set the flags. Every verb that changes what trains goes through here."""
     for each in train:
         if each.name == REST and each.weight.packed:
@@ -104,12 +107,11 @@ def set_trainable(model: nn.Module, train: Sequence[Leaf], frozen: Sequence[Leaf
             raise refusals.cannot_train(each.address, each.array.dtype)
     changes = [ddp.FlagChange(each.address, each.array, True) for each in train]
     changes += [ddp.FlagChange(each.address, each.array, False) for each in frozen]
-    ddp.check_flags(model, changes)
+    ddp.check_flags(index.model, changes)
     ddp.note_change()
+    base.before_training(index, train)
     for each in train:
         each.array.requires_grad = True
-        if each.name == REST:
-            each.weight.note_origin()
     for each in frozen:
         each.array.requires_grad = False
         each.array.grad = None

@@ -1,9 +1,10 @@
-"""The file format, the fingerprint and the planning of a load, with NumPy as the back end."""
+"""The file format and the planning of a load, with NumPy as the back end."""
 
 import contextlib
 import copy
 import json
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -12,34 +13,51 @@ from safetensors.numpy import load_file, save_file
 
 from slicenn import SliceError, at
 from slicenn._core.files import manifest
-from slicenn._core.files.loading import WeightInfo, entry_for, plan_load
+from slicenn._core.files.contents import (
+    TOKEN_OPTIONS,
+    FileEntry,
+    Fingerprint,
+    Manifest,
+    TensorGroup,
+    Token,
+)
+from slicenn._core.files.loading import plan_load
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.partition import Partition
 
+FINGERPRINT = Fingerprint(16, 1.5, tuple(range(12)))
 MASK = np.random.default_rng(1).random((6, 4)) < 0.3
 
 
-def held(array, split=None, layout=None):
-    """`array` has the weight's values, without any growth."""
-    rest = array if split is None else array[split.elements["rest"].key()]
-
-    def read(axis, start, stop):
-        return rest.take(range(start, stop), axis).astype(np.float32)
-
-    shape = array.shape if split is None else split.shape
-    return WeightInfo(None, ("w",), shape, "F32", split, layout, lambda: read)
+def held(array, layout=None):
+    return WeightInfo(None, ("w",), array.shape, "F32", None, layout)
 
 
-def write(file, array, split, leaves, layout=None):
-    record = entry_for(held(array, split, layout), dict.fromkeys(leaves, True))
-    tensors = {record.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
+def write(file, split, leaves, layout=None):
+    regions = {name: elements for name, elements in split.elements.items() if name != "rest"}
+    saved = dict.fromkeys(leaves, True)
+    entry = FileEntry(("w",), split.base, "F32", layout, regions, split.growth, saved, FINGERPRINT)
+    tensors = {entry.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
+    base = {"layers.*.weight": TensorGroup(2, 48, FINGERPRINT)}
     manifest.write(
         file,
-        manifest.Manifest((record,), (), (manifest.Token(6, "<é>", OPTIONS),)),
+        Manifest((entry,), (), (Token(6, "<é>", OPTIONS),), base, 6),
         lambda path, indices, metadata: save_file(tensors | indices, path, metadata),
     )
 
 
-OPTIONS = dict.fromkeys(manifest.TOKEN_OPTIONS, False)
+def rewrite(file, body, tensors):
+    """A file with this metadata, and the checksum that the manual describes."""
+    text = json.dumps(body)
+    total = zlib.crc32(text.encode())
+    for key, tensor in sorted(tensors.items()):
+        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.itemsize}"
+        total = zlib.crc32(" ".join([key, dtype, *map(str, tensor.shape)]).encode(), total)
+        total = zlib.crc32(tensor.tobytes(), total)
+    save_file(tensors, file, {"slicenn": text, "slicenn_crc32": f"{total:08x}"})
+
+
+OPTIONS = dict.fromkeys(TOKEN_OPTIONS, False)
 BASE = np.random.default_rng(0).standard_normal((6, 4), dtype=np.float32)
 REGIONS = {"rows": at[[5, 0]], "points": at[MASK] & at[1:5]}
 SPLIT = Partition.whole(BASE.shape).carved(REGIONS).grown("new", 0, 2)
@@ -48,7 +66,7 @@ SPLIT = Partition.whole(BASE.shape).carved(REGIONS).grown("new", 0, 2)
 @pytest.fixture
 def file(tmp_path):
     leaves = {name: np.ones(SPLIT.elements[name].shape, np.float32) for name in SPLIT.names[1:]}
-    write(tmp_path / "file", BASE, SPLIT, leaves)
+    write(tmp_path / "file", SPLIT, leaves)
     return tmp_path / "file"
 
 
@@ -69,7 +87,10 @@ def test_the_steps_end_at_the_saved_partition(file):
 
 def test_the_metadata_is_as_documented(file):
     body, tensors = opened(file)
-    assert len(body["weights"][0].pop("fingerprint")) == 6
+    numbers = [16, 1.5, *range(12)]
+    assert body["weights"][0].pop("fingerprint") == numbers
+    assert body.pop("base") == {"layers.*.weight": [2, 48, *numbers]}
+    assert body.pop("base_tokens") == 6
     regions = [
         {"name": "rows", "block": ["w:rows/axis0", [0, 4]]},
         {"name": "points", "points": "w:points/points"},
@@ -78,7 +99,7 @@ def test_the_metadata_is_as_documented(file):
     weight = {"paths": ["w"], "shape": [6, 4], "dtype": "F32", "regions": regions}
     weight["trainable"] = {"rows": True, "points": True, "new": True}
     tokens = [{"id": 6, "content": "<é>", **OPTIONS}]
-    assert body == {"version": 2, "weights": [weight], "statistics": [], "tokens": tokens}
+    assert body == {"version": 3, "weights": [weight], "buffers": [], "tokens": tokens}
     assert tensors["w:rows/axis0"].tolist() == [5, 0]
     assert tensors["w:points/points"].tolist() == (np.flatnonzero(MASK[1:5]) + 4).tolist()
 
@@ -91,13 +112,33 @@ def test_a_file_cut_short_anywhere(file):
             manifest.read(file)
 
 
+def test_the_checksum_is_as_documented(file):
+    rewrite(file, *opened(file))
+    assert load(file)
+
+
+def test_a_flipped_bit_never_changes_what_a_file_says(file):
+    whole, (body, tensors), refused = file.read_bytes(), opened(file), 0
+    for bit in range(0, 8 * len(whole), 3):
+        flipped = bytearray(whole)
+        flipped[bit // 8] ^= 1 << bit % 8
+        file.write_bytes(flipped)
+        try:
+            manifest.read(file)
+        except SliceError:
+            refused += 1
+        else:  # as where one kind of space becomes another, in the header's padding
+            np.testing.assert_equal(opened(file), (body, tensors))
+    assert refused > 0.99 * 8 * len(whole) / 3
+
+
 def test_foreign_and_newer_files(file):
     body, tensors = opened(file)
     for metadata, message in [
         (None, "not one that save_regions"),
         ({"slicenn": "{"}, "not JSON"),
         ({"slicenn": "[" * 100_000}, "not JSON"),
-        ({"slicenn": json.dumps(body | {"version": 3, "weights": 0})}, "version 3.*Upgrade"),
+        ({"slicenn": json.dumps(body | {"version": 4, "weights": 0})}, "version 4.*Upgrade"),
     ]:
         save_file(tensors, file, metadata)
         with pytest.raises(SliceError, match=message):
@@ -128,10 +169,10 @@ def edited(body, place, value):
 )
 def test_sizes_that_the_tensors_do_not_bear_out(place, value, file):
     body, tensors = opened(file)
-    save_file(tensors, file, {"slicenn": json.dumps(edited(body, ("weights", 0, *place), value))})
+    rewrite(file, edited(body, ("weights", 0, *place), value), tensors)
     tracemalloc.start()
     try:
-        with pytest.raises(SliceError, match=r"damaged|its shape is"):
+        with pytest.raises(SliceError, match=r"damaged: (?!its checksum)|its shape is"):
             load(file)
         assert tracemalloc.get_traced_memory()[1] < 1e6
     finally:
@@ -153,8 +194,8 @@ def test_sizes_that_the_tensors_do_not_bear_out(place, value, file):
 )
 def test_tensors_that_the_metadata_does_not_describe(key, tensor, file):
     body, tensors = opened(file)
-    save_file(tensors | {key: tensor}, file, {"slicenn": json.dumps(body)})
-    with pytest.raises(SliceError, match="damaged"):
+    rewrite(file, body, tensors | {key: tensor})
+    with pytest.raises(SliceError, match=r"damaged: (?!its checksum)"):
         load(file)
 
 
@@ -169,7 +210,7 @@ def test_no_edit_of_the_metadata_gives_another_kind_of_error(file):
     body["weights"][0] |= {"layout": "OI", "roles": ["head"], "token_axis": 0}
     for place in places(body):
         for value in (None, -1, 0, 10**30, 1.5, float("nan"), "x", [], [[]], {}):
-            save_file(tensors, file, {"slicenn": json.dumps(edited(body, place, value))})
+            rewrite(file, edited(body, place, value), tensors)
             with contextlib.suppress(SliceError):
                 (plan,) = load(file)
                 assert plan.steps[-1].after.shape == (8, 4)
@@ -186,7 +227,7 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     if not with_rest:
         trained[:, :4] = np.where((regions["a"] | regions["b"]).mask(base.shape), 7, base)
     leaves = {n: trained[c.key()] for n, c in split.elements.items() if with_rest or n != "rest"}
-    write(tmp_path / "file", base, split, leaves, source)
+    write(tmp_path / "file", split, leaves, source)
 
     target = held(base.transpose(order), layout="OHWI")
     (plan,) = plan_load(manifest.read(tmp_path / "file"), [target])
@@ -199,73 +240,3 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     for name, elements in after.elements.items():
         whole[elements.key()] = loaded[name]
     assert np.array_equal(whole, trained.transpose(order))
-
-
-def bfloat16(array):
-    bits = array.view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
-
-
-def is_same_base(file, saved, other, split=None):
-    own = Partition.whole(saved.shape).carved({"first": at[0]})
-    write(file, saved, own, {"first": saved[:1]})
-    try:
-        plan_load(manifest.read(file), [held(other, split)])
-    except SliceError as error:
-        assert "check_base" in str(error)
-        return False
-    return True
-
-
-@pytest.mark.parametrize("shape", [(300,), (7, 5), (1001, 96), (3, 4097), (9, 4, 3, 3)])
-def test_the_fingerprint_allows_rounding_and_little_more(shape, tmp_path):
-    rng, file = np.random.default_rng(0), tmp_path / "file"
-    normal = rng.standard_normal(shape, dtype=np.float32)
-    # Every element of the constant one is rounded the same way, and by nearly the most.
-    for values in (
-        normal,
-        normal * 1e-6,
-        normal**5,
-        np.full(shape, 1.0038, np.float32),
-        0 * normal,
-    ):
-        for rounded in (bfloat16(values), values.astype(np.float16).astype(np.float32)):
-            assert is_same_base(file, values, rounded)
-            assert is_same_base(file, rounded, bfloat16(values))
-    noise = rng.standard_normal(shape, dtype=np.float32)
-    for other in (normal + 0.03 * noise, normal * 1.02, -normal, np.roll(normal, 1, -1)):
-        assert not is_same_base(file, normal, other)
-
-
-@pytest.mark.parametrize("region", [at[100:110], at[:, :3]])
-def test_the_fingerprint_looks_around_other_regions(region, tmp_path):
-    rng = np.random.default_rng(0)
-    base, other = rng.standard_normal((2, 200, 16), dtype=np.float32)
-    region = region & at[1:]
-    split = Partition.whole(base.shape).carved({"other": region})
-    assert is_same_base(tmp_path / "file", base, np.where(region.mask(base.shape), 9, base), split)
-    assert not is_same_base(tmp_path / "file", base, other, split)
-
-
-def test_the_fingerprint_is_as_documented():
-    def mix(x):
-        x = x * 0x9E3779B97F4A7C15 % 2**64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        return x ^ x >> 31
-
-    def sign(x):
-        return -1 if mix(x) >> 63 else 1
-
-    assert mix(1) == 0xE220A8397B1DCDAF  # SplitMix64's first output
-    weight = np.random.default_rng(0).standard_normal((150, 3), dtype=np.float32)
-    split = Partition.whole(weight.shape).carved({"a": at[7, 1]})
-    weight[20, 0] = np.inf
-    found = entry_for(held(weight, split), {"a": True}).fingerprint
-    weight[7, 1] = weight[20, 0] = 0
-    for b in range(64):
-        rows = range(b * 150 // 64, (b + 1) * 150 // 64)
-        band = weight[rows].ravel()
-        signs = [sign(i // 2 + 2**31) * (-1) ** i * sign(j) for i in rows for j in range(3)]
-        expected = [band @ signs, np.linalg.norm(band), band[mix(b + 1) % band.size]]
-        assert found[b] == pytest.approx(expected, rel=1e-4)

@@ -189,7 +189,7 @@ def test_rows_that_barely_moved_survive_a_checkpoint(table, tmp_path):
 
 
 def test_a_file_with_other_rows_does_not_load_into_packed_ones(tmp_path):
-    snn.save_regions(snn.SlicedEmbedding(8, 64, regions={"top": at[0]}), tmp_path / "all")
+    snn.save_regions(snn.SlicedEmbedding(8, 64, regions={"top": at[0]}), tmp_path / "all", "*")
     with pytest.raises(SliceError, match="weight: the file has values for rows that are packed"):
         snn.load_regions(nn.QuantizedEmbedding(8, 64), tmp_path / "all")
 

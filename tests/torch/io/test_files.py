@@ -105,13 +105,13 @@ def test_what_is_saved_by_default(file):
     snn.save_regions(model, file)
     regions = {"0.weight:a", "0.bias:a", "2.weight:new", "2.bias:new"}
     statistics = {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
-    assert keys(file) == regions | statistics | {"1.bias", "2.weight:rest"}
+    assert keys(file) == regions | statistics | {"2.weight:rest"}
 
     fresh = base()
     snn.load_regions(fresh, file)
     snn.train_only(fresh, "1.bias")
     snn.save_regions(fresh, file)
-    assert keys(file) == regions | statistics | {"1.bias", "2.weight:rest"}
+    assert keys(file) == regions | statistics | {"2.weight:rest"}
 
 
 def test_selectors_save_only_those(file):

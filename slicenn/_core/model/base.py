@@ -1,0 +1,320 @@
+"""The base model: what each parameter and buffer was when slicenn first changed the model.
+
+Saving, `unload` and `disabled` compare the model with this record, so nothing has to keep track of
+what trained. A split weight is compared as `Weight.base_pieces` puts it together, with its regions
+at their initial values, so splitting, growing and merging need not update the record either.
+
+Each module holds the records of its own tensors as plain data. They follow it through copies,
+casts and wrappers, and it unpickles without slicenn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from slicenn._core.elements import Shape
+from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.measuring import Measurer
+from slicenn._core.model.weights import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
+from slicenn._core.partition import REST
+
+_KEY = "_slicenn_records"  # a module's records, by the names of its tensors
+_RECORDED = "_slicenn_recorded"  # set on a module once all that it held had a record
+_PACKED = "packed"
+# The dtypes that a cast may round each dtype to. A cast is not a change.
+_CASTS = {
+    "float64": ("float32", "bfloat16", "float16"),
+    "float32": ("bfloat16", "float16"),
+    "bfloat16": ("float16",),
+    "float16": ("bfloat16",),
+}
+_SMALL = 2**16  # buffers up to this size, such as running statistics, are copied at once
+
+
+class BaseRecord(NamedTuple):
+    """What one parameter or buffer of the base model was."""
+
+    shape: Shape = ()
+    # By the name of each dtype that it may be cast to. Empty until its values could be read.
+    checksums: Mapping[str, int] = {}
+    supplied: bool = True  # whether a fresh base model will have the same values
+    copy: Values | None = None  # its values, if `unload` is to put them back
+    loaded_with: tuple[str, ...] = ()  # the regions of the last file that overwrote it
+    resized: bool = False  # whether `follow_resizing` has replaced its first shape
+    verified: object = None  # its `Weight.stamp` when it was last found unchanged
+
+
+def record_of(tensor: Weight) -> BaseRecord | None:
+    """The record of a parameter or buffer, or None if it was no part of the recorded base."""
+    for module, name, _ in tensor.owners:
+        if (fields := vars(module).get(_KEY, {}).get(name)) is not None:
+            return BaseRecord(**fields)
+    return None
+
+
+def is_recorded(model: Module) -> bool:
+    return _RECORDED in vars(model)
+
+
+def record(index: ModelIndex[W]) -> None:
+    """Take the model as it is now for its base, unless it has one. Every verb begins with this.
+
+    Parts of it that an earlier verb was given keep the base that they have.
+    """
+    if is_recorded(index.model):
+        return
+    earlier = _recorded_paths(index)
+    fresh = [t for t in index.tensors if record_of(t) is None and not _is_beneath(t, earlier)]
+    buffers = set(index.buffers)
+    readable = [tensor for tensor in fresh if tensor.has_values and not tensor.is_sharded]
+    if index.weights and not any(weight.has_values for weight in index.weights):
+        readable = []  # a model on the meta device may have real buffers, yet to be loaded too
+    records = _measured(index.measurer, readable)
+    for tensor in fresh:
+        found = records.get(tensor, BaseRecord())._replace(supplied=is_supplied(index, tensor))
+        if tensor in buffers and tensor in records and is_small(tensor):
+            found = found._replace(copy=index.measurer.copy(tensor.array(REST), to_host=False))
+        records[tensor] = found
+    _store(records)
+    for module in (index.model, *index.modules().values()):
+        module.__dict__[_RECORDED] = True
+
+
+def record_again(measurer: Measurer, tensors: Sequence[W]) -> None:
+    """Take these tensors' present values for the base's. Every rank must call it."""
+    records = _measured(measurer, [tensor for tensor in tensors if tensor.has_values])
+    _store({t: new._replace(supplied=_or_blank(t).supplied) for t, new in records.items()})
+
+
+@contextmanager
+def follow_resizing(index: ModelIndex[W], tensor: W) -> Iterator[None]:
+    """A block in which slicenn resizes a tensor to fit a weight, as a load will do again.
+
+    If the tensor had the base's values before, it has the base's values after.
+    """
+    before = _or_blank(tensor)
+    was_base = before.checksums and not changed(index, [tensor])
+    yield
+    if was_base and tensor.has_values:
+        (after,) = _measured(index.measurer, [tensor]).values()
+        copy = None if before.copy is None else index.measurer.copy(tensor.array(REST), False)
+        _store({tensor: after._replace(supplied=before.supplied, copy=copy, resized=True)})
+
+
+def was_resized(tensor: Weight) -> bool:
+    """Whether a fresh base model has another shape for it."""
+    return _or_blank(tensor).resized or shape_of(tensor) != tensor.base_shape
+
+
+def record_migrated(measurer: Measurer, weight: W, has_changed: bool) -> None:
+    """Record a split weight from an old pickle, which knew only whether `rest` had changed."""
+    record_again(measurer, [weight])
+    if has_changed:
+        mark_changed(weight)
+
+
+def is_pending(tensor: Weight) -> bool:
+    """Whether it belongs to the base, but had no values to record, as on the meta device."""
+    found = record_of(tensor)
+    return found is not None and not found.checksums
+
+
+def before_training(index: ModelIndex[W], leaves: Iterable[Leaf[W]]) -> None:
+    """Record the base, and see that it will show if these leaves train and are frozen again."""
+    record(index)
+    weights = [leaf.weight for leaf in leaves if leaf.name == REST]
+    pending = [weight for weight in weights if is_pending(weight)]
+    record_again(index.measurer, [weight for weight in pending if not weight.is_sharded])
+    # One rank alone cannot read a sharded weight, so files will hold it in any case.
+    mark_unknown(weight for weight in pending if weight.is_sharded)
+    _update([weight for weight in weights if _or_blank(weight).verified], verified=None)
+
+
+def mark_unknown(tensors: Iterable[Weight]) -> None:
+    """Have files hold these tensors, since nothing can tell whether they are the base's."""
+    _update(tensors, supplied=False)
+
+
+def mark_changed(tensor: Weight) -> None:
+    """Have a tensor count as changed from now on, where a comparison could no longer tell."""
+    _update([tensor], checksums={_PACKED: 2**32}, supplied=False)
+
+
+def hand_over(floats: ModelIndex[W], quantized: ModelIndex[W]) -> None:
+    """Give the quantized copy of a layer the records of that layer."""
+    lost = {tensor.path for tensor in changed(floats, floats.tensors)}
+    quantized.model.__dict__[_KEY] = vars(floats.model).get(_KEY, {})
+    for tensor in quantized.tensors:
+        if tensor.packed and tensor.path in lost:
+            mark_changed(tensor)
+
+
+def is_supplied(index: ModelIndex[W], tensor: W) -> bool:
+    """Whether loading the base model again gives this tensor, rather than a random one."""
+    if (found := record_of(tensor)) is not None:
+        return found.supplied
+    return tensor.packed or (not index.is_adapter(tensor) and index.is_from_checkpoint(tensor))
+
+
+def is_small(buffer: Weight) -> bool:
+    return buffer.size <= _SMALL
+
+
+def base_values(measurer: Measurer, tensor: Weight) -> Values:
+    """A tensor without its growth, and with initial values in its regions. It may be no copy."""
+    shape, pieces = tensor.base_shape, tensor.base_pieces()
+    if len(pieces) == 1 and tuple(pieces[0][1].shape) == shape:
+        return pieces[0][1]
+    return measurer.assemble(shape, pieces)
+
+
+def changed(index: ModelIndex[W], tensors: Iterable[W], quick: bool = False) -> list[W]:
+    """Those of `tensors` that differ from their record, outside their regions.
+
+    With `quick`, a frozen tensor is not read again while its stamp stays the same. A write through
+    `.data` leaves the stamp as it is, so nothing that saves or discards values may ask for that.
+    """
+    records = {}
+    for tensor in tensors:
+        found = _or_blank(tensor)
+        if found.checksums and tensor.has_rest:
+            tensor.check_whole()
+            trusted = quick and found.verified == tensor.stamp() and not _trains(index, tensor)
+            if not trusted and tensor.has_values:
+                records[tensor] = found
+    if not records:
+        return []
+    # Packed values cannot be compared with the floats that they were made from, nor can they train.
+    same = {t for t, found in records.items() if t.packed and _PACKED not in found.checksums}
+    comparable = [t for t, found in records.items() if t.base_shape == found.shape]
+    for after_cast in (False, True):
+        left = {tensor: records[tensor] for tensor in comparable if tensor not in same}
+        same |= _matching(index.measurer, left, after_cast)
+        verdicts = index.measurer.agree([tensor in same for tensor in records])
+        same = {tensor for tensor, verdict in zip(records, verdicts, strict=True) if verdict}
+    if quick:
+        frozen = (tensor for tensor in same if not _trains(index, tensor))
+        _store({tensor: records[tensor]._replace(verified=tensor.stamp()) for tensor in frozen})
+    return [tensor for tensor in records if tensor not in same]
+
+
+def lacking(index: ModelIndex[W]) -> list[W]:
+    """The parameters and buffers that a fresh base model lacks, or has other values for."""
+    found, recorded = set(changed(index, index.tensors)), _recorded_paths(index)
+    buffers = set(index.buffers)
+    for tensor in index.tensors:
+        own = record_of(tensor)
+        if not tensor.has_rest:
+            continue
+        if not is_supplied(index, tensor):
+            found.add(tensor)
+        elif (own is not None and own.checksums) or index.is_part_of_quantized(tensor):
+            continue
+        elif (
+            own is None and _is_beneath(tensor, recorded)
+        ) or tensor.split is not None:  # it was added to the model since
+            found.add(tensor)
+        elif is_small(tensor) if tensor in buffers else _trains(index, tensor):
+            found.add(tensor)  # there is nothing to compare it with, and it may well have changed
+    return [tensor for tensor in index.tensors if tensor in found]
+
+
+def keep_copies(index: ModelIndex[W], tensors: Sequence[W], regions: Iterable[str]) -> None:
+    """Copy the base values of tensors that a file is about to overwrite, for `unload`."""
+    uncopied = [t for t in tensors if t.has_rest and _or_blank(t).copy is None]
+    lost, records = set(changed(index, uncopied)), {}
+    for tensor in uncopied:
+        if tensor not in lost:
+            copy = index.measurer.copy(base_values(index.measurer, tensor), to_host=True)
+            records[tensor] = (record_of(tensor) or BaseRecord(supplied=False))._replace(copy=copy)
+    _store(records)
+    _update([t for t in tensors if copy_of(t) is not None], loaded_with=tuple(regions))
+
+
+def copy_of(tensor: Weight) -> Values | None:
+    """The base's values for a tensor, if they were kept."""
+    return _or_blank(tensor).copy
+
+
+def shape_of(tensor: Weight) -> Shape:
+    """A tensor's shape in the base model."""
+    found = record_of(tensor)
+    return tensor.base_shape if found is None or not found.checksums else found.shape
+
+
+def drop_copies(tensors: Iterable[Weight]) -> None:
+    _update([tensor for tensor in tensors if copy_of(tensor) is not None], copy=None)
+
+
+def _measured(measurer: Measurer, tensors: Sequence[W]) -> dict[W, BaseRecord]:
+    """A record of each tensor's present values."""
+    results: dict[tuple[W, str], Values] = {}
+    for tensor in tensors:
+        if tensor.packed:
+            results[tensor, _PACKED] = measurer.checksum(tensor.packed_bits())
+        elif tensor.has_rest:
+            values = base_values(measurer, tensor)
+            own = dtype_name(values.dtype)
+            results[tensor, own] = measurer.checksum(values)
+            for dtype in _CASTS.get(own, ()):
+                results[tensor, dtype] = measurer.checksum(values, dtype)
+    checksums: dict[W, dict[str, int]] = {}
+    for (tensor, dtype), number in zip(results, measurer.fetch([*results.values()]), strict=True):
+        checksums.setdefault(tensor, {})[dtype] = int(number)
+    return {tensor: BaseRecord(tensor.base_shape, own) for tensor, own in checksums.items()}
+
+
+def _matching(measurer: Measurer, records: Mapping[W, BaseRecord], after_cast: bool) -> set[W]:
+    """The tensors that have their recorded checksum.
+
+    Without `after_cast`, each is compared in its present dtype. With it, each is compared in every
+    other recorded dtype that holds it exactly, as it does once the model has been widened.
+    """
+    results: dict[tuple[W, str], Values] = {}
+    for tensor, found in records.items():
+        own = _PACKED if tensor.packed else dtype_name(tensor.array(REST).dtype)
+        if not after_cast and own in found.checksums:
+            values = tensor.packed_bits() if tensor.packed else base_values(measurer, tensor)
+            results[tensor, own] = measurer.checksum(values)
+        elif after_cast and own in _CASTS:
+            values = base_values(measurer, tensor)
+            for dtype in _CASTS:
+                if dtype != own and dtype in found.checksums:
+                    results[tensor, dtype] = measurer.checksum(values, dtype, exact=True)
+    numbers = zip(results, measurer.fetch([*results.values()]), strict=True)
+    return {t for (t, dtype), number in numbers if records[t].checksums[dtype] == int(number)}
+
+
+def _trains(index: ModelIndex[W], tensor: W) -> bool:
+    """Whether an unsplit tensor, or a split one's `rest`, trains."""
+    return index.trains(leaves_of(tensor)[0])
+
+
+def _recorded_paths(index: ModelIndex[W]) -> set[str]:
+    return {path for path, module in index.modules().items() if is_recorded(module)}
+
+
+def _is_beneath(tensor: Weight, paths: set[str]) -> bool:
+    parts = tensor.path.split(".")
+    return any(".".join(parts[:depth]) in paths for depth in range(len(parts)))
+
+
+def _or_blank(tensor: Weight) -> BaseRecord:
+    return record_of(tensor) or BaseRecord()
+
+
+def _update(tensors: Iterable[Weight], **fields: Any) -> None:
+    _store({t: _or_blank(t)._replace(**fields) for t in tensors})
+
+
+def _store(records: Mapping[W, BaseRecord]) -> None:
+    """A module's dict of records is replaced, never edited, since shallow copies share it."""
+    renewed = set[int]()
+    for tensor, found in records.items():
+        for module, name, _ in tensor.owners:
+            if id(module) not in renewed:
+                renewed.add(id(module))
+                module.__dict__[_KEY] = dict(vars(module).get(_KEY, {}))
+            module.__dict__[_KEY][name] = found._asdict()

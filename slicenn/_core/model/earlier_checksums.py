@@ -1,0 +1,33 @@
+"""Reading the checksums that release 0.2 left on ordinary modules whose parameters it let train.
+
+No code of slicenn's runs when such a module is unpickled, so they cannot be converted then.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from slicenn._core.model.weights import HostArray, Values, Weight
+
+_KEY = "_slicenn_origins"  # by name: the base's checksum after each cast, or none if it had changed
+_CHUNK, _ROW = 2**22, 2**10
+
+
+def had_changed(weight: Weight, to_numpy: Callable[[Values], HostArray]) -> bool:
+    """Whether a parameter from a pickle of 0.2 differs from the base that it had there."""
+    module, name, _ = weight.owners[0]
+    known = vars(module).get(_KEY, {}).get(name)
+    if known is None or weight.packed or not weight.has_values:
+        return False
+    values = to_numpy(weight.rest_floats()).reshape(-1)
+    values = values.astype(np.float32) if values.dtype == np.float16 else values
+    in_mlx, in_torch = zlib.crc32(values.tobytes()), 0
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        words, whole = chunk.view(np.int32).astype(np.int64), len(chunk) // _ROW * _ROW
+        sums = np.concatenate([words[:whole].reshape(-1, _ROW).sum(1), words[whole:]])
+        in_torch = zlib.crc32(sums.tobytes(), in_torch)
+    return in_mlx not in known and in_torch not in known

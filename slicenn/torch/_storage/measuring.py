@@ -1,0 +1,98 @@
+"""Checksums and fingerprints of tensors, computed on the device where each lies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slicenn._core.elements import ArrayKey, Indices, Shape
+from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT
+from slicenn._core.model.weights import HostArray
+
+# Elements at a time: few enough to stay in a CPU's cache, and enough to fill an accelerator.
+_CPU_CHUNK, _CHUNK = 2**18, 2**22
+
+
+class Measurer:
+    """torch's side of `slicenn._core.model.measuring`. `sharded` says whether the model is."""
+
+    def __init__(self, sharded: bool = False) -> None:
+        self._sharded = sharded
+        self._uploads: dict[tuple[int, torch.device], tuple[NDArray[Any], Tensor]] = {}
+
+    def checksum(self, values: Tensor, dtype: str | None = None, exact: bool = False) -> Tensor:
+        words = []
+        for chunk in _chunks(values):
+            cast = chunk if dtype is None else chunk.to(getattr(torch, dtype))
+            words.append(self._reduce(cast))
+            if exact:
+                words[-1] += (cast.to(chunk.dtype) != chunk).any()
+        total = words[0] if len(words) == 1 else torch.cat(words)
+        while len(total) > 1:
+            total = self._reduce(total)
+        return total[0]
+
+    def _reduce(self, flat: Tensor) -> Tensor:
+        """One word for each row of `ROW` words in the tensor's bytes."""
+        data = flat.view(torch.uint8)
+        if len(data) % (4 * ROW) or not len(data):
+            data = F.pad(data, (0, 4 * ROW - len(data) % (4 * ROW)))
+        elif data.storage_offset() % 4:
+            data = data.clone()
+        words = data.view(torch.int32).view(-1, ROW)
+        mixed = (words >> 16).bitwise_xor_(words).mul_(self._uploaded(KEYS, flat.device))
+        return mixed.sum(1, dtype=torch.int32)
+
+    def signed_sums(
+        self, values: Tensor, positions: tuple[Indices, ...], signs: NDArray[np.float32]
+    ) -> Tensor:
+        picked = values[tuple(self._uploaded(axis, values.device) for axis in positions)]
+        picked = picked.real + picked.imag if picked.is_complex() else picked
+        picked = picked.float().nan_to_num().clamp(-SAMPLE_LIMIT, SAMPLE_LIMIT)
+        terms = picked * self._uploaded(signs, values.device)
+        return torch.cat([terms.sum(1), terms.square().sum()[None]])
+
+    def fetch(self, results: Sequence[Tensor]) -> list[HostArray]:
+        fetched = {
+            device: iter(torch.stack([r for r in results if r.device == device]).cpu().numpy())
+            for device in {result.device for result in results}
+        }
+        return [next(fetched[result.device]) for result in results]
+
+    def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, Tensor]]) -> Tensor:
+        whole = pieces[0][1].new_zeros(shape)
+        for key, piece in pieces:
+            whole[key] = piece.to(whole)
+        return whole
+
+    def copy(self, values: Tensor, to_host: bool) -> Tensor:
+        with torch.inference_mode(False):
+            return values.to("cpu" if to_host else values.device, copy=True)
+
+    def agree(self, verdicts: list[bool]) -> list[bool]:
+        """Ranks can have other records, as when only the first read the checkpoint."""
+        shared = [verdicts]
+        if self._sharded:
+            dist.broadcast_object_list(shared, src=0)
+        return shared[0]
+
+    def _uploaded(self, array: NDArray[Any], device: torch.device) -> Tensor:
+        """A constant on the device. Tensors of one shape share theirs, so each is sent once."""
+        if (id(array), device) not in self._uploads:
+            self._uploads[id(array), device] = array, torch.tensor(array, device=device)
+        return self._uploads[id(array), device][1]
+
+
+def _chunks(values: Tensor) -> Iterator[Tensor]:
+    """The elements in row-major order, in flat and contiguous pieces."""
+    values = values.to_dense() if values.layout != torch.strided else values
+    flat = values.resolve_conj().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    yield from flat.split(_CPU_CHUNK if values.is_cpu else _CHUNK)
