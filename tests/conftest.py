@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import gc
 import importlib
 import os
 
@@ -52,6 +53,16 @@ def _an_overlay_run_must_split(request):
     yield
     if split and split.overlay and split.calls == before:
         pytest.fail("this test takes the `split` fixture and never calls it")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Spares the garbage collector all that the imported libraries have allocated.
+
+    A full collection over it takes about half a second, and each run of a `Trainer` makes one.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -32,6 +32,7 @@ def serve(rank, rendezvous, pipe):
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
             return  # which fails the other rank's collectives, so that it does not wait
         gc.collect()
+        gc.freeze()  # so that the next collection skips what has been imported
         pipe.send(None)
 
 
