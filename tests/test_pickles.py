@@ -110,6 +110,19 @@ def test_an_unpickled_model_unloads_to_the_base(backend, kind):
     assert_same(backend.state(model), backend.state(backend.stock(kind)))
 
 
+@each_kind
+def test_what_other_verbs_leave_on_a_model_pickles_too(backend, kind, tmp_path):
+    backend.snn.save_regions(trained(backend, kind)[0], tmp_path / "file")
+    model = backend.stock(kind)
+    backend.snn.load_regions(model, tmp_path / "file")
+    if kind != "whole":
+        with backend.snn.disabled(model):
+            backend.output(model)
+    model = round_trip(model)
+    backend.snn.unload(model)
+    assert_same(backend.state(model), backend.state(backend.stock(kind)))
+
+
 def test_an_unpickled_model_knows_that_its_base_was_trained(backend):
     model = round_trip(trained(backend, "whole")[0])
     with pytest.raises(slicenn.SliceError, match="outside any region"):

@@ -1,6 +1,7 @@
-"""Opens the pickles that releases 0.1 and 0.2 wrote, which name private modules and classes.
+"""Opens the pickles that releases 0.1 and 0.2 wrote, and converts their checkpoints' keys.
 
-`paths` makes those names resolve. `core`, `torch` and `mlx` convert the state that such a pickle
-holds; each is imported only when a pickle asks for one of its names. The samples that they must
-open are in `tests/data`.
+Such a pickle names private modules and classes, and `paths` makes those names resolve. `core`,
+`torch` and `mlx` convert the state that it holds; each is imported only when a pickle asks for one
+of its names. The back ends call `origins` and `checkpoints`. The samples that must keep opening are
+in `tests/data`.
 """

@@ -16,6 +16,7 @@ from slicenn._core.files.manifest import File
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
+from slicenn._migrations.checkpoints import rename_packed_rest
 from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import Arrays, can_train, owned
@@ -82,7 +83,7 @@ def load_weights(
     if not weights and not any(_LEAF_KEY.search(key) for key in given):
         return stock(model, list(given.items()), strict)
     for weight in weights:
-        _rename_packed_rest(weight, given)
+        rename_packed_rest(weight, given)
     _check_leaves(given, flat(model.parameters()))
     dtypes, missing = {}, []
     for weight in weights:
@@ -107,20 +108,6 @@ def load_weights(
         split = dataclasses.replace(weight.values.split, dtype=dtype_name(dtype))
         update_split(weight.module, split)
     return model
-
-
-def _rename_packed_rest(weight: Weight, given: Arrays) -> None:
-    """Accept the key that slicenn 0.1 and 0.2 gave a packed matrix that was split with no overlay.
-
-    The array is the same, but its digest was that of the block which the regions leave.
-    """
-    if not (weight.packed and REST in weight.partition.elements):
-        return
-    as_blocks = dataclasses.replace(weight.partition, stays_overlay=False).merged(())
-    for path in weight.paths:
-        old_key = f"{path}:{as_blocks.tags[REST]}"
-        if old_key in given:
-            given[f"{path}:{weight.partition.tags[REST]}"] = given.pop(old_key)
 
 
 def _check_leaves(given: Arrays, current: Arrays) -> None:

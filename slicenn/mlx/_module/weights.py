@@ -14,10 +14,10 @@ from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.earlier_checksums import had_changed
 from slicenn._core.model.weights import Owner, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
+from slicenn._migrations.origins import had_changed
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags

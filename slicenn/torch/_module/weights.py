@@ -15,9 +15,9 @@ from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base
 from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
-from slicenn._core.model.earlier_checksums import had_changed
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
+from slicenn._migrations.origins import had_changed
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import (
     flattened_by,

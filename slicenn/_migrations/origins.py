@@ -24,10 +24,18 @@ def had_changed(weight: Weight, to_numpy: Callable[[Values], HostArray]) -> bool
         return False
     values = to_numpy(weight.rest_floats()).reshape(-1)
     values = values.astype(np.float32) if values.dtype == np.float16 else values
+    if not _checksums(values).isdisjoint(known):
+        return False
+    widened = values.dtype == np.float64 and np.array_equal(values.astype(np.float32), values)
+    return not widened or _checksums(values.astype(np.float32)).isdisjoint(known)
+
+
+def _checksums(values: HostArray) -> set[int]:
+    """The checksums that the two back ends took of these flat values."""
     in_mlx, in_torch = zlib.crc32(values.tobytes()), 0
     for start in range(0, len(values), _CHUNK):
         chunk = values[start : start + _CHUNK]
         words, whole = chunk.view(np.int32).astype(np.int64), len(chunk) // _ROW * _ROW
         sums = np.concatenate([words[:whole].reshape(-1, _ROW).sum(1), words[whole:]])
         in_torch = zlib.crc32(sums.tobytes(), in_torch)
-    return in_mlx not in known and in_torch not in known
+    return {in_mlx, in_torch}
