@@ -16,11 +16,20 @@ _KEY = "_slicenn_origins"  # by name: the base's checksum after each cast, or no
 _CHUNK, _ROW = 2**22, 2**10
 
 
+def origins_of(weight: Weight) -> tuple[int, ...] | None:
+    """The checksums that a parameter brought from a pickle of 0.2, or None if it brought none."""
+    for module, name, _ in weight.owners:
+        if name in vars(module).get(_KEY, ()):
+            return vars(module)[_KEY][name]
+    return None
+
+
 def had_changed(weight: Weight, to_numpy: Callable[[Values], HostArray]) -> bool:
-    """Whether a parameter from a pickle of 0.2 differs from the base that it had there."""
-    module, name, _ = weight.owners[0]
-    known = vars(module).get(_KEY, {}).get(name)
-    if known is None or weight.packed or not weight.has_values:
+    """Whether a parameter that has such checksums differs from the base that it had there."""
+    known = origins_of(weight)
+    if not known:
+        return True
+    if weight.packed:  # it has been quantized since, so its values cannot be compared
         return False
     values = to_numpy(weight.rest_floats()).reshape(-1)
     values = values.astype(np.float32) if values.dtype == np.float16 else values

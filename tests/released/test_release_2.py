@@ -197,6 +197,16 @@ def test_a_model_that_was_merged_and_frozen_still_saves_its_training(backend, tm
     assert_values(backend.state(base), backend.state(model))
 
 
+@pytest.mark.parametrize("splits_first", [False, True])
+def test_a_model_that_was_merged_cannot_go_back_to_its_base(backend, splits_first):
+    """None of its layers is split, so none of slicenn's code ran when it was unpickled."""
+    model = unpickled(f"{backend.name}_merged")
+    if splits_first:
+        backend.snn.split(model, f"{backend.prefix}4", {"more": slicenn.at[0]})
+    with pytest.raises(slicenn.SliceError, match="outside any region"):
+        backend.snn.unload(model)
+
+
 def test_pickled_drop_in_layers_keep_their_classes_and_values(backend):
     found, snn = unpickled(f"{backend.name}_layers"), backend.snn
     kinds = (snn.SlicedLinear, snn.SlicedEmbedding, snn.SlicedTensor)

@@ -19,6 +19,7 @@ from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.measuring import Measurer
 from slicenn._core.model.weights import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
 from slicenn._core.partition import REST
+from slicenn._migrations.origins import had_changed, origins_of
 
 _KEY = "_slicenn_records"  # a module's records, by the names of its tensors
 _RECORDED = "_slicenn_recorded"  # set on a module once all that it held had a record
@@ -65,6 +66,7 @@ def record(index: ModelIndex[W]) -> None:
     """
     if is_recorded(index.model):
         return
+    _migrate_unsplit(index.measurer, index.tensors)
     earlier = _recorded_paths(index)
     fresh = [t for t in index.tensors if record_of(t) is None and not _is_beneath(t, earlier)]
     buffers = set(index.buffers)
@@ -109,10 +111,21 @@ def was_resized(tensor: Weight) -> bool:
 
 
 def record_migrated(measurer: Measurer, weight: W, has_changed: bool) -> None:
-    """Record a split weight from an old pickle, which knew only whether `rest` had changed."""
+    """Record a weight from an old pickle, which knew only whether `rest` had changed."""
     record_again(measurer, [weight])
     if has_changed:
         mark_changed(weight)
+
+
+def _migrate_unsplit(measurer: Measurer, tensors: Iterable[Weight]) -> None:
+    """Record the unsplit parameters for which a pickle of 0.2 holds checksums of the old kind."""
+    for tensor in tensors:
+        if origins_of(tensor) is None or record_of(tensor) is not None or not tensor.has_values:
+            continue
+        if tensor.is_sharded:  # one rank alone cannot read it
+            mark_unknown([tensor])
+        else:
+            record_migrated(measurer, tensor, had_changed(tensor, measurer.to_numpy))
 
 
 def is_pending(tensor: Weight) -> bool:
@@ -176,7 +189,8 @@ def changed(index: ModelIndex[W], tensors: Iterable[W], quick: bool = False) -> 
     With `quick`, a frozen tensor is not read again while its stamp stays the same. A write through
     `.data` leaves the stamp as it is, so nothing that saves or discards values may ask for that.
     """
-    records = {}
+    tensors, records = list(tensors), {}
+    _migrate_unsplit(index.measurer, tensors)
     for tensor in tensors:
         found = _or_blank(tensor)
         if found.checksums and tensor.has_rest:

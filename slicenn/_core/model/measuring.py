@@ -40,6 +40,9 @@ class Measurer(Protocol):
     def fetch(self, results: Sequence[Values]) -> list[HostArray]:
         """Results of one shape and dtype, in one transfer for each device."""
 
+    def to_numpy(self, values: Values) -> HostArray:
+        """The values on the host, with no loss of bits."""
+
     def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, Values]]) -> Values:
         """Zeros like the first piece, with each piece written at its index."""
 

@@ -17,12 +17,11 @@ from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Owner, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn._migrations.origins import had_changed
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._module.kinds import is_statistic, layer_axis_order
-from slicenn.mlx._storage.arrays import can_train, to_numpy
+from slicenn.mlx._storage.arrays import can_train
 from slicenn.mlx._storage.locations import Location, contents, dotted, flat, get_at, set_at
 from slicenn.mlx._storage.measuring import Identity, Measurer
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits
@@ -199,9 +198,6 @@ class ModelIndex(core_index.ModelIndex[Weight]):
     @cached_property
     def measurer(self) -> Measurer:
         return Measurer()
-
-    def is_from_checkpoint(self, tensor: Weight) -> bool:
-        return not had_changed(tensor, to_numpy)
 
     def stock_path(self, path: str) -> str:
         """mlx-lm's LoRA and DoRA layers keep the layer that they wrap as their one child."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slicenn._core.elements import ArrayKey, Indices, Shape
 from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT
 from slicenn._core.model.weights import HostArray
-from slicenn.mlx._storage.arrays import as_index
+from slicenn.mlx._storage.arrays import as_index, to_numpy
 
 _CHUNK = 2**22  # elements at a time, so that a cast is never made of a whole weight
 
@@ -59,6 +59,9 @@ class Measurer:
 
     def fetch(self, results: Sequence[mx.array]) -> list[HostArray]:
         return [np.array(result) for result in results]
+
+    def to_numpy(self, values: mx.array) -> HostArray:
+        return to_numpy(values)
 
     def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, mx.array]]) -> mx.array:
         whole = mx.zeros(shape, pieces[0][1].dtype)

@@ -17,7 +17,6 @@ from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
-from slicenn._migrations.origins import had_changed
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import (
     flattened_by,
@@ -34,7 +33,6 @@ from slicenn.torch._compat.stale import check_not_replaced
 from slicenn.torch._module import flattened
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.kinds import layer_kind
-from slicenn.torch._storage.assemble import to_numpy
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState
 
@@ -252,8 +250,7 @@ class ModelIndex(core_index.ModelIndex[Weight]):
         return drawn_at_random(module for _, module in modules(self.model))
 
     def is_from_checkpoint(self, tensor: Weight) -> bool:
-        is_drawn = id(tensor.first_leaf) in self._drawn_at_random
-        return not is_drawn and not had_changed(tensor, to_numpy)
+        return id(tensor.first_leaf) not in self._drawn_at_random
 
     def stock_path(self, path: str) -> str:
         """PEFT keeps a layer that it trains a copy of as `original_module`."""

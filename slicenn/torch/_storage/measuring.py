@@ -15,6 +15,7 @@ from torch import Tensor
 from slicenn._core.elements import ArrayKey, Indices, Shape
 from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT
 from slicenn._core.model.weights import HostArray
+from slicenn.torch._storage.assemble import to_numpy
 
 # Elements at a time: few enough to stay in a CPU's cache, and enough to fill an accelerator.
 _CPU_CHUNK, _CHUNK = 2**18, 2**22
@@ -65,6 +66,9 @@ class Measurer:
             for device in {result.device for result in results}
         }
         return [next(fetched[result.device]) for result in results]
+
+    def to_numpy(self, values: Tensor) -> HostArray:
+        return to_numpy(values)
 
     def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, Tensor]]) -> Tensor:
         whole = pieces[0][1].new_zeros(shape)
