@@ -40,7 +40,7 @@ def check_running_wrapper() -> None:
     if torch.compiler.is_compiling():
         return
     wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is None or wrapper in _in_order or not torch.is_grad_enabled():
+    if wrapper is None or wrapper in _in_order:
         return
     named = wrapper.module.named_parameters()
     _check(wrapper, [FlagChange(name, p, p.requires_grad) for name, p in named])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import overlay
+from slicenn.torch._kernels import decoding, overlay
 from slicenn.torch._kernels.blocks import BlockMatmul
 from slicenn.torch._kernels.products import Piece, kept_for_gradient, sum_products
 from slicenn.torch._storage import plans
@@ -20,8 +19,6 @@ from slicenn.torch._storage.state import Leaves, SplitState
 
 # With no more inputs than this, copying the outputs costs less than a custom autograd node.
 FEW_INPUTS = 8
-# With fewer elements than this, a block is not worth sharing among threads.
-MANY_ELEMENTS = 2**19
 
 
 def linear(
@@ -31,8 +28,14 @@ def linear(
     y = None
     # Any other input gets the stock operation, and so its errors.
     if _is_strided(x) and x.shape[-1] == split.shape[1 - out_axis]:
-        kernel = overlay.product if split.is_overlay else _product_with_blocks
-        y = kernel(x, split, leaves, bias, out_axis)
+        if not torch.is_grad_enabled():
+            if not split.is_overlay:
+                y = decoding.with_runs(x, split, leaves, bias, out_axis)
+            elif out_axis == 0 and split.quantization is None:
+                y = decoding.with_chosen_inputs(x, split, leaves, bias)
+        if y is None:
+            kernel = overlay.product if split.is_overlay else _product_with_blocks
+            y = kernel(x, split, leaves, bias, out_axis)
     if y is None:
         weight = assemble(split, leaves)
         y = F.linear(x, weight.t() if out_axis else weight, bias)
@@ -43,12 +46,6 @@ def _product_with_blocks(
     x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     """The product with a weight that is cut into blocks. None says to assemble the weight."""
-    if (
-        split.tiles is not None
-        and _is_one_vector(x)
-        and (bias is None or bias.shape == (split.shape[out_axis],))
-    ):
-        return _times_vector(x, split, leaves, bias, out_axis)
     plan = split.plan(plans.transposed_product if out_axis else plans.product, leaves)
     if plan is None:
         return None
@@ -68,46 +65,6 @@ def _product_with_blocks(
     kept = [kept_for_gradient(flat, piece) for piece in pieces]
     y = BlockMatmul.apply(plan, flat, bias, *(piece.block for piece in pieces), *kept)
     return y.view(*x.shape[:-1], plan.outputs)
-
-
-def _is_one_vector(x: Tensor) -> bool:
-    """Whether this is a step of decoding on a CPU, where the cost of every call shows."""
-    return (
-        not (internals.tracing() or torch.is_grad_enabled() or internals.any_autocast())
-        and x.is_cpu
-        and x.numel() == x.shape[-1]
-        and x.dtype in (torch.float32, torch.float64)
-    )
-
-
-def _times_vector(
-    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
-) -> Tensor:
-    assert split.tiles is not None
-    (order, sizes), vector = split.tiles, x.reshape(-1)
-    blocks = [leaves[number].t() if out_axis else leaves[number] for number in order]
-    y = x.new_zeros(split.shape[out_axis]) if bias is None else bias.clone()
-    if split.axis == out_axis:
-        for part, block in zip(y.split_with_sizes(sizes), blocks, strict=True):
-            _add_product(part, block, vector)
-    else:
-        for part, block in zip(vector.split_with_sizes(sizes), blocks, strict=True):
-            _add_product(y, block, part)
-    return y.view(*x.shape[:-1], -1)
-
-
-def _add_product(y: Tensor, block: Tensor, vector: Tensor) -> None:
-    """`y += block @ vector`, a large block as a batch of equal bands of rows.
-
-    On AMD processors MKL gives a product with a vector one thread, but shares out a batch.
-    """
-    large = block.numel() >= MANY_ELEMENTS and block.is_contiguous()
-    bands = math.gcd(y.numel(), torch.get_num_threads()) if large else 1
-    if bands == 1:
-        y.addmv_(block, vector)
-    else:
-        batch = block.view(bands, -1, block.shape[1]).mT
-        y.view(bands, 1, -1).baddbmm_(vector.expand(bands, 1, -1), batch)
 
 
 def _is_strided(x: Tensor) -> bool:

@@ -135,10 +135,11 @@ class Overlay:
     uncovered: dict[torch.dtype, Tensor]  # along that axis: 0 under a region, and 1 elsewhere
     grown: tuple[tuple[int, int], ...]  # each grown leaf's position and axis
     is_worth_correcting: bool
+    only_columns: Tensor | None  # their positions, if one region of whole columns is all there is
 
     def mask(self, like: Tensor) -> Tensor:
         """`uncovered`, for multiplying with `like`."""
-        return self.uncovered.get(like.dtype, self.uncovered[torch.bool])
+        return self.uncovered[like.dtype if like.dtype in _MASK_DTYPES else torch.bool]
 
 
 P = TypeVar("P")
@@ -176,7 +177,8 @@ def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay
     masks = {dtype: mask.to(dtype) for dtype in _MASK_DTYPES}
     grown = tuple((partition.names.index(name), along) for name, along, _ in partition.growth)
     is_small = core.is_worth_correcting(partition)
-    return Overlay(tuple(blocks), tuple(scattered), axis, masks, grown, is_small)
+    only_columns = blocks[0].index if axis == 1 and len(partition.names) == 2 else None
+    return Overlay(tuple(blocks), tuple(scattered), axis, masks, grown, is_small, only_columns)
 
 
 def _only_cut_axis(regions: Sequence[Elements], base: Shape) -> int | None:

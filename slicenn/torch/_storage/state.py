@@ -111,7 +111,8 @@ class SplitState:
     def in_use(self, module: nn.Module, attribute: str) -> tuple[SplitState, Leaves]:
         """The record and the leaves that the module computes with, given what is disabled."""
         leaves = self.leaves(module, attribute)
-        ddp.check_running_wrapper()
+        if torch.is_grad_enabled():
+            ddp.check_running_wrapper()
         if not self.disabled:
             return self, leaves
         state = self._while_disabled[self.disabled]
