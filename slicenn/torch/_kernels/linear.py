@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import decoding, overlay
+from slicenn.torch._kernels import chosen, overlay, vectors
 from slicenn.torch._kernels.blocks import BlockMatmul
 from slicenn.torch._kernels.products import Piece, kept_for_gradient, sum_products
 from slicenn.torch._storage import plans
@@ -28,11 +28,10 @@ def linear(
     y = None
     # Any other input gets the stock operation, and so its errors.
     if _is_strided(x) and x.shape[-1] == split.shape[1 - out_axis]:
-        if not torch.is_grad_enabled():
-            if not split.is_overlay:
-                y = decoding.with_runs(x, split, leaves, bias, out_axis)
-            elif out_axis == 0 and split.quantization is None:
-                y = decoding.with_chosen_inputs(x, split, leaves, bias)
+        if not split.is_overlay:
+            y = vectors.product_with_runs(x, split, leaves, bias, out_axis)
+        elif out_axis == 0 and split.quantization is None:
+            y = chosen.product(x, split, leaves, bias)
         if y is None:
             kernel = overlay.product if split.is_overlay else _product_with_blocks
             y = kernel(x, split, leaves, bias, out_axis)

@@ -1,0 +1,89 @@
+"""A short path for what `choose` makes by default: one region of inputs over a layer of floats.
+
+It computes what `overlay.py` would, in far fewer Python calls and autograd nodes. Those show in
+the time of a small batch, and on a GPU.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slicenn.torch._compat import internals
+from slicenn.torch._kernels import vectors
+from slicenn.torch._kernels.products import thin_product
+from slicenn.torch._storage import plans
+from slicenn.torch._storage.state import Leaves, SplitState
+
+
+def product(x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None) -> Tensor | None:
+    """`F.linear` for an overlay of floats. None unless it has one region, of whole columns."""
+    plan = split.plan(plans.overlay, leaves)
+    index = plan.only_columns
+    if index is None or internals.tracing() or x.is_complex():
+        return None
+    (rest, region), mask = leaves, plan.mask(x)
+    if torch.is_grad_enabled():
+        if rest.requires_grad or not region.requires_grad:
+            return None
+        return _ChosenInputs.apply(x, region, bias, rest, index, mask)[0]
+    if region.dtype != rest.dtype:
+        region = region.to(rest.dtype)
+    columns = x.index_select(-1, index)
+    if rest.numel() >= vectors.MANY_ELEMENTS and vectors.is_one_vector(x):
+        y = F.linear(columns, region, bias)
+        vectors.add_product(y.view(-1), rest, (x * mask).view(-1))
+        return y
+    return F.linear(x * mask, rest, bias).add_(F.linear(columns, region))
+
+
+class _ChosenInputs(torch.autograd.Function):
+    """Keeps only the region's columns of the input for the backward pass.
+
+    It also returns them, so that a second derivative can reach `x` through them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        region: Tensor,
+        bias: Tensor | None,
+        rest: Tensor,
+        index: Tensor,
+        mask: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        flat = x.reshape(-1, x.shape[-1])
+        y = F.linear(flat * mask, rest, bias)
+        columns = flat.index_select(1, index).to(y.dtype)  # autocast may have narrowed `y`
+        y.addmm_(columns, region.to(y.dtype).t())
+        ctx.input_shape = x.shape
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(columns, region, rest, index)
+        # Autograd would not let the caller change a view in place.
+        return y.view(*x.shape[:-1], y.shape[1]).detach(), columns
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad: Tensor | None, grad_columns: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        columns, region, rest, index = ctx.saved_tensors
+        grad_x = grad_region = grad_bias = None
+        if grad is not None:
+            grad = grad.reshape(-1, grad.shape[-1])
+            grad_region = grad.t() @ columns
+            grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        if ctx.needs_input_grad[0]:
+            positions = index.expand(columns.shape)
+            if grad is None:
+                grad_x = columns.new_zeros(len(columns), rest.shape[1])
+            else:
+                grad_x = grad @ rest.to(grad.dtype)
+                grad_x.scatter_(1, positions, thin_product(grad, region.to(grad.dtype).t()))
+            if grad_columns is not None:
+                grad_x = grad_x.scatter_add(1, positions, grad_columns)
+            grad_x = grad_x.view(ctx.input_shape)
+        return grad_x, grad_region, grad_bias, None, None, None
