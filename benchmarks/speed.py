@@ -12,15 +12,16 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import measure, shares, workloads
+from benchmarks import billion, measure, shares, workloads
 
 WORKLOADS = shares.WORKLOADS | workloads.WORKLOADS
+ON_REQUEST = billion.WORKLOADS  # too large for a CPU
 
 
 def run(name, device, rounds):
     """The floor's seconds, and each method's time over the floor's and its peak bytes."""
     torch.manual_seed(0)
-    methods = WORKLOADS[name](device)
+    methods = (WORKLOADS | ON_REQUEST)[name](device)
     times = measure.compare(methods, device, rounds)
     ratios = {method: measure.ratio(times[method], times["floor"]) for method in methods}
     peaks = {method: measure.peak_bytes(build, device) for method, build in methods.items()}
@@ -65,12 +66,13 @@ def save_chart(results, file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="*", default=["*"], help=f"globs for: {'; '.join(WORKLOADS)}")
+    known = [*WORKLOADS, *ON_REQUEST]
+    parser.add_argument("work", nargs="*", default=WORKLOADS, help=f"globs for: {'; '.join(known)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=11, help="the most for each of three builds")
     parser.add_argument("--chart", help="also draw the times into this image file")
     args = parser.parse_args()
-    names = [name for name in WORKLOADS if any(fnmatch.fnmatch(name, glob) for glob in args.work)]
+    names = [name for name in known if any(fnmatch.fnmatch(name, glob) for glob in args.work)]
     if not names:
         parser.error(f"no workload matches {args.work}")
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
