@@ -230,7 +230,9 @@ def lacking(index: ModelIndex[W]) -> list[W]:
             own is None and _is_beneath(tensor, recorded)
         ) or tensor.split is not None:  # it was added to the model since
             found.add(tensor)
-        elif is_small(tensor) if tensor in buffers else _trains(index, tensor):
+        elif _trains(index, tensor) or (
+            tensor in buffers and tensor.has_values and is_small(tensor)
+        ):
             found.add(tensor)  # there is nothing to compare it with, and it may well have changed
     return [tensor for tensor in index.tensors if tensor in found]
 

@@ -80,7 +80,7 @@ class Weight(Protocol):
 
     @property
     def has_values(self) -> bool:
-        """Whether it can be read. On the meta device, or under a compiler, it cannot."""
+        """Whether it can be read. It cannot on the meta device, under a compiler, or if sparse."""
 
     @property
     def is_sharded(self) -> bool:

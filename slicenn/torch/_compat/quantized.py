@@ -68,6 +68,10 @@ class Quantization(ABC):
     def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
         """A parameter to take the place of `packed`."""
 
+    def can_unpack(self, packed: Any) -> bool:
+        """Whether `unpack` knows this variant of the format."""
+        return True
+
     def check(self, packed: Any) -> None:  # noqa: B027
         """Raise if regions cannot lie over it."""
 
@@ -215,6 +219,10 @@ class Torchao(Quantization):
             raise unsupported(name)
         if any(getattr(packed, option, None) is not None for option in _ACTIVATIONS):
             raise unsupported(f"{name} that also quantizes or scales activations")
+
+    def can_unpack(self, packed: Any) -> bool:
+        name = type(packed).__name__
+        return name in _TORCHAO or (name.startswith("Int4") and packed.dim() == 2)
 
     def can_pack(self, packed: Any) -> bool:
         return type(packed).__name__ in _TORCHAO[:3]

@@ -151,7 +151,13 @@ class Weight(core.Weight):
             return False
         if split is not None and split.awaits_values:
             return False
-        return not (flattened_by(leaf) and is_flat_piece(leaf))
+        if flattened_by(leaf) and is_flat_piece(leaf):
+            return False
+        if self.quantization is not None:
+            return self.quantization.can_unpack(leaf)
+        # A sparse tensor, or another library's packed one, has no plain bytes to read.
+        is_wrapper = hasattr(leaf, "__tensor_flatten__") and not self.is_sharded
+        return leaf.layout == torch.strided and not (leaf.is_quantized or is_wrapper)
 
     @property
     def is_sharded(self) -> bool:
@@ -243,7 +249,9 @@ class ModelIndex(core_index.ModelIndex[Weight]):
 
     @cached_property
     def measurer(self) -> Measurer:
-        return Measurer(is_distributed() and any(weight.is_sharded for weight in self.weights))
+        leaves = [w.first_leaf for w in self.weights if not nn.parameter.is_lazy(w.first_leaf)]
+        sharded = is_distributed() and any(map(is_sharded, leaves))
+        return Measurer(sharded, max((leaf.numel() for leaf in leaves), default=0))
 
     @cached_property
     def _drawn_at_random(self) -> set[int]:

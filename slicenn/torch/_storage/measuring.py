@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,25 @@ from slicenn.torch._storage.assemble import to_numpy
 
 # Elements at a time: few enough to stay in a CPU's cache, and enough to fill an accelerator.
 _CPU_CHUNK, _CHUNK = 2**18, 2**22
+_LEAST_CHUNK = 4 * ROW  # whole rows of words, even if an element is one byte
 
 
 class Measurer:
-    """torch's side of `slicenn._core.model.measuring`. `sharded` says whether the model is."""
+    """torch's side of `slicenn._core.model.measuring`.
 
-    def __init__(self, sharded: bool = False) -> None:
+    `sharded` says whether the model is. `largest` is the size of its largest weight, if that is
+    known: a checksum then needs no temporary of more than a sixteenth of it.
+    """
+
+    def __init__(self, sharded: bool = False, largest: int = 16 * _CHUNK) -> None:
         self._sharded = sharded
+        self._most = max(1, largest // 16 // _LEAST_CHUNK) * _LEAST_CHUNK
         self._uploads: dict[tuple[int, torch.device], tuple[NDArray[Any], Tensor]] = {}
 
     def checksum(self, values: Tensor, dtype: str | None = None, exact: bool = False) -> Tensor:
         words = []
-        for chunk in _chunks(values):
+        size = min(self._most, _CPU_CHUNK if values.is_cpu else _CHUNK)
+        for chunk in _flat(values).split(size):
             cast = chunk if dtype is None else chunk.to(getattr(torch, dtype))
             words.append(self._reduce(cast))
             if exact:
@@ -94,9 +101,7 @@ class Measurer:
         return self._uploads[id(array), device][1]
 
 
-def _chunks(values: Tensor) -> Iterator[Tensor]:
-    """The elements in row-major order, in flat and contiguous pieces."""
-    values = values.to_dense() if values.layout != torch.strided else values
+def _flat(values: Tensor) -> Tensor:
+    """The elements in row-major order, in contiguous memory."""
     flat = values.resolve_conj().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    yield from flat.split(_CPU_CHUNK if values.is_cpu else _CHUNK)
+    return flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)

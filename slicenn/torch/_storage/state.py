@@ -53,7 +53,9 @@ class SplitState:
         self.path = path  # as it was at the split; for messages only
         self.partition = partition
         self.dtype = dtype  # consulted only when every leaf has a dtype of its own
-        self.region_dtypes = region_dtypes  # of the regions that are stored wider than the weight
+        self.region_dtypes = (
+            region_dtypes  # of the regions that a cast of the model does not narrow
+        )
         self.initial_values = initial_values  # without the regions whose values are unknown
         self.quantization = quantization
         self.awaits_values = awaits_values  # it is or was on `meta`, and nothing is loaded yet
@@ -67,8 +69,7 @@ class SplitState:
         self.is_overlay = partition.is_overlay
         self.storage = storage_for(partition, self.quantization)
         self.positions = {name: position for position, name in enumerate(self.names)}
-        # Set if concatenating the leaves in some order, with no cast, gives the weight.
-        self.tiles = None if self.region_dtypes else tiles(partition)
+        self._tiles, self._own_dtypes = tiles(partition), tuple({*self.region_dtypes.values()})
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
         # By id, the first leaf of each module that has since been split, grown or merged again.
         # Modules that `to_empty` untied still share this record, and move on one at a time.
@@ -94,6 +95,11 @@ class SplitState:
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         self.check_enabled()
         return self.__reduce__()
+
+    @property
+    def tiles(self) -> tuple[list[int], list[int]] | None:
+        """The order and sizes in which the leaves concatenate to the weight, with no cast."""
+        return self._tiles if self._own_dtypes in ((), (self.dtype,)) else None
 
     def keys(self, attribute: str) -> tuple[str, ...]:
         """The leaves' parameter names, in a module that has the weight as `attribute`."""

@@ -179,6 +179,7 @@ def test_a_change_to_one_layer_does_not_visit_the_others():
     armed = False
     gc.collect()  # of earlier tests' models in the "regions" format, which a split would look for
     model = nn.Sequential(Untouchable(), nn.Sequential(nn.Linear(4, 6), Untouchable()))
+    snn.unfreeze(model, "*")  # the first verb does visit them, to record the base
     armed = True
     snn.split(model, "1.0", ROW)
     snn.split(model, "1.0.weight", {"first": at[0]})
