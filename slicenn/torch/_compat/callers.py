@@ -16,9 +16,12 @@ from __future__ import annotations
 import sys
 import traceback
 from types import FrameType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from slicenn.torch._compat.libraries import ancestor
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 Saving = Literal["export", "checkpoint", "parameters"]
 
@@ -52,7 +55,7 @@ def saving_a_model() -> Saving | None:
     return "checkpoint" if _frame("accelerate", "get_state_dict") else None
 
 
-def running_trainer() -> Any:
+def running_trainer() -> Trainer | None:
     """The `Trainer` whose training step is running, if one is. It never shows itself to a model."""
     if "transformers.trainer" not in sys.modules:
         return None

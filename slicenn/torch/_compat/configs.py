@@ -6,13 +6,16 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from slicenn._core.model.classes import plain_class
 from slicenn.torch._compat.libraries import ancestor
+
+if TYPE_CHECKING:
+    from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
 Field = tuple[str, ...]  # the way from a config, through those nested in it, to one size
 Sizes = Mapping[Field, int]
@@ -30,14 +33,16 @@ def counts_tokens(name: str) -> bool:
 class Config(ABC):
     """The config of one model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         cls = type(model)
-        self.cls: Any = plain_class(cls) if hasattr(cls, "_slicenn_plain") else cls
+        self.cls: type[PreTrainedModel] = (
+            plain_class(cls) if hasattr(cls, "_slicenn_plain") else cls
+        )
 
     @abstractmethod
     def sizes(self) -> Sizes:
-        """Every field that holds an integer."""
+        """Every field of the config that holds an integer."""
 
     @abstractmethod
     def set(self, sizes: Sizes) -> None: ...
@@ -46,7 +51,7 @@ class Config(ABC):
     def _build(self, sizes: Sizes) -> nn.Module: ...
 
     def empty_model(self, sizes: Sizes) -> nn.Module | None:
-        """What it would describe with these sizes, on `meta`. None if it would build nothing."""
+        """The model that the config gives with these sizes, on `meta`. None if that fails."""
         try:
             with torch.device("meta"), torch.random.fork_rng([]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the user has had them once
@@ -65,7 +70,7 @@ class _Transformers(Config):
         return found
 
     def set(self, sizes: Sizes) -> None:
-        """A model within the model may hold a copy of its part of the config."""
+        """Set the sizes, also in the copies of the config that inner models may hold."""
         own, before = dict(nested(self.model.config)), self.sizes()
         held = [vars(module).get("config") for module in self.model.modules()]
         for field, size in sizes.items():
@@ -89,7 +94,7 @@ class _Transformers(Config):
         return self.cls(config)
 
 
-def nested(config: Any, way: Field = ()) -> Iterator[tuple[Field, Any]]:
+def nested(config: PretrainedConfig, way: Field = ()) -> Iterator[tuple[Field, PretrainedConfig]]:
     """A transformers config and all that are nested in it."""
     yield way, config
     for name, value in vars(config).items():
@@ -97,7 +102,7 @@ def nested(config: Any, way: Field = ()) -> Iterator[tuple[Field, Any]]:
             yield from nested(value, (*way, name))
 
 
-def _set(config: Any, name: str, size: int) -> None:
+def _set(config: PretrainedConfig, name: str, size: int) -> None:
     if name != "num_labels":
         setattr(config, name, size)
         return
@@ -117,7 +122,7 @@ class _Diffusers(Config):
         return self.cls.from_config({**self.model.config, **self._changes(sizes)})
 
     def _changes(self, sizes: Sizes) -> dict[str, object]:
-        """A config skips the fields that it lists as having their defaults."""
+        """The fields to set. A config ignores any that it lists as having their defaults."""
         changes = {name: size for (name,), size in sizes.items()}
         defaults = self.model.config.get("_use_default_values", ())
         return {**changes, "_use_default_values": [n for n in defaults if n not in changes]}
@@ -129,7 +134,7 @@ def config_of(module: nn.Module) -> Config | None:
     return _Diffusers(module) if ancestor(type(module), "diffusers", "ConfigMixin") else None
 
 
-def forget_quantization(module: Any) -> None:
+def forget_quantization(module: PreTrainedModel) -> None:
     """Have a model that holds only floats now save and load as such."""
     quantizer = vars(module).get("hf_quantizer")
     if hasattr(quantizer, "remove_quantization_config"):
@@ -138,14 +143,13 @@ def forget_quantization(module: Any) -> None:
             vars(module).pop(flag, None)
 
 
-def note_floats(module: Any, paths: Iterable[str]) -> None:
+def note_floats(module: PreTrainedModel, paths: Iterable[str]) -> None:
     """Have a model that bitsandbytes still quantizes elsewhere load these layers as floats."""
     quantizer = vars(module).get("hf_quantizer")
     if quantizer is None or not isinstance(config_of(module), _Transformers):
         return
-    packing: Any = copy.copy(
-        getattr(module.config, "quantization_config", None)
-    )  # it may be shared
+    # Other models may share this config.
+    packing: BitsAndBytesConfig = copy.copy(getattr(module.config, "quantization_config", None))
     if hasattr(packing, "llm_int8_skip_modules"):
         # A list replaces the default one, which the quantizer has worked out.
         skipped = {*quantizer.modules_to_not_convert, *(packing.llm_int8_skip_modules or ())}

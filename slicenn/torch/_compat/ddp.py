@@ -50,8 +50,9 @@ def check_running_wrapper() -> None:
 def check_flags(model: nn.Module, changes: Sequence[FlagChange]) -> None:
     """Refuse changes of `requires_grad` that a wrapper in `model` could not follow."""
     changes = [change for change in changes if change.parameter.requires_grad != change.trains]
-    for wrapper in _wrappers(model) if changes else []:
-        _check(wrapper, changes)
+    if changes:
+        for wrapper in _wrappers(model):
+            _check(wrapper, changes)
 
 
 def check_unwrapped(model: nn.Module, parameters: Sequence[tuple[str, Tensor]]) -> None:

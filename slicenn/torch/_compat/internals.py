@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -35,7 +38,7 @@ def tracing() -> bool:
 
 
 def never_compiled(function: F) -> F:
-    """As `torch.compiler.disable`, without importing the compiler until it is needed."""
+    """Keep a function out of compiled graphs, without importing the compiler yet."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
@@ -70,7 +73,7 @@ def history(tensor: Tensor) -> Node | None:
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
-def is_running(sharded: Any) -> bool:
+def is_running(sharded: FSDPModule) -> bool:
     """Whether an FSDP2 module is in the middle of its forward or backward pass."""
     return sharded._get_fsdp_state()._training_state.name != "IDLE"
 
@@ -79,7 +82,7 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
-def writes_arguments(operator: Any) -> bool:
+def writes_arguments(operator: torch._ops.OpOverload) -> bool:
     """Whether a dispatcher operator writes into a tensor that it is given."""
     return bool(operator._schema.is_mutable or operator.namespace == "c10d")
 
@@ -133,7 +136,7 @@ def persistent_buffer_names(module: nn.Module) -> list[str]:
 
 
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """As `named_children`, but a child registered under two names comes twice."""
+    """A module's children by name. Unlike `named_children`, it has each of a child's names."""
     return module._modules
 
 

@@ -9,7 +9,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,11 @@ from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.pickling import pickled_as
 from slicenn.torch._compat.libraries import ancestor
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
+    from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
+    from torchao.utils import TorchAOBaseTensor
 
 _TORCHAO = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor", "AffineQuantizedTensor")
 _ACTIVATIONS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
@@ -33,61 +38,61 @@ class Quantization(ABC):
 
     casts_back = False  # whether the layer gives its output the dtype of its input
 
-    def shape(self, packed: Any) -> Shape:
+    def shape(self, packed: Tensor) -> Shape:
         return tuple(packed.shape)
 
-    def dtype(self, packed: Any) -> torch.dtype:
-        """What it unpacks to."""
+    def dtype(self, packed: Tensor) -> torch.dtype:
+        """The dtype of the floats that the weight unpacks to."""
         return packed.dtype
 
     def compute_dtype(self, x: Tensor) -> torch.dtype:
-        """What the layer casts this input to."""
+        """The dtype that the layer casts this input to."""
         return x.dtype
 
     @abstractmethod
-    def unpack(self, packed: Any) -> Tensor:
-        """A new tensor of floats."""
+    def unpack(self, packed: Tensor) -> Tensor:
+        """The weight's values, as a new tensor of floats."""
 
     @abstractmethod
-    def copied(self, packed: Any) -> Callable[[], Tensor]:
-        """What unpacks a copy of it, which is kept on the CPU if it can be."""
+    def copied(self, packed: Tensor) -> Callable[[], Tensor]:
+        """Copy the weight, to the CPU if it can be. Returns a function that unpacks the copy."""
 
     @abstractmethod
-    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    def times(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         """The stock layer's product."""
 
     @abstractmethod
-    def width(self, packed: Any) -> int:
+    def width(self, packed: Tensor) -> int:
         """How many bits it stores a value in."""
 
-    def bits(self, packed: Any) -> Tensor:
-        """An ordinary tensor that changes when its values do."""
+    def bits(self, packed: Tensor) -> Tensor:
+        """An ordinary tensor that changes when the weight's values do."""
         return packed.detach()
 
     @abstractmethod
-    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
-        """A parameter to take the place of `packed`."""
+    def pack(self, values: Tensor, packed: Tensor) -> nn.Parameter:
+        """Quantize `values` as `packed` is, into a parameter that can take its place."""
 
-    def can_unpack(self, packed: Any) -> bool:
+    def can_unpack(self, packed: Tensor) -> bool:
         """Whether `unpack` knows this variant of the format."""
         return True
 
-    def check(self, packed: Any) -> None:  # noqa: B027
-        """Raise if regions cannot lie over it."""
+    def check(self, packed: Tensor) -> None:  # noqa: B027
+        """Raise if regions cannot lie over the weight."""
 
-    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:  # noqa: B027
+    def check_merge(self, packed: Tensor, requantize: bool, plain: type) -> None:  # noqa: B027
         """Raise if a layer of class `plain` cannot be packed again, or else become floats."""
 
 
 class _Bitsandbytes(Quantization):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Linear4bit | Linear8bitLt) -> None:
         self.layer = layer
 
-    def check(self, packed: Any) -> None:
+    def check(self, packed: Tensor) -> None:
         if not isinstance(self.layer, nn.Linear):
             raise unsupported(type(self.layer).__name__)
 
-    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:
+    def check_merge(self, packed: Tensor, requantize: bool, plain: type) -> None:
         if not requantize and not plain.__module__.startswith("bitsandbytes"):
             raise SliceError(
                 f"a {plain.__name__} has no stock layer of floats to become. Pass "
@@ -101,41 +106,41 @@ class FourBit(_Bitsandbytes):
 
     casts_back = True
 
-    def state(self, packed: Any) -> Any:
-        """A parameter that was pickled or sharded has lost it, so the layer keeps it too."""
+    def state(self, packed: Params4bit) -> QuantState:
+        """The scales and shape. A pickled or sharded parameter loses them; its layer does not."""
         return getattr(packed, "quant_state", None) or getattr(self.layer, "quant_state", None)
 
-    def shape(self, packed: Any) -> Shape:
+    def shape(self, packed: Params4bit) -> Shape:
         return tuple(self.state(packed).shape)
 
-    def dtype(self, packed: Any) -> torch.dtype:
+    def dtype(self, packed: Params4bit) -> torch.dtype:
         return self.state(packed).dtype
 
-    def width(self, packed: Any) -> int:
+    def width(self, packed: Params4bit) -> int:
         return 4
 
     def compute_dtype(self, x: Tensor) -> torch.dtype:
         return self.layer.compute_dtype or x.dtype
 
-    def unpack(self, packed: Any) -> Tensor:
+    def unpack(self, packed: Params4bit) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         return dequantize_4bit(packed.detach(), self.state(packed))
 
-    def copied(self, packed: Any) -> Callable[[], Tensor]:
+    def copied(self, packed: Params4bit) -> Callable[[], Tensor]:
         from bitsandbytes.functional import dequantize_4bit
 
         state = copy.deepcopy(self.state(packed))
         state.to("cpu")
         return functools.partial(dequantize_4bit, packed.detach().to("cpu", copy=True), state)
 
-    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    def times(self, x: Tensor, packed: Params4bit, bias: Tensor | None) -> Tensor:
         from bitsandbytes import matmul_4bit
 
         bias = None if bias is None else bias.to(x.dtype)
         return matmul_4bit(x, packed.detach().t(), bias=bias, quant_state=self.state(packed))
 
-    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+    def pack(self, values: Tensor, packed: Params4bit) -> nn.Parameter:
         from bitsandbytes.nn import Params4bit
 
         state = self.state(packed)
@@ -154,32 +159,32 @@ class FourBit(_Bitsandbytes):
 class EightBit(_Bitsandbytes):
     """LLM.int8. Its scales move from the parameter to the layer at the first forward pass."""
 
-    def scales(self, packed: Any) -> Tensor:
+    def scales(self, packed: Int8Params) -> Tensor:
         own = getattr(packed, "SCB", None)
         return (self.layer.state.SCB if own is None else own).to(packed.device)
 
-    def dtype(self, packed: Any) -> torch.dtype:
+    def dtype(self, packed: Int8Params) -> torch.dtype:
         return torch.float32
 
-    def width(self, packed: Any) -> int:
+    def width(self, packed: Int8Params) -> int:
         return 8
 
-    def unpack(self, packed: Any) -> Tensor:
+    def unpack(self, packed: Int8Params) -> Tensor:
         return packed.detach() * (self.scales(packed)[:, None] / 127)
 
-    def copied(self, packed: Any) -> Callable[[], Tensor]:
+    def copied(self, packed: Int8Params) -> Callable[[], Tensor]:
         bits, scales = packed.detach().to("cpu", copy=True), self.scales(packed).cpu() / 127
         return lambda: bits * scales[:, None]
 
-    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    def times(self, x: Tensor, packed: Int8Params, bias: Tensor | None) -> Tensor:
         from bitsandbytes import MatmulLtState, matmul
 
-        state: Any = MatmulLtState()
+        state = MatmulLtState()
         state.CB, state.SCB, state.has_fp16_weights = packed.detach(), self.scales(packed), False
         state.threshold, state.is_training = self.layer.state.threshold, self.layer.training
         return matmul(x, packed, state=state, bias=None if bias is None else bias.to(x.dtype))
 
-    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+    def pack(self, values: Tensor, packed: Int8Params) -> nn.Parameter:
         from bitsandbytes.nn import Int8Params
 
         self.layer.state.reset_grads()
@@ -190,51 +195,51 @@ class EightBit(_Bitsandbytes):
 class Torchao(Quantization):
     """A tensor subclass that has the shape and dtype of the floats that it stands for."""
 
-    def unpack(self, packed: Any) -> Tensor:
+    def unpack(self, packed: TorchAOBaseTensor) -> Tensor:
         if type(packed).__name__ in _TORCHAO:
             return packed.detach().dequantize().to(packed.dtype)
         return by_product(packed)
 
-    def copied(self, packed: Any) -> Callable[[], Tensor]:
+    def copied(self, packed: TorchAOBaseTensor) -> Callable[[], Tensor]:
         kept = packed.detach().clone()
         return functools.partial(self.unpack, kept.to("cpu") if self.can_pack(packed) else kept)
 
-    def times(self, x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    def times(self, x: Tensor, packed: TorchAOBaseTensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, packed.detach() if packed.requires_grad else packed, bias)
 
-    def width(self, packed: Any) -> int:
+    def width(self, packed: TorchAOBaseTensor) -> int:
         """From a name such as `torch.int3` or `Int8Tensor`. Its other formats have 4 or more."""
         name = str(getattr(packed, "target_dtype", type(packed).__name__))
         return next((int(letter) for letter in name if letter.isdecimal()), 4)
 
-    def bits(self, packed: Any) -> Tensor:
-        """Not the scales, which a cast of the model rounds."""
+    def bits(self, packed: TorchAOBaseTensor) -> Tensor:
+        """The integers alone, since a cast of the model rounds the scales."""
         while hasattr(packed, "__tensor_flatten__"):
             packed = getattr(packed, packed.__tensor_flatten__()[0][0])
         return packed
 
-    def check(self, packed: Any) -> None:
+    def check(self, packed: TorchAOBaseTensor) -> None:
         name = type(packed).__name__
         if name not in _TORCHAO and not name.startswith("Int4"):
             raise unsupported(name)
         if any(getattr(packed, option, None) is not None for option in _ACTIVATIONS):
             raise unsupported(f"{name} that also quantizes or scales activations")
 
-    def can_unpack(self, packed: Any) -> bool:
+    def can_unpack(self, packed: TorchAOBaseTensor) -> bool:
         name = type(packed).__name__
         return name in _TORCHAO or (name.startswith("Int4") and packed.dim() == 2)
 
-    def can_pack(self, packed: Any) -> bool:
+    def can_pack(self, packed: TorchAOBaseTensor) -> bool:
         return type(packed).__name__ in _TORCHAO[:3]
 
-    def check_merge(self, packed: Any, requantize: bool, plain: type) -> None:
+    def check_merge(self, packed: TorchAOBaseTensor, requantize: bool, plain: type) -> None:
         if requantize and not self.can_pack(packed):
             raise SliceError(
                 f"a {type(packed).__name__} does not record how it was packed. Pass "
                 "requantize=False, then call torchao's quantize_()."
             )
 
-    def pack(self, values: Tensor, packed: Any) -> nn.Parameter:
+    def pack(self, values: Tensor, packed: TorchAOBaseTensor) -> nn.Parameter:
         from torchao.quantization import MappingType, PerGroup, PerRow, PerTensor
 
         cls, (rows, columns) = type(packed), packed.block_size
@@ -258,7 +263,7 @@ def by_product(packed: Tensor) -> Tensor:
         return F.linear(identity, packed).t().contiguous()
 
 
-def quantization_of(layer: Any, name: str, parameter: Tensor) -> Quantization | None:
+def quantization_of(layer: nn.Module, name: str, parameter: Tensor) -> Quantization | None:
     """How that parameter of the layer is packed, if it is."""
     if is_torchao(parameter):
         return Torchao()
@@ -272,7 +277,7 @@ def quantization_of(layer: Any, name: str, parameter: Tensor) -> Quantization | 
     return None if state is None else FourBit(layer)
 
 
-def _put_in_order(layer: Any, state: Any) -> None:
+def _put_in_order(layer: Linear4bit, state: QuantState) -> None:
     """Undo the order that a 4-bit layer takes for decoding, on some processors.
 
     The layer does that for its state dict, but leaves scales that are not nested transposed.
@@ -283,7 +288,7 @@ def _put_in_order(layer: Any, state: Any) -> None:
             state.absmax = state.absmax.t().flatten().to(torch.float32, copy=True)
 
 
-def was_unpacked(layer: Any) -> bool:
+def was_unpacked(layer: nn.Module) -> bool:
     """Whether the layer was made for a quantized weight, and a merge has given it floats."""
     # torchao marks a layer by giving it an `extra_repr` of its own.
     is_marked = is_bitsandbytes(type(layer)) or "torchao" in _module_of(
@@ -304,7 +309,7 @@ def become_floats(layer: nn.Module, cls: type) -> type:
     return nn.Linear
 
 
-def _is_floats(layer: Any, weight: Tensor | None) -> bool:
+def _is_floats(layer: nn.Module, weight: Tensor | None) -> bool:
     """A packed weight may have lost its class, and be stored as floats, but has another shape."""
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return False

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -25,6 +25,9 @@ from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.weight import WeightProxy, weight_proxy
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
 from slicenn.torch._storage.state import Leaves, SplitState
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Attribute = tuple[nn.Module, str]  # a module, and the name under which it has a weight
 
@@ -91,16 +94,16 @@ class SplitModule(nn.Module):
         regions = (f"{name}=<{', '.join(split.names)}>" for name, split in splits(self).items())
         return ", ".join(filter(None, [super().extra_repr(), *regions]))
 
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         # transformers' resizing sets the flag to what it reads, which would unfreeze `rest`.
         return self if callers.resizing_embeddings() else super().requires_grad_(requires_grad)
 
-    def train(self, mode: bool = True) -> Any:
+    def train(self, mode: bool = True) -> Self:
         if mode and not internals.tracing():
             trainers.check_running_trainer()
         return super().train(mode)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Cast or move the module. A region that is stored wider than its weight stays so."""
         wide: dict[int, torch.dtype] = {}  # by the id of a leaf or of its gradient
         effects = {}
@@ -125,7 +128,7 @@ class SplitModule(nn.Module):
         installing.prepare(self)
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: saving.State, prefix: str, keep_vars: bool) -> None:
         own: saving.State = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
         destination.update(saving.entries(self, own, destination, prefix, keep_vars))

@@ -127,11 +127,13 @@ def _refuse_absent(name: str, given: Sequence[Tensor | None]) -> None:
 
 
 def listed(items: Any) -> list[Any]:
+    """An argument that is one item or several, as a list."""
     several = isinstance(items, Iterable) and not isinstance(items, Tensor | Mapping | str)
     return list(items) if several else [items]
 
 
 def as_tensor(output: object) -> Tensor | None:
+    """An output as an ordinary tensor. None for a number or None, which have no graph."""
     if isinstance(output, WeightProxy):
         with torch.enable_grad():
             return output.value()
@@ -181,14 +183,16 @@ def walk(roots: Iterable[Node], passes: Callable[[Node], bool] = lambda _: True)
     while pending:
         node = pending.pop()
         yield node
-        for source in _inputs(node) if passes(node) else ():
+        if not passes(node):
+            continue
+        for source in _inputs(node):
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
 
 
 def _runnable(outputs: Sequence[Tensor | None]) -> list[bool]:
-    """`can_backward` of each, in one walk. A closed gate spares nothing: torch runs on past it."""
+    """Whether each output can run its backward pass, which goes on even past a closed gate."""
     users: dict[Node, list[Node]] = {}
     pending = []
     for node in walk(output.grad_fn for output in outputs if output is not None):
@@ -204,6 +208,7 @@ def _runnable(outputs: Sequence[Tensor | None]) -> list[bool]:
 
 
 def is_shut(node: Node) -> bool:
+    """Whether the node is that of a gate whose valve is closed now."""
     return hasattr(node, _GATE) and getattr(node, _GATE)()
 
 
