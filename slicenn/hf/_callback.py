@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +15,7 @@ from transformers import (
 )
 
 from slicenn._core.errors import SliceError
-from slicenn.hf._trainer import checkpoints
+from slicenn.hf._trainer import checkpoints, restoring
 from slicenn.torch._compat.callers import resumed_checkpoint
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.state import SplitState
@@ -41,29 +40,46 @@ class RegionsCallback(TrainerCallback):
         self.tokenizer = tokenizer
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        **_: object,
     ) -> None:
-        for split in _splits(kwargs["model"]):
+        for split in _splits(model):
             split.saved_with_adapters = True
         if state.global_step > 0:
-            checkpoints.restore_regions(kwargs["model"], _resumed_checkpoint())
+            restoring.restore_values(model, _resumed_checkpoint())
 
     def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        **_: object,
     ) -> None:
-        model = kwargs["model"]
         if checkpoints.takes_part(model, args.should_save):
             checkpoints.save_regions(model, self.tokenizer, _new_checkpoint(args, state))
         if args.world_size > 1 and dist.is_initialized():
             dist.barrier()  # any rank may read it next, as the best model
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        **_: object,
     ) -> None:
-        for split in _splits(kwargs["model"]):
+        for split in _splits(model):
             split.saved_with_adapters = False
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            checkpoints.restore_regions(kwargs["model"], Path(state.best_model_checkpoint))
+            restoring.restore_values(model, Path(state.best_model_checkpoint))
 
 
 def _splits(model: nn.Module) -> list[SplitState]:

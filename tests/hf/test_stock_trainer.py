@@ -1,4 +1,4 @@
-"""Under the stock `Trainer`, a model with regions gives the right result, or says why not."""
+"""Under the stock `Trainer`, a model with regions gives the right result, or is refused."""
 
 import peft
 import pytest
@@ -8,12 +8,14 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import slicenn.torch as snn
-from slicenn import at, hf
+from slicenn import SliceError, at, hf
 from tests.hf.models import TOKENS, loss_on, outputs, tiny, tiny_tokenizer
 from tests.hf.trainers import (
     PROBE,
+    Changes,
     assert_all_moved,
     lora_config,
+    moving,
     padding_tokenizer,
     prepared,
     stock,
@@ -24,23 +26,33 @@ from tests.hf.trainers import (
 ONE_STEP = {"max_steps": 1, "save_strategy": "no"}
 
 
-def test_rows_that_peft_froze_are_told_once(tmp_path):
+def assert_refused(trainer, message, resume=None):
+    """The first step raises, and the model stays as it was."""
+    before = snn.snapshot(trainer.model)
+    with pytest.raises(SliceError, match=message):
+        trainer.train(resume)
+    assert not before.moved()
+
+
+def test_rows_that_peft_froze_are_refused(tmp_path):
     model, tokenizer = prepared("new")
     model = peft.get_peft_model(model, lora_config())
-    with pytest.warns(UserWarning, match="'new' will not train.*unfreeze") as told:
-        trainer_for(model, tokenizer, tmp_path, tf.Trainer, save_strategy="no").train()
-    assert len(told) == 1
-    snn.freeze(model, "new")  # so it is meant, and a warning would fail the test
-    trainer_for(model, tokenizer, tmp_path, tf.Trainer, **ONE_STEP).train()
+    trainer = trainer_for(model, tokenizer, tmp_path, tf.Trainer, **ONE_STEP)
+    assert_refused(trainer, r"'new' would not train.*with_regions\(Trainer\).*unfreeze")
+    snn.freeze(model, "new")  # so it is meant
+    assert trainer.train().global_step == 1
 
 
-def test_a_region_whose_name_costs_it_its_decay_is_told(tmp_path):
+def test_a_region_whose_name_costs_it_its_decay_is_refused(tmp_path):
     model, tokenizer = prepared("new")
     snn.split(model, "*.up_proj", {"debias": at[:2]})
     snn.unfreeze(model, "debias")
     trainer_for(model, tokenizer, tmp_path, tf.Trainer, **ONE_STEP).train()
-    with pytest.warns(UserWarning, match="'debias' does not get the weight decay.*with_regions"):
-        trainer_for(model, tokenizer, tmp_path, tf.Trainer, weight_decay=0.1, **ONE_STEP).train()
+    options = {"weight_decay": 0.1, **ONE_STEP}
+    trainer = trainer_for(model, tokenizer, tmp_path, tf.Trainer, **options)
+    assert_refused(trainer, "'debias' would not get the weight decay.*with_regions")
+    own = {"optimizers": (torch.optim.AdamW(model.parameters()), None)}
+    trainer_for(model, tokenizer, tmp_path, tf.Trainer, keywords=own, **options).train()
 
 
 @pytest.mark.parametrize("cls", [tf.Trainer, hf.with_regions(tf.Trainer)], ids=["stock", "ours"])
@@ -57,10 +69,47 @@ def test_new_rows_get_32_bit_state_from_an_8_bit_optimizer(cls, tmp_path):
     }
 
 
-def test_a_tokenizer_that_lacks_the_new_tokens_is_told(tmp_path):
-    model, _ = prepared("new")
-    with pytest.warns(UserWarning, match="no text reaches.*processing_class"):
-        trainer_for(model, padding_tokenizer(), tmp_path, tf.Trainer, **ONE_STEP).train()
+def test_a_tokenizer_that_lacks_the_new_tokens_is_refused(tmp_path):
+    model, tokenizer = prepared("new")
+    trainer = trainer_for(model, padding_tokenizer(), tmp_path, tf.Trainer, **ONE_STEP)
+    assert_refused(trainer, "no text reaches.*processing_class")
+    trainer.train_dataset = trainer_for(model, tokenizer, tmp_path).train_dataset
+    with pytest.warns(UserWarning, match="processing_class"):  # the data has the new ids
+        trainer.train()
+
+
+def test_a_region_that_the_optimizer_lacks_is_refused_when_it_is_unfrozen(tmp_path):
+    def make(model, tokenizer, **keywords):
+        keywords["callbacks"] = [Changes({1: lambda model, _: snn.train_only(model, "chosen")})]
+        options = {"keywords": keywords, "max_steps": 2, "save_strategy": "no"}
+        snn.freeze(model, "chosen")
+        return trainer_for(model, tokenizer, tmp_path, tf.Trainer, **options)
+
+    with pytest.raises(SliceError, match=r"'chosen'.*would never move.*with_regions"):
+        make(*prepared("new chosen")).train()
+    model, tokenizer = prepared("new chosen")
+    before, optimizer = trained(model), torch.optim.AdamW(snn.param_groups(model, {}))
+    make(model, tokenizer, optimizers=(optimizer, None)).train()
+    assert_all_moved(before, snn.leaves(model))
+
+
+@pytest.mark.parametrize(
+    ("event", "step", "resumes"),
+    [("on_step_end", 1, False), ("on_step_end", 2, False), ("on_step_begin", 2, True)],
+)
+def test_moved_regions_resume_equal_or_are_refused(event, step, resumes, tmp_path):
+    def make():
+        keywords = {"callbacks": [Changes({step: moving(1)}, event)]}
+        return trainer_for(*prepared("chosen"), tmp_path, tf.Trainer, keywords=keywords)
+
+    unbroken, resumed = make(), make()
+    unbroken.train()
+    if resumes:
+        resumed.train(str(tmp_path / "checkpoint-2"))
+        assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+    else:
+        with pytest.raises(SliceError, match=r"held other elements.*with_regions"):
+            resumed.train(str(tmp_path / "checkpoint-2"))
 
 
 @pytest.mark.parametrize("write", ["fused", "data"])

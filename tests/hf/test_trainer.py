@@ -167,8 +167,8 @@ def test_a_trial_of_a_search_has_its_own_folder(tmp_path):
     assert [file.parts[-3] for file in tmp_path.rglob("*.safetensors")] == ["run-1"]
 
 
-def test_a_trainer_that_would_drop_rows_warns(tmp_path):
-    with pytest.warns(UserWarning, match="RegionsCallback"):
+def test_a_trainer_that_would_drop_rows_is_refused(tmp_path):
+    with pytest.raises(SliceError, match=r"only the PEFT adapter.*with_regions.*RegionsCallback"):
         trainer_for(with_lora()[0], tmp_path, max_steps=2).train()
     callbacks = [hf.RegionsCallback()]
     trainer = trainer_for(with_lora()[0], tmp_path, callbacks=callbacks, save_strategy="no")

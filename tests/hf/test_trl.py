@@ -1,4 +1,4 @@
-"""With the real TRL: `with_regions`, and what the stock classes are told."""
+"""With the real TRL: `with_regions`, and what is refused under the stock classes."""
 
 import copy
 
@@ -10,13 +10,15 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
-from tests.hf.models import TOKENS, WORDS
+from tests.hf.models import TOKENS, WORDS, outputs
 from tests.hf.trainers import (
     PROBE,
     SHORT,
+    Changes,
     assert_all_moved,
     logged,
     lora_config,
+    moving,
     padding_tokenizer,
     prepared,
     stock,
@@ -52,11 +54,11 @@ def make(kind, model, tokenizer, folder, *, ours=True, keywords=None, **options)
     options = {"per_device_train_batch_size": 2, "bf16": False} | SHORT | options
     arguments = getattr(trl, f"{kind}Config")(str(folder), **(ONLINE if online else {}) | options)
     keywords = ({"reward_funcs": reward} if online else {}) | (keywords or {})
+    keywords.setdefault("train_dataset", Dataset.from_list(ROWS[kind]))
     torch.manual_seed(0)  # for the adapter that a `peft_config` makes
     return (hf.with_regions(cls) if ours else cls)(
         model,
         args=arguments,
-        train_dataset=Dataset.from_list(ROWS[kind]),
         processing_class=tokenizer,
         **keywords,
     )
@@ -176,13 +178,56 @@ def test_log_probabilities_from_another_start_are_refused_on_resume(tmp_path):
         make("DPO", model, tokenizer, tmp_path, precompute_ref_log_probs=True).train(True)
 
 
-def test_a_reference_cannot_outlive_its_regions(tmp_path):
-    model, tokenizer = prepared("new chosen")
-    trainer = make("DPO", model, tokenizer, tmp_path, save_strategy="no", max_steps=1)
+@pytest.mark.parametrize("unfrozen", ["chosen", "*.q_proj"])
+def test_the_reference_stays_put_while_regions_move(unfrozen, tmp_path):
+    def run(resume=None):
+        changes = {
+            1: moving(1),
+            2: lambda model, _: snn.unfreeze(model, unfrozen),
+            3: moving(2, False),
+        }
+        keywords = {"callbacks": [Changes(changes)]}
+        trainer = make("DPO", *prepared("new chosen"), tmp_path, keywords=keywords)
+        trainer.train(resume)
+        return trainer
+
+    ids, unbroken, resumed = torch.tensor([PROBE]), run(), run(str(tmp_path / "checkpoint-2"))
+    assert_close(unbroken.ref_model(ids).logits, prepared("new chosen")[0](ids).logits)
+    assert logged(resumed) == logged(unbroken)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_the_tokenizer_is_by_default_the_one_with_the_new_tokens(kind, tmp_path):
+    model, _ = prepared("new", "llama-untied", folder=tmp_path / "base")
+    padding_tokenizer().save_pretrained(tmp_path / "base")
+    before, options = trained(model), {"max_steps": 1, "save_strategy": "no"}
+    with pytest.raises(SliceError, match=r"no text reaches.*with_regions"):
+        make(kind, model, None, tmp_path, ours=False, **options).train()
+    make(kind, model, None, tmp_path, **options).train()
+    rows = "model.embed_tokens.weight:new"
+    assert (trained(model)[rows] != before[rows]).any(1).all()
+
+
+@pytest.mark.parametrize(("regions", "lora"), [("new", True), ("chosen", False)])
+def test_the_tokens_of_a_chat_template_train_and_reload(regions, lora, tmp_path):
+    source = padding_tokenizer()
+    source.add_special_tokens({"eos_token": "<end>", "additional_special_tokens": ["<turn>"]})
+    source.chat_template = "{% for m in messages %}<turn> {{ m.content }} <end> {% endfor %}"
+    source.save_pretrained(tmp_path / "source")
+    model, tokenizer = prepared(regions, "llama-untied", folder=tmp_path / "base")
+    chats = [{"messages": [{"role": "user", "content": f"w{i} w7"}] * 2} for i in range(4, 8)]
+    keywords = {"train_dataset": Dataset.from_list(chats)}
+    keywords |= {"peft_config": lora_config()} if lora else {}
+    options = {"chat_template_path": str(tmp_path / "source"), "max_steps": 2}
+    trainer = make("SFT", model, tokenizer, tmp_path, keywords=keywords, **options)
+    before = trained(model)
     trainer.train()
-    snn.merge(model, "*.q_proj", optimizer=None)
-    with pytest.raises(SliceError, match="has since been split or merged"):
-        trainer.ref_model(torch.tensor([PROBE]))
+    for rows in ("model.embed_tokens.weight:template", "lm_head.weight:template"):
+        assert (trained(model)[rows] != before[rows]).any(1).tolist() == [True, True]
+    loaded, words = hf.load(tmp_path / "checkpoint-2")
+    ids = words.encode(words.apply_chat_template(chats[0]["messages"], tokenize=False))
+    assert words.decode(ids[-1]) == words.eos_token == "<end>"
+    assert_close(outputs(loaded, ids), outputs(trainer.model.eval(), ids))
 
 
 def test_a_given_reference_is_kept_through_a_subclass(tmp_path):
@@ -239,39 +284,39 @@ def test_regions_keep_their_bits_in_a_4_bit_model_under_bf16(kind, tmp_path):
 # The stock classes
 
 
-def test_rows_that_bf16_narrows_in_a_4_bit_model_are_told(tmp_path):
+def test_rows_that_bf16_narrows_in_a_4_bit_model_are_refused(tmp_path):
     model, tokenizer = prepared("new", precision="nf4", folder=tmp_path / "base", lora=True)
     model.base_model.model.hf_device_map = SEVERAL_DEVICES
     options = {"bf16": True, "max_steps": 1, "save_strategy": "no"}
     trainer = make("SFT", model, tokenizer, tmp_path, ours=False, **options)
-    with pytest.warns(UserWarning, match="stored in float32 and has been cast to bfloat16"):
+    with pytest.raises(SliceError, match="stored in float32 and has been cast to bfloat16"):
         trainer.train()
 
 
-def test_a_peft_config_that_freezes_the_rows_is_told(tmp_path):
+def test_a_peft_config_that_freezes_the_rows_is_refused(tmp_path):
     keywords, options = {"peft_config": lora_config()}, {"max_steps": 1, "save_strategy": "no"}
     trainer = make("SFT", *prepared("new"), tmp_path, ours=False, keywords=keywords, **options)
-    with pytest.warns(UserWarning, match=r"will not train.*with_regions\(SFTTrainer\)"):
+    with pytest.raises(SliceError, match=r"would not train.*with_regions\(SFTTrainer\)"):
         trainer.train()
 
 
 @pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO"])
-def test_a_reference_that_trains_along_is_told(kind, tmp_path):
+def test_a_reference_that_trains_along_is_refused(kind, tmp_path):
     model, tokenizer = prepared("new", lora=True)
     trainer = make(kind, model, tokenizer, tmp_path, ours=False, max_steps=1, save_strategy="no")
     snn.unfreeze(model, "new")
-    with pytest.warns(UserWarning, match="and the reference model with it.*with_regions"):
+    with pytest.raises(SliceError, match=r"the reference model would change with it.*with_regions"):
         trainer.train()
 
 
-def test_a_reference_that_lacks_the_rows_is_told(tmp_path):
+def test_a_reference_that_lacks_the_rows_is_refused(tmp_path):
     def run(regions, ours):
         model, tokenizer = prepared(regions, "qwen-padded", folder=tmp_path / "base")
         trainer = make("DPO", model, tokenizer, tmp_path, ours=ours, max_steps=1)
         trainer.train()
         return logged(trainer)[0]
 
-    with pytest.warns(UserWarning, match="values that the reference model lacks.*with_regions"):
-        assert run("new", ours=False) != pytest.approx(0.6931, abs=1e-3)
+    with pytest.raises(SliceError, match=r"values that the reference model lacks.*with_regions"):
+        run("new", ours=False)
     assert run("new", ours=True) == pytest.approx(0.6931, abs=1e-4)
-    assert run("chosen", ours=False) == pytest.approx(0.6931, abs=1e-4)  # right, so not told
+    assert run("chosen", ours=False) == pytest.approx(0.6931, abs=1e-4)  # right, so not refused

@@ -1,5 +1,6 @@
 """`with_regions` on transformers' own `Trainer`."""
 
+import copy
 import shutil
 
 import peft
@@ -114,7 +115,7 @@ def test_a_stock_checkpoint_resumes(tmp_path):
     [
         (("new", True), ("new", False), "the model has none"),
         (("new", False), ("new", True), "has no PEFT adapter"),
-        (("new chosen", False), ("new", False), "has region 'chosen'"),
+        (("new", False), ("new chosen", False), "chosen: it trains.*never had it"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(saved, resumed, message, tmp_path):
@@ -171,7 +172,7 @@ def test_decay_goes_by_the_weight_and_not_by_the_region_s_name(tmp_path):
         ({"groups": {"nwe": {"lr": 1}}}, "Did you mean 'new'"),
         ({"groups": {"new": {"learning_rate": 1}}}, "Write 'lr'"),
         ({"groups": [{"lr": 1}]}, "must map selectors"),
-        ({"groups": {"rest": {"lr": 1}}}, "nothing that 'rest' selects trains"),
+        ({"groups": {"new": {"lr": 1}, "lm_head": {"lr": 2}}}, "claimed by both"),
     ],
 )
 def test_bad_groups_are_refused_when_the_trainer_is_made(keywords, message, tmp_path):
@@ -189,14 +190,17 @@ def test_groups_that_would_be_ignored_are_refused(tmp_path):
         trainer_for(model, tokenizer, tmp_path, keywords=keywords)
 
 
-def test_deepspeed_is_refused_when_the_trainer_is_made(tmp_path):
-    class AsUnderDeepSpeed(tf.Trainer):
-        def create_accelerator_and_postprocess(self):
-            super().create_accelerator_and_postprocess()
-            self.is_deepspeed_enabled = True
-
-    with pytest.raises(SliceError, match=r"DeepSpeed.*Use FSDP2 or DDP"):
-        trainer_for(*prepared("new"), tmp_path, hf.with_regions(AsUnderDeepSpeed))
+@pytest.mark.parametrize("wrapped_by", ["get_peft_model", "k-bit preparation"])
+def test_regions_that_only_peft_froze_train(wrapped_by, tmp_path):
+    model, tokenizer = prepared("new chosen")
+    snn.freeze(model, "chosen")
+    before, frozen = trained(model), copy.deepcopy(snn.leaves(model, "chosen"))
+    if wrapped_by == "k-bit preparation":
+        model = peft.prepare_model_for_kbit_training(model)
+    model = peft.get_peft_model(copy.deepcopy(model), lora_config())
+    trainer_for(model, tokenizer, tmp_path, max_steps=1, save_strategy="no").train()
+    assert_all_moved(before, trained(model))
+    assert_close(snn.leaves(model, "chosen"), frozen, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("thing", [int, "Trainer", tf.TrainingArguments])

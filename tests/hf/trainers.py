@@ -97,3 +97,25 @@ def logged(trainer, name="loss"):
 def assert_all_moved(before, after):
     assert before
     assert [address for address in before if torch.equal(before[address], after[address])] == []
+
+
+class Changes(tf.TrainerCallback):
+    """Calls `changes[step](model, optimizer)` at that event, when so many steps are done."""
+
+    def __init__(self, changes, event="on_step_end"):
+        def change(args, state, control, model, optimizer, **_):
+            if state.global_step in changes:
+                changes[state.global_step](model, optimizer)
+
+        setattr(self, event, change)
+
+
+def moving(seed, with_optimizer=True):
+    """A change that moves the regions "chosen", as the manual does."""
+
+    def move(model, optimizer):
+        optimizer = optimizer if with_optimizer else None
+        snn.merge(model, "chosen", optimizer=optimizer)
+        snn.choose(model, share=1 / 8, by="random", seed=seed, optimizer=optimizer)
+
+    return move

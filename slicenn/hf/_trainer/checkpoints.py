@@ -6,23 +6,23 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import manifest, transfer
-from slicenn._core.files.loading import plan_load
-from slicenn._core.files.weight_info import describe
+from slicenn._core.files import manifest
 from slicenn._core.folders import description, sources
 from slicenn._core.folders.staging import staged
-from slicenn.hf._adapters import adapter_holder as adapted
+from slicenn.hf._adapters import adapter_holder, describe_adapters, is_peft_model
 from slicenn.hf._saving import Processor, write_folder, write_regions
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
-from slicenn.torch._compat.libraries import ancestor
-from slicenn.torch._io.store import Store
+from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.installing import splits
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 FILE = manifest.IN_FOLDER
 
@@ -33,7 +33,7 @@ def has_regions(model: object) -> bool:
 
 def takes_part(model: nn.Module, should_save: bool) -> bool:
     """Whether this rank has a part in a save. Every rank holds some of a sharded model."""
-    return should_save or any(map(is_sharded, model.parameters()))
+    return should_save or any(is_sharded(p) or is_partitioned(p) for p in model.parameters())
 
 
 def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
@@ -57,26 +57,9 @@ def copy_model_files(checkpoint: Path, folder: Path) -> None:
         staging.commit()
 
 
-def restore_regions(model: nn.Module, checkpoint: Path) -> None:
-    file = checkpoint / FILE
-    if not file.is_file():
-        raise SliceError(
-            f"{checkpoint}: it has no {FILE}, so the regions cannot be restored. Use a checkpoint "
-            "that was written under with_regions() or with RegionsCallback."
-        )
-    found, store = manifest.read(file), Store(model)
-    loads = plan_load(found, list(map(describe, store.index.weights)))
-    for load in loads:
-        if load.steps:
-            raise SliceError(
-                f"{load.info.paths[0]}: the checkpoint has region {load.steps[0].names[0]!r}, "
-                "which the model and its optimizer lack. Add it before making the Trainer."
-            )
-    transfer.load(store, file, found, loads, undoable=False)
-
-
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:
-    holder = adapted(model)
+    """Raise if only one of the model and the checkpoint has a PEFT adapter."""
+    holder = adapter_holder(model)
     if holder is None and _has_adapter(checkpoint):
         raise SliceError(
             f"{checkpoint}: it has a PEFT adapter, and the model has none. Make the trainer as it "
@@ -90,14 +73,14 @@ def check_adapters(model: nn.Module, checkpoint: Path) -> None:
 
 
 def restore_adapters(model: nn.Module, checkpoint: Path) -> None:
-    """Set their values in place. PEFT's `load_adapter` would also change dtypes and flags."""
-    holder = adapted(model)
+    """Set the adapters' values in place. PEFT's `load_adapter` would change dtypes and flags."""
+    holder = adapter_holder(model)
     if holder is None:
         return
     from peft import load_peft_weights, set_peft_model_state_dict
 
     # A file's keys are a `PeftModel`'s, whatever wrote it.
-    prefix = "" if ancestor(type(holder), "peft", "PeftModel") else "base_model.model."
+    prefix = "" if is_peft_model(holder) else "base_model.model."
     with _sharding_on_load(holder):
         for name, folder in _adapter_folders(holder, checkpoint).items():
             saved = load_peft_weights(str(folder), "cpu").items()
@@ -108,10 +91,9 @@ def _has_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file()
 
 
-def _adapter_folders(holder: Any, checkpoint: Path) -> dict[str, Path]:
-    """transformers saves its one active adapter at the top, and PEFT the one named "default"."""
-    top = "default" if ancestor(type(holder), "peft", "PeftModel") else holder.active_adapters()[0]
-    folders = {name: checkpoint / ("" if name == top else name) for name in holder.peft_config}
+def _adapter_folders(holder: PeftModel | PreTrainedModel, checkpoint: Path) -> dict[str, Path]:
+    """The folder of each of the model's adapters that the checkpoint has."""
+    folders = {name: checkpoint / each.folder for name, each in describe_adapters(holder).items()}
     return {name: folder for name, folder in folders.items() if _has_adapter(folder)}
 
 

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from slicenn._core.elements import Elements, Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.files.container import replace_file
+from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn.hf._trainer.checkpoints import adapted, has_regions, takes_part
+from slicenn.hf._adapters import adapter_holder
+from slicenn.hf._trainer.checkpoints import has_regions, takes_part
+from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.torch._compat.distributed import (
     gathered,
     is_sharded,
@@ -26,80 +31,120 @@ from slicenn.torch._compat.distributed import (
     sharded_like,
 )
 from slicenn.torch._compat.libraries import ancestor
-from slicenn.torch._module.weights import ModelIndex
+from slicenn.torch._module.weights import Leaf, ModelIndex, Weight
+from slicenn.torch._storage.assemble import dense
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 FILE = "reference.safetensors"
 TRAINERS = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
 
 
+class _Place(NamedTuple):
+    """Where a leaf lies in its weight."""
+
+    path: str
+    shape: Shape  # the weight's
+    elements: Elements
+    is_rest: bool
+
+    @classmethod
+    def of(cls, leaf: Leaf) -> _Place:
+        weight = leaf.weight
+        return cls(
+            weight.path, weight.shape, weight.partition.elements[leaf.name], leaf.name == REST
+        )
+
+
 class Reference(nn.Module):
     """Runs a trainer's model with the values that it had before it trained.
 
-    It holds a copy of each parameter that trains, adapters' too, and nothing else.
+    It holds a copy of each leaf that has trained, adapters' too. Once a region has been merged, it
+    also holds the rest of that weight.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self.trainer = trainer
-        self.values: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}  # see `leaves_by_key`
+        self._places: dict[str, _Place] = {}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> object:
         model = self.trainer.model
         with torch.no_grad(), _evaluating(model), self._in_place():
             return model(*args, **kwargs)
 
     def remember(self) -> None:
         """Copy whatever is about to train for the first time."""
-        for key, parameter in self._parameters_by_key().items():
-            if parameter.requires_grad and key not in self.values:
-                self.values[key] = parameter.detach().clone()
+        for key, leaf in self._leaves().items():
+            if key not in self.values and (leaf.array.requires_grad or self._has_rest(leaf)):
+                self.values[key], self._places[key] = leaf.array.detach().clone(), _Place.of(leaf)
 
-    def follow(self, share: float) -> None:
-        """Move that share of the way to the model."""
+    def move_towards_model(self, share: float) -> None:
         for parameter, values in self._pairs():
             values.mul_(1 - share).add_(parameter.detach(), alpha=share)
 
     def save(self, folder: Path, should_save: bool) -> None:
+        self._leaves()
         whole = {key: gathered(values).cpu().contiguous() for key, values in self.values.items()}
         if should_save:
             replace_file(folder / FILE, lambda path: safetensors.torch.save_file(whole, path))
 
-    def read(self, folder: Path) -> dict[str, Tensor]:
-        """What `save` wrote, laid out as the model's parameters are."""
-        saved, parameters = safetensors.torch.load_file(folder / FILE), self._parameters_by_key()
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """Take what `save` wrote, once the model has the regions of that checkpoint."""
+        leaves = leaves_by_key(ModelIndex(self.trainer.model))
         for key, values in saved.items():
-            if key not in parameters or parameters[key].shape != values.shape:
+            if key not in leaves or leaves[key].array.shape != values.shape:
                 raise SliceError(
                     f"{key}: the checkpoint's reference holds it, and the model does not. Make the "
                     "model and the trainer as they were made for that run."
                 )
-        return {
-            key: sharded_like(values.to(parameters[key].device, copy=True), parameters[key])
-            for key, values in saved.items()
-        }
+        self.values = {key: values for key, values in self.values.items() if key in leaves}
+        for key, values in saved.items():
+            parameter = leaves[key].array
+            self.values[key] = sharded_like(values.to(parameter.device, copy=True), parameter)
+        self._places = {key: _Place.of(leaves[key]) for key in self.values}
 
-    def _parameters_by_key(self) -> dict[str, nn.Parameter]:
-        """A leaf's key tells its elements, and stays the same through wrapping and sharding."""
-        return {
-            join(weight.owners[0].module_path, key): parameter
-            for weight in ModelIndex(self.trainer.model).weights
-            for key, parameter in zip(weight.keys, weight.leaves, strict=True)
-        }
+    def _has_rest(self, leaf: Leaf) -> bool:
+        """Whether it holds the `rest` of the leaf's weight, which may lie under the leaf too."""
+        weight = leaf.weight
+        return join(weight.owners[0].module_path, weight.keys[0]) in self.values
+
+    def _leaves(self) -> dict[str, Leaf]:
+        """The model's leaves by key, once the copies have followed any split or merge."""
+        index = ModelIndex(self.trainer.model)
+        leaves = leaves_by_key(index)
+        changed = {self._places[key].path for key in self.values.keys() - leaves.keys()}
+        for weight in (weight for weight in index.weights if weight.path in changed):
+            self._divide_again(weight, {k: x for k, x in leaves.items() if x.weight is weight})
+        return leaves
+
+    @torch.no_grad()
+    def _divide_again(self, weight: Weight, leaves: Mapping[str, Leaf]) -> None:
+        """Put the copies of a weight's old leaves together, and cut them as it is now cut."""
+        old = [key for key, place in self._places.items() if place.path == weight.path]
+        shapes = [self._places[key].shape for key in old]
+        if weight.packed or any(any(map(operator.gt, shape, weight.shape)) for shape in shapes):
+            raise SliceError(
+                f"{weight.path}: it has trained, and has since shrunk or been quantized again, so "
+                "the reference cannot put its values back. Make a new trainer after that change."
+            )
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        whole = dense(weight.partition, weight.floats, dtype).clone()
+        for key in sorted(old, key=lambda key: not self._places[key].is_rest):
+            whole[self._places.pop(key).elements.key()] = self.values.pop(key).to(whole)
+        for key, leaf in leaves.items():
+            self._places[key] = _Place.of(leaf)
+            self.values[key] = whole[self._places[key].elements.key()].to(leaf.array, copy=True)
 
     def _pairs(self) -> list[tuple[nn.Parameter, Tensor]]:
-        parameters = self._parameters_by_key()
-        for key in self.values.keys() - parameters.keys():
-            raise SliceError(
-                f"{key}: it has trained, and has since been split or merged, so the reference "
-                "cannot put its values back. Make a new trainer after changing regions."
-            )
-        return [
-            (parameters[key], values.to(parameters[key])) for key, values in self.values.items()
-        ]
+        leaves = self._leaves()
+        return [(leaves[key].array, own.to(leaves[key].array)) for key, own in self.values.items()]
 
     @contextlib.contextmanager
     def _in_place(self) -> Iterator[None]:
-        """No version changes, since this may stand between a forward pass and its backward pass."""
+        """Swap the copies in. It bumps no version, as a backward pass may still need the model."""
         pairs = self._pairs()
         now = [p.data.clone() if is_sharded(p) else p.data for p, _ in pairs]
         try:
@@ -132,25 +177,22 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-class _Keeper(TrainerCallback):
+class _Sync(TrainerCallback):
+    """Does what TRL's `sync_ref_model` asks for."""
+
     def __init__(self, reference: Reference) -> None:
         self.reference = reference
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        self.reference.remember()
-
     def on_step_end(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         syncs = getattr(args, "sync_ref_model", False)
         if syncs and state.global_step % args.ref_model_sync_steps == 0:
-            self.reference.follow(args.ref_model_mixup_alpha)
+            self.reference.move_towards_model(args.ref_model_mixup_alpha)
 
 
 def with_reference(cls: type) -> type | None:
-    """A class to put just above the trainer of TRL's that `cls` derives from, if there is one."""
+    """A subclass of the TRL trainer that `cls` derives from, if that trainer has a reference."""
     stock: Any = next(filter(None, (ancestor(cls, "trl", name) for name in TRAINERS)), None)
     if stock is None:
         return None
@@ -181,7 +223,13 @@ def with_reference(cls: type) -> type | None:
                 super().__init__(*args, **kwargs)
                 return
             _check_version(stock)
-            reference, holder = Reference(self), adapted(model)  # type: ignore[arg-type]
+            plugin = getattr(settings, "deepspeed_plugin", None)
+            if plugin is not None and plugin.zero_stage == 3 and getattr(settings, "beta", 1) != 0:
+                raise SliceError(
+                    "under DeepSpeed ZeRO-3, the model cannot be its own reference. Pass a copy of "
+                    "it as ref_model, or use ZeRO-2 or FSDP2."
+                )
+            reference, holder = Reference(self), adapter_holder(model)  # type: ignore[arg-type]
             adapters = set(holder.peft_config) if holder else set()
             is_peft = given.get("peft_config") or ancestor(type(model), "peft", "PeftModel")
             if "ref_model" in signature.parameters and not is_peft:
@@ -192,9 +240,14 @@ def with_reference(cls: type) -> type | None:
                 _delete_adapter(holder, "ref")  # TRL's copy, which the reference makes needless
             if "ref_model" in signature.parameters or self.beta != 0:
                 self.ref_model = self._slicenn_reference = reference
-                self.add_callback(_Keeper(reference))
+                self.add_callback(_Sync(reference))
 
-        def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+            if self._slicenn_reference is not None:
+                self._slicenn_reference.remember()
+            return super().training_step(*args, **kwargs)
+
+        def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> object:
             if not self._slicenn_hidden:
                 return super()._precompute_ref_logps(*args, **kwargs)
             if self.is_fsdp_enabled:
@@ -214,17 +267,19 @@ def with_reference(cls: type) -> type | None:
             if self._slicenn_reference and takes_part(self.model, self.args.should_save):
                 self._slicenn_reference.save(Path(output_dir), self.args.should_save)
 
-        def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        def _load_from_checkpoint(
+            self, resume_from_checkpoint: str, model: nn.Module | None = None
+        ) -> None:
             reference, folder = self._slicenn_reference, Path(resume_from_checkpoint)
             if reference is None:
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
                 return
             reference.remember()
-            saved = reference.read(folder) if (folder / FILE).is_file() else {}
+            saved = safetensors.torch.load_file(folder / FILE) if (folder / FILE).is_file() else {}
             if getattr(self.args, "precompute_ref_log_probs", False):
                 _check_precomputed(reference.values, saved)
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-            reference.values.update(saved)
+            reference.restore(saved)
 
     return WithReference
 
@@ -238,18 +293,18 @@ class _Hidden:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+    def __get__(self, trainer: Trainer | None, owner: type | None = None) -> object:
         if trainer is None or self.name not in vars(trainer):
             raise AttributeError(self.name)
         return self.blank if trainer._slicenn_hidden else vars(trainer)[self.name]
 
-    def __set__(self, trainer: Any, value: object) -> None:
+    def __set__(self, trainer: Trainer, value: object) -> None:
         vars(trainer)[self.name] = value
 
 
 @contextlib.contextmanager
-def _hiding(trainer: Any, settings: Any) -> Iterator[None]:
-    """TRL's way to sync a reference needs a second model, so `_Keeper` does that instead."""
+def _hiding(trainer: Trainer, settings: TrainingArguments) -> Iterator[None]:
+    """TRL's way to sync a reference needs a second model, so `_Sync` does that instead."""
     syncs = getattr(settings, "sync_ref_model", False)
     # TRL refuses these two with it, and still should.
     syncs = syncs and settings.beta != 0 and not getattr(settings, "precompute_ref_log_probs", 0)
@@ -273,7 +328,7 @@ def _check_version(stock: type) -> None:
         )
 
 
-def _delete_adapter(model: Any, name: str) -> None:
+def _delete_adapter(model: PeftModel, name: str) -> None:
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     model.delete_adapter(name)
     for parameter, trains in flags:
@@ -282,7 +337,7 @@ def _delete_adapter(model: Any, name: str) -> None:
 
 def _check_precomputed(own: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
     for key in own.keys() & saved.keys():
-        if not torch.equal(own[key], saved[key]):
+        if not torch.equal(own[key].cpu(), saved[key]):
             raise SliceError(
                 f"{key}: the reference's log-probabilities were precomputed from other values than "
                 "the checkpoint's run began with. Make the model as it was made for that run."

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -65,6 +66,21 @@ def check_unwrapped(model: nn.Module, parameters: Sequence[tuple[str, Tensor]]) 
                     f"{path}: DistributedDataParallel has wrapped it, and would not synchronise "
                     "its new leaves. Make this change before wrapping, or delete the wrapper first."
                 )
+
+
+def rewrap(model: nn.Module, new: Sequence[Tensor]) -> None:
+    """Have each wrapper in `model` average the parameters that train now. Every rank must call it.
+
+    The `new` ones get the first rank's values. A wrapper builds a new reducer when it is unpickled.
+    """
+    for wrapper in _wrappers(model):
+        for parameter in new:
+            dist.broadcast(parameter.detach(), group=wrapper.process_group, group_src=0)
+        hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+        wrapper._has_rebuilt_buckets = False
+        wrapper.__setstate__(wrapper.__getstate__())
+        for hook, state in hooks:
+            wrapper.register_comm_hook(state, hook)
 
 
 def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:

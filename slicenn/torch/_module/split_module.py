@@ -168,7 +168,7 @@ def release(module: nn.Module) -> None:
     cls = classes.plain_class(type(module))
     if quantized.was_unpacked(module):
         cls = quantized.become_floats(module, cls)
-    for attribute in (installing.SPLITS, "_slicenn_format"):
+    for attribute in (installing.SPLITS, trainers.FROZEN, "_slicenn_format"):
         vars(module).pop(attribute, None)
     in_regions_format.pop(id(module), None)
     installing.apply([Change.of(module)._replace(cls=cls)])

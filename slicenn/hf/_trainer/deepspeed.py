@@ -1,0 +1,110 @@
+"""A run under DeepSpeed, whose checkpoints hold the regions and not the base.
+
+DeepSpeed computes with all parameters in one dtype, and updates fp32 copies of its own. So a
+region is narrowed for the run, and its exact values go into those copies and are saved from them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from slicenn._core.partition import REST
+from slicenn.torch._compat import internals, zero
+from slicenn.torch._module.installing import splits
+from slicenn.torch._module.split_module import set_format
+from slicenn.torch._module.weights import ModelIndex
+
+
+class DeepSpeedRun:
+    """Made before DeepSpeed takes the model. Every rank must call each method."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        regions = [leaf.array for leaf in ModelIndex(model).leaves() if leaf.name != REST]
+        self._exact = {region: _on_host(zero.updated_values(region)) for region in regions}
+
+    @contextlib.contextmanager
+    def starting(self, resumes: bool) -> Iterator[None]:
+        """A block in which DeepSpeed takes the model, and loads its checkpoint if it `resumes`."""
+        with contextlib.ExitStack() as stack:
+            for weight in ModelIndex(self._model).weights:
+                split, dtype = weight.split, weight.dtype
+                if split is None:
+                    continue
+                for name in split.region_dtypes:
+                    weight.array(name).data = weight.array(name).data.to(dtype)
+                # Or else DeepSpeed's move of the model to its device would widen them again.
+                stack.callback(setattr, split, "region_dtypes", split.region_dtypes)
+                split.region_dtypes = {}
+            if resumes:
+                stack.enter_context(self.loading())
+            yield
+
+    def begin(self, resumed: bool) -> None:
+        """Give DeepSpeed's fp32 copies the bits that narrowing has lost."""
+        for region in [region for region in self._exact if region.requires_grad]:
+            values = self._exact.pop(region)
+            if not resumed:
+                zero.set_updated_values(region, values)
+
+    @contextlib.contextmanager
+    def exact_values(self) -> Iterator[None]:
+        """A block in which the model's regions, adapters and all that trains are whole tensors."""
+        index, stand_ins = ModelIndex(self._model), {}
+        for leaf in index.leaves():
+            parameter = leaf.array
+            if parameter in self._exact:
+                stand_ins[parameter] = self._exact[parameter]
+            elif leaf.name != REST:
+                stand_ins[parameter] = _on_host(zero.updated_values(parameter))
+            elif parameter.requires_grad or index.is_adapter(leaf.weight):
+                stand_ins[parameter] = _on_host(zero.whole(parameter))
+        with _replacing(self._model, stand_ins):
+            yield
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """A block in which DeepSpeed's checkpoint gets the model's buffers, and no parameter.
+
+        It restores what trains from its fp32 copies.
+        """
+        parameters = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+
+        def drop_parameters(
+            _: nn.Module, state: dict[str, Tensor], prefix: str, __: object
+        ) -> None:
+            for name in parameters:
+                state.pop(prefix + name, None)
+
+        with contextlib.ExitStack() as stack:
+            for module in filter(splits, self._model.modules()):
+                stack.callback(set_format, module, vars(module).get("_slicenn_format", "dense"))
+                set_format(module, "regions")
+            stack.enter_context(self._model.register_state_dict_post_hook(drop_parameters))
+            yield
+
+    def loading(self) -> contextlib.AbstractContextManager[object]:
+        """A block in which the model takes a state dict of `saving`. `Trainer` loads strictly."""
+        return self._model.register_load_state_dict_post_hook(
+            lambda _, problems: problems.missing_keys.clear()
+        )
+
+
+@contextlib.contextmanager
+def _replacing(model: nn.Module, values: dict[Tensor, Tensor]) -> Iterator[None]:
+    """A block in which the model has new parameters with these values in place of those."""
+    new = {old: nn.Parameter(own, old.requires_grad) for old, own in values.items()}
+    with contextlib.ExitStack() as stack:
+        for table in map(internals.own_parameters, model.modules()):
+            for name, old in list(table.items()):
+                if old in new:
+                    stack.callback(table.__setitem__, name, old)
+                    table[name] = new[old]
+        yield
+
+
+def _on_host(values: Tensor) -> Tensor:
+    return values.detach().to("cpu", copy=True)

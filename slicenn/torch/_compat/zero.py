@@ -1,0 +1,92 @@
+"""Parameters that DeepSpeed's ZeRO manages.
+
+Under stage 3 each rank keeps a flat piece of a parameter, and the parameter itself is empty until
+it is gathered. Every rank must call the functions that gather. Under every stage, the optimizer
+updates an fp32 copy of each parameter that trains.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from slicenn._core.errors import SliceError
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 has left the parameter empty for now."""
+    status = getattr(parameter, "ds_status", None)
+    return status is not None and status.name != "AVAILABLE"
+
+
+def shape_of(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def whole(parameter: Tensor) -> Tensor:
+    """The parameter itself, or a gathered copy if it is partitioned."""
+    if not is_partitioned(parameter):
+        return parameter
+    with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
+
+
+@contextlib.contextmanager
+def editing(leaves: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
+    """A block in which a weight's `leaves()` are whole, and may be written to or replaced.
+
+    A new first leaf, which has the bulk of the weight, is partitioned afterwards. DeepSpeed
+    partitions the others when it takes the model.
+    """
+    partitioned = [leaf for leaf in leaves() if is_partitioned(leaf)]
+    if not partitioned:
+        yield
+        return
+    old, partition = set(leaves()), vars(partitioned[0])["convert_to_zero_parameters"]
+    with sys.modules["deepspeed"].zero.GatheredParameters(partitioned, modifier_rank=0):
+        yield
+    for leaf in leaves():
+        if leaf not in old:
+            _remove_marks(leaf)
+    if leaves()[0] not in old:
+        partition(param_list=leaves()[:1])
+
+
+def _remove_marks(leaf: Tensor) -> None:
+    """A new leaf has the attributes of the parameter that it was cut from."""
+    for name, value in list(vars(leaf).items()):
+        if name.startswith("ds_") or name == "nvme_swapper" or callable(value):
+            delattr(leaf, name)
+
+
+def check_not_running(module: nn.Module, parameter: Tensor) -> None:
+    """Refuse to change a partitioned parameter once an engine has hooked its module."""
+    if is_partitioned(parameter) and "ds_id" in vars(module):
+        raise SliceError(
+            "DeepSpeed's engine has taken it, and would not follow the change. Make the change "
+            "before deepspeed.initialize() or Trainer.train()."
+        )
+
+
+def updated_values(parameter: Tensor) -> Tensor:
+    """All of the fp32 copy that an engine updates, or of the parameter if there is none."""
+    if not _is_updated(parameter):
+        return whole(parameter)
+    return sys.modules["deepspeed.utils"].safe_get_full_fp32_param(parameter)
+
+
+def set_updated_values(parameter: Tensor, values: Tensor) -> None:
+    """Set the fp32 copy that an engine updates, if there is one."""
+    if _is_updated(parameter):
+        utils = sys.modules["deepspeed.utils"]
+        utils.safe_set_full_fp32_param(parameter, values.to(parameter.device, torch.float32))
+
+
+def _is_updated(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not {"_z3_optimizer", "_hp_mapping"}.isdisjoint(
+        vars(parameter)
+    )
