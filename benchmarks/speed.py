@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks import billion, measure, shares, workloads
+from benchmarks import billion, measure, shares, stack, workloads
 
-WORKLOADS = shares.WORKLOADS | workloads.WORKLOADS
+WORKLOADS = shares.WORKLOADS | workloads.WORKLOADS | stack.WORKLOADS
 ON_REQUEST = billion.WORKLOADS  # too large for a CPU
 
 

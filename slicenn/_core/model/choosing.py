@@ -18,10 +18,11 @@ from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
+from slicenn._core.model.index import check_path
 from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved
-from slicenn._core.selector import flatten
+from slicenn._core.selector import flatten, join
 
 Unit = Literal["inputs", "outputs", "elements"]
 By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
@@ -112,7 +113,8 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
     """The weights to choose from, each with whether its layer's bias follows."""
     index, found = editor.index, dict[W, bool]()
     for path in paths:
-        found |= index.targets(path)
+        experts = _experts_at(editor, path)
+        found |= (index.named(path) | experts) if experts else index.targets(path)
     if paths:
         return found
     for weight in index.weights:
@@ -127,6 +129,15 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
             "Pass the paths of the weights to choose from."
         )
     return found
+
+
+def _experts_at(editor: Chooser[W], path: str) -> dict[W, bool]:
+    """The fused weights of the modules of experts that `path` names. No bias follows them."""
+    check_path(path)
+    fused = [weight for weight in editor.index.weights if editor.expert_axis_order(weight)]
+    names = {owner.name for weight in fused for owner in weight.owners}
+    named = {weight for name in names for weight in editor.index.named(join(path, name))}
+    return {weight: False for weight in fused if weight in named}
 
 
 def _quota(

@@ -21,6 +21,7 @@ T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
 PARAMETERS = "_parameters"  # the attribute that holds a module's table of parameters
+DETACH = torch.ops.aten.detach.default
 DEVICE_QUERY = torch.ops.prim.device.default
 any_autocast = torch._C._is_any_autocast_enabled
 grouped_mm = torch._grouped_mm  # what `F.grouped_mm` calls
@@ -182,6 +183,10 @@ def inside_function_forward() -> bool:
     Unlike `no_grad`, that turns forward-mode gradients off too.
     """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def inside_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
 
 
 def transforming() -> bool:

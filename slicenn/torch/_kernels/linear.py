@@ -49,7 +49,7 @@ def _product_with_blocks(
     if plan is None:
         return None
     dtype = split.weight_dtype(leaves)
-    narrowed = _autocast_dtype(x, dtype)
+    narrowed = autocast_dtype(x, dtype)
     if narrowed is not None:
         x, dtype, bias = x.to(narrowed), narrowed, bias if bias is None else bias.to(narrowed)
     pieces = []
@@ -70,7 +70,7 @@ def _is_strided(x: Tensor) -> bool:
     return not x.is_nested and x.layout == torch.strided and x.dim() > 0
 
 
-def _autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype | None:
+def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype | None:
     """The dtype that autocast would compute in, if it is on. It skips operations with `out=`."""
     if x.is_meta:
         return None

@@ -60,8 +60,8 @@ def _over_columns(parts: list[Tensor], plan: plans.Overlay) -> Tensor:
         return torch.cat([out, *(parts[number] for number, _ in plan.grown)], -1)
 
 
-def _table(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A group's rows. A lone leaf keeps its dtype: casting what was read from it is cheaper."""
+def rows_of(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Some leaves as one table. A lone leaf keeps its dtype: casting what is read is cheaper."""
     return leaves[numbers[0]] if len(numbers) == 1 else joined(leaves, numbers, 0, dtype)
 
 
@@ -73,7 +73,7 @@ def _by_selection(
     assert plan is not None
     dtype = split.weight_dtype(leaves)
     group, row = F.embedding(ids, plan.table.to(leaves[0].device)).unbind(-1)
-    tables = [_table(leaves, numbers, dtype) for numbers in plan.groups]
+    tables = [rows_of(leaves, numbers, dtype) for numbers in plan.groups]
     longest = max([len(table) for table in tables])
     rows = [row if len(table) == longest else row.clamp(max=len(table) - 1) for table in tables]
     out, *others = [F.embedding(*pair).to(dtype) for pair in zip(rows, tables, strict=True)]
@@ -95,7 +95,7 @@ def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -
 
     def read(number: int, rows: Tensor) -> Tensor:
         padding_idx = int(padding[1]) if padding[0] == number else None
-        table = _table(leaves, plan.groups[number], dtype)
+        table = rows_of(leaves, plan.groups[number], dtype)
         return F.embedding(rows, table, padding_idx, *options[1:]).to(dtype)
 
     # The largest group makes the output, reading its first row for ids that belong elsewhere,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._compat.quantized import packed_linear_class, was_unpacked
-from slicenn.torch._kernels import conv, linear, lookup
+from slicenn.torch._kernels import bags, conv, linear, lookup, slices
 from slicenn.torch._module.kinds import CONVOLUTIONS
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble
@@ -58,6 +58,48 @@ class EmbeddingForward(nn.Embedding):
         )
         split, leaves = split.in_use(self, "weight")
         return lookup.lookup(input, split, leaves, options)
+
+
+class EmbeddingBagForward(nn.EmbeddingBag):
+    _slicenn_splits: Mapping[str, SplitState]
+    _slicenn_planners = (plans.lookup,)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        split = self._slicenn_splits.get("weight")
+        if split is None:
+            return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)
+        options = bags.Options(
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+        split, leaves = split.in_use(self, "weight")
+        return bags.embedding_bag(input, split, leaves, options)
+
+
+@functools.cache
+def _experts_forward(stock: Any) -> type:
+    class ExpertsForward(stock):
+        """Runs the experts' own `forward`, which may read a weight once for each expert."""
+
+        @functools.wraps(stock.forward)
+        def forward(self, *args: object, **kwargs: object) -> object:
+            if internals.tracing():
+                return stock.forward(self, *args, **kwargs)
+            # A weight gives the same proxy again for as long as that is alive.
+            _proxies = [getattr(self, name) for name in self._slicenn_splits]
+            with slices.sharing_views():
+                return stock.forward(self, *args, **kwargs)
+
+    return ExpertsForward
 
 
 @functools.cache
@@ -108,11 +150,13 @@ def forward_class(cls: type) -> type | None:
     """The class to put between `cls` and the stock layer that it derives from, if there is one."""
     if packed := packed_linear_class(cls):
         return _packed_forward(packed)
-    for fast in (LinearForward, EmbeddingForward, internals.UncachedRNN):
+    for fast in (LinearForward, EmbeddingForward, EmbeddingBagForward, internals.UncachedRNN):
         if issubclass(cls, fast.__bases__):
             return fast
     for convolution in CONVOLUTIONS:
         if issubclass(cls, convolution):
             return _conv_forward(convolution)
+    if cls.__name__.endswith("Experts"):  # as transformers names its fused experts
+        return _experts_forward(cls)
     stock = conv1d_class(cls)
     return None if stock is None else _conv1d_forward(stock)

@@ -29,8 +29,8 @@ class Proxy(Tensor):
     follows_data_assignment = True  # whether `detached_aliases` lists it
 
     source: Source
-    views: tuple[View, ...]  # what leads from the source to this tensor
-    tracked: bool  # false once detached
+    views: tuple[View, ...]  # the functions that lead from the source's values to this tensor
+    tracked: bool  # whether gradients reach the leaves through it; false once it is detached
     transposed: bool | None  # None unless the views amount to nothing or to one transpose
 
     @classmethod
@@ -42,18 +42,33 @@ class Proxy(Tensor):
         tracked: bool,
         transposed: bool | None,
     ) -> P:
-        def new() -> P:
-            proxy = internals.storageless(cls, shell)
-            vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
-            if not tracked and cls.follows_data_assignment and not isinstance(source, Gradient):
-                _detached[id(proxy)] = proxy
-            return proxy
-
-        trainable = [leaf for leaf in source.leaves if leaf.requires_grad]
-        if not (tracked and trainable):
+        """A proxy with the shape, strides and dtype of `shell`, which is on `meta`."""
+        new = functools.partial(cls._unlinked, source, shell, views, tracked, transposed)
+        if not (tracked and any(leaf.requires_grad for leaf in source.leaves)):
             return new()
         with torch.enable_grad():
-            return _Tether.apply(new, *trainable)
+            return _LinkToLeaves.apply(new, *source.leaves)
+
+    @classmethod
+    def _unlinked(
+        cls: type[P],
+        source: Source,
+        shell: Tensor,
+        views: tuple[View, ...],
+        tracked: bool,
+        transposed: bool | None,
+    ) -> P:
+        proxy = internals.storageless(cls, shell)
+        vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
+        if not tracked and cls.follows_data_assignment and not isinstance(source, Gradient):
+            _detached[id(proxy)] = proxy
+        return proxy
+
+    def alias(self) -> Proxy:
+        """Another proxy for the same values, to which autograd may attach a history of its own."""
+        return self._unlinked(
+            self.source, shell_of(self), self.views, self.tracked, self.transposed
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -68,28 +83,40 @@ class Proxy(Tensor):
         return functools.reduce(lambda viewed, view: view(viewed), self.views, tensor)
 
 
+def shell_of(tensor: Tensor) -> Tensor:
+    """A `meta` tensor with the same shape, strides and dtype."""
+    with internals.without_torch_function():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def detached_aliases(source: Source) -> list[Proxy]:
     """The live results of `.data` and `.detach()` that read from those leaves."""
     return [proxy for proxy in _detached.values() if proxy.source.identity == source.identity]
 
 
-class _Tether(torch.autograd.Function):
-    """Joins a proxy to its leaves for custom autograd functions, which no override can see."""
+class _LinkToLeaves(torch.autograd.Function):
+    """Passes on to the leaves a gradient that arrives at a proxy itself.
+
+    That happens when a custom autograd function takes the proxy, which no override can see.
+    """
 
     @staticmethod
-    def forward(ctx: Any, make: Callable[[], Proxy], *trainable: Tensor) -> Proxy:
-        ctx.make, ctx.trainable = make, trainable
+    def forward(ctx: Any, make: Callable[[], Proxy], *leaves: Tensor) -> Proxy:
+        ctx.make = make
         return make()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        higher = torch.is_grad_enabled()
+        proxy: Proxy = ctx.make()
+        source, higher = proxy.source, torch.is_grad_enabled()
+        if type(source) is Source and proxy.transposed is not None and not grad.is_sparse:
+            return None, *source.leaf_gradients(grad.mT if proxy.transposed else grad)
+        # Stand-ins keep this inner pass from firing the leaves' hooks a second time.
+        needed = zip(source.leaves, ctx.needs_input_grad[1:], strict=True)
+        leaves = [leaf.detach().requires_grad_() if needs else leaf for leaf, needs in needed]
+        trainable = [i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
         with torch.enable_grad():
-            proxy = ctx.make()
-            # Stand-ins keep this inner pass from firing the leaves' hooks a second time.
-            stand_ins = {id(leaf): leaf.detach().requires_grad_() for leaf in ctx.trainable}
-            swapped = [stand_ins.get(id(leaf), leaf) for leaf in proxy.source.leaves]
-            vars(proxy)["source"] = replace(proxy.source, leaves=swapped)
-            return None, *torch.autograd.grad(
-                proxy.value(), list(stand_ins.values()), grad, create_graph=higher
-            )
+            values = proxy.value(replace(source, leaves=leaves).read())
+        found = torch.autograd.grad(values, [leaves[i] for i in trainable], grad, None, higher)
+        by_position = dict(zip(trainable, found, strict=True))
+        return None, *map(by_position.get, range(len(leaves)))

@@ -1,12 +1,13 @@
 """What torch's functions do when they are given a weight proxy.
 
 Products and lookups go to the fast paths. Views stay proxies, so that a write through one
-still reaches the leaves. Any other operation runs on an assembled copy, which is written back
-if the operation changed it.
+still reaches the leaves, and a slice along the first axis stands for only the leaves under it. Any
+other operation runs on an assembled copy, which is written back if the operation changed it.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -20,9 +21,9 @@ from torch import Tensor
 
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat import internals
-from slicenn.torch._proxy.base import Proxy, View
+from slicenn.torch._proxy.base import Proxy, View, shell_of
 from slicenn.torch._proxy.fast_paths import FAST_PATHS, Operand
-from slicenn.torch._proxy.sources import Slice, Source
+from slicenn.torch._proxy.sources import PickedExperts, Slice, Source
 
 Function = Callable[..., Any]
 Args = Sequence[Any]
@@ -43,8 +44,10 @@ _METADATA = (
     | _named(torch, "numel is_floating_point is_complex")
 )
 _FACTORIES = _named(Tensor, "new_empty new_zeros new_ones new_full new_tensor")
+_LIKE = _named(torch, "empty_like zeros_like ones_like full_like")
 _CASTS = _named(Tensor, "to type_as float half bfloat16 double cpu")
 _TRANSPOSES = _named(Tensor, "t T mT") | {torch.t}
+_MATRIX_TRANSPOSE = _named(Tensor, "mT")
 _RESTRIDES = _named(Tensor, "t_ transpose_ as_strided_")
 _RESHAPES = "transpose permute reshape flatten unflatten squeeze unsqueeze narrow select"
 _VIEWS = (
@@ -86,7 +89,11 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func in _METADATA:
         with internals.without_torch_function():
             return func(*args, **kwargs)
-    proxies = [a for a in internals.tree_leaves((args, kwargs)) if isinstance(a, Proxy)]
+    if (answer := for_torch_itself(func, args)) is not None:  # as under a dispatch mode
+        return answer
+    proxies = _proxies_among(args, kwargs)
+    if any(isinstance(proxy.source, PickedExperts) for proxy in proxies):
+        return _with_picked_experts(func, args, kwargs, proxies)
     if func in _MEMORY:
         return func(_readable_memory(proxies[0]))
     if func in _REFUSED:
@@ -98,6 +105,35 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
         if result is not NotImplemented:
             return result
     return _on_copies(func, args, kwargs, proxies)
+
+
+def for_torch_itself(operator: Function, args: Args) -> torch.device | Proxy | None:
+    """The result of an operator that torch's C++ code calls on a proxy, if it needs no values."""
+    if operator is internals.DEVICE_QUERY:
+        return args[0].source.leaves[0].device
+    # Autograd detaches what saved-tensor hooks give back, as in activation offloading.
+    if operator is internals.DETACH and internals.inside_backward():
+        return args[0].alias()
+    return None
+
+
+def _proxies_among(args: Args, kwargs: Kwargs) -> list[Proxy]:
+    items = [*args, *kwargs.values()]
+    if not all(item is None or isinstance(item, Tensor | int | slice) for item in items):
+        items = internals.tree_leaves(items)  # which is slow
+    return [item for item in items if isinstance(item, Proxy)]
+
+
+def _with_picked_experts(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
+    """Picked experts are a copy already, so an operation with no fast path needs no write back."""
+    source = proxies[0].source
+    if isinstance(source, PickedExperts) and not source.is_joined:
+        result = _fast_path(func, args, kwargs, proxies)
+        if result is not NotImplemented:
+            return result
+    return _call(
+        func, args, kwargs, lambda p: p.value() if isinstance(p.source, PickedExperts) else p
+    )
 
 
 class NoMemoryError(SliceError, NotImplementedError):
@@ -112,12 +148,9 @@ def _readable_memory(proxy: Proxy) -> Tensor:
     return proxy.value(proxy.source.host_copy())
 
 
-def shell_of(tensor: Tensor) -> Tensor:
-    """A `meta` tensor with the same shape, strides and dtype."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _as_views(proxy: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None) -> Any:
+def _as_views(
+    proxy: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None = None
+) -> Any:
     """`result`, with a proxy in place of each tensor in it that is a view of `whole`."""
     if isinstance(result, Tensor) and internals.share_storage(result, whole):
         tracked = (
@@ -125,51 +158,80 @@ def _as_views(proxy: Proxy, result: Any, whole: Tensor, view: View, transposed: 
             and torch.is_grad_enabled()
             and result.requires_grad == whole.requires_grad
         )
+        if transposed is None and (part := _as_slice(proxy, result)):
+            return proxy.make(part, shell_of(result), (), tracked, False)
         return proxy.make(proxy.source, shell_of(result), (*proxy.views, view), tracked, transposed)
     if type(result) in (tuple, list):
         return type(result)(
-            _as_views(proxy, item, whole, lambda t, i=i: view(t)[i], None)  # type: ignore[misc]
+            _as_views(proxy, item, whole, lambda t, i=i: view(t)[i])  # type: ignore[misc]
             for i, item in enumerate(result)
         )
     return result
+
+
+def _can_slice(proxy: Proxy) -> bool:
+    source = proxy.source
+    return type(source) is Source and not proxy.views and source.split.quantization is None
+
+
+def _as_slice(proxy: Proxy, view: Tensor) -> Slice | None:
+    """The slice of the weight that a view of it amounts to, whichever function made the view."""
+    source = proxy.source
+    if not (_can_slice(proxy) and view.numel() and view.is_contiguous()):
+        return None
+    entry = source.split.shape[1:]
+    start, misaligned = divmod(int(view.storage_offset()), math.prod(entry))
+    is_cast = view.dtype != source.split.weight_dtype(source.leaves)
+    if misaligned or is_cast or view.is_conj() or entry not in (view.shape, view.shape[1:]):
+        return None
+    index = start if view.shape == entry else range(start, start + len(view))
+    return Slice(source.split, source.leaves, index, is_data=source.is_data)
+
+
+def _entry(proxy: Proxy, index: int) -> Proxy:
+    """`weight[index]`, which a loop over experts asks for often enough to have its own way."""
+    source, (count, *entry) = proxy.source, proxy.source.split.shape
+    if not -count <= index < count:
+        raise IndexError(f"index {index} is out of bounds for dimension 0 with size {count}")
+    shell = torch.empty(entry, dtype=source.split.weight_dtype(source.leaves), device="meta")
+    part = Slice(source.split, source.leaves, index % count, is_data=source.is_data)
+    return proxy.make(part, shell, (), proxy.tracked and torch.is_grad_enabled(), False)
 
 
 def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """A common view, worked out from the shape alone."""
     if func not in _VIEWS or len(proxies) != 1 or not args or args[0] is not proxies[0]:
         return NotImplemented
-    proxy, (rest, kwargs) = proxies[0], _as_they_are(args[1:], kwargs)
+    proxy = proxies[0]
     if func is Tensor.__getitem__:
-        keys = rest[0] if isinstance(rest[0], tuple) else rest
+        keys = args[1] if isinstance(args[1], tuple) else args[1:]
         if not all(map(_is_basic, keys)):
             return NotImplemented
         keys = tuple(operator.index(k) if hasattr(k, "__index__") else k for k in keys)
-        rest = keys if len(keys) == 1 else (keys,)
-    elif any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
-        return NotImplemented
+        if len(keys) == 1 and type(keys[0]) is int and _can_slice(proxy):
+            return _entry(proxy, keys[0])
+        rest: Args = keys if len(keys) == 1 else (keys,)
+    elif not kwargs and all(type(item) is int for item in args[1:]):
+        rest = args[1:]
+    else:
+        rest, kwargs = _as_they_are(args[1:], kwargs)
+        if any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
+            return NotImplemented
     shell = shell_of(proxy)
     result = func(shell, *rest, **kwargs)
     if result is shell:
         return proxy
-    if not internals.share_storage(internals.tree_leaves(result)[0], shell):
+    if not internals.share_storage(result if isinstance(result, Tensor) else result[0], shell):
         return NotImplemented
-    source = proxy.source
-    if (
-        func is Tensor.__getitem__
-        and type(rest[0]) is int
-        and type(source) is Source
-        and not proxy.views
-        and Slice.exists(source.split)
-    ):
-        entry = Slice.of(source, rest[0])
-        return proxy.make(entry, result, (), proxy.tracked and torch.is_grad_enabled(), False)
-    swaps = func in _TRANSPOSES or (
-        func in (Tensor.transpose, torch.transpose)
-        and not kwargs
-        and {d % shell.dim() for d in rest} == {shell.dim() - 2, shell.dim() - 1}
-    )
+    swaps = _swaps_last_axes(func, rest, shell.dim()) and not kwargs
     transposed = None if proxy.transposed is None or not swaps else not proxy.transposed
     return _as_views(proxy, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed)
+
+
+def _swaps_last_axes(func: Function, args: Args, ndim: int) -> bool:
+    if func in (Tensor.transpose, torch.transpose):
+        return ndim > 1 and {dim % ndim for dim in args} == {ndim - 2, ndim - 1}
+    return func in _TRANSPOSES and (ndim == 2 or (ndim > 2 and func in _MATRIX_TRANSPOSE))
 
 
 def _as_they_are(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -188,28 +250,32 @@ def _fast_path(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     """An operation that has a fast path. A split bias is small, so it is assembled."""
     if func not in FAST_PATHS:
         return NotImplemented
-    weights = [proxy for proxy in proxies if proxy.dim() > 1]
-    if (
-        len(weights) != 1
-        or weights[0].transposed is None
-        or (torch.is_grad_enabled() and not weights[0].tracked)
-    ):
+    with internals.without_torch_function():
+        weights = [(proxy, proxy.shape) for proxy in proxies if proxy.dim() > 1]
+    if len(weights) != 1 or isinstance(kwargs.get("out"), Proxy):
         return NotImplemented
-    weight = weights[0]
+    weight, shape = weights[0]
+    if weight.transposed is None or (torch.is_grad_enabled() and not weight.tracked):
+        return NotImplemented
     weight.source.check_readable()
-    operand = Operand(weight.source, bool(weight.transposed), weight.dim())
+    operand = Operand(weight.source, weight.transposed, shape)
 
-    def swap(item: Any) -> Any:
+    def swap(item: object) -> object:
         if item is weight:
             return operand
         return item.value() if isinstance(item, Proxy) else item
 
-    return FAST_PATHS[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
+    if func is Tensor.addmm_ and isinstance(args[0], Proxy):
+        return NotImplemented
+    result = FAST_PATHS[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
+    if not isinstance(result, PickedExperts):
+        return result
+    return weight.make(result, shell_of(result.leaves[0]), (), torch.is_grad_enabled(), False)
 
 
 def _without_values(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
-    """An operation that needs only the dtype and device, such as a cast that changes neither."""
-    if func not in _CASTS and func not in _FACTORIES:
+    """An operation that needs only the shape, dtype and device, or a cast of a slice."""
+    if not args or not (func in _CASTS or func in _FACTORIES or func in _LIKE):
         return NotImplemented
     first, others = args[0], list(args[1:])
     if func in _CASTS:
@@ -219,11 +285,19 @@ def _without_values(func: Function, args: Args, kwargs: Kwargs, proxies: list[Pr
     probe = torch.empty(0, dtype=first.dtype, device=first.device)
     if func in _FACTORIES:
         return func(probe, *others, **kwargs)
-    return (
-        first
-        if "memory_format" not in kwargs and func(probe, *others, **kwargs) is probe
-        else NotImplemented
-    )
+    if func in _LIKE:
+        like = probe.new_empty(()).expand(first.shape)
+        return func(like, *others, **kwargs) if first.is_contiguous() else NotImplemented
+    if "memory_format" in kwargs:
+        return NotImplemented
+    cast, source = func(probe, *others, **kwargs), first.source
+    if cast is probe:
+        return first
+    if not isinstance(source, Slice) or first.views or cast.device != probe.device:
+        return NotImplemented
+    source.check_readable()
+    with torch.set_grad_enabled(first.tracked and torch.is_grad_enabled()):
+        return source.read(cast.dtype)  # with no copy in the weight's own dtype on the way
 
 
 def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
@@ -257,7 +331,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
             raise source.refusal(
                 "autograd cannot record a write to a weight. Write under torch.no_grad()."
             )
-        if func in _RESTRIDES or any(values[id(h)].shape != h.shape for h in proxies):
+        if func in _RESTRIDES or any(values[id(p)].shape != p.shape for p in proxies):
             raise source.refusal(
                 "a split weight cannot be reshaped in place. Use grow(), or merge() first."
             )
@@ -273,9 +347,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     if len(values) > 1 or written:
         return result
     whole, (args, kwargs) = copies[proxies[0].source], _as_they_are(args, kwargs)
-    return _as_views(
-        proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t), None
-    )
+    return _as_views(proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """The operations that a weight proxy sends to the fast paths.
 
 Each function here takes its operation's arguments, with an `Operand` where the proxy stood. It
-returns `NotImplemented` to have the weight assembled instead.
+returns `NotImplemented` to have the operation run on a copy of the values instead.
 """
 
 from __future__ import annotations
@@ -15,63 +15,146 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import conv, linear, lookup
-from slicenn.torch._proxy.sources import Slice, Source
+from slicenn.torch._kernels import bags, conv, experts, linear, lookup, slices
+from slicenn.torch._proxy.sources import PickedExperts, Slice, Source
+from slicenn.torch._storage.assemble import restrict, without_autocast
 
 
 class Operand(NamedTuple):
-    """A weight or one entry along its first axis, as it is or with its last two axes swapped."""
+    """A weight or a slice of one, as it is or with its last two axes swapped."""
 
     source: Source
     transposed: bool
-    ndim: int
+    shape: torch.Size  # after any swap
 
 
-Argument = Any  # whatever the caller passed, with an `Operand` for the proxy
-
-
-def _product(x: Argument, weight: Argument, bias: Tensor | None, out_axis: int) -> Tensor:
-    if not (isinstance(x, Tensor) and isinstance(weight, Operand) and weight.ndim == 2):
+def _product(x: object, weight: object, bias: object, out_axis: int) -> Tensor:
+    """`F.linear`, for an operand that has its outputs along `out_axis`."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Operand) and len(weight.shape) == 2):
+        return NotImplemented
+    if not (bias is None or (isinstance(bias, Tensor) and bias.shape == (weight.shape[out_axis],))):
         return NotImplemented
     source, out_axis = weight.source, out_axis ^ weight.transposed
-    if isinstance(source, Slice):
-        matrix = source.view()
-        return source.reaching_other_leaves(F.linear(x, matrix.t() if out_axis else matrix, bias))
-    if bias is not None and bias.shape != (source.split.shape[out_axis],):
-        return NotImplemented
-    return linear.linear(x, source.split, source.leaves, bias, out_axis)
+    split, leaves = source.split, source.leaves
+    if not isinstance(source, Slice):
+        return linear.linear(x, split, leaves, bias, out_axis)
+    if isinstance(source.index, int):
+        y = slices.entry_product(x, split, leaves, source.index, bias, out_axis)
+    else:
+        y = slices.rows_product(x, split, leaves, source.rows, out_axis)
+        y = y if y is None or bias is None else y + bias.to(y.dtype)
+    return NotImplemented if y is None else y
 
 
-def _linear(input: Argument, weight: Argument, bias: Tensor | None = None) -> Tensor:
+def _linear(input: object, weight: object, bias: object = None) -> Tensor:
     return _product(input, weight, bias, 0)
 
 
-def _matmul_right(input: Argument, other: Argument, **others: object) -> Tensor:
-    return NotImplemented if others else _product(input, other, None, 1)
+def _matmul(input: object, other: object, out: Tensor | None = None) -> Tensor:
+    return _product(input, other, None, 1) if out is None else _mm(input, other, out=out)
 
 
-def _addmm(
-    input: Argument, mat1: Argument, mat2: Argument, *more: object, **others: object
+def _mm(
+    input: object, mat2: object, *more: object, out: Tensor | None = None, **others: object
 ) -> Tensor:
-    return NotImplemented if more or others else _product(mat1, mat2, input, 1)
+    if more or others or not (isinstance(input, Tensor) and input.dim() == 2):
+        return NotImplemented
+    if out is None:
+        return _product(input, mat2, None, 1)
+    if not (isinstance(mat2, Operand) and _fits(input, mat2, out)) or out.dtype != input.dtype:
+        return NotImplemented
+    runs = _runs(mat2) if mat2.transposed and (out.is_cpu or out.is_cuda) else None
+    if runs is None:
+        with without_autocast(out):  # which leaves operations with `out=` alone
+            y = _product(input, mat2, None, 1)
+        return y if y is NotImplemented else out.copy_(y)
+    for rows, span in runs:
+        torch.mm(input, rows.t(), out=restrict(out, 1, span))
+    return out
 
 
-def _whole(weight: Argument) -> Source | None:
-    plain = isinstance(weight, Operand) and not weight.transposed
-    return weight.source if plain and not isinstance(weight.source, Slice) else None
+def _fits(x: object, weight: Operand, out: object) -> bool:
+    """Whether `x @ weight` can be written into `out` as it is, with nothing to record."""
+    return (
+        not torch.is_grad_enabled()
+        and isinstance(x, Tensor)
+        and isinstance(out, Tensor)
+        and x.dim() == len(weight.shape) == 2
+        and (x.shape[1], *out.shape) == (weight.shape[0], len(x), weight.shape[1])
+    )
 
 
-def _embedding(input: Argument, weight: Argument, *args: Any, **kwargs: Any) -> Tensor:
+def _runs(weight: Operand) -> list[slices.Run] | None:
+    """The operand's rows as runs in the weight's dtype, if it is made of a few of them."""
+    source = weight.source
+    split, leaves = source.split, source.leaves
+    if len(split.shape) != 2 or split.quantization is not None:
+        return None
+    rows = source.rows if isinstance(source, Slice) else range(split.shape[0])
+    found, dtype = slices.runs(split, leaves, rows), split.weight_dtype(leaves)
+    return found and [run._replace(rows=run.rows.to(dtype)) for run in found]
+
+
+def _addmm(input: object, mat1: object, mat2: object, *more: object, **others: Any) -> Tensor:
+    if not (more or others):
+        is_matrix = isinstance(mat1, Tensor) and mat1.dim() == 2
+        return _product(mat1, mat2, input, 1) if is_matrix else NotImplemented
+    if more or others.get("out") is not input or others.keys() - {"out", "out_dtype"}:
+        return NotImplemented
+    return _accumulate(functools.partial(torch.addmm, **others), input, mat1, mat2)
+
+
+def _addmm_in_place(self: object, mat1: object, mat2: object, **others: object) -> Tensor:
+    return NotImplemented if others else _accumulate(Tensor.addmm_, self, mat1, mat2)
+
+
+def _accumulate(
+    add_product: Callable[[Tensor, Tensor, Tensor], Tensor],
+    total: object,
+    x: object,
+    weight: object,
+) -> Tensor:
+    """`total += x @ weight`, run by run. In half precision each run would round it again."""
+    if not (isinstance(weight, Operand) and _fits(x, weight, total)) or weight.transposed:
+        return NotImplemented
+    assert isinstance(total, Tensor) and isinstance(x, Tensor)
+    runs = _runs(weight)
+    if runs is None or (total.itemsize < 4 and len(runs) > 2):
+        return NotImplemented
+    for rows, span in runs:
+        add_product(total, restrict(x, 1, span), rows)
+    return total
+
+
+def _whole(weight: object) -> Source | None:
+    """The operand's source, if the operand is the whole weight as the layer has it."""
+    is_whole = isinstance(weight, Operand) and type(weight.source) is Source
+    return weight.source if is_whole and not weight.transposed else None  # type: ignore[attr-defined]
+
+
+def _embedding(input: Tensor, weight: object, *args: Any, **kwargs: Any) -> Tensor:
     source = _whole(weight)
-    if source is None or weight.ndim != 2:
+    if source is None or len(source.split.shape) != 2:
         return NotImplemented
     return lookup.lookup(input, source.split, source.leaves, lookup.Options(*args, **kwargs))
 
 
-def _rows(weight: Argument, ids: Argument) -> Tensor:
-    if _whole(weight) is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
+def _embedding_bag(input: Tensor, weight: object, *args: Any, **kwargs: Any) -> Tensor:
+    source = _whole(weight)
+    if source is None or len(source.split.shape) != 2:
         return NotImplemented
-    split, leaves = weight.source.split, weight.source.leaves
+    return bags.embedding_bag(input, source.split, source.leaves, bags.Options(*args, **kwargs))
+
+
+def _rows(weight: object, ids: object) -> Tensor | PickedExperts:
+    """`weight[ids]`."""
+    source = _whole(weight)
+    if source is None or not isinstance(ids, Tensor) or ids.dtype != torch.int64:
+        return NotImplemented
+    split, leaves = source.split, source.leaves
+    if experts.has_same_regions(split) and ids.dim() == 1:
+        picked = PickedExperts(split, [leaf[ids] for leaf in leaves])
+        return picked if slices.is_sharing_views() else picked.read()
     if split.cut_axis != 0 or split.quantization is not None:
         return NotImplemented
     ids = torch.where(ids < 0, ids + split.shape[0], ids).to(leaves[0].device)
@@ -79,42 +162,53 @@ def _rows(weight: Argument, ids: Argument) -> Tensor:
     return rows.unflatten(-1, split.shape[1:])
 
 
-def _by_expert(
-    input: Argument,
-    mat2: Argument,
+def _bmm(input: object, mat2: object, *more: object, **others: object) -> Tensor:
+    """`torch.bmm` with all the experts, or with those that were picked, on either side."""
+    on_left = isinstance(input, Operand)
+    weight, x = (input, mat2) if on_left else (mat2, input)
+    if more or others or not (isinstance(weight, Operand) and isinstance(x, Tensor)):
+        return NotImplemented
+    source, x = weight.source, x.mT if on_left and x.dim() == 3 else x
+    if isinstance(source, Slice) or not experts.has_same_regions(source.split):
+        return NotImplemented
+    if x.dim() != 3 or x.shape[2] != weight.shape[1 + on_left]:
+        return NotImplemented
+    in_axis = 1 + (on_left ^ weight.transposed)
+    if not on_left:
+        return experts.batched(torch.bmm, x, source.split, source.leaves, in_axis)
+    return experts.batched(_bmm_swapped, x, source.split, source.leaves, in_axis).mT.contiguous()
+
+
+def _bmm_swapped(x: Tensor, matrices: Tensor) -> Tensor:
+    """`torch.bmm(x, matrices)`, by the kernel that has the matrices on the left."""
+    return torch.bmm(matrices.mT, x.mT).mT
+
+
+def _grouped_mm(
+    input: object,
+    mat2: object,
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`F.grouped_mm`, expert by expert. Reading `offs` would make a GPU wait, so that assembles."""
-    if not (isinstance(mat2, Operand) and mat2.ndim == 3 and mat2.source.split.cut_axis == 0):
+    if not (isinstance(mat2, Operand) and type(mat2.source) is Source and len(mat2.shape) == 3):
         return NotImplemented
-    whole = mat2.source
-    if offs is None or not offs.is_cpu or offs.shape != whole.split.shape[:1]:
+    if not (isinstance(input, Tensor) and input.shape[1:] == mat2.shape[1:2]):
         return NotImplemented
-    if isinstance(whole, Slice) or bias is not None or out_dtype is not None:
+    if offs is None or offs.shape != mat2.shape[:1] or bias is not None or out_dtype is not None:
         return NotImplemented
-    *shares, unused = input.tensor_split(offs.tolist())
-    dtype = whole.split.weight_dtype(whole.leaves)
-    experts = [leaf.to(dtype).unbind() for leaf in whole.leaves]
-    products = []
-    for index, share in enumerate(shares):
-        entry = Slice.of(whole, index)
-        matrix = experts[entry.leaf][entry.row]
-        products.append(share @ (matrix.t() if mat2.transposed else matrix))
-    return (
-        F.pad(torch.cat(products), (0, 0, 0, len(unused))) if len(unused) else torch.cat(products)
-    )
+    y = experts.grouped(input, mat2.source.split, mat2.source.leaves, offs, 1 + mat2.transposed)
+    return NotImplemented if y is None else y
 
 
 def _convolution(
     function: Callable[..., Tensor],
     out_axis: int,
-    input: Argument,
-    weight: Argument,
+    input: Tensor,
+    weight: object,
     bias: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     source = _whole(weight)
     if source is None or (args[3] if len(args) > 3 else kwargs.get("groups", 1)) != 1:
@@ -126,13 +220,17 @@ def _convolution(
     return conv.convolve(operation, input, source.split, source.leaves, bias, out_axis)
 
 
-FAST_PATHS: dict[object, Callable[..., Tensor]] = {
+FAST_PATHS: dict[object, Callable[..., Tensor | PickedExperts]] = {
     F.linear: _linear,
     F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
     torch.addmm: _addmm,
+    Tensor.addmm_: _addmm_in_place,
     Tensor.__getitem__: _rows,
-    internals.grouped_mm: _by_expert,
-    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul_right),
+    internals.grouped_mm: _grouped_mm,
+    **dict.fromkeys([torch.mm, Tensor.mm], _mm),
+    **dict.fromkeys([torch.bmm, Tensor.bmm], _bmm),
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     **{f: functools.partial(_convolution, f, 0) for f in (F.conv1d, F.conv2d, F.conv3d)},
     **{
         f: functools.partial(_convolution, f, 1)

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
+from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import is_sharded
-from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import (
-    assemble,
-    dense,
-    keeping_bits,
-    with_zero_gradients,
-    write,
-)
+from slicenn.torch._kernels import experts, slices
+from slicenn.torch._storage.assemble import assemble, dense, keeping_bits, restrict, take, write
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -28,9 +22,8 @@ class Source:
 
     split: SplitState
     leaves: Leaves
-    is_data: bool = field(
-        default=False, kw_only=True
-    )  # from `.data`, whose writes autograd ignores
+    # Set if it came from `.data`, whose writes autograd ignores.
+    is_data: bool = field(default=False, kw_only=True)
 
     def read(self) -> Tensor:
         """A new tensor with the current values."""
@@ -39,6 +32,20 @@ class Source:
     def write(self, values: Tensor, assigned: Tensor | None = None) -> None:
         """Store what `read` gave, after an edit that set at least the elements `assigned`."""
         write(self.split, self._targets(), values, assigned)
+
+    def leaf_gradients(self, grad: Tensor) -> list[Tensor | None]:
+        """Each trainable leaf's share of a gradient of the whole weight, in memory of its own."""
+        shares: list[Tensor | None] = []
+        for name, leaf in zip(self.split.names, self.leaves, strict=True):
+            if not leaf.requires_grad:
+                shares.append(None)
+                continue
+            share = take(self.split, grad, name)
+            if name == REST and self.split.is_overlay:
+                shares.append(self.split.storage.zero_covered(share))
+            else:
+                shares.append(share.to(leaf.dtype, copy=True))
+        return shares
 
     @torch.no_grad()
     def host_copy(self) -> Tensor:
@@ -117,77 +124,62 @@ class Gradient(Source):
 
 @dataclass(frozen=True, eq=False)
 class Slice(Source):
-    """One entry along the first axis of a weight that is cut along it, such as one expert."""
+    """`weight[start:stop]` or `weight[index]`. It reads and writes only the leaves under it."""
 
-    index: int  # in the weight
-    leaf: int
-    row: int  # in that leaf
+    index: range | int
 
-    @classmethod
-    def exists(cls, split: SplitState) -> bool:
-        """Whether one entry of this weight can be read without the others."""
-        experts = split.is_overlay and len(split.shape) > 2 and split.base == split.shape
-        return split.quantization is None and (split.cut_axis == 0 or experts)
-
-    @classmethod
-    def of(cls, whole: Source, index: int) -> Slice:
-        if whole.split.cut_axis != 0:
-            index %= whole.split.shape[0]
-            return _OverlaidSlice(whole.split, whole.leaves, index, 0, index, is_data=whole.is_data)
-        plan = whole.split.plan(plans.lookup_by_leaf, whole.leaves)
-        assert plan is not None
-        group, row = plan.host_table[index].tolist()
-        return cls(
-            whole.split, whole.leaves, index, plan.groups[group][0], row, is_data=whole.is_data
-        )
+    @property
+    def rows(self) -> range:
+        return range(self.index, self.index + 1) if isinstance(self.index, int) else self.index
 
     def whole_weight(self) -> Source:
         return Source(self.split, self.leaves, is_data=self.is_data)
 
     def within(self, whole_weight: Tensor) -> Tensor:
-        return whole_weight[self.index]
+        return self._shaped(whole_weight[self.rows.start : self.rows.stop])
 
-    def view(self) -> Tensor:
-        """The entry's values, with no copy if one leaf holds them in the weight's dtype."""
-        return self.leaves[self.leaf][self.row].to(self.split.weight_dtype(self.leaves))
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows.squeeze(0) if isinstance(self.index, int) else rows
 
-    def reaching_other_leaves(self, result: Tensor) -> Tensor:
-        """`result`, made to give the weight's other leaves a gradient of zeros."""
-        return with_zero_gradients(
-            result, [leaf for i, leaf in enumerate(self.leaves) if i != self.leaf]
-        )
-
-    def read(self) -> Tensor:
-        return self.reaching_other_leaves(self.view().clone(memory_format=torch.contiguous_format))
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.split.weight_dtype(self.leaves)
+        return self._shaped(slices.read(self.split, self.leaves, self.rows, dtype))
 
     @torch.no_grad()
     def write(self, values: Tensor, assigned: Tensor | None = None) -> None:
-        target = self._targets()[self.leaf][self.row]
-        target.copy_(keeping_bits(values, target, assigned))
+        runs = slices.runs(self.split, self._targets(), self.rows)
+        if runs is None:
+            self._write_through_whole(values, assigned)
+            return
+        shape = (len(self.rows), *self.split.shape[1:])
+        for target, span in runs:
+            mask = None if assigned is None else restrict(assigned.view(shape), 0, span)
+            target.copy_(keeping_bits(restrict(values.view(shape), 0, span), target, mask))
 
-
-class _OverlaidSlice(Slice):
-    """One entry of an overlay whose regions cut across the entries."""
-
-    def view(self) -> Tensor:
-        out = self.leaves[0][self.index].clone()
-        regions = zip(self.split.partition.elements.values(), self.leaves, strict=True)
-        for elements, leaf in list(regions)[1:]:
-            if isinstance(elements, Block):
-                for row in np.flatnonzero(as_indices(elements.axes[0]) == self.index).tolist():
-                    out[Block(elements.axes[1:]).key()] = leaf[row].to(out.dtype)
-            else:
-                first = self.index * out.numel()
-                start, stop = np.searchsorted(elements.flat, [first, first + out.numel()]).tolist()
-                key = np.unravel_index(elements.flat[start:stop] - first, out.shape)
-                out[tuple(map(np.array, key))] = leaf[start:stop].to(out.dtype)
-        return out
-
-    @torch.no_grad()
-    def write(self, values: Tensor, assigned: Tensor | None = None) -> None:
-        whole = self.whole_weight().read()
-        whole[self.index], mask = values, None
+    def _write_through_whole(self, values: Tensor, assigned: Tensor | None) -> None:
+        whole, mask = self.whole_weight().read(), None
+        self.within(whole).copy_(values)
         if assigned is not None:
             mask = torch.zeros_like(whole, dtype=torch.bool)
-            mask[self.index] = assigned
+            self.within(mask).copy_(assigned)
         self.whole_weight().write(whole, mask)
+
+
+@dataclass(frozen=True, eq=False)
+class PickedExperts(Source):
+    """`weight[ids]`, a copy, as each `leaf[ids]`. A product with it spares the base's gradient.
+
+    Any other operation joins the copies into an ordinary tensor, which is used from then on.
+    """
+
+    @property
+    def is_joined(self) -> bool:
+        return "_joined" in vars(self)
+
+    @functools.cached_property
+    def _joined(self) -> Tensor:
+        with torch.enable_grad():
+            return experts.join_picked(self.split, self.leaves)
+
+    def read(self) -> Tensor:
+        return self._joined

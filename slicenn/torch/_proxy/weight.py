@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slicenn._core.partition import REST
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._proxy import dispatch
-from slicenn.torch._proxy.base import Proxy, detached_aliases
+from slicenn.torch._proxy.base import Proxy, detached_aliases, shell_of
 from slicenn.torch._proxy.sources import Gradient, Source
 from slicenn.torch._storage.assemble import as_own_tensor, take
 from slicenn.torch._storage.state import Leaves, SplitState
@@ -48,8 +48,8 @@ class WeightProxy(Proxy):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only by callers that bypass `__torch_function__`. Autograd is above this."""
-        if func is internals.DEVICE_QUERY:
-            return args[0].source.leaves[0].device
+        if (answer := dispatch.for_torch_itself(func, args)) is not None:
+            return answer
 
         def read(proxy: WeightProxy) -> Tensor:
             if internals.writes_arguments(func):
@@ -61,12 +61,12 @@ class WeightProxy(Proxy):
         return func(*args, **kwargs)
 
     def detach(self) -> Tensor:
-        return self.make(self.source, dispatch.shell_of(self), self.views, False, self.transposed)
+        return self.make(self.source, shell_of(self), self.views, False, self.transposed)
 
     @property
     def data(self) -> Tensor:
         source = replace(self.source, is_data=True)
-        return self.make(source, dispatch.shell_of(self), self.views, False, self.transposed)
+        return self.make(source, shell_of(self), self.views, False, self.transposed)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -124,7 +124,7 @@ class WeightProxy(Proxy):
         if not self.is_whole or all(grad is None for grad in grads):
             return None
         source = Gradient(split, leaves, grads)
-        return WeightProxy.make(source, dispatch.shell_of(self), (), False, None)
+        return WeightProxy.make(source, shell_of(self), (), False, None)
 
     @grad.setter
     def grad(self, values: Tensor | None) -> None:
@@ -182,9 +182,8 @@ class WeightProxy(Proxy):
 
 def weight_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
     """The proxy of a whole weight. Tied owners give the same object while one is in use."""
-    dtype = split.weight_dtype(leaves)
     state = (
-        dtype,
+        split.weight_dtype(leaves),
         leaves[0].device,
         torch.is_inference_mode_enabled(),
         [(id(leaf), leaf.requires_grad) for leaf in leaves],
@@ -192,8 +191,18 @@ def weight_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
     known_state, known = _latest.get(split, (None, lambda: None))
     proxy = known() if known_state == state else None
     if proxy is None:
-        shell = torch.empty(split.shape, dtype=dtype, device="meta")
-        proxy = WeightProxy.make(Source(split, leaves), shell, (), True, False)
-        internals.pass_for_parameter(proxy)
+        proxy = _new_proxy(split, leaves)
         _latest[split] = (state, weakref.ref(proxy))
+    return proxy
+
+
+def frozen_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
+    """The proxy that the weight would have if all its leaves were frozen."""
+    return _new_proxy(split, [leaf.detach() for leaf in leaves])
+
+
+def _new_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
+    shell = torch.empty(split.shape, dtype=split.weight_dtype(leaves), device="meta")
+    proxy = WeightProxy.make(Source(split, leaves), shell, (), True, False)
+    internals.pass_for_parameter(proxy)
     return proxy

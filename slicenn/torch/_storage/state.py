@@ -17,6 +17,7 @@ from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
+from slicenn.torch._compat.recomputation import Switches
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.kinds import storage_for
 
@@ -75,6 +76,7 @@ class SplitState:
         # Modules that `to_empty` untied still share this record, and move on one at a time.
         self.replaced: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.disabled: frozenset[str] = frozenset()
+        self._switches: Switches | None = None  # until the first `disabled` block
         # For `unsaved.py`: each leaf's checksum when it was last saved or loaded, and whether a
         # callback writes the regions beside each adapter that is saved.
         self.in_file: dict[str, Tensor] = {}
@@ -119,6 +121,8 @@ class SplitState:
         leaves = self.leaves(module, attribute)
         if torch.is_grad_enabled():
             ddp.check_running_wrapper()
+            if self._switches is not None:
+                self._switches.check_recomputation(self.path)
         if not self.disabled:
             return self, leaves
         state = self._while_disabled[self.disabled]
@@ -133,6 +137,8 @@ class SplitState:
         """Have the layers compute with the initial values of exactly these regions."""
         if names and names not in self._while_disabled:
             self._while_disabled[names] = self._without(names)
+        self._switches = self._switches or Switches()
+        self._switches.note(names)
         self.disabled = names
         (switched_off.add if names else switched_off.discard)(self)
 
@@ -147,6 +153,13 @@ class SplitState:
         state.disabled, state.replaced = names, self.replaced
         for device, built in self._plans_for_compilers.items():
             state.prepare_plans([getattr(plans, planner) for planner in built], device)
+        return state
+
+    def for_part(self, partition: Partition) -> SplitState:
+        """A record for the kernels, of a part of this weight whose leaves all have one dtype."""
+        state = object.__new__(SplitState)
+        vars(state).update(vars(self), partition=partition, region_dtypes={}, initial_values={})
+        state._derive()
         return state
 
     def check_enabled(self) -> None:

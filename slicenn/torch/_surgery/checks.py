@@ -110,14 +110,11 @@ def check_partition(weight: Weight, after: Partition) -> None:
                 "keep this layer as floats."
             )
     for module, _, _ in weight.owners:
-        if (
-            isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            and module.sparse
-            and (after.cut_axis is None or isinstance(module, nn.EmbeddingBag))
-        ):
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if is_table and module.sparse and after.cut_axis is None:
             raise SliceError(
-                "sparse gradients need an nn.Embedding with regions of whole rows, or of whole "
-                "columns. Set sparse=False."
+                "sparse gradients need regions of whole rows, or of whole columns. Set "
+                "sparse=False."
             )
 
 

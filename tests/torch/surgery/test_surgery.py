@@ -235,7 +235,7 @@ ROW = {"a": at[0]}
         (lambda m: snn.split(m, "normed.bias", ROW), "parametrized"),
         (lambda m: snn.split(m, "hooked", ROW), "gradient hooks"),
         (lambda m: snn.split(m, "sparse", {"a": at[0, 0]}), "sparse gradients"),
-        (lambda m: snn.split(m, "bag", ROW), "sparse gradients"),
+        (lambda m: snn.split(m, "bag", {"a": at[0, 0]}), "sparse gradients"),
         (lambda m: snn.grow(m, "one", 1), "shares this bias"),
         (lambda m: snn.split(m, "odd.empty", ROW), "placeholder"),
         (lambda m: snn.split(m, "odd.scalar", ROW), "scalar"),
