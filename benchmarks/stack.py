@@ -71,7 +71,7 @@ def trl_step(device, kind, tied):
         snn.train_only(model, "new")
         return model
 
-    def backward(cls, model, reference=None):
+    def step(cls, model, reference=None):
         arguments = getattr(trl, f"{kind}Config")(
             tempfile.gettempdir(),  # nothing is saved
             use_cpu=device.type == "cpu",
@@ -88,23 +88,26 @@ def trl_step(device, kind, tied):
         )
         trainer.current_gradient_accumulation_steps = 1
         batch = next(iter(trainer.get_train_dataloader()))
-        return lambda: trainer.training_step(model, dict(batch))
+        trainer.create_optimizer()
+
+        def run():
+            trainer.training_step(model, dict(batch))
+            trainer.optimizer.step()
+            trainer.optimizer.zero_grad()
+
+        return run
 
     def floor():
         model = fresh()
         twin = copy.deepcopy(model, {id(p): p for p in model.parameters()})  # it costs no memory
         model.enable_input_require_grads()
-        return backward(stock, model, lambda: twin)
+        return step(stock, model, lambda: twin)
 
-    def with_slicenn():
-        model = with_rows()
-        return training(model, backward(hf.with_regions(stock), model))
-
-    def with_stock_trainer():
-        model = with_rows()
-        return training(model, backward(stock, model, fresh))
-
-    return {"floor": floor, "slicenn": with_slicenn, "stock trainer": with_stock_trainer}
+    return {
+        "floor": floor,
+        "slicenn": lambda: step(hf.with_regions(stock), with_rows()),
+        "stock trainer": lambda: step(stock, with_rows(), fresh),
+    }
 
 
 def experts(device, way, tokens, trains=True):

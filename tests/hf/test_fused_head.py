@@ -53,6 +53,7 @@ def with_rows(stock, trained=TRAINED):
 def one_step(trainer):
     """Runs a step on the first batch, and returns its loss and metrics."""
     tf.set_seed(0)
+    trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1
     batch = next(iter(trainer.get_train_dataloader()))
     loss = trainer.training_step(trainer.model, batch, None)

@@ -23,6 +23,7 @@ from transformers.trainer_utils import TrainOutput
 from slicenn._core.errors import SliceError
 from slicenn._core.model import base
 from slicenn.hf._adapters import adapter_holder
+from slicenn.hf._fused_head import trainable_rows_only
 from slicenn.hf._trainer import checkpoints, restoring, tokens
 from slicenn.hf._trainer.checkpoints import has_regions
 from slicenn.hf._trainer.deepspeed import DeepSpeedRun
@@ -116,7 +117,8 @@ class _Outer(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         self._slicenn_follower.update()
-        return super().training_step(*args, **kwargs)
+        with trainable_rows_only():
+            return super().training_step(*args, **kwargs)
 
 
 class _Inner(Trainer):
