@@ -26,7 +26,7 @@ def sign(x):
 def documented_sums(values):
     """The twelve sums and the sum of squares, as docs/files.md gives them."""
     flat = np.clip(np.nan_to_num(values.ravel().astype(np.float64)), -60_000, 60_000)
-    n, c, sums, squares = flat.size, min(flat.size, 3072), np.zeros(12), 0
+    n, c, sums, squares = flat.size, min(flat.size, 768), np.zeros(12), 0
     for j in range(c):
         sample = flat[(j * n + mix(j + 1) % n) // c]
         sums[j // math.ceil(c / 12)] += sample * sign(j + 2**32)

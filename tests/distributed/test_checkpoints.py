@@ -219,3 +219,38 @@ def test_zero_3_is_told_before_training_and_saves_no_piece(tmp_path):
     snn.save_regions(model, file)
     snn.load_regions(fresh := base(), file)
     assert_identical(fresh, sliced())
+
+
+def trained_then_frozen(wrapper, file):
+    model = sliced()
+    snn.unfreeze(model, "*")
+    model = train(WRAPPERS[wrapper](model))
+    with torch.no_grad():
+        expected = model(BATCH)
+    snn.save_regions(model.requires_grad_(False), file)
+    fresh = base()
+    snn.load_regions(fresh, file)
+    assert_close(fresh(BATCH), expected)
+
+
+@each_wrapper
+def test_what_trained_and_was_frozen_is_saved(on_two_ranks, wrapper, tmp_path):
+    on_two_ranks(trained_then_frozen, wrapper, tmp_path / "file")
+
+
+def ranks_that_began_apart(file):
+    """As where only the first rank reads the checkpoint, and the others get it once sharded."""
+    model = base()
+    if dist.get_rank():
+        for parameter in model.parameters():
+            parameter.data.zero_()
+    snn.freeze(model, "*")
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    next(model.parameters()).data += 1
+    snn.save_regions(fsdp(model), file)
+    assert len(load_file(file)) == 1
+
+
+def test_the_first_rank_decides_what_has_changed(on_two_ranks, tmp_path):
+    on_two_ranks(ranks_that_began_apart, tmp_path / "file")

@@ -198,3 +198,14 @@ def test_token_rows_stay_fp32_through_a_cast(tokenizer):
     model.to(torch.bfloat16)
     assert {leaf.dtype for leaf in snn.leaves(model, "new", "tokens").values()} == {torch.float32}
     assert model(IDS).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "freeze", [lambda m: m.requires_grad_(False), lambda m: snn.freeze(m, "*")]
+)
+def test_a_random_head_is_saved_when_the_first_verb_was_given_only_that_head(freeze, base, file):
+    model = classifier(make_base(base), seed=1)
+    snn.split(model.score, "", {"first": [0]})
+    freeze(model)
+    snn.save_regions(model, file)
+    assert set(tensors(file)) == {"score.weight:rest", "score.weight:first"}

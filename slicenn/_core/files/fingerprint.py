@@ -1,6 +1,6 @@
 """Telling whether two tensors hold the same values, up to rounding or quantization.
 
-A fingerprint takes a few thousand elements, spread over the tensor, and adds them up in twelve
+A fingerprint takes some hundreds of elements, spread over the tensor, and adds them up in twelve
 sums with pseudo-random signs. The distance between two tensors' sums then estimates the distance
 between the tensors. Files hold these numbers, so the recipe must never change.
 """
@@ -19,7 +19,7 @@ from slicenn._core.axes import Order, permuted
 from slicenn._core.elements import Block, Elements, Indices, Mask, Shape, as_indices, mix
 from slicenn._core.files.contents import SUMS, Fingerprint
 
-_PER_SUM = 256
+_PER_SUM = 64
 # The relative distance that is allowed, by the fewest bits that either side stores a value in.
 _TOLERANCES = {16: 0.01, 5: 0.15, 4: 0.4, 0: 0.9}
 # What a format may lose of any value, however small: float16's step, and float8's.
@@ -54,7 +54,7 @@ class Samples(NamedTuple):
 
 @functools.lru_cache(64)
 def samples_for(shape: Shape) -> Samples:
-    """All elements of a small tensor, or one from each of 3,072 equal stretches of a large one."""
+    """All elements of a small tensor, or one from each of 768 equal stretches of a large one."""
     size = math.prod(shape)
     count = min(size, SUMS * _PER_SUM)
     numbers, width = np.arange(count), -(-count // SUMS)

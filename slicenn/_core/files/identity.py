@@ -62,13 +62,14 @@ def base_groups(
         for name, members in groups.items()
         if all(_is_readable(t) and t not in lacking for t in members)
     }
-    largest = sorted(usable, key=lambda name: -_elements(usable[name]))[:_MOST_GROUPS]
+    sizes = {name: _elements(members) for name, members in usable.items()}
+    largest = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_GROUPS]
     chosen = {name: usable[name] for name in largest}
     found = {}
     for name, sums in _group_sums(index, chosen).items():
         members = chosen[name]
         mark = fingerprint.fingerprint(sums, min(t.bits for t in members))
-        found[name] = TensorGroup(len(members), _elements(members), mark)
+        found[name] = TensorGroup(len(members), sizes[name], mark)
     return found
 
 
@@ -158,7 +159,7 @@ def _identifying(index: ModelIndex[W]) -> list[W]:
     return [
         tensor
         for tensor in index.tensors
-        if "float" in dtype_name(tensor.dtype) or "complex" in dtype_name(tensor.dtype)
+        if dtype_name(tensor.dtype).startswith(("float", "bfloat", "complex"))
         if not index.is_adapter(tensor)
         and (tensor.packed or not index.is_part_of_quantized(tensor))
     ]

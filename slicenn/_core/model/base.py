@@ -80,6 +80,8 @@ def record(index: ModelIndex[W]) -> None:
             found = found._replace(copy=index.measurer.copy(tensor.array(REST), to_host=False))
         records[tensor] = found
     _store(records)
+    # A verb that was given only a layer could not tell whether its model had drawn it at random.
+    mark_unknown(t for t in index.tensors if record_of(t) and not is_supplied(index, t))
     for module in (index.model, *index.modules().values()):
         module.__dict__[_RECORDED] = True
 
@@ -166,9 +168,9 @@ def hand_over(floats: ModelIndex[W], quantized: ModelIndex[W]) -> None:
 
 def is_supplied(index: ModelIndex[W], tensor: W) -> bool:
     """Whether loading the base model again gives this tensor, rather than a random one."""
-    if (found := record_of(tensor)) is not None:
-        return found.supplied
-    return tensor.packed or (not index.is_adapter(tensor) and index.is_from_checkpoint(tensor))
+    found = record_of(tensor)
+    supplied = not index.is_adapter(tensor) if found is None else found.supplied
+    return supplied and (index.is_from_checkpoint(tensor) or tensor.packed)
 
 
 def is_small(buffer: Weight) -> bool:
@@ -177,6 +179,8 @@ def is_small(buffer: Weight) -> bool:
 
 def base_values(measurer: Measurer, tensor: Weight) -> Values:
     """A tensor without its growth, and with initial values in its regions. It may be no copy."""
+    if tensor.split is None:
+        return tensor.rest_floats()
     shape, pieces = tensor.base_shape, tensor.base_pieces()
     if len(pieces) == 1 and tuple(pieces[0][1].shape) == shape:
         return pieces[0][1]

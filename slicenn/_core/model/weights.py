@@ -148,12 +148,10 @@ class Weight(Protocol):
         return self.shape if self.split is None else self.partition.ungrown_shape
 
     def base_pieces(self) -> list[tuple[ArrayKey, Values]]:
-        """The parts of the weight as it would be after `unload`, each with its index.
+        """The parts of a split weight as it would be after `unload`, each with its index.
 
         `rest` comes first. A region whose initial values are not known is left out.
         """
-        if self.split is None:
-            return [(Block.whole(self.shape).key(), self.rest_floats())]
         partition = self.partition
         pieces = [(partition.elements[REST].key(), self.rest_floats())]
         for name in partition.carved_names:

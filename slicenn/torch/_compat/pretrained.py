@@ -6,7 +6,7 @@ that its initializers pass over it. It does not set it on those that they then f
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -16,13 +16,17 @@ from slicenn.torch._compat.libraries import ancestor
 _LOADED = "_is_hf_initialized"
 
 
-def drawn_at_random(modules: Iterable[nn.Module]) -> set[int]:
-    """The ids of such parameters, in the transformers models among `modules`, outermost first."""
+def drawn_at_random(modules: Iterable[nn.Module], skip: Callable[[nn.Module], bool]) -> set[int]:
+    """The ids of such parameters, in the transformers models among `modules`, outermost first.
+
+    A model that `skip` picks is passed over, with all that is in it.
+    """
     drawn, seen = set[int](), set[nn.Module]()
     for model in modules:
         if model not in seen and ancestor(type(model), "transformers", "PreTrainedModel"):
             seen.update(model.modules())
-            drawn.update(map(id, _drawn(model)))
+            if not skip(model):
+                drawn.update(map(id, _drawn(model)))
     return drawn
 
 

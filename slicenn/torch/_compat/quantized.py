@@ -328,6 +328,7 @@ def is_torchao(tensor: Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao")
 
 
+@functools.cache
 def is_bitsandbytes(cls: type) -> bool:
     return any(base.__module__.startswith("bitsandbytes") for base in cls.__mro__)
 

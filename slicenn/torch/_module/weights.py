@@ -69,7 +69,9 @@ class Weight(core.Weight):
 
     @property
     def first_leaf(self) -> nn.Parameter:
-        return self._table(self.owners[0].module)[self.keys[0]]
+        module, name, _ = self.owners[0]
+        split = splits(module).get(name)
+        return self._table(module)[name if split is None else split.keys(name)[0]]
 
     @property
     def quantization(self) -> Quantization | None:
@@ -92,23 +94,18 @@ class Weight(core.Weight):
         """Its leaves, with a packed one unpacked."""
         if self.split is not None:
             return list(self.split.floats(self.leaves))
-        return [
-            self.first_leaf
-            if self.quantization is None
-            else self.quantization.unpack(self.first_leaf)
-        ]
+        leaf, quantization = self.first_leaf, self.quantization
+        return [leaf if quantization is None else quantization.unpack(leaf)]
 
     @property
     def shape(self) -> Shape:
-        if nn.parameter.is_lazy(self.first_leaf):
+        if (split := self.split) is not None:
+            return split.shape
+        leaf = self.first_leaf
+        if nn.parameter.is_lazy(leaf):
             raise SliceError("it has no shape yet. Run the model once, then try again.")
-        if self.split is not None:
-            return self.split.shape
-        return (
-            tuple(self.first_leaf.shape)
-            if self.quantization is None
-            else self.quantization.shape(self.first_leaf)
-        )
+        quantization = self.quantization
+        return tuple(leaf.shape) if quantization is None else quantization.shape(leaf)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -164,8 +161,7 @@ class Weight(core.Weight):
         return is_sharded(self.first_leaf)
 
     def rest_floats(self) -> Tensor:
-        with torch.no_grad():
-            return gathered(self.floats[0].detach())
+        return gathered(self.floats[0].detach())
 
     def packed_bits(self) -> Tensor:
         assert self.quantization is not None
@@ -255,7 +251,8 @@ class ModelIndex(core_index.ModelIndex[Weight]):
 
     @cached_property
     def _drawn_at_random(self) -> set[int]:
-        return drawn_at_random(module for _, module in modules(self.model))
+        """A recorded model has had its say: sharding or a copy may have lost the marks since."""
+        return drawn_at_random((module for _, module in modules(self.model)), base.is_recorded)
 
     def is_from_checkpoint(self, tensor: Weight) -> bool:
         return id(tensor.first_leaf) not in self._drawn_at_random

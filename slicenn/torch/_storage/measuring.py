@@ -43,15 +43,15 @@ class Measurer:
             if exact:
                 words[-1] += (cast.to(chunk.dtype) != chunk).any()
         total = words[0] if len(words) == 1 else torch.cat(words)
-        while len(total) > 1:
+        while total.numel() > 1:
             total = self._reduce(total)
         return total[0]
 
     def _reduce(self, flat: Tensor) -> Tensor:
         """One word for each row of `ROW` words in the tensor's bytes."""
         data = flat.view(torch.uint8)
-        if len(data) % (4 * ROW) or not len(data):
-            data = F.pad(data, (0, 4 * ROW - len(data) % (4 * ROW)))
+        if data.numel() % (4 * ROW) or not data.numel():
+            data = F.pad(data, (0, 4 * ROW - data.numel() % (4 * ROW)))
         elif data.storage_offset() % 4:
             data = data.clone()
         words = data.view(torch.int32).view(-1, ROW)
@@ -63,7 +63,7 @@ class Measurer:
     ) -> Tensor:
         picked = values[tuple(self._uploaded(axis, values.device) for axis in positions)]
         picked = picked.real + picked.imag if picked.is_complex() else picked
-        picked = picked.float().nan_to_num().clamp(-SAMPLE_LIMIT, SAMPLE_LIMIT)
+        picked = picked.float().nan_to_num().clamp_(-SAMPLE_LIMIT, SAMPLE_LIMIT)
         terms = picked * self._uploaded(signs, values.device)
         return torch.cat([terms.sum(1), terms.square().sum()[None]])
 
