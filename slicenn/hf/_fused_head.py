@@ -5,7 +5,7 @@ table or for none. Here that function gets the table as if it were frozen, so it
 every result, and the gradient of the hidden states. A second function adds the gradient of the
 trainable rows, for which it needs only their own logits and the softmax's normalizer.
 
-TRL has no hook for this, so one name in `trl.trainer.utils` is replaced during a training step.
+TRL has no hook for this, so one name in `trl.trainer.utils` is replaced while a step runs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,9 @@ _MODULE, _NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _MOST_ROWS = 1 / 4  # of the table. With more, there is little to save over TRL's fused kernels
 _MOST_LOGITS = 2**24  # at a time, in the backward pass
 
+_Results = tuple[Tensor | None, ...]  # the log-probabilities, the entropy, and further metrics
+_Apply = Callable[..., _Results]
+
 
 class _Call(NamedTuple):
     """The arguments of `trl.kernels.ChunkedLogProbFunction`."""
@@ -49,54 +53,59 @@ class _Call(NamedTuple):
     score_ids: Tensor | None
 
 
-@contextlib.contextmanager
-def trainable_rows_only() -> Iterator[None]:
-    """A block in which TRL's fused head spares the gradient of a split head's frozen rows.
+def trainable_rows_only() -> AbstractContextManager[None]:
+    """A block in which TRL's fused head spares the gradient of a split head's frozen rows."""
+    return _replacing_head(_with_row_gradient)
 
-    It changes nothing if TRL has no such head, or one that takes other arguments.
-    """
+
+def log_probs_only() -> AbstractContextManager[None]:
+    """A block in which the head skips the metrics, as the one that TRL gives a reference does."""
+    return _replacing_head(lambda stock, call: stock(*call._replace(outputs=("log_probs",))))
+
+
+@contextlib.contextmanager
+def _replacing_head(head: Callable[[_Apply, _Call], _Results]) -> Iterator[None]:
+    """It changes nothing if TRL has no fused head, or one that takes other arguments."""
     module = sys.modules.get(_MODULE)
-    stock = getattr(module, _NAME, None)
-    is_known = isinstance(stock, type) and _parameters(stock) == ("ctx", *_Call._fields)
+    before = getattr(module, _NAME, None)
+    stock = before.stock if isinstance(before, _StandIn) else before
+    if stock is None or tuple(inspect.signature(stock.forward).parameters)[1:] != _Call._fields:
+        yield
+        return
     try:
-        if is_known:
-            setattr(module, _NAME, _Head(stock))
+        setattr(module, _NAME, _StandIn(stock, head))
         yield
     finally:
-        if is_known:
-            setattr(module, _NAME, stock)
+        setattr(module, _NAME, before)
 
 
-def _parameters(function: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(function.forward).parameters)
+class _StandIn(NamedTuple):
+    """Takes the place of TRL's autograd function, of which TRL calls only `apply`."""
 
+    stock: type[torch.autograd.Function]
+    head: Callable[[_Apply, _Call], _Results]
 
-class _Head:
-    """Stands in for TRL's function. Whatever it does not speed up goes there unchanged."""
-
-    def __init__(self, stock: Any) -> None:
-        self.stock = stock
-
-    def apply(self, *args: Any) -> tuple[Tensor | None, ...]:
-        if (
-            internals.tracing()
-            or len(args) != len(_Call._fields)
-            or not _has_few_rows(_Call(*args))
-        ):
+    def apply(self, *args: Any) -> _Results:
+        if len(args) != len(_Call._fields):
             return self.stock.apply(*args)
-        call = _Call(*args)
-        assert isinstance(call.weight, WeightProxy)
-        split, leaves = call.weight.source.split, call.weight.source.leaves
-        trainable = [position for position, leaf in enumerate(leaves) if leaf.requires_grad]
-        rows = joined(leaves, trainable, 0, split.weight_dtype(leaves))
-        known = split.plan(_row_ids, leaves)
-        for position in set(trainable) - known.keys():
-            on_host = as_indices(split.partition.leaf_axes[position])
-            known[position] = torch.tensor(on_host, device=rows.device)
-        call = call._replace(weight=frozen_proxy(split, leaves))
-        log_probs, entropy, *others = self.stock.apply(*call)
-        ids = cat([known[position] for position in trainable], 0)
-        return *_RowGradient.apply(call, ids, rows, log_probs, entropy), *others
+        return self.head(self.stock.apply, _Call(*args))
+
+
+def _with_row_gradient(stock: _Apply, call: _Call) -> _Results:
+    if internals.tracing() or not _has_few_rows(call):
+        return stock(*call)
+    assert isinstance(call.weight, WeightProxy)
+    split, leaves = call.weight.source.split, call.weight.source.leaves
+    trainable = [position for position, leaf in enumerate(leaves) if leaf.requires_grad]
+    rows = joined(leaves, trainable, 0, split.weight_dtype(leaves))
+    known = split.plan(_row_ids, leaves)
+    for position in set(trainable) - known.keys():
+        on_host = as_indices(split.partition.leaf_axes[position])
+        known[position] = torch.tensor(on_host, device=rows.device)
+    call = call._replace(weight=frozen_proxy(split, leaves))
+    log_probs, entropy, *others = stock(*call)
+    ids = cat([known[position] for position in trainable], 0)
+    return *_RowGradient.apply(call, ids, rows, log_probs, entropy), *others
 
 
 def _row_ids(partition: Partition, device: torch.device, flags: Flags) -> dict[int, Tensor]:

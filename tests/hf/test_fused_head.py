@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from trl.models.activation_offloading import _get_unique_tensor_key
 
 import slicenn.torch as snn
-from slicenn import at, hf
+from slicenn import at
 from tests.hf.test_trl import make
 from tests.hf.trainers import padding_tokenizer
 from tests.torch.kernels.test_costs import Allocations
@@ -155,10 +155,13 @@ def test_activation_offloading_leaves_the_table_where_it_is(ours, tmp_path):
         assert_close((cost(trainer), snn.leaf(model, "new").grad), expected)
 
 
-def test_a_model_with_no_split_head_is_left_to_trl(tmp_path):
-    model = language_model(rows=32)
-    snn.choose(model, share=0.25)
-    trainer = make("SFT", model, padding_tokenizer(), tmp_path)
-    assert isinstance(trainer, hf.with_regions(trl.SFTTrainer))
-    one_step(trainer)
-    assert all(leaf.grad.any() for leaf in snn.leaves(model, "chosen").values())
+def test_the_reference_computes_no_metrics(tmp_path):
+    """They would cost several passes over the logits, and TRL's own reference has none."""
+    frozen = language_model(rows=32)
+    model, counts = with_rows(frozen, [5, 24]), []
+    for keywords in ({}, {"ref_model": frozen}):
+        trainer = make("DPO", model, padding_tokenizer(), tmp_path, keywords=keywords)
+        with Allocations() as seen:
+            one_step(trainer)
+        counts.append(seen.operations.count("amax"))
+    assert counts[0] == counts[1]

@@ -21,6 +21,7 @@ from slicenn._core.files.container import replace_file
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.hf._adapters import adapter_holder
+from slicenn.hf._fused_head import log_probs_only
 from slicenn.hf._trainer.checkpoints import has_regions, takes_part
 from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.torch._compat.distributed import (
@@ -72,7 +73,7 @@ class Reference(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
         model = self.trainer.model
-        with torch.no_grad(), _evaluating(model), self._in_place():
+        with torch.no_grad(), _evaluating(model), self._in_place(), log_probs_only():
             return model(*args, **kwargs)
 
     def remember(self) -> None:

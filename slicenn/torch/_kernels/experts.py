@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,25 +54,12 @@ def _over_base(
         block = leaves[where.leaves[0]]
         if len(where.leaves) > 1:
             block = joined(leaves, where.leaves, plan.axis, base.dtype)
-        block, index = block if in_axis == 1 else block.mT, where.index.expand(*x.shape[:-1], -1)
+        block = block if in_axis == 1 else block.mT
         if replaces_inputs:
-            y += thin_product(_Columns.apply(x, index), block)
+            y += thin_product(x.index_select(-1, where.index), block)
         else:
-            y.scatter_(-1, index, thin_product(x, block))
+            y.scatter_(-1, where.index.expand(*x.shape[:-1], -1), thin_product(x, block))
     return y
-
-
-class _Columns(torch.autograd.Function):
-    """`x.gather(-1, index)`, whose stock derivative would keep all of `x` alive for its shape."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.shape, ctx.index = x.shape, index
-        return x.gather(-1, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.new_zeros(ctx.shape).scatter_(-1, ctx.index, grad), None
 
 
 def batched(
@@ -127,11 +113,11 @@ def _by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
     expert = torch.searchsorted(ends, rows, right=True)
     matrices = block[expert.clamp(max=len(ends) - 1)].to(x.dtype)
-    # Rows after the last end belong to no expert, and may hold anything.
+    if not (matrices.requires_grad or x.requires_grad):
+        return torch.bmm(x[:, None], matrices)[:, 0]
+    # Rows after the last end belong to no expert. They and their gradients may hold anything.
     used = (expert < len(ends))[:, None]
-    if matrices.requires_grad:
-        return torch.bmm(x.where(used, 0)[:, None], matrices)[:, 0].where(used, 0)
-    return torch.bmm(x[:, None], matrices)[:, 0]
+    return torch.bmm(x.where(used, 0)[:, None], matrices)[:, 0].where(used, 0)
 
 
 def _by_expert(

@@ -92,7 +92,7 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if (answer := for_torch_itself(func, args)) is not None:  # as under a dispatch mode
         return answer
     proxies = _proxies_among(args, kwargs)
-    if any(isinstance(proxy.source, PickedExperts) for proxy in proxies):
+    if any(type(proxy.source) is PickedExperts for proxy in proxies):
         return _with_picked_experts(func, args, kwargs, proxies)
     if func in _MEMORY:
         return func(_readable_memory(proxies[0]))

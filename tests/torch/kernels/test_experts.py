@@ -175,3 +175,38 @@ def test_picked_experts_are_a_copy_that_can_be_edited(region):
     move_regions(experts, stock)
     assert_same_function(experts, stock, torch.randn(4, 3, 6))
     assert_close(experts.state_dict(), stock.state_dict())
+
+
+def test_muon_moves_one_expert_as_it_would_a_matrix_of_its_own():
+    """The recipe of the manual."""
+    stock, inputs = routed(mixture("grouped_mm"), 40)
+    experts = twins(stock, "down_proj", {"one": at[2]})
+    snn.train_only(experts, "one")
+    leaf, alone = snn.leaf(experts, "one"), nn.Parameter(stock.down_proj[2].detach().clone())
+    matrix = leaf.detach()[0]
+    optimizer = torch.optim.Muon([matrix, alone], lr=0.02)
+    for _ in range(2):
+        for model in (experts, stock):
+            model.zero_grad()
+            backward(model, *inputs)
+        matrix.grad, alone.grad = leaf.grad[0], stock.down_proj.grad[2]
+        optimizer.step()
+        stock.down_proj.data[2] = alone.detach()
+    assert matrix.grad.any()
+    assert_close(experts.state_dict(), stock.state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [4, 24])
+@pytest.mark.parametrize("region", [at[:, :, [1, 6]], at[:, 2:5], at[1]], ids=repr)
+def test_rows_that_belong_to_no_expert_reach_no_gradient(region, rows):
+    """Under expert parallelism, the rows after the last offset are left uninitialised."""
+    values, x = torch.randn(4, 8, 8), torch.randn(rows, 8)
+    ends = torch.tensor([1, 2, 2, rows - 1], dtype=torch.int32)
+    layer = nn.ParameterDict({"weight": values})
+    snn.split(layer, "weight", {"a": region}, overlay=True)
+    x[-1], grads = torch.nan, []
+    for weight in (layer.weight, values.clone().requires_grad_()):
+        y = torch._grouped_mm(x, weight.mT, offs=ends)
+        y.backward(torch.ones_like(y).index_fill(0, torch.tensor(rows - 1), torch.nan))
+        grads.append(weight.grad.clone())
+    assert_close(*grads)
