@@ -91,7 +91,7 @@ def _set_state(module: nn.Module, state: State) -> None:
 def _has_changed(layout: Layout, rest: Tensor) -> bool:
     """Whether `rest` has lost its old checksum, which was taken with zeros under the regions."""
     if layout.format is not None:
-        return _crc(layout.format.bits(rest)) != layout.origin
+        return _crc(layout.format.packed_bits(rest)) != layout.origin
     values, partition = rest.detach().clone(), layout.split.partition
     for name in partition.covering:
         values[partition.elements[name].key()] = 0

@@ -118,12 +118,17 @@ def test_the_bands_of_earlier_formats_are_as_documented():
 
 
 @pytest.mark.parametrize("size", [5, 1024, 2**20 + 3])
-def test_checksums_never_change(b, size):
-    """Pickled models hold them."""
+@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
+def test_checksums_never_change(b, size, as_on_an_accelerator, monkeypatch):
+    """Pickled models hold them, and a model may move to another device."""
     values = normal(size)
+    measurer = b.index(b.bare(values)).measurer
+    if as_on_an_accelerator:
+        on_device = measurer._reduce_on_device
+        monkeypatch.setattr(measurer, "_reduce", lambda x: on_device(x.view(b.dtype("uint8"))))
     keys = np.array([mix(i + 1) % 2**32 | 1 for i in range(1024)], np.uint32).view(np.int32)
     words = values.view(np.int32)
     while len(words) > 1:
         rows = np.pad(words, (0, -len(words) % 1024)).reshape(-1, 1024)
         words = ((rows ^ (rows >> 16)) * keys).sum(1, dtype=np.int32)
-    assert int(b.index(b.bare(values)).measurer.checksum(b.array(values))) == words[0]
+    assert int(measurer.checksum(b.array(values))) == words[0]

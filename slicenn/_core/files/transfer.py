@@ -129,7 +129,7 @@ def _apply(store: Store[W], edit: WeightEdit, tensors: Mapping[str, Values]) -> 
         store.write_leaf(leaf_of(weight, write.name), write, values)
     for step in edit.steps:
         if step.axis is not None:
-            store.remember(Leaf(weight, step.names[0]))
+            store.keep_as_initial_values(Leaf(weight, step.names[0]))
     return {leaf_of(weight, write.name): write.trainable for write in edit.writes}
 
 

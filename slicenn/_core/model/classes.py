@@ -10,7 +10,7 @@ from slicenn._core.errors import SliceError
 T = TypeVar("T")
 
 
-def owner_class(mixin: type, plain: type, fast_path: type | None) -> type:
+def split_module_class(mixin: type, plain: type, fast_path: type | None) -> type:
     """The class that a module of class `plain` has while it holds a split weight.
 
     `mixin` comes first in the method order. `fast_path` is a subclass of the stock layer with a
@@ -31,7 +31,7 @@ def plain_class(cls: type) -> type:
 
 
 def importable_class(cls: type) -> type:
-    """The class for a pickle to name. One that `owner_class` made cannot be imported."""
+    """The class for a pickle to name. One that `split_module_class` made cannot be imported."""
     return plain_class(cls) if "_slicenn_made" in vars(cls) else cls
 
 

@@ -81,13 +81,13 @@ class Editor(Protocol[W]):
     def widen(self, leaf: Leaf[W], dtype: DType) -> None:
         """Store a region in `dtype` from now on."""
 
-    def remember(self, leaf: Leaf[W]) -> None:
+    def keep_as_initial_values(self, leaf: Leaf[W]) -> None:
         """Make a grown region's present values its initial values.
 
         Entries that the region took over from the base keep the base's values.
         """
 
-    def forget(self, weight: W) -> None:
+    def drop_initial_values(self, weight: W) -> None:
         """Drop the initial values of the weight's regions."""
 
     def follow_sizes(self, before: Mapping[W, Shape]) -> None:

@@ -145,7 +145,7 @@ def split_layer(
     made = carve(editor, [Cut(weight, all_rows, found, None)], overlay=False)
     if fresh:
         for each in made:
-            editor.forget(each)
+            editor.drop_initial_values(each)
         base.record_again(editor.index.measurer, made)
     return layer
 

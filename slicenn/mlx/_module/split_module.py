@@ -244,7 +244,7 @@ def empty_module(cls: type[nn.Module]) -> nn.Module:
 def _split_class(plain: type) -> type[nn.Module]:
     """The subclass that a module of class `plain` has while it holds split weights."""
     front = Quantizable if hasattr(plain, "to_quantized") else SplitModule
-    return classes.owner_class(front, plain, forward_class(plain))
+    return classes.split_module_class(front, plain, forward_class(plain))
 
 
 def _replace(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slicenn._core.elements import ArrayKey, Indices, Shape
-from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT
+from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
 from slicenn._core.model.weights import HostArray
 from slicenn.mlx._storage.arrays import as_index, to_numpy
 
@@ -43,6 +43,11 @@ class Measurer:
     def _reduce(self, flat: mx.array) -> mx.array:
         """One word for each row of `ROW` words in the array's bytes."""
         data = flat.view(mx.uint8)
+        if mx.default_device() != mx.cpu:
+            return self._reduce_on_device(data)
+        return mx.array(reduce_on_host(np.ascontiguousarray(data)))
+
+    def _reduce_on_device(self, data: mx.array) -> mx.array:
         if data.size % (4 * ROW) or not data.size:
             data = mx.concatenate([data, mx.zeros(4 * ROW - data.size % (4 * ROW), mx.uint8)])
         words = data.view(mx.int32).reshape(-1, ROW)

@@ -138,11 +138,11 @@ class Editor:
         with self._changing(leaf.weight):
             rebuild.widen(leaf.weight, leaf.name, dtype)
 
-    def remember(self, leaf: Leaf) -> None:
-        rebuild.remember(leaf.weight, leaf.name)
+    def keep_as_initial_values(self, leaf: Leaf) -> None:
+        rebuild.keep_as_initial_values(leaf.weight, leaf.name)
 
-    def forget(self, weight: Weight) -> None:
-        rebuild.forget(weight)
+    def drop_initial_values(self, weight: Weight) -> None:
+        rebuild.drop_initial_values(weight)
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
         sizes.follow(self.index.model, before, self.rollback)

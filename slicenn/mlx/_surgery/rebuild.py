@@ -79,7 +79,7 @@ def append(
     optimizers.add(Leaf(weight, source.name), Leaf(weight, name))
 
 
-def remember(weight: Weight, name: str) -> None:
+def keep_as_initial_values(weight: Weight, name: str) -> None:
     """Take a grown region's values as its initial ones, except where it took over the base's."""
     split, partition = weight.values.split, weight.partition
     if name in split.initial_values:
@@ -91,7 +91,7 @@ def remember(weight: Weight, name: str) -> None:
         update_split(weight.module, dataclasses.replace(split, initial_values=initial_values))
 
 
-def forget(weight: Weight) -> None:
+def drop_initial_values(weight: Weight) -> None:
     """Drop the initial values of all of the weight's regions."""
     split, names = weight.values.split, frozenset(weight.values.regions())
     forgetful = dataclasses.replace(split, initial_values={}, without_initial_values=names)

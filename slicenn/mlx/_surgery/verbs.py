@@ -54,7 +54,8 @@ def split(
         overlay: Whether `rest` is the weight's own array, untouched, with the regions over it. That
             is always so if the layer is quantized, or the regions leave no block. A later split
             follows the first.
-        dtype: A wider dtype to store these regions in. The layer computes as before.
+        dtype: A wider dtype to store these regions in. The layer computes as before. The default
+            is fp32 for an overlay on a half-precision weight.
         optimizer: One or a list, to carry the parameter's group and state over to its leaves.
 
     Raises:
@@ -130,7 +131,7 @@ def grow(
         axis: An axis in MLX's order, where a convolution's input channels are `-1`.
         init: An array that broadcasts to the new entries, or an initializer such as those of
             `nn.init`. Without one, entries along axis 0 are the mean of the old, others zero.
-        dtype: A wider dtype to store the region in.
+        dtype: How the region is stored. The default is fp32 in a half-precision weight.
         optimizer: One or a list, in which the region joins its weight's group with fresh state.
 
     Raises:
@@ -189,10 +190,11 @@ def unload(model: nn.Module, *selectors: str) -> None:
         (True, 100)
 
     Grown entries go, last first, and a model's `vocab_size` follows. A tokenizer is not touched.
+    Whole parameters that a file overwrote go back to the base too, and so do running statistics.
 
     Raises:
-        SliceError: If a region has no initial values, a later growth stays, or something other than
-            regions has been trained or loaded.
+        SliceError: If a region has no initial values, a later growth stays, or training or a merge
+            has changed a parameter outside the regions.
     """
     editor = Editor(model)
     with editor.rollback.on_error():
@@ -213,12 +215,13 @@ def disabled(model: nn.Module, *selectors: str) -> Iterator[None]:
         ...     mx.array_equal(layer.weight, stock).item()
         True
 
+    Running statistics, and unsplit parameters that a file overwrote, are the base's in the block.
     Blocks nest, and may stand inside a loss function. A step that was compiled outside the block
     notices it, provided that it captures `model.state`.
 
     Raises:
-        SliceError: If a region has no initial values, or something other than regions has been
-            trained or loaded. Inside the block, saving or changing regions raises it.
+        SliceError: If a region has no initial values, or training or a merge has changed a
+            parameter outside the regions. Inside the block, saving or changing regions raises it.
     """
     with undoing.disabled(ModelIndex(model), selectors), marked_as_disabled(model):
         yield

@@ -62,10 +62,10 @@ class Quantization(ABC):
         """The stock layer's product."""
 
     @abstractmethod
-    def width(self, packed: Tensor) -> int:
+    def bits_per_value(self, packed: Tensor) -> int:
         """How many bits it stores a value in."""
 
-    def bits(self, packed: Tensor) -> Tensor:
+    def packed_bits(self, packed: Tensor) -> Tensor:
         """An ordinary tensor that changes when the weight's values do."""
         return packed.detach()
 
@@ -116,7 +116,7 @@ class FourBit(_Bitsandbytes):
     def dtype(self, packed: Params4bit) -> torch.dtype:
         return self.state(packed).dtype
 
-    def width(self, packed: Params4bit) -> int:
+    def bits_per_value(self, packed: Params4bit) -> int:
         return 4
 
     def compute_dtype(self, x: Tensor) -> torch.dtype:
@@ -166,7 +166,7 @@ class EightBit(_Bitsandbytes):
     def dtype(self, packed: Int8Params) -> torch.dtype:
         return torch.float32
 
-    def width(self, packed: Int8Params) -> int:
+    def bits_per_value(self, packed: Int8Params) -> int:
         return 8
 
     def unpack(self, packed: Int8Params) -> Tensor:
@@ -207,12 +207,12 @@ class Torchao(Quantization):
     def times(self, x: Tensor, packed: TorchAOBaseTensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, packed.detach() if packed.requires_grad else packed, bias)
 
-    def width(self, packed: TorchAOBaseTensor) -> int:
+    def bits_per_value(self, packed: TorchAOBaseTensor) -> int:
         """From a name such as `torch.int3` or `Int8Tensor`. Its other formats have 4 or more."""
         name = str(getattr(packed, "target_dtype", type(packed).__name__))
         return next((int(letter) for letter in name if letter.isdecimal()), 4)
 
-    def bits(self, packed: TorchAOBaseTensor) -> Tensor:
+    def packed_bits(self, packed: TorchAOBaseTensor) -> Tensor:
         """The integers alone, since a cast of the model rounds the scales."""
         while hasattr(packed, "__tensor_flatten__"):
             packed = getattr(packed, packed.__tensor_flatten__()[0][0])
@@ -328,8 +328,12 @@ def is_torchao(tensor: Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao")
 
 
-@functools.cache
 def is_bitsandbytes(cls: type) -> bool:
+    return _is_bitsandbytes(cls)
+
+
+@functools.cache  # it is asked many times for each tensor in a save
+def _is_bitsandbytes(cls: type) -> bool:
     return any(base.__module__.startswith("bitsandbytes") for base in cls.__mro__)
 
 

@@ -193,7 +193,7 @@ def split_class(cls: type) -> type[nn.Module]:
     """The class of a module of class `cls` while it has split weights."""
     if issubclass(cls, SplitModule):
         return cls
-    return classes.owner_class(SplitModule, cls, forward_class(cls))
+    return classes.split_module_class(SplitModule, cls, forward_class(cls))
 
 
 def _split_with_leaf(module: nn.Module, key: str) -> SplitState | None:

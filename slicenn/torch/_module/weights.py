@@ -165,12 +165,16 @@ class Weight(core.Weight):
 
     def packed_bits(self) -> Tensor:
         assert self.quantization is not None
-        return gathered(self.quantization.bits(self.first_leaf).detach())
+        return gathered(self.quantization.packed_bits(self.first_leaf).detach())
 
     @property
     def bits(self) -> int:
         leaf, quantization = self.first_leaf, self.quantization
-        return min(16, 8 * leaf.itemsize) if quantization is None else quantization.width(leaf)
+        return (
+            min(16, 8 * leaf.itemsize)
+            if quantization is None
+            else quantization.bits_per_value(leaf)
+        )
 
     def stamp(self) -> tuple[int, int]:
         leaf = self.first_leaf

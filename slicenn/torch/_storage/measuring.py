@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slicenn._core.elements import ArrayKey, Indices, Shape
-from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT
+from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
 from slicenn._core.model.weights import HostArray
 from slicenn.torch._storage.assemble import to_numpy
 
-# Elements at a time: few enough to stay in a CPU's cache, and enough to fill an accelerator.
-_CPU_CHUNK, _CHUNK = 2**18, 2**22
+# Elements at a time: few enough that a CPU reuses its memory, and enough to fill an accelerator.
+_CPU_CHUNK, _CHUNK = 2**20, 2**22
 _LEAST_CHUNK = 4 * ROW  # whole rows of words, even if an element is one byte
 
 
@@ -50,12 +50,18 @@ class Measurer:
     def _reduce(self, flat: Tensor) -> Tensor:
         """One word for each row of `ROW` words in the tensor's bytes."""
         data = flat.view(torch.uint8)
+        if not data.is_cpu:
+            return self._reduce_on_device(data)
+        shared = np.from_dlpack(data)  # `.numpy()` would stop FSDP from freeing the memory
+        return torch.from_numpy(reduce_on_host(shared.view(np.uint8)))
+
+    def _reduce_on_device(self, data: Tensor) -> Tensor:
         if data.numel() % (4 * ROW) or not data.numel():
             data = F.pad(data, (0, 4 * ROW - data.numel() % (4 * ROW)))
         elif data.storage_offset() % 4:
             data = data.clone()
         words = data.view(torch.int32).view(-1, ROW)
-        mixed = (words >> 16).bitwise_xor_(words).mul_(self._uploaded(KEYS, flat.device))
+        mixed = (words >> 16).bitwise_xor_(words).mul_(self._uploaded(KEYS, data.device))
         return mixed.sum(1, dtype=torch.int32)
 
     def signed_sums(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.choosing import Loss
+from slicenn._core.model.choosing import Batch, Loss
+from slicenn._core.model.weights import HostArray
 from slicenn.torch._compat.distributed import is_distributed
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._module.weights import Weight
@@ -23,7 +23,7 @@ from slicenn.torch._surgery.editor import Editor
 
 
 class Chooser(Editor):
-    """See `slicenn._core.model.choosing`."""
+    """An editor that also finds linear layers and takes their gradients, for `choose`."""
 
     @cached_property
     def _heads(self) -> set[int]:
@@ -51,10 +51,10 @@ class Chooser(Editor):
         return "EIO" if transposed else "EOI"
 
     def gradients(
-        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[Any]
-    ) -> Mapping[Weight, NDArray[Any]]:
+        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[Batch]
+    ) -> Mapping[Weight, HostArray]:
         model, sums = self.index.model, dict[Weight, Tensor]()
-        with _as_it_was(model), contextlib.ExitStack() as hooks:
+        with _without_side_effects(model), contextlib.ExitStack() as hooks:
             probes = [_probe(weight, hooks) for weight in weights]
             for batch in batches:
                 value = loss(model, batch)
@@ -76,7 +76,7 @@ class Chooser(Editor):
 
 
 @contextlib.contextmanager
-def _as_it_was(model: nn.Module) -> Iterator[None]:
+def _without_side_effects(model: nn.Module) -> Iterator[None]:
     """The model in eval mode with nothing trainable, and afterwards with no trace of a pass."""
     modes = [(module, module.training) for module in model.modules()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
@@ -124,7 +124,7 @@ def _probe(weight: Weight, hooks: contextlib.ExitStack) -> Tensor:
 def _summed_over_ranks(
     sums: Mapping[Weight, Tensor], probes: Mapping[Weight, Tensor]
 ) -> dict[Weight, Tensor]:
-    """So that ranks with batches of their own make the same choice."""
+    """All ranks' gradients added up, so that ranks with batches of their own choose alike."""
     found = {}
     for weight, probe in probes.items():
         dtype = torch.promote_types(probe.dtype, torch.float32)
@@ -136,6 +136,7 @@ def _summed_over_ranks(
 
 
 def _whole(weight: Weight, grad: Tensor) -> Tensor:
+    """A gradient of `rest` in the shape of the whole weight, with zeros for the regions."""
     if grad.shape == weight.shape:
         return grad
     return dense(weight.partition, [grad, *[None] * len(weight.leaves[1:])], grad.dtype)

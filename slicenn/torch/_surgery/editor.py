@@ -54,14 +54,14 @@ class Editor:
         self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
     ) -> None:
         self.optimizers = OptimizerSync(optimizer)
-        self.index = self._nearby(model, path) or ModelIndex(model)
+        self.index = self._index_of_one_layer(model, path) or ModelIndex(model)
         # Weights that are split now follow those already split, if these agree.
         owners = (
             [m for _, m in modules(model) if splits(m)] if split_module.in_regions_format else []
         )
         self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
 
-    def _nearby(self, model: nn.Module, path: str | None) -> ModelIndex | None:
+    def _index_of_one_layer(self, model: nn.Module, path: str | None) -> ModelIndex | None:
         """The weights at `path` alone, if they cannot be tied to anything elsewhere."""
         if path is None or not is_exact(path) or is_distributed() or switched_off:
             return None
@@ -167,10 +167,10 @@ class Editor:
     def widen(self, leaf: Leaf, dtype: torch.dtype) -> None:
         rebuild.widen(leaf.weight, leaf.name, dtype)
 
-    def remember(self, leaf: Leaf) -> None:
-        rebuild.remember(leaf.weight, leaf.name)
+    def keep_as_initial_values(self, leaf: Leaf) -> None:
+        rebuild.keep_as_initial_values(leaf.weight, leaf.name)
 
-    def forget(self, weight: Weight) -> None:
+    def drop_initial_values(self, weight: Weight) -> None:
         if weight.split is not None:
             weight.split.initial_values.clear()
 
@@ -204,8 +204,9 @@ class Editor:
         set_trainable(self.index, train, frozen)
 
     def _keep_format(self, weight: Weight) -> None:
-        for owner in weight.owners if self._regions_format else ():
-            split_module.set_format(owner.module, "regions")
+        if self._regions_format:
+            for owner in weight.owners:
+                split_module.set_format(owner.module, "regions")
 
 
 @rebuild.makes_leaves

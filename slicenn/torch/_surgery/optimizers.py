@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ from slicenn.torch._module.weights import Leaf, Weight
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Group = dict[str, Any]
-# In a group: the address of each region that was merged out of it, and the place that it had.
+# In a group: the address of each region that was merged out of it, and its position there.
 _VACANT = "vacant_regions"
 
 
 class OptimizerSync(core.OptimizerSync[Weight]):
+    """Moves parameter groups and state in torch optimizers, as a verb replaces leaves."""
+
     def __init__(self, given: Optimizers) -> None:
         super().__init__(given, "param_groups")
         self._groups = [
@@ -30,6 +32,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         ]
 
     def _holding(self, leaf: Tensor) -> list[tuple[Optimizer, Group]]:
+        """Each optimizer that has the leaf, with its group there."""
         pairs = zip(self.optimizers, self._groups, strict=True)
         return [(optimizer, groups[id(leaf)]) for optimizer, groups in pairs if id(leaf) in groups]
 
@@ -40,6 +43,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         return len({id(group["params"]) for _, group in held}) + len(states)
 
     def rates(self, leaf: Leaf) -> list[float | None]:
+        """The learning rate of each group that holds the leaf."""
         rates = (group.get("lr") for _, group in reversed(self._holding(leaf.array)))
         return [None if rate is None else float(rate) for rate in rates]
 
@@ -56,7 +60,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         return any(leaf.address in group.get(_VACANT, ()) for group in groups)
 
     def remove(self, leaf: Tensor, address: str | None = None) -> None:
-        """Take a leaf out. With its `address`, a later region of that address takes its place."""
+        """Remove a leaf. Given its `address`, a later region of that address gets its position."""
         for optimizer, group in self._holding(leaf):
             optimizer.state.pop(leaf, None)
             place = [id(p) for p in group["params"]].index(id(leaf))
@@ -67,7 +71,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                 group.setdefault(_VACANT, {})[address] = place
 
     def add_to_param_group(self, leaf: Leaf) -> None:
-        """Give a new region its predecessor's place, or else see that it is in some group."""
+        """Add a region to the optimizers. It reuses the position of a merged one of its name."""
         new = leaf.array
         for optimizer, groups in zip(self.optimizers, self._groups, strict=True):
             for group in (g for g in optimizer.param_groups if leaf.address in g.get(_VACANT, ())):
@@ -79,7 +83,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                 group["params"].insert(place, new)
                 group.get("param_names", []).insert(place, leaf.address)
                 groups[id(new)] = group
-                _start(optimizer, group, new)
+                _initialize_state(optimizer, group, new)
                 if not group[_VACANT]:
                     del group[_VACANT]
         siblings = [other for other in leaf.weight.leaves if self._holding(other)]
@@ -92,13 +96,13 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         """Replace `old` by `new`, whose per-element state is `cut(state, region)`."""
         for optimizer, group in self._holding(old):
             state = optimizer.state.pop(old, {})
-            for name, leaf in new.items() if state else ():
-                optimizer.state[leaf] = {
-                    key: _like(cut(value.to_dense(), name), value, old, leaf)
-                    if is_per_element(value, old)
-                    else copy.deepcopy(value)
-                    for key, value in state.items()
-                }
+            for name, leaf in new.items():
+                for key, value in state.items():
+                    if is_per_element(value, old):
+                        share = _like(cut(value.to_dense(), name), value, old, leaf)
+                    else:
+                        share = copy.deepcopy(value)
+                    optimizer.state[leaf][key] = share
             self._swap(optimizer, group, [old], new)
 
     def rename(self, old: Tensor, new: Tensor) -> None:
@@ -109,11 +113,14 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             self._swap(optimizer, group, [old], {REST: new})
 
     def join(
-        self, old: Sequence[Tensor], new: Tensor, joined: Callable[[list[Any], torch.dtype], Tensor]
+        self,
+        old: Sequence[Tensor],
+        new: Tensor,
+        joined: Callable[[list[Tensor | None], torch.dtype], Tensor],
     ) -> None:
         """Replace `old` by `new`, whose per-element state is `joined(states, dtype)`.
 
-        It goes where the leaves are that train or have state, as the checks have found them alike.
+        It joins the group of the leaves that train or have state. The checks found them in one.
         """
         has_state = [any(o.state.get(leaf) for o, _ in self._holding(leaf)) for leaf in old]
         pairs = zip(old, has_state, strict=True)
@@ -139,7 +146,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         """Put `new` in the groups of `source`, with fresh state."""
         for optimizer, group in self._holding(source):
             self._swap(optimizer, group, [source], {None: source, name: new})
-            _start(optimizer, group, new)
+            _initialize_state(optimizer, group, new)
 
     def arrange(self, leaves: Sequence[Tensor]) -> None:
         """Order one weight's leaves as the model does. A saved optimizer is matched by order."""
@@ -154,9 +161,16 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                     column[place] = value
 
     def _swap(
-        self, optimizer: Optimizer, group: Group, old: Sequence[Tensor], new: dict[Any, Tensor]
+        self,
+        optimizer: Optimizer,
+        group: Group,
+        old: Sequence[Tensor],
+        new: Mapping[str | None, Tensor] | Mapping[str, Tensor],
     ) -> None:
-        """Put `new` where the first of `old` stood. A None key keeps that one's name."""
+        """Replace the leaves `old` in a group by `new`, which has leaves by their region's name.
+
+        The key None keeps the old parameter name, and the key "" is for an unsplit weight.
+        """
         gone, parameters = {id(leaf) for leaf in old}, group["params"]
         places = [place for place, leaf in enumerate(parameters) if id(leaf) in gone]
         columns: list[tuple[list[Any], list[Any]]] = [(parameters, list(new.values()))]
@@ -179,14 +193,17 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         groups.update({id(leaf): group for leaf in new.values()})
 
 
-def _start(optimizer: Optimizer, group: Group, new: Tensor) -> None:
+def _initialize_state(optimizer: Optimizer, group: Group, new: Tensor) -> None:
     if "initial_accumulator_value" in group:  # Adagrad makes its state in its constructor
         options = {k: group[k] for k in ("initial_accumulator_value", "fused") if k in group}
         optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
 
 
 def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    """`part` of `state`, laid out like `new`, and in its dtype if `state` had `old`'s."""
+    """The share `part` of the leaf `old`'s optimizer state, in the form that `new` needs.
+
+    It gets the strides of `new`, and its dtype too if the state had that of `old`.
+    """
     dtype = new.dtype if state.dtype == old.dtype else state.dtype
     made = torch.empty_like(new, dtype=dtype, device=part.device).copy_(part)
     return made.to_sparse(state.sparse_dim()) if state.is_sparse else made

@@ -135,7 +135,7 @@ def append(
 
 
 @makes_leaves
-def remember(weight: Weight, name: str) -> None:
+def keep_as_initial_values(weight: Weight, name: str) -> None:
     """Take a grown region's values as its initial ones, except for those that were the base's."""
     if weight.has_initial_values(name):
         growth = weight.partition.growth

@@ -57,7 +57,7 @@ def split(
             scattered. A later split follows the first. Regions are always overlays in a quantized
             weight, and where what they leave is no block.
         dtype: How these regions are stored, if wider than the weight. The layer still computes
-            in the weight's dtype.
+            in the weight's dtype. The default is fp32 for an overlay on a half-precision weight.
         optimizer: One or a list. The leaves take the old parameter's group and state.
 
     Raises:
@@ -105,8 +105,8 @@ def choose(
         batches: For `"gradient"`.
         name: The regions' name.
         seed: It gives the same choice on every rank, run and back end.
-        dtype: How the regions are stored. The default is fp32 in a half-precision or quantized
-            weight.
+        dtype: How the regions are stored. The default is fp32, also after a cast of the model to
+            half precision.
         optimizer: One or a list. A region takes the group of a merged one of its name, or else
             that of its weight.
 
@@ -150,7 +150,7 @@ def grow(
         init: The weight's new values: a tensor, or a function that fills one, like those of
             `nn.init`. By default new outputs and embedding rows are the mean of the old, and new
             inputs and biases are zero. In a bare parameter, axis 0 counts as the outputs.
-        dtype: How the region is stored, if wider than the weight.
+        dtype: How the region is stored. The default is fp32 in a half-precision weight.
         optimizer: One or a list. The region joins the weight's group, with fresh state.
 
     Raises:
@@ -209,10 +209,11 @@ def unload(model: nn.Module, *selectors: str) -> None:
         Linear(in_features=8, out_features=10, bias=True)
 
     Grown entries go, last first, and a model's config follows. A tokenizer is not touched.
+    Whole parameters that a file overwrote go back to the base too, and so do running statistics.
 
     Raises:
-        SliceError: If a region has no initial values, a later growth stays, or something other than
-            regions has been trained or loaded. Also where `merge` does.
+        SliceError: If a region has no initial values, a later growth stays, or training or a merge
+            has changed a parameter outside the regions. Also where `merge` does.
     """
     undoing.unload(Editor(model), selectors)
 
@@ -231,11 +232,12 @@ def disabled(model: nn.Module, *selectors: str) -> AbstractContextManager[None]:
         True
 
     Initial values are what the weight held when it was split, or what grown entries started as.
+    Running statistics, and unsplit parameters that a file overwrote, are the base's in the block.
     Blocks nest, and one may stand between a forward pass and its backward pass.
 
     Raises:
-        SliceError: If a region has no initial values, or something other than regions has been
-            trained or loaded. Inside the block, saving or changing regions raises it.
+        SliceError: If a region has no initial values, or training or a merge has changed a
+            parameter outside the regions. Inside the block, saving or changing regions raises it.
     """
     return _Disabled(model, selectors)
 
