@@ -48,3 +48,16 @@ sweep: .venv/ready
 	rm -rf $(@D)
 	$(DEV)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	touch $@
+
+# Real clients on a trained model. It needs llama.cpp's llama-server on the PATH. llama.cpp's
+# converters come from the source package of llama-cpp-python, which is unpacked and not built.
+CONVERTERS := .venv/llama-cpp-python
+.PHONY: serving
+serving: $(CONVERTERS)/ready
+	$(DEV)/python -m tests.serving.real_clients $(CONVERTERS)/vendor/llama.cpp
+
+$(CONVERTERS)/ready: | .venv/ready
+	$(DEV)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
+		llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+	touch $@

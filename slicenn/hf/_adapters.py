@@ -15,9 +15,6 @@ from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.sources import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor
-from slicenn.torch._module.installing import splits
-from slicenn.torch._module.split_module import in_regions_format, set_format
-from slicenn.torch._module.weights import modules
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -61,28 +58,10 @@ def adapter_state(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
             )
     names = set(holder.peft_config)
     return {
-        key: gathered(value)
-        for key, value in _state_dict(holder).items()
+        key: gathered(value.clone())  # the entry of a split weight is lazy until then
+        for key, value in holder.state_dict().items()
         if key.endswith(".bias") or not names.isdisjoint(key.split("."))
     }
-
-
-def _state_dict(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
-    """The state dict, without assembling the split weights of the base."""
-    names = set(holder.peft_config)
-    owners = [
-        module
-        for path, module in modules(holder)
-        if splits(module) and id(module) not in in_regions_format
-        if names.isdisjoint(path.split("."))
-    ]
-    try:
-        for owner in owners:
-            set_format(owner, "regions")
-        return holder.state_dict()
-    finally:
-        for owner in owners:
-            set_format(owner, "dense")
 
 
 def save_adapters(

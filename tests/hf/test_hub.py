@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import socket
 import threading
 from urllib.parse import unquote, urlsplit
 
@@ -74,6 +75,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def loopback_only(resolve):
+    """If a library keeps a copy of the real endpoint, the test fails before it connects."""
+
+    def checked(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"a request went to {host}")
+        return resolve(host, *arguments, **options)
+
+    return checked
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """huggingface_hub reads its endpoint on import, so each copy of that is replaced."""
@@ -88,6 +100,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(
             tf.utils.hub, "TRANSFORMERS_CACHE", str(tmp_path / "cache"), raising=False
         )
+        monkeypatch.setattr(tf.utils.hub, "_hf_api", None, raising=False)
+        monkeypatch.setattr(socket, "getaddrinfo", loopback_only(socket.getaddrinfo))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
