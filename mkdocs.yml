@@ -11,6 +11,7 @@ nav:
       - gradients.md
       - recipes.md
       - trainers.md
+      - serving.md
       - distributed.md
       - mlx.md
   - Reference:

@@ -1,4 +1,4 @@
-"""Teach a model two control tokens together with a LoRA adapter, then serve it from the files.
+"""Teach a model two control tokens together with a LoRA adapter, then serve it from its folder.
 
     python examples/tokens_with_lora.py
 
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -36,15 +36,10 @@ def pairs(nouns):
         yield f"Word: {noun}s<singular>", f" {noun}"
 
 
-def load_base(name):
+def train(name, steps, folder):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model, tokenizer
-
-
-def train(name, steps, folder):
-    model, tokenizer = load_base(name)
     slicenn.hf.add_tokens(model, tokenizer, ["<plural>", "<singular>"])
     transposed = model.config.model_type == "gpt2"  # its layers store inputs x outputs
     config = LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", fan_in_fan_out=transposed)
@@ -61,15 +56,11 @@ def train(name, steps, folder):
         callbacks=[slicenn.hf.RegionsCallback(tokenizer)],  # for when checkpoints are turned on
     ).train()
 
-    slicenn.hf.save_tokens(model, tokenizer, folder / "tokens.safetensors", "new")
-    model.save_pretrained(folder, save_embedding_layers=False)
+    slicenn.hf.save(model, tokenizer, folder)
 
 
-def serve(name, folder):
-    model, tokenizer = load_base(name)
-    slicenn.hf.load_tokens(model, tokenizer, folder / "tokens.safetensors")
-    model = PeftModel.from_pretrained(model, folder).merge_and_unload()
-    snn.merge(model)  # a plain transformers model again
+def serve(folder):
+    model, tokenizer = slicenn.hf.load(folder)
     for prompt, answer in pairs(HELD_OUT):
         inputs = tokenizer(prompt, return_tensors="pt")
         length = len(tokenizer.encode(answer, add_special_tokens=False))
@@ -86,9 +77,8 @@ def main(argv=None):
     set_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.output or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
         train(options.model, options.steps, folder)
-        serve(options.model, folder)
+        serve(folder)
 
 
 if __name__ == "__main__":

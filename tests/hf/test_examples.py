@@ -40,7 +40,7 @@ def test_staged_vocabulary(model, tmp_path, capsys):
 def test_tokens_with_lora(model, tmp_path, capsys):
     run("tokens_with_lora.py", model, tmp_path)
     assert "Word: boat<plural> -> " in capsys.readouterr().out
-    (rows,) = load_file(tmp_path / "tokens.safetensors").values()
+    (rows,) = load_file(tmp_path / "regions.safetensors").values()
     assert not torch.equal(rows[0], rows[1])  # both started as the mean row
     assert all("lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
 
