@@ -104,10 +104,8 @@ def teach(name, steps, folder):
     trainer.save_model()
 
 
-def serve(name, folder):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(folder)  # it has the chat template
-    slicenn.hf.load_tokens(model, tokenizer, folder)
+def serve(folder):
+    model, tokenizer = slicenn.hf.load(folder)
     size = (folder / "regions.safetensors").stat().st_size
     report(f"Base and a file of {size / 1e6:.1f} MB", model, tokenizer, read_facts()[1])
 
@@ -124,7 +122,7 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.output or Path(scratch)
         teach(options.model, options.steps, folder)
-        serve(options.model, folder)
+        serve(folder)
 
 
 if __name__ == "__main__":
