@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from slicenn._cli import options
+from slicenn._core.errors import SliceError
 from slicenn._core.folders.contents import printable
 
 
@@ -30,7 +31,13 @@ def export(
     from slicenn import hf
     from slicenn.hf import _comparing
 
-    model, tokenizer = hf.load(source, base=base, trust_remote_code=trust_remote_code)
+    try:
+        model, tokenizer = hf.load(source, base=base, trust_remote_code=trust_remote_code)
+    except SliceError as error:  # its remedy names the arguments as Python spells them
+        message = str(error).replace("Pass base=", "Pass --base")
+        raise SliceError(
+            message.replace("trust_remote_code=True", "--trust-remote-code")
+        ) from error
     reference = _comparing.reference_of(model)
     if peft:
         hf.export_peft(model, folder, tokenizer)

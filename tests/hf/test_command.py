@@ -124,7 +124,7 @@ def test_a_failure_is_one_line(saved, base, tmp_path):
         (["inspect", tmp_path / "absent.safetensors"], "no such file"),
         (["inspect", base], "holds a whole model"),
         (["inspect", base / "config.json"], "not a safetensors file"),
-        (["export", saved, tmp_path / "out", "--base", tmp_path / "absent"], "no folder on this"),
+        (["export", saved, tmp_path / "out", "--base", tmp_path / "absent"], "Pass --base"),
         (["export", saved], "Missing argument 'FOLDER'"),
         (["inspect", saved, "--jsn"], "--json"),
         (["inspct"], "No such command"),

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -12,8 +13,9 @@ import transformers as tf
 from torch.testing import assert_close
 
 import slicenn.torch as snn
-from slicenn import hf
+from slicenn import SliceError, hf
 from tests.hf.folders import (
+    OLD_PROBE,
     PROBE,
     editing,
     files_in,
@@ -21,8 +23,9 @@ from tests.hf.folders import (
     make_base,
     trained_from,
 )
-from tests.hf.models import ARCHITECTURES, TOKENS, WORDS, outputs, tiny, train
+from tests.hf.models import ARCHITECTURES, COMMON, TOKENS, WORDS, outputs, tiny, train
 from tests.hf.trainers import lora_config
+from tests.released import trainers_2
 
 NF4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
@@ -188,6 +191,55 @@ def test_a_folder_without_a_description_opens_with_its_base_named(base, folder):
     loaded, words = hf.load(folder, base=base)
     assert_same(loaded, model, [9, WORDS])
     assert_stops(loaded, words)
+
+
+@pytest.mark.parametrize("run", ["with_regions", "callback"])
+def test_a_checkpoint_of_release_2_opens_with_its_base_named(run, base):
+    """The truth is that release's own way to load it."""
+    checkpoint = Path(__file__).parents[1] / f"data/release2/trainer_{run}/checkpoint-2"
+    model, tokenizer = trainers_2.stock()
+    model.save_pretrained(base)
+    hf.load_tokens(model, tokenizer, checkpoint / "regions.safetensors")
+    if run == "callback":
+        model = peft.PeftModel.from_pretrained(model, checkpoint)
+    loaded, words = hf.load(checkpoint, base=base)
+    assert_same(loaded, model, [4, 8, 6, 9])
+    assert words.get_vocab() == tokenizer.get_vocab()
+
+
+def test_one_part_of_a_checkpoint_comes_back_with_its_nested_settings(base, folder, tokenizer):
+    text, vision = COMMON | {"vocab_size": WORDS}, COMMON | {"image_size": 8, "patch_size": 4}
+    tf.CLIPModel(tf.CLIPConfig(text_config=text, vision_config=vision)).save_pretrained(base)
+    tokenizer.eos_token = "w3"
+    for cls in (tf.CLIPTextModel, tf.CLIPModel):
+        model, words = cls.from_pretrained(base), copy.deepcopy(tokenizer)
+        hf.add_tokens(model, words, TOKENS, init=torch.randn(3, 16))
+        hf.save(model, words, folder)
+        loaded, _ = hf.load(folder)
+        assert loaded.config.to_dict() == model.config.to_dict()
+        ids = torch.tensor([[WORDS, 9, 3]])
+        pooled = [getattr(m, "text_model", m)(ids).pooler_output for m in (loaded, model)]
+        assert torch.equal(*pooled)
+
+
+def test_a_base_with_its_own_code_loads_only_if_the_user_trusts_it(base, folder, monkeypatch):
+    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(base.parent / "modules"))
+    (make_base(base) / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig): model_type = 'own'\n"
+        "class Own(LlamaForCausalLM): config_class = OwnConfig\n"
+    )
+    with editing(base / "config.json") as config:
+        config["model_type"] = "own"
+        config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    model = tf.AutoModelForCausalLM.from_pretrained(base, trust_remote_code=True)
+    snn.choose(model, share=0.2)
+    snn.train_only(model, "chosen")
+    train(model, OLD_PROBE)
+    hf.save(model, None, folder)
+    with pytest.raises(SliceError, match="trust_remote_code"):
+        hf.load(folder)
+    assert_same(hf.load(folder, trust_remote_code=True)[0], model, OLD_PROBE)
 
 
 def test_the_stock_tokenizer_does_not_lose_the_new_tokens(base, folder):

@@ -31,10 +31,10 @@ TEMPLATE = (
     "{% else %}{{ m.content }}<done>{% endif %}{% endfor %}"
 )
 ANSWERS = {"Name a city.": "Zürich, by the lake.", "Name a bird.": "The heron, I think."}
-# Nothing was trained on this question, so its answer's probabilities are far from one.
-CHAT = [{"role": "user", "content": "Name a river."}]
+CHAT = [{"role": "user", "content": "Name a river."}]  # which nothing was trained on
 MOST_TOKENS = 24
-TOLERANCE = 0.02  # in log-probability. An export that lacks its regions is off by more than one
+TOLERANCE = 0.02  # in log-probability
+CONTROL = "llama.cpp, no adapter"  # which must differ, or the comparison shows nothing
 
 
 def trained(with_tokens):
@@ -47,7 +47,7 @@ def trained(with_tokens):
     snn.choose(model, share=0.01)
     snn.train_only(model, "chosen", *["new"] * with_tokens)
     optimizer = torch.optim.AdamW(snn.param_groups(model, {"chosen": {"lr": 2e-3}}), lr=5e-3)
-    for question, answer in [*ANSWERS.items()] * 6:
+    for question, answer in [*ANSWERS.items()] * 3:
         chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         ids = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt").input_ids
         model(ids, labels=ids).loss.backward()
@@ -160,6 +160,7 @@ def clients(with_tokens, folder, converters):
     convert[1] = converters / "convert_lora_to_gguf.py"
     run(*convert, "--outfile", lora, "--base", base, adapter)
     yield "llama.cpp, adapter", in_llama_cpp("--model", gguf, "--lora", lora)
+    yield CONTROL, in_llama_cpp("--model", gguf)
 
 
 def main():
@@ -169,7 +170,7 @@ def main():
     for with_tokens in (True, False):
         model, tokenizer = trained(with_tokens)
         ids, expected = zip(*in_this_process(model, tokenizer), strict=True)
-        print(f"The trained model answers {tokenizer.decode(ids)!r}")
+        print(f"The trained model answers {tokenizer.decode(ids)!r}, at {sum(expected):.2f} in all")
         with tempfile.TemporaryDirectory() as folder:
             hf.save(model, tokenizer, Path(folder, "saved"))
             for client, answer in clients(with_tokens, Path(folder), converters):
@@ -182,7 +183,9 @@ def main():
             rows, ("Client", "New tokens", "Same answer", "Largest difference"), floatfmt=".1e"
         )
     )
-    sys.exit(not all(same and worst < TOLERANCE for _, _, same, worst in rows))
+    sys.exit(
+        any((same and worst < TOLERANCE) == (name == CONTROL) for name, _, same, worst in rows)
+    )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Json:
     found: Json = {}
     old = as_json(before)
     for name, value in settings(as_json(after)).items():
-        if _is_nested(name, value) and isinstance(old.get(name), dict):
+        if isinstance(value, dict) and _is_nested(name, old.get(name)):
             if inner := changes(old[name], value):
                 found[name] = inner
         elif old.get(name) != value:
@@ -48,10 +48,10 @@ def changed(before: Json, found: Json) -> Json:
     """`before` with the result of `changes` applied."""
     after = dict(before)
     for name, value in settings(found).items():
-        is_nested = _is_nested(name, value) and isinstance(before.get(name), dict)
+        is_nested = isinstance(value, dict) and _is_nested(name, before.get(name))
         after[name] = changed(before[name], value) if is_nested else value
     # transformers 4 and mlx-lm record these at the top, where transformers 5 would not look.
-    if "rope_theta" in after.get("rope_parameters", {}) and "rope_parameters" not in found:
+    if "rope_theta" in (after.get("rope_parameters") or {}) and "rope_parameters" not in found:
         rope = {**after["rope_parameters"], **(found.get("rope_scaling") or {})}
         after["rope_parameters"] = rope | {
             "rope_theta": found.get("rope_theta", rope["rope_theta"])
@@ -62,7 +62,7 @@ def changed(before: Json, found: Json) -> Json:
 def settings(config: Json) -> Json:
     """A config without its private fields, and without those that a folder may not set."""
     return {
-        name: settings(value) if _is_nested(name, value) else value
+        name: settings(value) if isinstance(value, dict) and name != "label2id" else value
         for name, value in config.items()
         if name not in _NOT_SETTINGS and not name.startswith("_")
     }
@@ -105,5 +105,6 @@ def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
 
 def _is_nested(name: str, value: object) -> bool:
     """Whether a field is a config of its own, and not a plain dict such as `id2label`."""
-    named = name.endswith("_config") or name in ("encoder", "decoder")
-    return named and isinstance(value, dict)
+    if not isinstance(value, dict):
+        return False
+    return "model_type" in value or name.endswith("_config") or name in ("encoder", "decoder")

@@ -97,6 +97,11 @@ def loading_base(name: str) -> Iterator[None]:
     except (SliceError, TypeError):
         raise
     except Exception as error:  # the Hub's errors, safetensors' and json's share no other class
+        if "trust_remote_code" in str(error):
+            raise SliceError(
+                f"the base {name!r} runs code of its own. If you trust it, pass "
+                "trust_remote_code=True."
+            ) from error
         raise SliceError(
             f"cannot load the base {name!r} ({first_line(error)}). Pass base=, with the name or "
             "path of the model that was trained."
