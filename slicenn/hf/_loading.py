@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.files import manifest
+from slicenn._core.files import manifest, transfer
 from slicenn._core.files.contents import Manifest
+from slicenn._core.files.loading import plan_load
 from slicenn._core.files.manifest import File
+from slicenn._core.files.weight_info import describe
 from slicenn._core.folders import sources
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.sources import Saved, first_line
@@ -23,7 +26,7 @@ from slicenn._core.tokens.aliases import Tokenizer
 from slicenn.hf import _adapters, _settings
 from slicenn.hf._saving import Processor, new_end_token, tokenizer_in
 from slicenn.hf._tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._io.files import load_regions
+from slicenn.torch._io.store import Store
 
 _AUTO_PROCESSORS = {
     "tokenizer": "AutoTokenizer",
@@ -204,8 +207,14 @@ def _check_complete(report: Mapping[str, Any], contents: Manifest, name: str) ->
 def _load_regions(
     model: PreTrainedModel, processor: Processor | None, saved: Saved, contents: Manifest
 ) -> None:
-    tokenizer = tokenizer_in(processor)
-    if contents.tokens is None or tokenizer is None:
-        load_regions(model, saved.regions)
-    else:
-        verbs.load_tokens(Vocabulary(model, tokenizer), tokenizer, saved.regions, None, True)
+    # PEFT has yet to make its copies of layers. The adapter's own file holds them whole.
+    own = [e for e in contents.weights if "modules_to_save" not in e.paths[0].split(".")]
+    contents, tokenizer = dataclasses.replace(contents, weights=tuple(own)), tokenizer_in(processor)
+    if contents.tokens is not None and tokenizer is not None:
+        vocabulary = Vocabulary(model, tokenizer)
+        verbs.load_tokens(vocabulary, tokenizer, saved.regions, None, True, contents)
+        return
+    store = Store(model)
+    edits = plan_load(contents, list(map(describe, store.index.weights)))
+    transfer.load(store, saved.regions, contents, edits)
+    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})

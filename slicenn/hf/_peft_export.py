@@ -20,7 +20,7 @@ from slicenn._core.folders.staging import TOKENIZER_FILES, staged
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokens.aliases import Json
-from slicenn.hf import _bypass, _lora, _saving, _settings
+from slicenn.hf import _adapters, _bypass, _lora, _saving, _settings
 from slicenn.hf._peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._saving import Processor
 from slicenn.hf._tables import Vocabulary, vocabulary_or_none
@@ -46,7 +46,7 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
     that has changed outside the regions, is stored whole, in `modules_to_save`.
 
     Args:
-        model: Left as it is. An adapter that it has, and that is unchanged, counts as its base.
+        model: Left as it is. It must have no adapter of its own.
         folder: Made if it is missing. A failure leaves it as it was.
         tokenizer: Saved beside the adapter, so that `AutoPeftModel` gives the base a row for each
             token. The default is the tokenizer that the model's tokens were added to, if any.
@@ -59,6 +59,11 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
     store.index.check_enabled()
     if (target / description.FILE).exists():
         raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
+    if _adapters.adapter_holder(model) is not None:
+        raise SliceError(
+            "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
+            "export_merged(), which hold both."
+        )
     origin = _origin(model, target)
     processor = _saving.processor_to_export(vocabulary, tokenizer)
     config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)
@@ -105,9 +110,7 @@ def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[st
     copies = _modules_to_copy(store, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
     linear = _for_lora(store, outside, {table.paths[0]: row_regions(table) for table in with_rows})
-    if not ids and not any(
-        leaf.region for leaf in differing if leaf in linear or leaf not in outside
-    ):
+    if not (ids or linear or any(leaf.region for leaf in set(differing).difference(outside))):
         raise SliceError(
             "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
             "split_tokens() or choose() first."
@@ -142,18 +145,9 @@ def _modules_to_copy(
     paths = set()
     if type(pretrained).__name__.endswith(_TASKS):
         paths = {path for path in modules if path.rpartition(".")[2] in _HEADS}
-    buffers = [leaf.weight.path for leaf in differing if leaf.weight in store.index.buffers]
     for weight in (leaf.weight for leaf in differing if leaf.name == REST):
-        if weight not in tables and len(weight.owners) == 1 and not store.index.is_adapter(weight):
+        if weight not in tables and len(weight.owners) == 1:
             paths.add(weight.owners[0].module_path)
-    for buffer in buffers:
-        path = buffer.rpartition(".")[0]
-        if not _can_copy(store, path) and not _is_inside(path, paths):
-            raise SliceError(
-                f"{buffer}: it has changed, and no adapter can hold it. Use save(), or "
-                "export_merged()."
-            )
-        paths.add(path)
     paths = {p for p in paths if p.rpartition(".")[2] in _HEADS or _can_copy(store, p)}
     # PEFT copies every module whose path ends in one that is listed.
     paths = {path for path in modules if not paths.isdisjoint(_lora.path_endings(path))}

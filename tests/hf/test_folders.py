@@ -117,6 +117,81 @@ def test_a_base_named_by_a_relative_path_is_found_from_elsewhere(base, folder, m
     assert_same(hf.load(".")[0], model)
 
 
+@pytest.mark.parametrize("grown", [0, 2])
+def test_a_classifier_comes_back_with_its_head_and_labels(grown, base, folder):
+    labels = {0: "good", 1: "bad", 2: "odd"}
+    model = tf.AutoModelForSequenceClassification.from_pretrained(
+        make_base(base, "bert"), id2label=labels
+    )
+    snn.choose(model, "*.query", share=0.2)
+    if grown:
+        snn.grow(model, "classifier", grown)
+    snn.train_only(model, "*:[cn]*")
+    hf.save(model, None, folder)
+    loaded, tokenizer = hf.load(folder)
+    assert_same(loaded, model, OLD_PROBE)
+    assert tokenizer is None
+    assert loaded.config.id2label == model.config.id2label
+    assert loaded.num_labels == model.num_labels
+
+
+def test_a_classifier_with_an_adapter_and_tokens_comes_back(base, folder):
+    model = tf.AutoModelForSequenceClassification.from_pretrained(make_base(base, "bert"))
+    tokenizer = tf.AutoTokenizer.from_pretrained(base)
+    hf.add_tokens(model, tokenizer, TOKENS)
+    config = lora_config(task_type="SEQ_CLS", target_modules=["query"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    model.classifier.modules_to_save.default.bias.data += 1
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder)[0], model)
+
+
+def test_regions_in_a_head_that_peft_copies_come_back(base, folder):
+    model = tf.AutoModelForSequenceClassification.from_pretrained(make_base(base, "bert"))
+    snn.choose(model, "classifier", "*.value", share=0.2)
+    model = peft.get_peft_model(model, lora_config(task_type="SEQ_CLS", target_modules=["query"]))
+    snn.unfreeze(model, "chosen")
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        torch.nn.init.normal_(parameter)
+    hf.save(model, None, folder)
+    assert_same(hf.load(folder)[0], model, OLD_PROBE)
+
+
+@pytest.mark.filterwarnings("ignore:.*(PiSSA|tie_word_embeddings)")
+@pytest.mark.parametrize(
+    "options",
+    [{"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}, {"bias": "all"}],
+    ids=str,
+)
+def test_an_adapter_that_reaches_into_the_base_comes_back(options, base, folder):
+    model, tokenizer = trained_from(base, "phi", chosen=False)
+    model = peft.get_peft_model(model, lora_config(**options))
+    train(model, PROBE)
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder)[0], model)
+
+
+@pytest.mark.parametrize("name", ["llama", "phi", "bert"])
+@pytest.mark.parametrize("history", ["merged", "frozen", "resized by hand"])
+def test_the_model_comes_back_whatever_changed_it(history, name, base, folder):
+    model, tokenizer = from_base(base, name)
+    if history == "resized by hand":
+        tokenizer.add_tokens(TOKENS)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        hf.split_tokens(model, range(WORDS, WORDS + 3))
+        snn.train_only(model, "tokens")
+    else:
+        hf.add_tokens(model, tokenizer, TOKENS)
+    train(model, PROBE)
+    if history == "merged":
+        snn.merge(model)
+    model.requires_grad_(False)
+    hf.save(model, tokenizer, folder)
+    loaded, words = hf.load(folder)
+    assert_same(loaded, model)
+    assert loaded.config.vocab_size == len(words) == WORDS + 3
+
+
 @pytest.mark.parametrize("style", ["wrapped", "added", "two"])
 def test_an_adapter_comes_back_beside_the_regions(style, base, folder):
     model, tokenizer = trained_from(base)

@@ -14,6 +14,7 @@ import slicenn.torch as snn
 from slicenn import SliceError, at, hf
 from tests.hf.folders import OLD_PROBE, PROBE, from_base, make_base, trained_from
 from tests.hf.models import IDS, TOKENS, WORDS, outputs, train
+from tests.hf.trainers import lora_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")  # PEFT's, of tied tables
 
@@ -87,6 +88,21 @@ def test_a_loaded_folder_exports(base, folder, tmp_path):
     assert_close(outputs(served, PROBE), outputs(model, PROBE))
     with pytest.raises(SliceError, match="holds a model that save"):
         hf.export_peft(model, tmp_path / "first")
+
+
+def test_a_model_with_an_adapter_of_its_own_is_refused(base, folder):
+    model = peft.get_peft_model(trained_from(base)[0], lora_config()).requires_grad_(False)
+    with pytest.raises(SliceError, match="adapter of its own"):
+        hf.export_peft(model, folder)
+
+
+def test_a_changed_buffer_that_no_single_layer_owns_is_refused(folder):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model.register_buffer("offset", torch.zeros(4))
+    snn.choose(model, "0", share=0.5)
+    model.offset += 1
+    with pytest.raises(SliceError, match="offset: it trains, or has changed"):
+        hf.export_peft(model, folder)
 
 
 def test_running_statistics_come_along(folder):

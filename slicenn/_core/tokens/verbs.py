@@ -13,7 +13,7 @@ from typing import Generic
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest, saving, transfer
-from slicenn._core.files.contents import dtype_code
+from slicenn._core.files.contents import Manifest, dtype_code
 from slicenn._core.files.loading import LeafWrite, WeightEdit
 from slicenn._core.files.manifest import File
 from slicenn._core.files.store import Store
@@ -178,10 +178,16 @@ def save_with_tokens(
 
 
 def load_tokens(
-    vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, name: str | None, check_base: bool
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    file: File,
+    name: str | None,
+    check_base: bool,
+    found: Manifest | None = None,
 ) -> list[int]:
+    """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
     file = manifest.located(file)
-    found = manifest.read(file)
+    found = manifest.read(file) if found is None else found
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
     plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed_tables)
     edits = _with_growth(vocabulary, plan.edits)

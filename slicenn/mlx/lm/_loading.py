@@ -68,7 +68,7 @@ def load(
                 load_regions(model, saved.regions)
             else:
                 inner = inner_tokenizer(tokenizer)
-                verbs.load_tokens(Vocabulary(model), inner, saved.regions, None, True)
+                verbs.load_tokens(Vocabulary(model), inner, saved.regions, None, True, contents)
                 refresh_detokenizer(tokenizer)
         if description.adapters:
             _adapters.load_adapter(model, saved.path, description.adapters)
