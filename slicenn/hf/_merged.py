@@ -103,7 +103,8 @@ def _stock_copy(model: nn.Module, pretrained: PreTrainedModel) -> PreTrainedMode
     """
     config = copy.deepcopy(pretrained.config)
     for _, each in nested(config):
-        vars(each).pop("quantization_config", None)
+        for field in ("quantization_config", "_pre_quantization_dtype"):
+            vars(each).pop(field, None)
         each.dtype = pretrained.dtype
     cls = type(pretrained)
     with torch.device("meta"), torch.random.fork_rng([]):

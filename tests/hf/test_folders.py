@@ -39,7 +39,10 @@ def assert_same(loaded, model, ids=PROBE):
     assert torch.equal(outputs(loaded, ids), outputs(model.eval(), ids))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+# transformers 4 cannot save and load an untied BART, with or without slicenn.
+@pytest.mark.parametrize(
+    "name", [n for n in ARCHITECTURES if n != "bart-untied" or tf.__version__ >= "5"]
+)
 def test_each_architecture_comes_back_with_its_tokens(name, base, folder):
     model, tokenizer = trained_from(base, name, chosen=False)
     hf.save(model, tokenizer, folder)
@@ -268,6 +271,7 @@ def test_a_folder_without_a_description_opens_with_its_base_named(base, folder):
     assert_stops(loaded, words)
 
 
+@pytest.mark.xfail(tf.__version__ < "5", reason="transformers 5 and PEFT 0.22 wrote the sample")
 @pytest.mark.parametrize("run", ["with_regions", "callback"])
 def test_a_checkpoint_of_release_2_opens_with_its_base_named(run, base):
     """The truth is that release's own way to load it."""

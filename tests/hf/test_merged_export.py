@@ -66,7 +66,9 @@ def test_an_adapter_is_merged_into_the_export_alone(kind, base, folder):
 
 
 def test_quantized_weights_become_floats(base, folder):
-    model, tokenizer = trained_from(base, quantization_config=NF4, device_map="cpu")
+    model, tokenizer = trained_from(
+        base, quantization_config=NF4, device_map="cpu", dtype=torch.float32
+    )
     hf.export_merged(model, tokenizer, folder)
     assert "quantization_config" not in json.loads((folder / "config.json").read_text())
     assert_close(outputs(opened(folder), PROBE), outputs(model, PROBE))

@@ -17,6 +17,9 @@ from tests.hf.models import IDS, TOKENS, WORDS, outputs, train
 from tests.hf.trainers import lora_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")  # PEFT's, of tied tables
+DROPS_THE_BIAS = pytest.mark.xfail(
+    peft.__version__ < "0.22", reason="PEFT leaves out the bias of a head that it adapts"
+)
 
 
 def nudge(model):
@@ -36,8 +39,15 @@ def test_auto_classes_open_an_export_with_new_tokens(cls, chosen, base, folder):
     assert tf.AutoTokenizer.from_pretrained(folder).get_vocab() == tokenizer.get_vocab()
 
 
-@pytest.mark.parametrize(("name", "unit"), [("llama", "inputs"), ("phi", "outputs")])
-@pytest.mark.parametrize("with_tokens", [False, True])
+@pytest.mark.parametrize(
+    ("name", "unit", "with_tokens"),
+    [
+        ("llama", "inputs", False),
+        ("llama", "inputs", True),
+        ("phi", "outputs", False),
+        pytest.param("phi", "outputs", True, marks=DROPS_THE_BIAS),
+    ],
+)
 def test_a_pipeline_opens_an_export(name, unit, with_tokens, base, folder):
     model, tokenizer = from_base(base, name)
     snn.choose(model, share=0.2, unit=unit)
