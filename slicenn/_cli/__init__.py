@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import click
+from click.exceptions import Exit, NoArgsIsHelpError
 
 from slicenn import __version__
 from slicenn._cli.exporting import export
@@ -12,24 +16,37 @@ from slicenn._core.folders.contents import printable
 from slicenn._core.folders.sources import first_line
 
 
+@contextlib.contextmanager
+def _one_line_errors(ctx: click.Context) -> Iterator[None]:
+    """Turn any failure into one line that names its cause, with no traceback."""
+    try:
+        yield
+    except NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f"See `{(error.ctx or ctx).command_path} --help`."
+        raise _UsageError(f"{printable(error.format_message())} {hint}") from error
+    except (click.ClickException, click.Abort, Exit, BrokenPipeError):
+        raise
+    except (SliceError, ImportError, OSError) as error:
+        raise click.ClickException(printable(" ".join(str(error).split()))) from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise click.ClickException(printable(cause)) from error
+
+
+class _UsageError(click.ClickException):
+    exit_code = click.UsageError.exit_code
+
+
 class _Commands(click.Group):
-    """A failure ends with one line that names its cause, and no traceback."""
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors(ctx):
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
-        try:
+        with _one_line_errors(ctx):
             return super().invoke(ctx)
-        except click.UsageError as error:
-            hint = f"See `{(error.ctx or ctx).command_path} --help`."
-            short = click.ClickException(f"{printable(error.format_message())} {hint}")
-            short.exit_code = error.exit_code  # type: ignore[misc]
-            raise short from error
-        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
-            raise
-        except (SliceError, ImportError, OSError) as error:
-            raise click.ClickException(printable(" ".join(str(error).split()))) from error
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise click.ClickException(printable(cause)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

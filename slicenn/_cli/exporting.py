@@ -10,6 +10,13 @@ from slicenn._cli import options
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.contents import printable
 
+# The remedies in `load`'s errors, as the command spells them.
+_REMEDIES = {
+    "Pass base=": "Pass --base",
+    "trust_remote_code=True": "--trust-remote-code",
+    ", or pass check_base=False": "",
+}
+
 
 @click.command()
 @click.argument("source")
@@ -33,11 +40,11 @@ def export(
 
     try:
         model, tokenizer = hf.load(source, base=base, trust_remote_code=trust_remote_code)
-    except SliceError as error:  # its remedy names the arguments as Python spells them
-        message = str(error).replace("Pass base=", "Pass --base")
-        raise SliceError(
-            message.replace("trust_remote_code=True", "--trust-remote-code")
-        ) from error
+    except SliceError as error:
+        message = str(error)
+        for python, command in _REMEDIES.items():
+            message = message.replace(python, command)
+        raise SliceError(message) from error
     reference = _comparing.reference_of(model)
     if peft:
         hf.export_peft(model, folder, tokenizer)

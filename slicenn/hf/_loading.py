@@ -56,6 +56,7 @@ def load(
         source: The folder or its Hub id. `slicenn.mlx.lm.save` may have written it.
         base: Another name or path for the base. A folder from slicenn 0.2 needs it.
         options: For the base's `from_pretrained`. `quantization_config=None` loads floats.
+            `check_base=False` takes a base whose values are not those that were trained on.
 
     Returns:
         The model in eval mode, and the tokenizer or processor, or None if none was saved. What
@@ -66,6 +67,7 @@ def load(
         SliceError: If the folder is missing, damaged or not slicenn's, or if the base cannot be
             loaded or is not the model that was trained.
     """
+    check_base = options.pop("check_base", True)
     saved = sources.open_saved(source, options)
     contents = manifest.read(saved.regions)
     with about(str(source)), torch.inference_mode(False):
@@ -74,7 +76,7 @@ def load(
         model = _load_base(saved, contents, name, {"revision": revision} | options)
         model.requires_grad_(False)
         with about(f"on the base {name!r}"):
-            _load_regions(model, processor, saved, contents)
+            _load_regions(model, processor, saved, contents, check_base)
         _settings.restore(model, saved.description, options)
         if saved.description.base.class_name is None:  # such a folder lists no end tokens
             stop_at_new_end_token(model, tokenizer_in(processor))
@@ -205,16 +207,20 @@ def _check_complete(report: Mapping[str, Any], contents: Manifest, name: str) ->
 
 
 def _load_regions(
-    model: PreTrainedModel, processor: Processor | None, saved: Saved, contents: Manifest
+    model: PreTrainedModel,
+    processor: Processor | None,
+    saved: Saved,
+    contents: Manifest,
+    check_base: bool,
 ) -> None:
     # PEFT has yet to make its copies of layers. The adapter's own file holds them whole.
     own = [e for e in contents.weights if "modules_to_save" not in e.paths[0].split(".")]
     contents, tokenizer = dataclasses.replace(contents, weights=tuple(own)), tokenizer_in(processor)
     if contents.tokens is not None and tokenizer is not None:
         vocabulary = Vocabulary(model, tokenizer)
-        verbs.load_tokens(vocabulary, tokenizer, saved.regions, None, True, contents)
+        verbs.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
         return
     store = Store(model)
     edits = plan_load(contents, list(map(describe, store.index.weights)))
-    transfer.load(store, saved.regions, contents, edits)
+    transfer.load(store, saved.regions, contents, edits, check_base=check_base)
     store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})

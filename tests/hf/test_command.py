@@ -127,6 +127,7 @@ def test_a_failure_is_one_line(saved, base, tmp_path):
         (["export", saved, tmp_path / "out", "--base", tmp_path / "absent"], "Pass --base"),
         (["export", saved], "Missing argument 'FOLDER'"),
         (["inspect", saved, "--jsn"], "--json"),
+        (["--bogus"], "No such option"),
         (["inspct"], "No such command"),
     ]:
         result = run(*arguments)

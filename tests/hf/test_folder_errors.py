@@ -7,7 +7,7 @@ import pytest
 
 from slicenn import SliceError, hf
 from tests.hf.folders import PROBE, editing, files_in, full_disk, make_base, trained_from
-from tests.hf.models import train
+from tests.hf.models import WORDS, tiny, train
 from tests.hf.trainers import lora_config
 
 
@@ -40,6 +40,12 @@ def test_a_missing_base_is_named(saved, base):
 def test_a_wrong_base_is_refused(name, seed, message, saved, tmp_path):
     with pytest.raises(SliceError, match=message):
         hf.load(saved, base=make_base(tmp_path / "wrong", name, seed))
+
+
+def test_another_base_is_taken_on_request(saved, tmp_path):
+    other = make_base(tmp_path / "other", seed=1)
+    loaded, _ = hf.load(saved, base=other, check_base=False)
+    assert loaded.get_input_embeddings().weight[:WORDS].equal(tiny("llama", 1).lm_head.weight)
 
 
 @pytest.mark.parametrize("harm", ["removed", "cut short"])

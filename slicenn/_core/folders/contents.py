@@ -36,14 +36,15 @@ class Contents:
 def read_contents(regions: Path, description: Description) -> Contents:
     """Sum up a file of regions, and the description of the folder that it lies in."""
     found, counts = manifest.read(regions), dict[str, Count]()
-    for entry in found.weights:
-        for name, trainable in entry.saved.items():
-            dtype, shape = found.tensors[entry.key(name)]
-            count = counts.setdefault(name, Count())
-            count.weights += 1
-            count.values += math.prod(shape)
-            count.trainable += math.prod(shape) if trainable else 0
-            count.dtypes = sorted({*count.dtypes, dtype})
+    tensors = [(n, e.key(n), trains) for e in found.weights for n, trains in e.saved.items()]
+    tensors += [(REST, key, False) for key in found.buffers]
+    for name, key, trainable in tensors:
+        dtype, shape = found.tensors[key]
+        count = counts.setdefault(name, Count())
+        count.weights += 1
+        count.values += math.prod(shape)
+        count.trainable += math.prod(shape) if trainable else 0
+        count.dtypes = sorted({*count.dtypes, dtype})
     names = dict.fromkeys([regions.name, *description.files])
     return Contents(
         description.base,

@@ -46,6 +46,7 @@ def load(
         source: The folder or its Hub id.
         base: Another name or path for the base. A folder from slicenn 0.2 needs it.
         options: For `mlx_lm.load` of the base, such as `revision` or `model_config`.
+            `check_base=False` takes a base whose values are not those that were trained on.
 
     Returns:
         The model in eval mode, and the tokenizer, or None if none was saved. What was saved as
@@ -55,6 +56,7 @@ def load(
         SliceError: If the folder is missing, damaged or not slicenn's, or has an adapter that
             mlx-lm cannot run; or if the base cannot be loaded or is not the model that was trained.
     """
+    check_base = options.pop("check_base", True)
     saved = sources.open_saved(source, {})
     contents, description = manifest.read(saved.regions), saved.description
     with about(str(source)):
@@ -65,10 +67,12 @@ def load(
         model.freeze()
         with about(f"on the base {name!r}"):
             if contents.tokens is None or tokenizer is None:
-                load_regions(model, saved.regions)
+                load_regions(model, saved.regions, check_base=check_base)
             else:
                 inner = inner_tokenizer(tokenizer)
-                verbs.load_tokens(Vocabulary(model), inner, saved.regions, None, True, contents)
+                verbs.load_tokens(
+                    Vocabulary(model), inner, saved.regions, None, check_base, contents
+                )
                 refresh_detokenizer(tokenizer)
         if description.adapters:
             _adapters.load_adapter(model, saved.path, description.adapters)
