@@ -36,6 +36,8 @@ _AUTO_PROCESSORS = {
 }
 # The methods that quantize a float checkpoint while it loads, and whose weights can hold regions.
 _QUANTIZERS = ("bitsandbytes", "torchao")
+# PEFT makes these modules after the regions are loaded, and the adapter's own file holds them.
+_IN_ADAPTER = frozenset({"modules_to_save", "prompt_encoder"})
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -125,6 +127,8 @@ def _load_base(
         given = {key: value for key, value in (defaults | options).items() if value is not None}
         model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **given)
     _check_complete(report, contents, name)
+    if base.resized_to is not None:
+        model.resize_token_embeddings(base.resized_to, mean_resizing=False)
     found = sources.identify_base(model, name)
     sources.remember_base(model, Base(found.name, options["revision"] or found.revision))
     return model
@@ -213,8 +217,7 @@ def _load_regions(
     contents: Manifest,
     check_base: bool,
 ) -> None:
-    # PEFT has yet to make its copies of layers. The adapter's own file holds them whole.
-    own = [e for e in contents.weights if "modules_to_save" not in e.paths[0].split(".")]
+    own = [entry for entry in contents.weights if _IN_ADAPTER.isdisjoint(entry.paths[0].split("."))]
     contents, tokenizer = dataclasses.replace(contents, weights=tuple(own)), tokenizer_in(processor)
     if contents.tokens is not None and tokenizer is not None:
         vocabulary = Vocabulary(model, tokenizer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -15,6 +16,7 @@ from slicenn._core.files import saving as file_saving
 from slicenn._core.files.manifest import IN_FOLDER, File, as_path
 from slicenn._core.folders import saving, sources
 from slicenn._core.folders.staging import staged
+from slicenn._core.model import base
 from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.weights import Leaf, W
 from slicenn._core.tokens import verbs
@@ -81,8 +83,11 @@ def write_folder(
     tokenizer = tokenizer_in(processor)
     holder = _adapters.adapter_holder(model)
     state = {} if holder is None else _adapters.adapter_state(holder)
+    description = _settings.describe(model, new_end_token(vocabulary, tokenizer))
+    resized_to, unsupplied = (None, []) if vocabulary is None else _resized_by_hand(vocabulary)
     description = dataclasses.replace(
-        _settings.describe(model, new_end_token(vocabulary, tokenizer)),
+        description,
+        base=dataclasses.replace(description.base, resized_to=resized_to),
         processor=processor_kind(processor),
         adapters={} if holder is None else _adapters.describe_adapters(holder),
     )
@@ -96,22 +101,26 @@ def write_folder(
             saving.finish(staging, description)
 
         on_first_rank(model, staging.open)
-        write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable)
+        write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable, unsupplied)
         on_first_rank(model, write_the_rest)
 
 
 def write_regions(
-    model: nn.Module, tokenizer: Tokenizer | None, file: Path, with_trainable: bool = False
+    model: nn.Module,
+    tokenizer: Tokenizer | None,
+    file: Path,
+    with_trainable: bool = False,
+    also: Collection[str] = (),
 ) -> None:
     """Write all that differs from the base and is in no adapter, with any tokens' strings.
 
     A checkpoint also needs what is trainable but has not moved yet: it may have by the time that
-    the trainer goes back to its best checkpoint.
+    the trainer goes back to its best checkpoint. `also` are the paths of more weights to hold.
     """
     vocabulary = vocabulary_or_none(model)
     tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
     store = Store(model) if vocabulary is None else vocabulary.store
-    adjust = functools.partial(_for_folder, store.index, with_trainable)
+    adjust = functools.partial(_for_folder, store.index, with_trainable, also)
     if vocabulary is None or tokenizer is None:
         file_saving.save(store, file, adjust=adjust)
     else:
@@ -163,8 +172,32 @@ def new_end_token(vocabulary: Vocabulary | None, tokenizer: Tokenizer | None) ->
     return tokenizer.eos_token_id if tokenizer.eos_token_id in vocabulary.ids_in_regions() else None
 
 
-def _for_folder(index: ModelIndex[W], with_trainable: bool, leaves: list[Leaf[W]]) -> list[Leaf[W]]:
+def _resized_by_hand(vocabulary: Vocabulary) -> tuple[int | None, list[str]]:
+    """The size that `resize_token_embeddings` gave the base before slicenn first changed it.
+
+    The record of the base takes the rows that this drew for the checkpoint's, so the paths of the
+    tables that have such rows are returned too. If regions hold all those rows, the size is None.
+    """
+    embedding, config = vocabulary.tables[0], vocabulary.base.config.get_text_config()
+    stock = _settings.stock_vocab_size(vocabulary.base)
+    if stock is None or getattr(config, "vocab_size", None) != vocabulary.size:
+        return None, []
+    size = vocabulary.size - (embedding.shape[0] - base.shape_of(embedding.weight)[0])
+    if size < stock:
+        return size, []
+    if vocabulary.ids_in_regions().issuperset(range(stock, size)):
+        return None, []
+    return size, [t.weight.path for t in vocabulary.tables if t not in vocabulary.fixed_tables]
+
+
+def _for_folder(
+    index: ModelIndex[W], with_trainable: bool, also: Collection[str], leaves: list[Leaf[W]]
+) -> list[Leaf[W]]:
     """`leaves`, without the adapters' own parameters, which have their own files."""
-    if with_trainable:
-        leaves = list(dict.fromkeys([*leaves, *filter(index.trains, index.leaves())]))
+    more = (
+        leaf
+        for leaf in index.leaves()
+        if leaf.weight.path in also or (with_trainable and index.trains(leaf))
+    )
+    leaves = list(dict.fromkeys([*leaves, *more]))
     return [leaf for leaf in leaves if leaf.region is not None or not index.is_adapter(leaf.weight)]

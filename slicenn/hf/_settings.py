@@ -55,6 +55,12 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
     )
 
 
+def stock_vocab_size(model: PreTrainedModel) -> int | None:
+    """The `vocab_size` of the model's base, if its config can be read."""
+    stock, _ = _stock_settings(type(model.config), sources.base_folder(base_of(model)))
+    return (stock.get("text_config") or stock).get("vocab_size")
+
+
 def generation_config_of(
     model: PreTrainedModel, new_end_token: int | None
 ) -> GenerationConfig | None:

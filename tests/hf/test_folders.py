@@ -195,6 +195,38 @@ def test_the_model_comes_back_whatever_changed_it(history, name, base, folder):
     assert loaded.config.vocab_size == len(words) == WORDS + 3
 
 
+@pytest.mark.parametrize("name", ["llama", "phi", "bart"])
+@pytest.mark.parametrize("size", [WORDS + 3, WORDS - 3])
+def test_a_base_that_was_resized_before_any_region_comes_back(size, name, base, folder, tmp_path):
+    model, tokenizer = from_base(base, name)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    snn.choose(model, "*.q_proj", share=0.2)
+    hf.save(model, tokenizer, tmp_path / "first")
+    hf.save(*hf.load(tmp_path / "first"), folder)
+    assert_same(hf.load(folder)[0], model, [9, size - 1])
+
+
+def test_a_learned_prompt_comes_back(base, folder):
+    model, tokenizer = from_base(base)
+    snn.choose(model, share=0.2)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(model, config)
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder)[0], model, OLD_PROBE)
+
+
+@pytest.mark.filterwarnings("ignore:.*no field of the")  # until the last of the three has grown
+def test_grown_layers_come_back(base, folder):
+    model, tokenizer = from_base(base)
+    for path, axis in {"*.up_proj": 0, "*.gate_proj": 0, "*.down_proj": 1}.items():
+        snn.grow(model, path, 4, axis=axis)
+    train(model, OLD_PROBE)
+    hf.save(model, tokenizer, folder)
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model, OLD_PROBE)
+    assert loaded.config.intermediate_size == model.config.intermediate_size
+
+
 @pytest.mark.parametrize("style", ["wrapped", "added", "two"])
 def test_an_adapter_comes_back_beside_the_regions(style, base, folder):
     model, tokenizer = trained_from(base)

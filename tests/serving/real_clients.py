@@ -47,7 +47,7 @@ def trained(with_tokens):
     snn.choose(model, share=0.01)
     snn.train_only(model, "chosen", *["new"] * with_tokens)
     optimizer = torch.optim.AdamW(snn.param_groups(model, {"chosen": {"lr": 2e-3}}), lr=5e-3)
-    for question, answer in [*ANSWERS.items()] * 4:
+    for question, answer in [*ANSWERS.items()] * 6:
         chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         ids = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt").input_ids
         model(ids, labels=ids).loss.backward()

@@ -27,6 +27,7 @@ class Base:
     class_name: str | None = None  # in transformers
     dtype: str | None = None  # such as "bfloat16"
     quantization: Json | None = None  # its "quant_method" says whose it is
+    resized_to: int | None = None  # by `resize_token_embeddings`, before slicenn first changed it
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def read(file: Path) -> Description:
             _optional(base, "class_name", str),
             _optional(base, "dtype", str),
             _optional(base, "quantization", dict),
+            _optional(base, "resized_to", int),
         ),
         _field(body, "config", dict),
         _field(body, "generation_config", dict),
