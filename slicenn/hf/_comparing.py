@@ -47,7 +47,8 @@ def largest_difference(reference: Reference, folder: Path, trust_remote_code: bo
         cls, options = AutoPeftModel, reference.base_options
     else:
         cls, options = getattr(transformers, str(reference.base.class_name)), {"dtype": "auto"}
-    model = cls.from_pretrained(str(folder), trust_remote_code=trust_remote_code, **options)
+    # PEFT would take a relative path for a Hub id too, and look for a tokenizer there.
+    model = cls.from_pretrained(str(folder.resolve()), trust_remote_code=trust_remote_code, **options)
     output, _ = _first_output(model, {name: x.cpu() for name, x in reference.inputs.items()})
     # PEFT gives a row to every token of the tokenizer, even to one that the model never had.
     return float((output[..., : reference.output.shape[-1]] - reference.output).abs().max())
