@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 
+import torch
 import transformers as tf
 
 import slicenn.torch as snn
@@ -12,6 +13,7 @@ from tests.hf.models import ARCHITECTURES, TOKENS, WORDS, tiny, tiny_tokenizer, 
 
 PROBE = [9, WORDS, 4, WORDS + 2, WORDS + 1]
 OLD_PROBE = [9, 4, 7, 30]
+NF4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
 
 def make_base(folder, name="llama", seed=0):
@@ -42,6 +44,21 @@ def trained_from(folder, name="llama", chosen=True, **options):
     snn.train_only(model, "new", *["chosen"] * chosen)
     train(model, PROBE)
     return model, tokenizer
+
+
+def with_new_end(base):
+    model, tokenizer = from_base(base)
+    hf.add_tokens(model, tokenizer, ["<a>", tf.AddedToken("<end>", special=True)])
+    tokenizer.eos_token, tokenizer.chat_template = "<end>", "new"
+    snn.train_only(model, "new")
+    train(model, [9] + [WORDS + 1] * 3, steps=10, lr=0.1)
+    return model, tokenizer
+
+
+def assert_stops(model, tokenizer):
+    assert (tokenizer.chat_template, tokenizer.eos_token) == ("new", "<end>")
+    generated = model.generate(torch.tensor([[9]]), max_new_tokens=5)
+    assert tokenizer.convert_ids_to_tokens(generated[0]) == ["w9", "<end>"]
 
 
 def files_in(folder):

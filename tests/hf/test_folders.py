@@ -15,19 +15,20 @@ from torch.testing import assert_close
 import slicenn.torch as snn
 from slicenn import SliceError, hf
 from tests.hf.folders import (
+    NF4,
     OLD_PROBE,
     PROBE,
+    assert_stops,
     editing,
     files_in,
     from_base,
     make_base,
     trained_from,
+    with_new_end,
 )
 from tests.hf.models import ARCHITECTURES, COMMON, TOKENS, WORDS, outputs, tiny, train
 from tests.hf.trainers import lora_config
 from tests.released import trainers_2
-
-NF4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
 
 def trainable(model):
@@ -265,21 +266,6 @@ def test_a_processor_comes_back(base, folder):
     assert_same(loaded, model)
     assert found.feature_extractor.stride == 3
     assert found.tokenizer.get_vocab() == tokenizer.get_vocab()
-
-
-def with_new_end(base):
-    model, tokenizer = from_base(base)
-    hf.add_tokens(model, tokenizer, ["<a>", tf.AddedToken("<end>", special=True)])
-    tokenizer.eos_token, tokenizer.chat_template = "<end>", "new"
-    snn.train_only(model, "new")
-    train(model, [9] + [WORDS + 1] * 3, steps=10, lr=0.1)
-    return model, tokenizer
-
-
-def assert_stops(model, tokenizer):
-    assert (tokenizer.chat_template, tokenizer.eos_token) == ("new", "<end>")
-    generated = model.generate(torch.tensor([[9]]), max_new_tokens=5)
-    assert tokenizer.convert_ids_to_tokens(generated[0]) == ["w9", "<end>"]
 
 
 def test_a_new_end_token_and_template_are_served(base, folder):

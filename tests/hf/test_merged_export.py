@@ -11,9 +11,17 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
-from tests.hf.folders import OLD_PROBE, PROBE, files_in, from_base, trained_from
+from tests.hf.folders import (
+    NF4,
+    OLD_PROBE,
+    PROBE,
+    assert_stops,
+    files_in,
+    from_base,
+    trained_from,
+    with_new_end,
+)
 from tests.hf.models import ARCHITECTURES, TOKENS, outputs, state, train
-from tests.hf.test_folders import NF4, assert_stops, with_new_end
 from tests.hf.trainers import lora_config
 
 
