@@ -43,8 +43,10 @@ def check_running_wrapper() -> None:
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper in _in_order:
         return
-    named = wrapper.module.named_parameters()
-    _check(wrapper, [FlagChange(name, p, p.requires_grad) for name, p in named])
+    flags = [FlagChange(name, p, p.requires_grad) for name, p in wrapper.module.named_parameters()]
+    # A pass with everything frozen, as through a GAN's discriminator, starts no averaging.
+    if any(flag.trains for flag in flags):
+        _check(wrapper, flags)
     _in_order.add(wrapper)
 
 

@@ -9,6 +9,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING
 
 import torch
@@ -91,6 +92,11 @@ class _Bitsandbytes(Quantization):
     def check(self, packed: Tensor) -> None:
         if not isinstance(self.layer, nn.Linear):
             raise unsupported(type(self.layer).__name__)
+        if self.layer._parameters.get("weight") is packed and _hides_its_forward(self.layer):
+            raise SliceError(
+                "something has wrapped its forward(), and would go on calling the one of "
+                "bitsandbytes, which cannot compute with regions. Make the regions first."
+            )
 
     def check_merge(self, packed: Tensor, requantize: bool, plain: type) -> None:
         if not requantize and not plain.__module__.startswith("bitsandbytes"):
@@ -98,6 +104,20 @@ class _Bitsandbytes(Quantization):
                 f"a {plain.__name__} has no stock layer of floats to become. Pass "
                 "requantize=True, or leave it split."
             )
+        if not requantize and _hides_its_forward(self.layer):
+            raise SliceError(
+                "something has wrapped its forward(), and would go on calling the one for packed "
+                "weights. Remove the wrapper, or pass requantize=True."
+            )
+
+
+def _hides_its_forward(layer: nn.Module) -> bool:
+    """Whether the layer's `forward` is wrapped so that it could not follow a change of class.
+
+    accelerate's hooks keep the method in an attribute of the layer, where a split replaces it.
+    """
+    methods = (value.__func__ for value in vars(layer).values() if isinstance(value, MethodType))
+    return "forward" in vars(layer) and type(layer).forward not in methods
 
 
 @pickled_as("torch.bitsandbytes_4bit")
@@ -143,7 +163,8 @@ class FourBit(_Bitsandbytes):
     def pack(self, values: Tensor, packed: Params4bit) -> nn.Parameter:
         from bitsandbytes.nn import Params4bit
 
-        state = self.state(packed)
+        # Packing replaces the layer's scales, which an interrupted merge would still need.
+        state = packed.quant_state = self.state(packed)
         return Params4bit(
             values.to(state.dtype),
             requires_grad=False,
@@ -187,6 +208,8 @@ class EightBit(_Bitsandbytes):
     def pack(self, values: Tensor, packed: Int8Params) -> nn.Parameter:
         from bitsandbytes.nn import Int8Params
 
+        # The old weight takes its scales back, and so stays whole if the merge is interrupted.
+        packed.CB, packed.SCB = packed.data, self.scales(packed)
         self.layer.state.reset_grads()
         return Int8Params(values.cpu(), requires_grad=False).to(values.device)
 

@@ -25,19 +25,19 @@ def product(x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None) -
     index = plan.only_columns
     if index is None or internals.tracing() or x.is_complex():
         return None
-    (rest, region), mask = leaves, plan.mask(x)
+    rest, region = leaves
     if torch.is_grad_enabled():
         if rest.requires_grad or not region.requires_grad:
             return None
-        return _ChosenInputs.apply(x, region, bias, rest, index, mask)[0]
+        return _ChosenInputs.apply(x, region, bias, rest, index, plan)[0]
     if region.dtype != rest.dtype:
         region = region.to(rest.dtype)
     columns = x.index_select(-1, index)
     if rest.numel() >= vectors.MANY_ELEMENTS and vectors.is_one_vector(x):
         y = F.linear(columns, region, bias)
-        vectors.add_product(y.view(-1), rest, (x * mask).view(-1))
+        vectors.add_product(y.view(-1), rest, plan.zero_covered(x).view(-1))
         return y
-    return F.linear(x * mask, rest, bias).add_(F.linear(columns, region))
+    return F.linear(plan.zero_covered(x), rest, bias).add_(F.linear(columns, region))
 
 
 class _ChosenInputs(torch.autograd.Function):
@@ -54,10 +54,10 @@ class _ChosenInputs(torch.autograd.Function):
         bias: Tensor | None,
         rest: Tensor,
         index: Tensor,
-        mask: Tensor,
+        plan: plans.Overlay,
     ) -> tuple[Tensor, Tensor]:
         flat = x.reshape(-1, x.shape[-1])
-        y = F.linear(flat * mask, rest, bias)
+        y = F.linear(plan.zero_covered(flat), rest, bias)
         columns = flat.index_select(1, index).to(y.dtype)  # autocast may have narrowed `y`
         y.addmm_(columns, region.to(y.dtype).t())
         ctx.input_shape = x.shape

@@ -48,7 +48,7 @@ def _over_base(
     plan = split.plan(plans.overlay, leaves)
     replaces_inputs = plan.axis == in_axis
     base = leaves[0] if in_axis == 1 else leaves[0].mT
-    y = base_product(x * plan.mask(x) if replaces_inputs else x, base)
+    y = base_product(plan.zero_covered(x) if replaces_inputs else x, base)
     for where in plan.blocks:
         assert where.index is not None and plan.axis is not None
         block = leaves[where.leaves[0]]

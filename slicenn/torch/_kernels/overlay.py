@@ -174,7 +174,8 @@ def _with_plain_operations(
             assert where.index is not None
             y = y.index_copy(-1, where.index.to(y.device), F.linear(x, block).to(y.dtype))
         return y if bias is None else y + bias.to(y.dtype)
-    masked = x * call.plan.mask(x).to(x.device) if call.mode is _Mode.REPLACE_INPUTS else x
+    plan = call.plan.masks_on(x.device)
+    masked = plan.zero_covered(x) if call.mode is _Mode.REPLACE_INPUTS else x
     y = call.base_product(masked, rest, bias)
     return y + sum_products(x, call.pieces(blocks), y.shape[-1]).to(y.dtype)
 
@@ -207,7 +208,7 @@ def _combine(
 
     `columns` has what each piece reads of `x`, if the caller has gathered that already.
     """
-    y = base_product(x * plan.mask(x) if mode is _Mode.REPLACE_INPUTS else x)
+    y = base_product(plan.zero_covered(x) if mode is _Mode.REPLACE_INPUTS else x)
     for (block, writes, reads), source in zip(pieces, columns, strict=True):
         source = restrict(x, 1, reads) if source is None else source
         if source.dtype != y.dtype or block.dtype != y.dtype:  # as under autocast

@@ -93,8 +93,9 @@ def _dense_gradients(
     points = plan.by_output
     places = (points.rows, points.columns)
     weight = values.new_zeros(len(points.starts), len(plan.by_input.starts))
-    grad_x = grad @ weight.index_put(places, _sorted(values, points))
-    return grad_x, None if x is None else (grad.t() @ x)[places]
+    # Autocast may have narrowed the output, and so `grad`.
+    grad_x = grad @ weight.index_put(places, _sorted(values, points)).to(grad.dtype)
+    return grad_x, None if x is None else (grad.t() @ x.to(grad.dtype))[places]
 
 
 def _sparse_gradients(

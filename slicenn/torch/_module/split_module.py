@@ -170,6 +170,8 @@ def release(module: nn.Module) -> None:
         cls = quantized.become_floats(module, cls)
     for attribute in (installing.SPLITS, trainers.FROZEN, "_slicenn_format"):
         vars(module).pop(attribute, None)
+    if "forward" in vars(module):  # a wrapper may have kept the split class's, which reads this
+        vars(module)[installing.SPLITS] = {}
     in_regions_format.pop(id(module), None)
     installing.apply([Change.of(module)._replace(cls=cls)])
 

@@ -26,21 +26,34 @@ class StateDictEntry(WeightProxy):
         source = Source(split, [leaf.detach() for leaf in leaves])
         return cls.make(source, shell, (), tracked=False, transposed=False)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "_is_param":
+            trains = vars(self).pop("wants_gradient", False)
+            self._become(nn.Parameter(self.value(), trains))
+        elif name == "data" and isinstance(value, Tensor):
+            self._assign_data(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign_data(self, values: Tensor) -> None:
+        """As with a stock entry, `entry.data = values` parts it from the model."""
+        if isinstance(values, WeightProxy):
+            if values.source.identity == self.source.identity and values.views == self.views:
+                return  # as after `entry.data += 1`
+            values = values.value()
+        self.source.split.forget_entry()  # torch swaps no tensor that has a weak reference
+        self._become(values.detach())
+
+    def _become(self, tensor: Tensor) -> None:
+        with internals.without_torch_function():
+            torch.utils.swap_tensors(self, tensor)
+
     # `nn.Parameter(entry)`, which `load_state_dict(assign=True)` also calls, detaches the entry,
-    # sets the result's flag, and marks it as a parameter. The mark turns it into a real one.
+    # sets the result's flag, and marks it with `_is_param`. That turns it into a real parameter.
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         vars(self)["wants_gradient"] = requires_grad
         return self
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name != "_is_param":
-            super().__setattr__(name, value)
-            return
-        trains = vars(self).pop("wants_gradient", False)
-        parameter = nn.Parameter(self.value(), trains)
-        with internals.without_torch_function():
-            torch.utils.swap_tensors(self, parameter)
 
     def value(self, whole: Tensor | None = None) -> Tensor:
         if vars(self).get("wants_gradient"):

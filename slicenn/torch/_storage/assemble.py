@@ -25,7 +25,8 @@ _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 def assemble(split: SplitState, leaves: Leaves) -> Tensor:
     """A new tensor holding the weight, made with operations that every transform supports."""
     if split.tiles is not None:
-        return cat([leaves[number] for number in split.tiles[0]], split.axis or 0)
+        whole = cat([leaves[number] for number in split.tiles[0]], split.axis or 0)
+        return whole.to(split.weight_dtype(leaves))  # a state dict's leaves may predate a cast
     plan, dtype = split.plan(plans.assembly, leaves), split.weight_dtype(leaves)
     parts = [leaf.to(dtype) for leaf in split.floats(leaves)]
     if plan.stitch is not None:

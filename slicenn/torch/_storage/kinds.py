@@ -81,10 +81,14 @@ class Overlay(Storage):
         return F.pad(leaves[0], padding), leaves[1:]
 
     def keep_covered(self, new: Tensor, old: Tensor) -> Tensor:
+        # NaN and infinities, as in memory that was never initialised, are not kept. They would
+        # spoil every output, since the base's product multiplies covered elements by zero.
         kept = new.clone()
         for name in self.partition.covering:
             key = self.partition.elements[name].key()
-            kept[key] = old[key].to(kept)
+            under = old[key].to(kept)
+            is_finite = (under.float() if under.itemsize == 1 else under).isfinite()
+            kept[key] = under.where(is_finite, new[key])
         return kept
 
     def zero_covered(self, values: Tensor) -> Tensor:

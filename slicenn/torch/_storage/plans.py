@@ -7,7 +7,7 @@ its position in `partition.names`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -137,9 +137,19 @@ class Overlay:
     is_worth_correcting: bool
     only_columns: Tensor | None  # their positions, if one region of whole columns is all there is
 
-    def mask(self, like: Tensor) -> Tensor:
-        """`uncovered`, for multiplying with `like`."""
-        return self.uncovered[like.dtype if like.dtype in _MASK_DTYPES else torch.bool]
+    def zero_covered(self, x: Tensor) -> Tensor:
+        """`x`, whose last axis is the overlay's `axis`, with zeros where a region lies."""
+        dtype = x.dtype
+        mask = self.uncovered[dtype if dtype in _MASK_DTYPES else torch.bool]
+        # A product is quicker, but makes NaN of an infinity. fp16 overflows to those, and models
+        # such as T5 recover by clamping them.
+        return x * mask if dtype is not torch.float16 else x.where(self.uncovered[torch.bool], mask)
+
+    def masks_on(self, device: torch.device) -> Overlay:
+        """This plan with `uncovered` on that device. A compiler may have been given the CPU's."""
+        if self.uncovered[torch.bool].device == device:
+            return self
+        return replace(self, uncovered={d: mask.to(device) for d, mask in self.uncovered.items()})
 
 
 P = TypeVar("P")

@@ -228,6 +228,9 @@ class SplitState:
         """Remember the entry that a module has just put into a state dict for this weight."""
         self._last_entry = (key, id(leaves[0]), ref(entry))
 
+    def forget_entry(self) -> None:
+        self._last_entry = None
+
     def tied_entry(self, leaves: Leaves, state: Mapping[str, Tensor]) -> Tensor | None:
         """The entry that a tied module put into this state dict. Savers find ties by identity."""
         if self._last_entry is None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import slicenn.torch as snn
+from slicenn import SliceError, at
 from tests.torch.storage.test_quantized import FORMATS, X, floats
 
 
@@ -39,3 +40,34 @@ def test_a_hooked_layer_trains_and_merges(kind, keeps_hooks):
     assert type(model[0]) is nn.Linear
     assert not torch.allclose(trained, stock, atol=0.05)
     assert_close(model(X), trained, **tolerance)
+
+
+def wrap_forward(layer):
+    """As diffusers' hooks do, it keeps the bound method outside the layer."""
+    inner = layer.forward
+    layer.forward = lambda x: inner(x)
+
+
+@pytest.mark.parametrize("kind", ["floats", "nf4"])
+def test_a_layer_that_was_wrapped_after_its_split_merges(kind):
+    layer = floats() if kind == "floats" else FORMATS[kind](floats())
+    snn.split(layer, "", {"part": at[:, [1, 5]]})
+    wrap_forward(layer)
+    expected = layer(X)
+    if kind == "floats":
+        snn.merge(layer)
+    else:
+        with pytest.raises(SliceError, match="Remove the wrapper"):
+            snn.merge(layer, requantize=False)
+        snn.merge(layer, requantize=True)
+    assert_close(layer(X), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_packed_layer_whose_forward_is_out_of_reach_is_refused(kind):
+    layer = FORMATS[kind](floats())
+    wrap_forward(layer)
+    expected = layer(X)
+    with pytest.raises(SliceError, match="Make the regions first"):
+        snn.split(layer, "", {"part": at[:, [1, 5]]})
+    assert torch.equal(layer(X), expected)

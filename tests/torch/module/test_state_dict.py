@@ -179,3 +179,21 @@ def test_users_load_hooks_see_the_stock_keys():
 def test_format_refusals(format, message):
     with pytest.raises(SliceError, match=message):
         make(format=format)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_assigning_an_entrys_data_leaves_the_model_alone(split, dtype):
+    layer = split(nn.Linear(4, 6), "", {"new": at[-2:]})
+    expected, state = layer.weight.detach() + 1, layer.state_dict()
+    state["weight"].data += 1
+    state["weight"].data = torch.zeros(6, 4, dtype=dtype)
+    assert_identical(state["weight"], torch.zeros(6, 4, dtype=dtype))
+    assert torch.equal(layer.weight, expected)
+
+
+def test_an_entry_keeps_its_dtype_when_the_model_is_cast():
+    model = wide()
+    entry = model.state_dict()["embed.weight"]
+    expected = entry.clone()
+    model.float()
+    assert_identical(entry.clone(), expected)

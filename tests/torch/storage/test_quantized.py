@@ -234,3 +234,25 @@ def test_a_stock_checkpoint_sets_the_regions_too(name):
     assert not report.missing_keys
     snn.choose(stock, share=0.1)
     assert torch.equal(layer(X), stock(X))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_merge_that_is_interrupted_while_packing_loses_nothing(kind, monkeypatch):
+    def interrupted(self, *args, **kwargs):
+        quantize(self, *args, **kwargs)
+        raise KeyboardInterrupt
+
+    layer = FORMATS[kind](floats())
+    layer(X)  # an 8-bit layer now has the scales, and its weight has none
+    if kind == "nf4":
+        layer.weight.quant_state = None  # likewise, as FSDP leaves it
+    cls = {"nf4": bnb.nn.Params4bit, "int8": bnb.nn.Int8Params}[kind]
+    snn.split(layer, "", {"part": at[:, [1, 5]]})
+    snn.leaf(layer, "part").data += 0.1
+    expected, quantize = layer(X), cls._quantize
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cls, "_quantize", interrupted)
+        snn.merge(layer, requantize=True)
+    assert torch.equal(layer(X), expected)
+    snn.merge(layer, requantize=True)
+    assert_close(layer(X), expected, atol=0.3, rtol=0)

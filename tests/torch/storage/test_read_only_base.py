@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slicenn.torch as snn
-from slicenn import SliceError
+from slicenn import SliceError, at
+from tests.torch.helpers import backward, bf16_autocast, twins
 
 each_unit = pytest.mark.parametrize("unit", ["inputs", "outputs", "elements"])
 
@@ -243,3 +244,42 @@ def test_a_merge_that_is_interrupted_anywhere_can_be_run_again():
         assert model[1].weight is model[0].weight
         assert_close(model(ids), expected)
     assert count > 300
+
+
+@pytest.mark.parametrize("region", [at[:, [1, 5]], at[[1, 5]], at[1:3, 2:4]])
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf])
+def test_a_load_replaces_what_uninitialised_memory_left_under_a_region(region, garbage):
+    stock, layer = nn.Linear(32, 32), nn.Linear(32, 32)
+    nn.init.constant_(layer.weight, garbage)
+    snn.split(layer, "", {"part": region}, overlay=True)
+    snn.train_only(layer, "part")
+    layer.load_state_dict(stock.state_dict())
+    x = torch.randn(3, 32)
+    assert_close(backward(layer, x), backward(stock, x))
+
+
+@pytest.mark.parametrize("trains", [(), ("part",), ("part", "rest")])
+@pytest.mark.parametrize("recording", [False, True])
+def test_an_input_that_overflowed_fp16_gives_infinities_and_not_nan(trains, recording):
+    stock = nn.Linear(8, 8, dtype=torch.float16)
+    layer = twins(stock, "", {"part": at[:, [1, 5]]}, overlay=True).requires_grad_(False)
+    for name in trains:
+        snn.unfreeze(layer, name)
+    x = torch.zeros(8, 8, dtype=torch.float16).fill_diagonal_(torch.inf)
+    with torch.set_grad_enabled(recording):
+        assert torch.equal(layer(x), stock(x))
+
+
+@each_unit
+def test_second_derivatives_after_autocast(unit):
+    def penalty_gradient(layer):
+        with bf16_autocast():
+            y = layer(x)
+        (slope,) = torch.autograd.grad(y.float().square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    stock, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(20, 32, requires_grad=True)
+    model = copy.deepcopy(stock)
+    snn.choose(model, share=0.02, unit=unit)
+    snn.train_only(model, "chosen")
+    assert_close(penalty_gradient(model), penalty_gradient(stock), atol=0.2, rtol=0.05)
