@@ -30,14 +30,27 @@ def product(x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None) -
         if rest.requires_grad or not region.requires_grad:
             return None
         return _ChosenInputs.apply(x, region, bias, rest, index, plan)[0]
-    if region.dtype != rest.dtype:
-        region = region.to(rest.dtype)
-    columns = x.index_select(-1, index)
     if rest.numel() >= vectors.MANY_ELEMENTS and vectors.is_one_vector(x):
-        y = F.linear(columns, region, bias)
+        y = F.linear(x.index_select(-1, index), region.to(rest.dtype), bias)
         vectors.add_product(y.view(-1), rest, plan.zero_covered(x).view(-1))
         return y
-    return F.linear(plan.zero_covered(x), rest, bias).add_(F.linear(columns, region))
+    return _forward(x, region, bias, rest, index, plan)[0]
+
+
+def _forward(
+    x: Tensor,
+    region: Tensor,
+    bias: Tensor | None,
+    rest: Tensor,
+    index: Tensor,
+    plan: plans.OverlayPlan,
+) -> tuple[Tensor, Tensor]:
+    """The layer's output, and the columns of the flattened input that the region read."""
+    flat = x.reshape(-1, x.shape[-1])
+    y, columns = F.linear(plan.zero_covered(flat), rest, bias), flat.index_select(1, index)
+    if columns.dtype != y.dtype or region.dtype != y.dtype:  # under autocast, or stored wider
+        columns, region = columns.to(y.dtype), region.to(y.dtype)
+    return y.addmm_(columns, region.t()).view(*x.shape[:-1], y.shape[1]), columns
 
 
 class _ChosenInputs(torch.autograd.Function):
@@ -54,17 +67,13 @@ class _ChosenInputs(torch.autograd.Function):
         bias: Tensor | None,
         rest: Tensor,
         index: Tensor,
-        plan: plans.Overlay,
+        plan: plans.OverlayPlan,
     ) -> tuple[Tensor, Tensor]:
-        flat = x.reshape(-1, x.shape[-1])
-        y = F.linear(plan.zero_covered(flat), rest, bias)
-        columns = flat.index_select(1, index).to(y.dtype)  # autocast may have narrowed `y`
-        y.addmm_(columns, region.to(y.dtype).t())
+        y, columns = _forward(x, region, bias, rest, index, plan)
         ctx.input_shape = x.shape
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(columns, region, rest, index)
-        # Autograd would not let the caller change a view in place.
-        return y.view(*x.shape[:-1], y.shape[1]).detach(), columns
+        return y.detach(), columns  # autograd would not let the caller change a view in place
 
     @staticmethod
     def backward(

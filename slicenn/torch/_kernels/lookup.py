@@ -49,7 +49,7 @@ def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> 
     return stitch(parts, joint, -1)
 
 
-def _over_columns(parts: list[Tensor], plan: plans.Overlay) -> Tensor:
+def _over_columns(parts: list[Tensor], plan: plans.OverlayPlan) -> Tensor:
     """Join the rows that were read from each leaf of an overlay whose regions are columns."""
     out = parts[0]
     with without_autocast(out):

@@ -29,7 +29,7 @@ from slicenn.torch._kernels.products import (
 from slicenn.torch._kernels.scattered import add_scattered, has_sparse_kernels
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import cat, joined, restrict
-from slicenn.torch._storage.plans import Overlay
+from slicenn.torch._storage.plans import OverlayPlan
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
     """What one product needs besides the tensors that may take a gradient."""
 
     split: SplitState
-    plan: Overlay
+    plan: OverlayPlan
     mode: _Mode
     out_axis: int
 
@@ -78,21 +78,28 @@ def product(
     """`F.linear` for an overlay that has its outputs along `out_axis`. None says to assemble it."""
     quantization, plan = split.quantization, split.plan(plans.overlay, leaves)
     if quantization is None:
-        return _with_growth(x, split, plan, leaves, bias, out_axis)
+        return _product_with_growth(x, split, plan, leaves, bias, out_axis)
     if out_axis:
         return None
-    y = _with_growth(x.to(quantization.compute_dtype(x)), split, plan, leaves, bias, out_axis)
+    y = _product_with_growth(
+        x.to(quantization.compute_dtype(x)), split, plan, leaves, bias, out_axis
+    )
     return y.to(x.dtype) if y is not None and quantization.casts_back else y
 
 
-def _with_growth(
-    x: Tensor, split: SplitState, plan: Overlay, leaves: Leaves, bias: Tensor | None, out_axis: int
+def _product_with_growth(
+    x: Tensor,
+    split: SplitState,
+    plan: OverlayPlan,
+    leaves: Leaves,
+    bias: Tensor | None,
+    out_axis: int,
 ) -> Tensor | None:
     """The product with the base and its regions, and then with each grown region in turn."""
     if not plan.grown:
-        return _over_base(x, split, plan, leaves, bias, out_axis)
+        return _product_with_base(x, split, plan, leaves, bias, out_axis)
     inputs = split.base[1 - out_axis]
-    y = _over_base(x[..., :inputs], split, plan, leaves, None, out_axis)
+    y = _product_with_base(x[..., :inputs], split, plan, leaves, None, out_axis)
     if y is None:
         return None
     for position, axis in plan.grown:
@@ -105,9 +112,15 @@ def _with_growth(
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _over_base(
-    x: Tensor, split: SplitState, plan: Overlay, leaves: Leaves, bias: Tensor | None, out_axis: int
+def _product_with_base(
+    x: Tensor,
+    split: SplitState,
+    plan: OverlayPlan,
+    leaves: Leaves,
+    bias: Tensor | None,
+    out_axis: int,
 ) -> Tensor | None:
+    """The product with the base and the regions that cover it. None says to assemble them."""
     rest, recording = leaves[0], torch.is_grad_enabled()
     base_trains = recording and rest.requires_grad
     # The custom derivatives are for real numbers, and give the base no gradient.
@@ -137,7 +150,7 @@ def _over_base(
         kept = [kept_for_gradient(flat, piece) for piece in call.pieces(blocks)]
         y = _OverlayProduct.apply(call, flat, bias, rest, *blocks, *kept)
     else:
-        y = _forward(call, flat, bias, rest, blocks, [None] * len(blocks))
+        y = _product_without_graph(call, flat, bias, rest, blocks, [None] * len(blocks))
     for region in plan.scattered:
         difference = leaves[region.leaf].to(dtype) - rest.flatten().index_select(0, region.offsets)
         by_output, by_input = region.by_axis[out_axis], region.by_axis[1 - out_axis]
@@ -154,7 +167,7 @@ def _outputs_first(matrix: Tensor, out_axis: int) -> Tensor:
     return matrix.t() if out_axis else matrix
 
 
-def _differences(blocks: Sequence[Tensor], base: Tensor, plan: Overlay) -> list[Tensor]:
+def _differences(blocks: Sequence[Tensor], base: Tensor, plan: OverlayPlan) -> list[Tensor]:
     """Each block, less the part of the base that it covers."""
     return [
         block - restrict(restrict(base, 0, where.spans[0]), 1, where.spans[1]).to(block.dtype)
@@ -180,7 +193,7 @@ def _with_plain_operations(
     return y + sum_products(x, call.pieces(blocks), y.shape[-1]).to(y.dtype)
 
 
-def _forward(
+def _product_without_graph(
     call: _Call,
     x: Tensor,
     bias: Tensor | None,
@@ -190,16 +203,16 @@ def _forward(
 ) -> Tensor:
     """The product with a 2-D `x`, with no graph."""
     pieces = call.pieces(blocks)
-    return _combine(
+    return _with_regions_written_in(
         x, lambda x: call.base_product(x, rest, bias), bias, call.plan, call.mode, pieces, columns
     )
 
 
-def _combine(
+def _with_regions_written_in(
     x: Tensor,
     base_product: Callable[[Tensor], Tensor],
     bias: Tensor | None,
-    plan: Overlay,
+    plan: OverlayPlan,
     mode: _Mode,
     pieces: Sequence[Piece],
     columns: Sequence[Tensor | None],
@@ -238,7 +251,7 @@ class _OverlayProduct(torch.autograd.Function):
         # Saving a quantized parameter would strip what its library has attached to it.
         ctx.call, ctx.packed = call, rest if is_packed else None
         ctx.save_for_backward(None if is_packed else rest, *tensors)
-        return _forward(call, x, bias, rest, tensors[:count], tensors[count:])
+        return _product_without_graph(call, x, bias, rest, tensors[:count], tensors[count:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -252,7 +265,9 @@ class _OverlayProduct(torch.autograd.Function):
             base = call.split.storage.floats(ctx.packed) if rest is None else rest
             matrix = _outputs_first(base.to(grad.dtype), call.out_axis)
             transposed, mode = [piece.transposed() for piece in pieces], _TRANSPOSED[call.mode]
-            grad_x = _combine(grad, lambda g: g @ matrix, None, call.plan, mode, transposed, rows)
+            grad_x = _with_regions_written_in(
+                grad, lambda g: g @ matrix, None, call.plan, mode, transposed, rows
+            )
         grad_blocks = [
             None if columns is None else block_gradient(part, columns.to(grad.dtype))
             for part, columns in zip(rows, kept, strict=True)

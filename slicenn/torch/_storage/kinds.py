@@ -11,6 +11,9 @@ from torch import Tensor
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.quantized import Quantization
 
+# How many times larger than a region's values the values under it may be, and still be a weight's.
+_PLAUSIBLE = 256
+
 
 class Storage(ABC):
     """How the leaf `rest` of one weight relates to its regions. It holds no values itself."""
@@ -81,14 +84,14 @@ class Overlay(Storage):
         return F.pad(leaves[0], padding), leaves[1:]
 
     def keep_covered(self, new: Tensor, old: Tensor) -> Tensor:
-        # NaN and infinities, as in memory that was never initialised, are not kept. They would
-        # spoil every output, since the base's product multiplies covered elements by zero.
+        # What uninitialised memory may hold is not kept. The products multiply covered elements by
+        # zero or subtract them, so a NaN or a huge value there would spoil every output.
         kept = new.clone()
         for name in self.partition.covering:
             key = self.partition.elements[name].key()
-            under = old[key].to(kept)
-            is_finite = (under.float() if under.itemsize == 1 else under).isfinite()
-            kept[key] = under.where(is_finite, new[key])
+            under, over = old[key].to(kept), new[key]
+            limit = _PLAUSIBLE * _magnitudes(over).max().clamp(min=1)
+            kept[key] = under.where(_magnitudes(under) <= limit, over)
         return kept
 
     def zero_covered(self, values: Tensor) -> Tensor:
@@ -103,6 +106,10 @@ class Overlay(Storage):
         base = values.new_zeros(self.partition.base)
         base[earlier.elements[REST].key()] = values
         return base
+
+
+def _magnitudes(values: Tensor) -> Tensor:
+    return (values if values.is_complex() else values.float()).abs()
 
 
 def storage_for(partition: Partition, quantization: Quantization | None = None) -> Storage:

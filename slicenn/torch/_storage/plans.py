@@ -126,7 +126,7 @@ class CoveringBlock:
 
 
 @dataclass(frozen=True, eq=False)
-class Overlay:
+class OverlayPlan:
     """Where an overlay's regions lie."""
 
     blocks: tuple[CoveringBlock, ...]
@@ -145,7 +145,7 @@ class Overlay:
         # such as T5 recover by clamping them.
         return x * mask if dtype is not torch.float16 else x.where(self.uncovered[torch.bool], mask)
 
-    def masks_on(self, device: torch.device) -> Overlay:
+    def masks_on(self, device: torch.device) -> OverlayPlan:
         """This plan with `uncovered` on that device. A compiler may have been given the CPU's."""
         if self.uncovered[torch.bool].device == device:
             return self
@@ -166,7 +166,7 @@ def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assemb
     return Assembly(None, None, tuple(offsets))
 
 
-def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay:
+def overlay(partition: Partition, device: torch.device, flags: Flags) -> OverlayPlan:
     groups, base = core.covering_groups(partition, flags), partition.base
     axis = _only_cut_axis([elements for _, elements in groups], base)
     blocks, scattered = [], []
@@ -188,7 +188,7 @@ def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay
     grown = tuple((partition.names.index(name), along) for name, along, _ in partition.growth)
     is_small = core.is_worth_correcting(partition)
     only_columns = blocks[0].index if axis == 1 and len(partition.names) == 2 else None
-    return Overlay(tuple(blocks), tuple(scattered), axis, masks, grown, is_small, only_columns)
+    return OverlayPlan(tuple(blocks), tuple(scattered), axis, masks, grown, is_small, only_columns)
 
 
 def _only_cut_axis(regions: Sequence[Elements], base: Shape) -> int | None:

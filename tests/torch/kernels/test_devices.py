@@ -93,7 +93,7 @@ LAYERS = {
 BUDGETS = {
     ("linear", "rows"): [(4, 7), (3, 7)],
     ("linear", "scattered rows"): [(5, 9), (3, 8)],
-    ("linear", "columns"): [(2, 8), (3, 8)],
+    ("linear", "columns"): [(2, 8), (4, 8)],
     ("linear", "scattered columns"): [(3, 10), (4, 8)],
     ("linear", "block"): [(5, 12), (5, 11)],
     ("linear", "mask"): [(4, 7), (4, 7)],

@@ -247,7 +247,7 @@ def test_a_merge_that_is_interrupted_anywhere_can_be_run_again():
 
 
 @pytest.mark.parametrize("region", [at[:, [1, 5]], at[[1, 5]], at[1:3, 2:4]])
-@pytest.mark.parametrize("garbage", [torch.nan, torch.inf])
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 1e30])
 def test_a_load_replaces_what_uninitialised_memory_left_under_a_region(region, garbage):
     stock, layer = nn.Linear(32, 32), nn.Linear(32, 32)
     nn.init.constant_(layer.weight, garbage)
