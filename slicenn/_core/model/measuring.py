@@ -18,7 +18,7 @@ ROW = 1024
 KEYS = (mix(np.arange(1, ROW + 1)) | np.uint64(1)).astype(np.uint32).view(np.int32)
 SAMPLE_LIMIT = 60_000.0  # samples are clipped to what float16 can hold
 
-_HOST_ROWS = 256  # at a time, so that they stay in the processor's cache
+_HOST_ROWS = 64  # at a time, so that they stay in the processor's cache
 
 
 def reduce_on_host(data: NDArray[np.uint8]) -> NDArray[np.int32]:
@@ -28,12 +28,13 @@ def reduce_on_host(data: NDArray[np.uint8]) -> NDArray[np.int32]:
     which takes twenty times as long when other processes keep the cores busy.
     """
     step, words = 4 * ROW * _HOST_ROWS, []
+    scratch = np.empty((_HOST_ROWS, ROW), np.int32)  # fresh memory would cost more than the sums
     for start in range(0, max(1, len(data)), step):
         part = data[start : start + step]
         if len(part) % (4 * ROW) or not len(part):
             part = np.concatenate([part, np.zeros(4 * ROW - len(part) % (4 * ROW), np.uint8)])
         rows = part.view(np.int32).reshape(-1, ROW)
-        mixed = rows >> 16
+        mixed = np.right_shift(rows, 16, out=scratch[: len(rows)])
         mixed ^= rows
         words.append(np.einsum("ij,j->i", mixed, KEYS))
     return np.concatenate(words)
