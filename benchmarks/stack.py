@@ -45,10 +45,10 @@ def small_decoder(tied):
 
 def tokenizer_of(ids):
     """It reads each of these ids from its digits."""
-    words = {str(token): token for token in [0, *ids]}
-    core = Tokenizer(models.WordLevel(words, unk_token="0"))
+    words = {"<end>": 0} | {str(token): token for token in ids if token}
+    core = Tokenizer(models.WordLevel(words, unk_token="<end>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return tf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="0", eos_token="0")
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<end>", eos_token="<end>")
 
 
 def trl_step(device, kind, tied):
@@ -84,7 +84,7 @@ def trl_step(device, kind, tied):
             args=arguments,
             train_dataset=Dataset.from_list([example]),
             processing_class=tokenizer_of(ids.tolist()),
-            **({"ref_model": reference()} if kind == "DPO" and reference else {}),
+            **({"ref_model": reference} if kind == "DPO" and reference else {}),
         )
         trainer.current_gradient_accumulation_steps = 1
         batch = next(iter(trainer.get_train_dataloader()))
@@ -101,13 +101,12 @@ def trl_step(device, kind, tied):
         model = fresh()
         twin = copy.deepcopy(model, {id(p): p for p in model.parameters()})  # it costs no memory
         model.enable_input_require_grads()
-        return step(stock, model, lambda: twin)
+        return step(stock, model, twin)
 
-    return {
-        "floor": floor,
-        "slicenn": lambda: step(hf.with_regions(stock), with_rows()),
-        "stock trainer": lambda: step(stock, with_rows(), fresh),
-    }
+    methods = {"floor": floor, "slicenn": lambda: step(hf.with_regions(stock), with_rows())}
+    if kind == "SFT":  # the stock DPO trainer would also hold a second model
+        methods["stock trainer"] = lambda: step(stock, with_rows())
+    return methods
 
 
 def experts(device, way, tokens, trains=True):
@@ -183,7 +182,7 @@ TRAINERS = {
     for tied in (True, False)
 }
 # `batched_mm` copies an expert for each token, so it serves only a few.
-_TOKENS = {"grouped_mm": 512, "batched_mm": 16, "eager": 512}
+_TOKENS = {"grouped_mm": 512, "batched_mm": 8, "eager": 512}
 WORKLOADS = {
     **TRAINERS,
     **{f"experts, {w}": functools.partial(experts, way=w, tokens=n) for w, n in _TOKENS.items()},

@@ -28,6 +28,7 @@ IMPOSSIBLE = [
     "test_tokens_train_travel_and_unload_as_on_floats[*-int[48]-*",
     # KTO is experimental.
     "test_the_implied_reference_gives_the_losses_of_a_copy[KTO-*",
+    "test_losses_metrics_and_gradients_are_the_stock_trainers[KTO-*",
     "test_a_reference_that_trains_along_is_refused[KTO]",
 ]
 # What these versions say of any model, with or without regions.

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import measure, shares, speed, workloads
+from benchmarks import measure, shares, speed, stack, workloads
 
 CPU = torch.device("cpu")
 
@@ -65,3 +65,8 @@ def test_tables_and_chart(capsys, tmp_path):
     speed.save_chart(results, tmp_path / "chart.png")
     assert capsys.readouterr().out.count("LoRA") == 2
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_trainers_read_the_tokens_that_the_workload_chose():
+    ids = [151_990, 7, 1000]
+    assert stack.tokenizer_of(ids)("151990 7 1000 ")["input_ids"] == ids

@@ -1,4 +1,4 @@
-"""A convolution with a weight that is split by channel, leaf by leaf."""
+"""A convolution with a weight whose regions are whole channels, with no copy of the weight."""
 
 from __future__ import annotations
 

@@ -44,7 +44,10 @@ def _over_base(
     leaves: Leaves,
     in_axis: int,
 ) -> Tensor:
-    """The product with such an overlay. `thin_product` gets the regions in their stored dtype."""
+    """The product with a weight that `has_same_regions`, and has its inputs along `in_axis`.
+
+    `thin_product` gets a region in the dtype that it is stored in, and casts what it reads of it.
+    """
     plan = split.plan(plans.overlay, leaves)
     replaces_inputs = plan.axis == in_axis
     base = leaves[0] if in_axis == 1 else leaves[0].mT
@@ -109,10 +112,15 @@ def _aligned(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
 
 
 def _by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
-    """The same for a few rows, as in decoding. It reads only the matrices that they use."""
+    """A grouped product for a few rows, as in decoding. It reads only the matrices they use."""
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
     expert = torch.searchsorted(ends, rows, right=True)
-    matrices = block[expert.clamp(max=len(ends) - 1)].to(x.dtype)
+    ids = expert.clamp(max=len(ends) - 1)
+    # Selecting in the order of memory is several times faster.
+    picked = (
+        block.index_select(0, ids) if block.is_contiguous() else block.mT.index_select(0, ids).mT
+    )
+    matrices = picked.to(x.dtype)
     if not (matrices.requires_grad or x.requires_grad):
         return torch.bmm(x[:, None], matrices)[:, 0]
     # Rows after the last end belong to no expert. They and their gradients may hold anything.
@@ -123,7 +131,7 @@ def _by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
 def _by_expert(
     x: Tensor, split: SplitState, leaves: Leaves, ends: list[int], in_axis: int
 ) -> Tensor | None:
-    """One product for each expert that has any rows."""
+    """A grouped product as one product for each expert that has any rows."""
     sizes = [end - start for start, end in itertools.pairwise([0, *ends, len(x)])]
     *shares, unused = x.split(sizes)
     products = []

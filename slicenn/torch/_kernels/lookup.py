@@ -68,7 +68,10 @@ def rows_of(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Ten
 def _by_selection(
     ids: Tensor, split: SplitState, leaves: Leaves, padding_idx: int | None
 ) -> Tensor:
-    """Read every group for every id, and select. No shape depends on the data, so no GPU waits."""
+    """Look every id up in every group of leaves, and select the right row.
+
+    No shape depends on the ids, so a GPU never waits and a compiler can trace it.
+    """
     plan = split.plan(plans.lookup, leaves)
     assert plan is not None
     dtype = split.weight_dtype(leaves)
@@ -85,9 +88,13 @@ def _by_selection(
 
 
 def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> Tensor:
-    """Read each group for just the ids that hit it. A group that none hit still gets a gradient."""
-    in_place = options.sparse or options.max_norm is not None  # these must see the leaves
-    plan = split.plan(plans.lookup_by_leaf if in_place else plans.lookup, leaves)
+    """Look up in each group of leaves only the ids whose rows it holds.
+
+    A group that holds none of them still gets a gradient of zeros, as DDP needs.
+    """
+    # A sparse gradient, or a row that `max_norm` rescales, would not pass through a concatenation.
+    needs_leaves = options.sparse or options.max_norm is not None
+    plan = split.plan(plans.lookup_by_leaf if needs_leaves else plans.lookup, leaves)
     assert plan is not None
     dtype = split.weight_dtype(leaves)
     group, row = F.embedding(ids.reshape(-1), plan.table).unbind(-1)
@@ -100,12 +107,12 @@ def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -
 
     # The largest group makes the output, reading its first row for ids that belong elsewhere,
     # unless an option would notice those extra reads.
-    exact = in_place or options.scale_grad_by_freq
-    if exact:
+    counts_reads = needs_leaves or options.scale_grad_by_freq
+    if counts_reads:
         out = torch.empty((len(row), leaves[0].shape[1]), dtype=dtype, device=leaves[0].device)
     else:
         out = read(0, row * (group == 0))
-    for number in range(0 if exact else 1, len(plan.groups)):
+    for number in range(0 if counts_reads else 1, len(plan.groups)):
         hits = (group == number).nonzero().squeeze(1)
         out.index_copy_(0, hits, read(number, row.index_select(0, hits)))
     return out.view(*ids.shape, out.shape[1])

@@ -1,7 +1,9 @@
-"""Stock layers' `forward`, sent straight to the fast paths.
+"""The `forward` that a stock layer has while its weight is split. It calls the kernels directly.
 
-The weight proxy would get there too, but a compiler cannot trace a proxy. Each class here goes
-just above its stock layer in the method order, so a subclass's `super().forward` reaches it.
+The stock `forward` would reach them too, through the weight proxy, but a compiler cannot trace a
+proxy. Each class here goes just before its stock layer in the method resolution order, so a
+subclass's `super().forward` reaches it. `_slicenn_planners` names the plans that its kernel needs,
+which are built at the split because a compiler cannot build them.
 """
 
 from __future__ import annotations

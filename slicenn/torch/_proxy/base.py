@@ -26,7 +26,8 @@ class Proxy(Tensor):
     `WeightProxy` adds what torch's functions do with it.
     """
 
-    follows_data_assignment = True  # whether `detached_aliases` lists it
+    # Whether a detached instance keeps its old values when `weight.data = ...` is assigned.
+    outlives_data_assignment = True
 
     source: Source
     views: tuple[View, ...]  # the functions that lead from the source's values to this tensor
@@ -60,7 +61,7 @@ class Proxy(Tensor):
     ) -> P:
         proxy = internals.storageless(cls, shell)
         vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
-        if not tracked and cls.follows_data_assignment and not isinstance(source, Gradient):
+        if not tracked and cls.outlives_data_assignment and not isinstance(source, Gradient):
             _detached[id(proxy)] = proxy
         return proxy
 

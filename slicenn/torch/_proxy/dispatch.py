@@ -56,7 +56,7 @@ _VIEWS = (
     | _named(torch, f"{_RESHAPES} chunk split unbind")
 )
 _MEMORY = _named(Tensor, "data_ptr untyped_storage storage")
-# They write nothing but their first argument, and give the same values each time.
+# These write only to their first argument, and what they write does not depend on what it held.
 _SETTERS = (
     _named(Tensor, "fill_ zero_ copy_ __setitem__ fill_diagonal_ masked_fill_ masked_scatter_")
     | _named(Tensor, "index_fill_ index_copy_ index_put_ scatter_ put_")
@@ -137,7 +137,11 @@ def _with_picked_experts(func: Function, args: Args, kwargs: Kwargs, proxies: li
 
 
 class NoMemoryError(SliceError, NotImplementedError):
-    """Libraries that only peek at a tensor's memory, as PEFT and TRL do, catch the latter type."""
+    """Something asked for the address of a split weight.
+
+    It is also a `NotImplementedError`, and so a `RuntimeError`, because PEFT and TRL catch those
+    when they only want to know which tensors share memory.
+    """
 
 
 def _readable_memory(proxy: Proxy) -> Tensor:
@@ -189,7 +193,7 @@ def _as_slice(proxy: Proxy, view: Tensor) -> Slice | None:
 
 
 def _entry(proxy: Proxy, index: int) -> Proxy:
-    """`weight[index]`, which a loop over experts asks for often enough to have its own way."""
+    """`weight[index]`, without the general search for a view: a loop over experts repeats it."""
     source, (count, *entry) = proxy.source, proxy.source.split.shape
     if not -count <= index < count:
         raise IndexError(f"index {index} is out of bounds for dimension 0 with size {count}")
@@ -214,7 +218,7 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) ->
     elif not kwargs and all(type(item) is int for item in args[1:]):
         rest = args[1:]
     else:
-        rest, kwargs = _as_they_are(args[1:], kwargs)
+        rest, kwargs = _copied(args[1:], kwargs)
         if any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
             return NotImplemented
     shell = shell_of(proxy)
@@ -234,8 +238,8 @@ def _swaps_last_axes(func: Function, args: Args, ndim: int) -> bool:
     return func in _TRANSPOSES and (ndim == 2 or (ndim > 2 and func in _MATRIX_TRANSPOSE))
 
 
-def _as_they_are(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """Copies of any lists among them, for a view that is worked out again at each use."""
+def _copied(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments with lists and arrays copied, since a view reads them again at each use."""
     return internals.tree_map_only(np.ndarray, np.copy, (args, kwargs))
 
 
@@ -247,7 +251,7 @@ def _is_basic(key: object) -> bool:
 
 
 def _fast_path(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
-    """An operation that has a fast path. A split bias is small, so it is assembled."""
+    """Run an operation that has a fast path. A split bias is small, so it is assembled."""
     if func not in FAST_PATHS:
         return NotImplemented
     with internals.without_torch_function():
@@ -303,8 +307,8 @@ def _without_values(func: Function, args: Args, kwargs: Kwargs, proxies: list[Pr
 def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """Run on assembled copies, then write back those that changed.
 
-    The copy's version tells of a write. Names would not: `_foreach_add_`, `out=` and
-    `inplace=True` all write.
+    A copy's version counter shows whether it was written to. The function's name would not, since
+    `_foreach_add_`, `out=` and `inplace=True` all write.
     """
     sources = _without_overlaps(proxies)
     recording = torch.is_grad_enabled()
@@ -346,13 +350,13 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
             return proxy
     if len(values) > 1 or written:
         return result
-    whole, (args, kwargs) = copies[proxies[0].source], _as_they_are(args, kwargs)
+    whole, (args, kwargs) = copies[proxies[0].source], _copied(args, kwargs)
     return _as_views(proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t))
 
 
 @torch.no_grad()
 def _set_by(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> Tensor:
-    """Which elements a setter gives a value of its own, which may be the one that they had."""
+    """A mask of the elements that one of `_SETTERS` assigns, even if to the value that they had."""
     unknown = torch.full_like(like, torch.nan)
     _call(func, args, kwargs, lambda proxy: proxy.value(unknown))
     return ~unknown.isnan()

@@ -18,7 +18,7 @@ class StateDictEntry(WeightProxy):
     and not the parameters, so a later cast, merge or unload leaves it as it was.
     """
 
-    follows_data_assignment = False
+    outlives_data_assignment = False
 
     @classmethod
     def of(cls, split: SplitState, leaves: Leaves) -> StateDictEntry:

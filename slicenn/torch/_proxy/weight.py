@@ -18,7 +18,7 @@ from slicenn.torch._proxy.sources import Gradient, Source
 from slicenn.torch._storage.assemble import as_own_tensor, take
 from slicenn.torch._storage.state import Leaves, SplitState
 
-# The proxy that each weight last gave out, with what it depends on.
+# The proxy that each weight last gave out, and the state of the leaves for which it is valid.
 _latest: weakref.WeakKeyDictionary[SplitState, tuple[object, weakref.ref[WeightProxy]]]
 _latest = weakref.WeakKeyDictionary()
 
@@ -26,13 +26,13 @@ _latest = weakref.WeakKeyDictionary()
 class WeightProxy(Proxy):
     """A split weight, or a view of one, that behaves as a stock parameter does."""
 
-    # Libraries leave marks on parameters, such as "already initialised". The leaves keep those.
+    # Libraries set attributes on parameters, such as "already initialised". The leaves keep them.
 
     def __getattr__(self, name: str) -> Any:
-        marks = vars(self.source.leaves[0]) if "source" in vars(self) and self.is_whole else {}
-        if name not in marks:
+        attributes = vars(self.source.leaves[0]) if "source" in vars(self) and self.is_whole else {}
+        if name not in attributes:
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        return marks[name]
+        return attributes[name]
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(WeightProxy, name) or not self.is_whole:
@@ -47,7 +47,7 @@ class WeightProxy(Proxy):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only by callers that bypass `__torch_function__`. Autograd is above this."""
+        """For C++ code, which bypasses `__torch_function__`. Autograd has already run."""
         if (answer := dispatch.for_torch_itself(func, args)) is not None:
             return answer
 

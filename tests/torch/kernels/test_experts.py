@@ -210,3 +210,12 @@ def test_rows_that_belong_to_no_expert_reach_no_gradient(region, rows):
         y.backward(torch.ones_like(y).index_fill(0, torch.tensor(rows - 1), torch.nan))
         grads.append(weight.grad.clone())
     assert_close(*grads)
+
+
+def test_chosen_experts_compile_into_one_graph():
+    stock, inputs = routed(mixture("batched_mm"), 4)
+    experts = copy.deepcopy(stock)
+    snn.choose(experts, "", share=0.1)
+    move_regions(experts, stock)
+    compiled = torch.compile(experts, fullgraph=True, backend="eager")
+    assert_same_function(experts, stock, *inputs, run=compiled, atol=1e-4, rtol=1e-4)
