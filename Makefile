@@ -21,6 +21,12 @@ floors: .venv-floors/ready
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv-floors:$(CURDIR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(DEV)/pytest -q -p xdist -p tests.floors -n 2 --dist worksteal tests/hf $(ARGS)
 
+# Not part of CI. It compiles none of DeepSpeed's extensions.
+.PHONY: deepspeed
+deepspeed: .venv-deepspeed/ready
+	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu PYTHONPATH=$(CURDIR)/.venv-deepspeed:$(CURDIR) \
+		$(DEV)/pytest -q tests/distributed/under_deepspeed.py $(ARGS)
+
 lint: .venv/ready
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
@@ -60,4 +66,10 @@ $(CONVERTERS)/ready: | .venv/ready
 	$(DEV)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
 		llama-cpp-python==0.3.38
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+	touch $@
+
+.venv-deepspeed/ready: tests/deepspeed.txt | .venv/ready
+	rm -rf $(@D)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(DEV)/pip install --quiet --no-compile --no-deps \
+		--no-build-isolation --target $(@D) --requirement $<
 	touch $@

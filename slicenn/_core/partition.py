@@ -60,8 +60,8 @@ class Partition:
             raise SliceError("a scalar has no parts. Freeze or train it whole.")
         if 0 in shape:
             raise SliceError(
-                f"its shape is {shape}, so it is a placeholder whose values are elsewhere (as "
-                "under ZeRO-3). Split the model before it is sharded."
+                f"its shape is {shape}, so it is a placeholder whose values are elsewhere. "
+                "Split the model before it is sharded."
             )
         return cls(shape, shape, {REST: Block.whole(shape)})
 

@@ -21,6 +21,7 @@ from slicenn._core.tokens.tokenizer import Additions
 from slicenn.hf import _sizes, _special_ids
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Weight, modules, set_resized
 
@@ -145,8 +146,10 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     @torch.no_grad()
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> Tensor:
         (module, attribute, _), axis = table.weight.owners[0], table.token_axis or 0
-        packed = table.weight.packed
-        weight = self.store.values(table.weight) if packed else getattr(module, attribute).detach()
+        is_apart = table.weight.packed or is_partitioned(table.weight.first_leaf)
+        weight = (
+            self.store.values(table.weight) if is_apart else getattr(module, attribute).detach()
+        )
         ids = torch.tensor([i for group in groups for i in group], device=weight.device)
         rows = weight.index_select(axis, ids).to(torch.promote_types(weight.dtype, torch.float32))
         parts = rows.split(list(map(len, groups)), axis)

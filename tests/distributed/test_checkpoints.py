@@ -201,26 +201,6 @@ def test_fsdp1_is_told_before_training_and_saves_no_piece(on_two_ranks, kind, tm
     on_two_ranks(under_fsdp1, kind, tmp_path / "regions.safetensors")
 
 
-def test_zero_3_is_told_before_training_and_saves_no_piece(tmp_path):
-    """DeepSpeed is no dependency, so this does to a model what its version 0.20 does."""
-    model, file = sliced(), tmp_path / "regions.safetensors"
-    whole = {parameter: parameter.data for parameter in model.parameters()}
-    for number, parameter in enumerate(whole):
-        parameter.ds_id, parameter.ds_shape = number, parameter.shape
-        parameter.data = torch.empty(0)
-    with pytest.warns(UserWarning, match="ZeRO-3 keeps only a flat piece"):
-        for number, module in enumerate(model.modules()):
-            module.ds_id = number
-    for save in (model.state_dict, lambda: snn.save_regions(model, file)):
-        with pytest.raises(SliceError, match="ZeRO-3"):
-            save()
-    for parameter, data in whole.items():  # as inside `GatheredParameters`
-        parameter.data = data
-    snn.save_regions(model, file)
-    snn.load_regions(fresh := base(), file)
-    assert_identical(fresh, sliced())
-
-
 def trained_then_frozen(wrapper, file):
     model = sliced()
     snn.unfreeze(model, "*")

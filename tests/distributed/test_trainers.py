@@ -14,6 +14,7 @@ import slicenn.torch as snn
 from slicenn import SliceError, hf
 from tests.distributed.trainers import launched, spread
 from tests.hf.models import WORDS, outputs, tiny_tokenizer
+from tests.hf.test_mid_run import run_schedule
 from tests.hf.test_trl import PAIRS
 from tests.hf.trainers import (
     PROBE,
@@ -151,6 +152,27 @@ def preferences(folder):
 
 def test_the_implied_reference_gives_the_losses_of_a_copy(on_two_ranks, tmp_path):
     on_two_ranks(preferences, tmp_path)
+
+
+@launched()
+def changing(engine, name, folder):
+    def run(resume=None):
+        cls = hf.with_regions(spread(tf.Trainer, engine))
+        trainer = run_schedule(name, folder / engine, resume, cls=cls)
+        return logged(trainer), trained(trainer.model)
+
+    unbroken = run()
+    assert_close(run(folder / engine / "checkpoint-2"), unbroken, rtol=0, atol=0)
+    assert_close(unbroken, torch.load(folder / "alone.pt"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"), [("ddp", "moved"), ("ddp", "unfrozen"), ("fsdp2", "unfrozen")]
+)
+def test_regions_change_in_mid_run_as_on_one_process(on_two_ranks, engine, name, tmp_path):
+    alone = run_schedule(name, tmp_path / "alone", per_device_train_batch_size=4)
+    torch.save((logged(alone), trained(alone.model)), tmp_path / "alone.pt")
+    on_two_ranks(changing, engine, name, tmp_path)
 
 
 @launched()

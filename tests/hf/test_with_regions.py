@@ -15,6 +15,7 @@ from slicenn import SliceError, at, hf
 from tests.hf.models import WORDS, outputs, tiny, tiny_tokenizer
 from tests.hf.trainers import (
     PROBE,
+    Changes,
     assert_all_moved,
     lora_config,
     padding_tokenizer,
@@ -234,7 +235,10 @@ def test_a_subclass_keeps_its_overrides_and_the_stock_class_is_untouched(tmp_pat
 def test_a_model_without_regions_trains_and_saves_as_under_the_stock_class(tmp_path):
     folders = [tmp_path / "ours", tmp_path / "stock"]
     for folder, cls in zip(folders, (None, tf.Trainer), strict=True):
-        trainer_for(tiny("llama"), padding_tokenizer(), folder, cls, max_steps=2).train()
+        model = tiny("llama")
+        model.model.norm.requires_grad_(False)
+        keywords = {"callbacks": [Changes({1: lambda model, _: model.requires_grad_(True)})]}
+        trainer_for(model, padding_tokenizer(), folder, cls, keywords=keywords, max_steps=2).train()
     ours, theirs = (folder / "checkpoint-2" for folder in folders)
     assert sorted(f.name for f in ours.iterdir()) == sorted(f.name for f in theirs.iterdir())
     assert_close(*(load_file(f / "model.safetensors") for f in (ours, theirs)), rtol=0, atol=0)

@@ -1,7 +1,8 @@
 """A run under DeepSpeed, whose checkpoints hold the regions and not the base.
 
-DeepSpeed computes with all parameters in one dtype, and updates fp32 copies of its own. So a
-region is narrowed for the run, and its exact values go into those copies and are saved from them.
+DeepSpeed computes with all parameters in one dtype, and updates fp32 copies of its own. So
+regions are narrowed for the run, and their exact values go into those copies and are saved
+from them.
 """
 
 from __future__ import annotations
@@ -23,8 +24,11 @@ class DeepSpeedRun:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        regions = [leaf.array for leaf in ModelIndex(model).leaves() if leaf.name != REST]
-        self._exact = {region: _on_host(zero.updated_values(region)) for region in regions}
+        index = ModelIndex(model)
+        small = [x.array for x in index.leaves() if x.name != REST or index.is_adapter(x.weight)]
+        # The regions and adapters: their dtypes, and their values unless DeepSpeed updates them.
+        self._dtypes = {parameter: parameter.dtype for parameter in small}
+        self._exact = {p: zero.updated_values(p).detach().to("cpu", copy=True) for p in small}
 
     @contextlib.contextmanager
     def starting(self, resumes: bool) -> Iterator[None]:
@@ -39,30 +43,29 @@ class DeepSpeedRun:
                 # Or else DeepSpeed's move of the model to its device would widen them again.
                 stack.callback(setattr, split, "region_dtypes", split.region_dtypes)
                 split.region_dtypes = {}
+            stack.enter_context(in_regions_format(self._model))
             if resumes:
                 stack.enter_context(self.loading())
             yield
 
     def begin(self, resumed: bool) -> None:
         """Give DeepSpeed's fp32 copies the bits that narrowing has lost."""
-        for region in [region for region in self._exact if region.requires_grad]:
-            values = self._exact.pop(region)
+        for parameter in [parameter for parameter in self._exact if parameter.requires_grad]:
+            values = self._exact.pop(parameter)
             if not resumed:
-                zero.set_updated_values(region, values)
+                zero.set_updated_values(parameter, values)
 
     @contextlib.contextmanager
     def exact_values(self) -> Iterator[None]:
         """A block in which the model's regions, adapters and all that trains are whole tensors."""
-        index, stand_ins = ModelIndex(self._model), {}
-        for leaf in index.leaves():
-            parameter = leaf.array
+        values: dict[Tensor, Tensor] = {}
+        for parameter in self._model.parameters():
+            dtype = self._dtypes.get(parameter, parameter.dtype)
             if parameter in self._exact:
-                stand_ins[parameter] = self._exact[parameter]
-            elif leaf.name != REST:
-                stand_ins[parameter] = _on_host(zero.updated_values(parameter))
-            elif parameter.requires_grad or index.is_adapter(leaf.weight):
-                stand_ins[parameter] = _on_host(zero.whole(parameter))
-        with _replacing(self._model, stand_ins):
+                values[parameter] = self._exact[parameter]
+            elif parameter.requires_grad or parameter in self._dtypes:
+                values[parameter] = zero.updated_values(parameter).detach().to("cpu", dtype)
+        with _replacing(self._model, values):
             yield
 
     @contextlib.contextmanager
@@ -79,18 +82,32 @@ class DeepSpeedRun:
             for name in parameters:
                 state.pop(prefix + name, None)
 
-        with contextlib.ExitStack() as stack:
-            for module in filter(splits, self._model.modules()):
-                stack.callback(set_format, module, vars(module).get("_slicenn_format", "dense"))
-                set_format(module, "regions")
-            stack.enter_context(self._model.register_state_dict_post_hook(drop_parameters))
+        with (
+            in_regions_format(self._model),
+            self._model.register_state_dict_post_hook(drop_parameters),
+        ):
             yield
 
-    def loading(self) -> contextlib.AbstractContextManager[object]:
-        """A block in which the model takes a state dict of `saving`. `Trainer` loads strictly."""
-        return self._model.register_load_state_dict_post_hook(
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """A block in which DeepSpeed loads a checkpoint that was written within `saving`."""
+        # `Trainer` has it load strictly.
+        with self._model.register_load_state_dict_post_hook(
             lambda _, problems: problems.missing_keys.clear()
-        )
+        ):
+            yield
+        for parameter in self._model.parameters():
+            zero.refresh(parameter)
+
+
+@contextlib.contextmanager
+def in_regions_format(model: nn.Module) -> Iterator[None]:
+    """A block in which state dicts have a key for each leaf, and so assemble no weight."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(splits, model.modules()):
+            stack.callback(set_format, module, vars(module).get("_slicenn_format", "dense"))
+            set_format(module, "regions")
+        yield
 
 
 @contextlib.contextmanager
@@ -104,7 +121,3 @@ def _replacing(model: nn.Module, values: dict[Tensor, Tensor]) -> Iterator[None]
                     stack.callback(table.__setitem__, name, old)
                     table[name] = new[old]
         yield
-
-
-def _on_host(values: Tensor) -> Tensor:
-    return values.detach().to("cpu", copy=True)

@@ -13,6 +13,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.selector import join
 from slicenn.hf._trainer.base_values import BaseValues
+from slicenn.hf._trainer.checkpoints import has_regions
 from slicenn.hf._trainer.optimizer import OptimizerGroups
 from slicenn.torch._compat import ddp, trainers
 from slicenn.torch._compat.distributed import reshard
@@ -78,7 +79,8 @@ class Follower:
             if self._left_out is None:
                 self._left_out = {p for p in index.model.parameters() if p.requires_grad} - held
                 self._known = set()
-            self._follow(index)
+            if has_regions(trainer.model):
+                self._follow(index)
         self._note(index, [])
 
     def update(self) -> None:
@@ -86,6 +88,8 @@ class Follower:
         reshard(trainer.model.modules())
         if _signature(trainer.model) == self._signature:
             return
+        if not (self.regions or has_regions(trainer.model)):
+            return  # it trains as under the stock class
         if trainer.is_deepspeed_enabled:
             raise SliceError(
                 "DeepSpeed fixes what trains when a run begins, so regions cannot be frozen, "

@@ -23,6 +23,7 @@ from slicenn._core.selector import join
 from slicenn.hf._adapters import adapter_holder
 from slicenn.hf._fused_head import log_probs_only
 from slicenn.hf._trainer.checkpoints import has_regions, takes_part
+from slicenn.hf._trainer.deepspeed import in_regions_format
 from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.torch._compat.distributed import (
     gathered,
@@ -220,8 +221,14 @@ def with_reference(cls: type) -> type | None:
                     "vLLM takes weights by their parameters' names, and so cannot take regions. "
                     "Set use_vllm=False."
                 )
-            if given.get("ref_model") is not None:
-                super().__init__(*args, **kwargs)
+            if (explicit := given.get("ref_model")) is not None:
+                # It is never saved, so it needs no warning when ZeRO-3 takes it.
+                with (
+                    in_regions_format(explicit)
+                    if has_regions(explicit)
+                    else contextlib.nullcontext()
+                ):
+                    super().__init__(*args, **kwargs)
                 return
             _check_version(stock)
             plugin = getattr(settings, "deepspeed_plugin", None)

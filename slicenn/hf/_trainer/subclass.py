@@ -33,6 +33,7 @@ from slicenn.hf._trainer.reference import with_reference
 from slicenn.hf._trainer.sentences import for_sentence_transformers
 from slicenn.hf._trainer.trainable import TrainableLeaves
 from slicenn.torch._compat import trainers
+from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.trainers import decayed
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._training.groups import check_options, param_groups
@@ -261,7 +262,9 @@ class _Inner(Trainer):
                 model, tokenizer, checkpoint, state.regions, kept if goes_back else None
             )
             follower.restore_flags(state)
-        checkpoints.restore_adapters(model, checkpoint)
+        # PEFT cannot load beside partitioned weights, and DeepSpeed restores all that trains.
+        if not any(map(is_partitioned, model.parameters())):
+            checkpoints.restore_adapters(model, checkpoint)
 
     def _slicenn_load_best(self) -> bool:
         """Load the best checkpoint, unless it is a stock one. Returns whether it did."""

@@ -71,6 +71,5 @@ def flattened_by(parameter: Tensor) -> str | None:
 
 
 def is_flat_piece(parameter: Tensor) -> bool:
-    """Whether the parameter itself shows that it is a piece: ZeRO-3's, or FSDP1's flat one."""
-    is_zero = parameter.shape != getattr(parameter, "ds_shape", parameter.shape)
-    return is_zero or getattr(parameter, "_is_flat_param", False)
+    """Whether the parameter itself shows that it is FSDP1's flat one."""
+    return getattr(parameter, "_is_flat_param", False)

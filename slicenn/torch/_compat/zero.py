@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
@@ -59,7 +60,7 @@ def editing(leaves: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
 def _remove_marks(leaf: Tensor) -> None:
     """A new leaf has the attributes of the parameter that it was cut from."""
     for name, value in list(vars(leaf).items()):
-        if name.startswith("ds_") or name == "nvme_swapper" or callable(value):
+        if name.startswith(("ds_", "_ds_")) or name == "nvme_swapper" or callable(value):
             delattr(leaf, name)
 
 
@@ -80,10 +81,19 @@ def updated_values(parameter: Tensor) -> Tensor:
 
 
 def set_updated_values(parameter: Tensor, values: Tensor) -> None:
-    """Set the fp32 copy that an engine updates, if there is one."""
+    """Set the fp32 copy that an engine updates, if there is one, to the first rank's `values`."""
     if _is_updated(parameter):
-        utils = sys.modules["deepspeed.utils"]
-        utils.safe_set_full_fp32_param(parameter, values.to(parameter.device, torch.float32))
+        values = values.to(parameter.device, torch.float32).contiguous()
+        dist.broadcast(values, src=0)
+        sys.modules["deepspeed.utils"].safe_set_full_fp32_param(parameter, values)
+
+
+def refresh(parameter: Tensor) -> None:
+    """Give the parameter the values of its fp32 copy, as a step of the optimizer would."""
+    if _is_updated(parameter):
+        values = updated_values(parameter)
+        with editing(lambda: [parameter]):
+            parameter.data.copy_(values)
 
 
 def _is_updated(parameter: Tensor) -> bool:

@@ -12,6 +12,7 @@ from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as
 from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
 from slicenn._core.selector import Entry
+from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._module.weights import Leaf, ModelIndex
@@ -73,5 +74,5 @@ class _Unpacking:
 def _array(leaf: Leaf) -> Tensor | Packed:
     quantization = leaf.weight.quantization
     if quantization is None or leaf.name != REST:
-        return leaf.array
+        return zero.whole(leaf.array)
     return Packed(_Unpacking(quantization, leaf.array), leaf.weight.partition.base)

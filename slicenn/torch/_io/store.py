@@ -14,6 +14,7 @@ from slicenn._core.files import manifest
 from slicenn._core.files.contents import Manifest
 from slicenn._core.files.loading import LeafWrite
 from slicenn._core.files.manifest import File, FileOrStream, IndexArrays
+from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file
 from slicenn.torch._module.weights import Leaf, Weight
@@ -26,7 +27,7 @@ class Store(Editor):
     def exported(self, leaf: Leaf) -> Tensor:
         with about(leaf.weight.path):
             leaf.weight.check_has_values()
-        return gathered(leaf.array.detach())
+        return gathered(zero.whole(leaf.array).detach())
 
     def write(self, file: FileOrStream, contents: Manifest, tensors: Mapping[str, Tensor]) -> None:
         def save(path: str, indices: IndexArrays, metadata: dict[str, str]) -> None:
@@ -45,10 +46,15 @@ class Store(Editor):
 
     def check_writable(self, weight: Weight) -> None:
         weight.check_has_values()
+        zero.check_not_running(weight.owners[0].module, weight.first_leaf)
 
     def write_leaf(self, leaf: Leaf, write: LeafWrite, values: Tensor) -> None:
         target = leaf.array
-        with torch.inference_mode(target.is_inference()), torch.no_grad():
+        with (
+            torch.inference_mode(target.is_inference()),
+            torch.no_grad(),
+            zero.editing(lambda: [target]),
+        ):
             values = values if write.key is None else values.permute(write.order)
             values = values[write.pick].to(target.device, target.dtype)
             whole = gathered(target)
@@ -72,7 +78,9 @@ class Store(Editor):
 def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
     """For a distributed model, the other ranks wait for the first one, and share its failure."""
     wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
-    if not wrappers and not any(map(is_sharded, model.parameters())):
+    if not wrappers and not any(
+        is_sharded(p) or zero.is_partitioned(p) for p in model.parameters()
+    ):
         write()
         return
     group = wrappers[0].process_group if wrappers else dist.group.WORLD

@@ -1,12 +1,12 @@
-"""FSDP1 and ZeRO-3, which train regions but leave each rank only a flat piece of a leaf.
+"""FSDP1 and DeepSpeed ZeRO-3, which leave each rank only a flat piece of a leaf between passes.
 
-The user is told when they wrap a model, and a piece is never taken for the leaf.
+Regions train under both, but a dense state dict cannot be made from pieces. The user is warned when
+the engine takes the model, and a piece is never saved as if it were the leaf.
 """
 
 from __future__ import annotations
 
 import warnings
-import weakref
 
 from torch import Tensor, nn
 
@@ -15,25 +15,30 @@ from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import FSDP1, ZERO_3, ZERO_3_MARK, flattened_by
 from slicenn.torch._storage.state import Leaves, SplitState
 
-_told: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_WARNED = "_slicenn_warned_of_fsdp1"  # set on a module
+_CONSEQUENCES = {
+    FSDP1: "its checkpoints and save_regions() fail. Use FSDP2 or DDP.",
+    ZERO_3: "dense state dicts and checkpoints fail. Make a Trainer from "
+    "slicenn.hf.with_regions(), or call set_state_dict_format(model, 'regions') first.",
+}
 
 
-def cause(engine: str) -> str:
-    return (
-        f"{engine} keeps only a flat piece of each region on a rank, so its checkpoints and "
-        "save_regions() fail. Use FSDP2 or DDP."
-    )
+def explanation(engine: str) -> str:
+    """What fails under that engine, and the remedy."""
+    return f"{engine} keeps only a flat piece of each region on a rank, so {_CONSEQUENCES[engine]}"
 
 
-def note_set(owner: nn.Module, attribute: str) -> None:
-    if attribute == ZERO_3_MARK:
-        _tell(owner, ZERO_3)
+def note_set(module: nn.Module, attribute: str) -> None:
+    """A split module is given an attribute. ZeRO-3's engine marks each module that it takes."""
+    if attribute == ZERO_3_MARK and module._slicenn_format == "dense":
+        warnings.warn(explanation(ZERO_3), stacklevel=1)
 
 
-def note_deleted(owner: nn.Module, leaf: Tensor) -> None:
-    """One of its leaves is being deleted, which FSDP1 does as it wraps and in every pass."""
-    if owner not in _told and flattened_by(leaf) == FSDP1:
-        _tell(owner, FSDP1)
+def note_deleted(module: nn.Module, leaf: Tensor) -> None:
+    """A split module loses a leaf. FSDP1 deletes each as it wraps the model, and in every pass."""
+    if _WARNED not in vars(module) and flattened_by(leaf) == FSDP1:
+        vars(module)[_WARNED] = True
+        warnings.warn(explanation(FSDP1), stacklevel=1)
 
 
 def is_managed(leaf: Tensor) -> bool:
@@ -42,18 +47,13 @@ def is_managed(leaf: Tensor) -> bool:
 
 
 def check_whole(split: SplitState, leaves: Leaves) -> None:
-    """They are whole inside `summon_full_params` and `GatheredParameters`."""
+    """Raise if a leaf is a piece. None is, inside `summon_full_params` or `GatheredParameters`."""
     engine = flattened_by(leaves[0])
     named = zip(split.names, leaves, strict=True)
     if engine and any(_is_piece(split, name, leaf) for name, leaf in named):
-        raise SliceError(cause(engine))
+        raise SliceError(explanation(engine))
 
 
 def _is_piece(split: SplitState, name: str, leaf: Tensor) -> bool:
     is_packed = name == REST and split.quantization is not None
     return not is_packed and leaf.shape != split.partition.elements[name].shape
-
-
-def _tell(owner: nn.Module, engine: str) -> None:
-    _told.add(owner)
-    warnings.warn(cause(engine), stacklevel=1)

@@ -120,7 +120,7 @@ def _check_first_step(trainer: Trainer) -> _Run:
     if is_stock and engine is not None:
         is_dense = any(leaf.module._slicenn_format == "dense" for leaf in leaves)
         if is_dense and trainer.args.save_strategy != "no":
-            raise SliceError(flattened.cause(engine))
+            raise SliceError(flattened.explanation(engine))
     elif is_stock:
         for check in (_frozen_by_peft, _narrowed, _wrong_decay, _wrong_reference, _not_saved):
             for message in check(trainer, leaves):

@@ -17,8 +17,9 @@ from slicenn._core.model import index as core_index
 from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
-from slicenn.torch._compat import internals
+from slicenn.torch._compat import internals, zero
 from slicenn.torch._compat.distributed import (
+    FSDP1,
     flattened_by,
     gathered,
     is_distributed,
@@ -92,9 +93,10 @@ class Weight(core.Weight):
     @property
     def floats(self) -> list[Tensor]:
         """Its leaves, with a packed one unpacked."""
+        leaves = list(map(zero.whole, self.leaves))
         if self.split is not None:
-            return list(self.split.floats(self.leaves))
-        leaf, quantization = self.first_leaf, self.quantization
+            return list(self.split.floats(leaves))
+        leaf, quantization = leaves[0], self.quantization
         return [leaf if quantization is None else quantization.unpack(leaf)]
 
     @property
@@ -105,7 +107,7 @@ class Weight(core.Weight):
         if nn.parameter.is_lazy(leaf):
             raise SliceError("it has no shape yet. Run the model once, then try again.")
         quantization = self.quantization
-        return tuple(leaf.shape) if quantization is None else quantization.shape(leaf)
+        return zero.shape_of(leaf) if quantization is None else quantization.shape(leaf)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -135,7 +137,7 @@ class Weight(core.Weight):
 
     def read_initial_values(self, name: str) -> Tensor:
         assert self.split is not None
-        return self.split.read_initial_values(name, self.leaves)
+        return self.split.read_initial_values(name, [zero.whole(self.first_leaf)])
 
     @property
     def region_dtypes(self) -> Collection[str]:
@@ -165,7 +167,7 @@ class Weight(core.Weight):
 
     def packed_bits(self) -> Tensor:
         assert self.quantization is not None
-        return gathered(self.quantization.packed_bits(self.first_leaf).detach())
+        return gathered(self.quantization.packed_bits(zero.whole(self.first_leaf)).detach())
 
     @property
     def bits(self) -> int:
@@ -200,9 +202,9 @@ class Weight(core.Weight):
                 internals.refresh_flat_weights(module)
 
     def check_whole(self) -> None:
-        if engine := flattened_by(self.first_leaf):
+        if flattened_by(self.first_leaf) == FSDP1:  # ZeRO-3's pieces are gathered as they are read
             if is_flat_piece(self.first_leaf):
-                raise SliceError(flattened.cause(engine))
+                raise SliceError(flattened.explanation(FSDP1))
             if self.split is not None:
                 flattened.check_whole(self.split, self.leaves)
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
-from slicenn.torch._compat import internals, quantized
+from slicenn.torch._compat import internals, quantized, zero
 from slicenn.torch._compat.ddp import check_unwrapped
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._compat.libraries import is_offloaded
@@ -132,6 +132,7 @@ def _check_storage(weight: Weight) -> None:
             "the full state dict into a stock one."
         )
     module, quantization = weight.owners[0].module, weight.quantization
+    zero.check_not_running(module, leaf)
     if quantization is not None:
         quantization.check(leaf)
         if len(weight.shape) != 2:

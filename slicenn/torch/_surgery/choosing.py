@@ -17,6 +17,7 @@ from slicenn._core.model.choosing import Batch, Loss
 from slicenn._core.model.weights import HostArray
 from slicenn.torch._compat.distributed import is_distributed
 from slicenn.torch._compat.libraries import conv1d_class
+from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import Weight
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._surgery.editor import Editor
@@ -106,6 +107,11 @@ def _without_side_effects(model: nn.Module) -> Iterator[None]:
 
 def _probe(weight: Weight, hooks: contextlib.ExitStack) -> Tensor:
     """A tensor whose gradient is that of the weight's `rest`."""
+    if is_partitioned(weight.first_leaf):
+        raise SliceError(
+            f"{weight.path}: DeepSpeed has partitioned it, so it has no gradient to choose by. "
+            "Use another by=."
+        )
     if not weight.packed:
         return weight.first_leaf.requires_grad_()
     # Packed values take no gradient, so zeros that do are added to them.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.partition import REST, Partition
+from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import sharded_like
 from slicenn.torch._compat.stale import expect, retire
 from slicenn.torch._module.kinds import layer_kind
@@ -33,7 +34,11 @@ def makes_leaves(
 
     @functools.wraps(function)
     def in_mode(weight: Weight, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with torch.inference_mode(weight.first_leaf.is_inference()), torch.no_grad():
+        with (
+            torch.inference_mode(weight.first_leaf.is_inference()),
+            torch.no_grad(),
+            zero.editing(lambda: weight.leaves),
+        ):
             return function(weight, *args, **kwargs)
 
     return in_mode
