@@ -19,6 +19,7 @@ from slicenn.torch._storage.assemble import to_numpy
 
 # Elements at a time: few enough that a CPU reuses its memory, and enough to fill an accelerator.
 _CPU_CHUNK, _CHUNK = 2**20, 2**22
+_SERIAL = 32_000  # torch runs an operation on fewer than 32,768 elements in one thread
 _LEAST_CHUNK = 4 * ROW  # whole rows of words, even if an element is one byte
 
 
@@ -38,7 +39,7 @@ class Measurer:
         words = []
         size = min(self._most, _CPU_CHUNK if values.is_cpu else _CHUNK)
         for chunk in _flat(values).split(size):
-            cast = chunk if dtype is None else chunk.to(getattr(torch, dtype))
+            cast = chunk if dtype is None else _cast(chunk, getattr(torch, dtype))
             words.append(self._reduce(cast))
             if exact:
                 words[-1] += (cast.to(chunk.dtype) != chunk).any()
@@ -105,6 +106,16 @@ class Measurer:
         if (id(array), device) not in self._uploads:
             self._uploads[id(array), device] = array, torch.tensor(array, device=device)
         return self._uploads[id(array), device][1]
+
+
+def _cast(flat: Tensor, dtype: torch.dtype) -> Tensor:
+    """`flat.to(dtype)`. On a CPU it takes one thread, for the reason given at `reduce_on_host`."""
+    if not flat.is_cpu or flat.dtype == dtype or flat.numel() <= _SERIAL:
+        return flat.to(dtype)
+    cast = torch.empty_like(flat, dtype=dtype)
+    for target, source in zip(cast.split(_SERIAL), flat.split(_SERIAL), strict=True):
+        target.copy_(source)
+    return cast
 
 
 def _flat(values: Tensor) -> Tensor:
