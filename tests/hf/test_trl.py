@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
+from slicenn.hf._fused_head import trainable_rows_only
 from tests.hf.models import TOKENS, WORDS, outputs
 from tests.hf.trainers import (
     PROBE,
@@ -106,7 +107,8 @@ def test_the_implied_reference_gives_the_losses_of_a_copy(kind, regions, precisi
 
     theirs = with_explicit_copy(kind, *start(), tmp_path, start()[0], **options())
     snn.unfreeze(theirs.model, *regions.split())
-    theirs.train()
+    with trainable_rows_only():  # so that the head rounds alike; test_fused_head.py compares that
+        theirs.train()
     assert logged(ours) == logged(theirs)
     gap = "kl" if kind in ("GRPO", "RLOO") else "rewards/margins" if kind == "DPO" else "loss"
     assert logged(ours, gap) == logged(theirs, gap) and len(set(logged(ours, gap))) == 4
