@@ -44,6 +44,17 @@ def sharded_like(values: Tensor, like: Any) -> Tensor:
     return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)
 
 
+def on_every_rank(holds: bool, like: Any) -> bool:
+    """Whether something holds on all the ranks that share `like`, which must all call this."""
+    if not is_sharded(like):
+        return holds
+    for group in like.device_mesh.get_all_groups():
+        answers = [holds] * dist.get_world_size(group)
+        dist.all_gather_object(answers, holds, group)
+        holds = all(answers)
+    return holds
+
+
 def reshard(modules: Iterable[nn.Module]) -> None:
     """Have FSDP2 put its own parameters back.
 

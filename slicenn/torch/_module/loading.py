@@ -171,6 +171,8 @@ class _WeightLoad:
         pairs = zip(self.keys, self.leaves, strict=True)
         if not distributed.is_distributed() or any(state.get(k) is not x for k, x in pairs):
             return
+        if distributed.on_every_rank(self.dense_key in state, self.leaves[0]):
+            return
         if callers.saving_a_model() != "parameters":  # accelerate's checkpoints have no dense key
             raise SliceError(
                 f"{self.dense_key}: set_model_state_dict() cannot broadcast a dense key, or pass "
