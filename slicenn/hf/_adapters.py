@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.sources import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
+from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._module.split_module import using_regions_format
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -49,7 +51,7 @@ def describe_adapters(holder: PeftModel | PreTrainedModel) -> dict[str, Adapter]
 
 
 def adapter_state(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
-    """The state dict's entries that PEFT may pick from. Under FSDP2, every rank must call this."""
+    """The state dict's entries that PEFT may pick from. If sharded, every rank must call this."""
     for path, module in holder.named_modules():
         if vars(module).get("merged_adapters"):
             raise SliceError(
@@ -57,9 +59,15 @@ def adapter_state(holder: PeftModel | PreTrainedModel) -> dict[str, Tensor]:
                 "unmerge_adapter() or merge_and_unload() first."
             )
     names = set(holder.peft_config)
+    # ZeRO-3 has no dense entries for the base's split weights, and PEFT needs none.
+    in_base = [m for path, m in holder.named_modules() if names.isdisjoint(path.split("."))]
+    parameters = dict(holder.named_parameters(remove_duplicate=False))
+    partitioned = {key: p for key, p in parameters.items() if zero.is_partitioned(p)}
+    with using_regions_format(in_base if partitioned else []):
+        state = holder.state_dict() | partitioned
     return {
-        key: gathered(value.clone())  # the entry of a split weight is lazy until then
-        for key, value in holder.state_dict().items()
+        key: gathered(zero.whole(value).clone())  # the entry of a split weight is lazy until then
+        for key, value in state.items()
         if key.endswith(".bias") or not names.isdisjoint(key.split("."))
     }
 

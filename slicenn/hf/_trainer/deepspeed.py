@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from slicenn._core.partition import REST
 from slicenn.torch._compat import internals, zero
-from slicenn.torch._module.installing import splits
-from slicenn.torch._module.split_module import set_format
+from slicenn.torch._module.split_module import using_regions_format
 from slicenn.torch._module.weights import ModelIndex
 
 
@@ -43,7 +42,7 @@ class DeepSpeedRun:
                 # Or else DeepSpeed's move of the model to its device would widen them again.
                 stack.callback(setattr, split, "region_dtypes", split.region_dtypes)
                 split.region_dtypes = {}
-            stack.enter_context(in_regions_format(self._model))
+            stack.enter_context(using_regions_format(self._model.modules()))
             if resumes:
                 stack.enter_context(self.loading())
             yield
@@ -83,7 +82,7 @@ class DeepSpeedRun:
                 state.pop(prefix + name, None)
 
         with (
-            in_regions_format(self._model),
+            using_regions_format(self._model.modules()),
             self._model.register_state_dict_post_hook(drop_parameters),
         ):
             yield
@@ -98,16 +97,6 @@ class DeepSpeedRun:
             yield
         for parameter in self._model.parameters():
             zero.refresh(parameter)
-
-
-@contextlib.contextmanager
-def in_regions_format(model: nn.Module) -> Iterator[None]:
-    """A block in which state dicts have a key for each leaf, and so assemble no weight."""
-    with contextlib.ExitStack() as stack:
-        for module in filter(splits, model.modules()):
-            stack.callback(set_format, module, vars(module).get("_slicenn_format", "dense"))
-            set_format(module, "regions")
-        yield
 
 
 @contextlib.contextmanager

@@ -23,7 +23,6 @@ from slicenn._core.selector import join
 from slicenn.hf._adapters import adapter_holder
 from slicenn.hf._fused_head import log_probs_only
 from slicenn.hf._trainer.checkpoints import has_regions, takes_part
-from slicenn.hf._trainer.deepspeed import in_regions_format
 from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.torch._compat.distributed import (
     gathered,
@@ -33,6 +32,7 @@ from slicenn.torch._compat.distributed import (
     sharded_like,
 )
 from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._module.split_module import using_regions_format
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight
 from slicenn.torch._storage.assemble import dense
 
@@ -223,11 +223,7 @@ def with_reference(cls: type) -> type | None:
                 )
             if (explicit := given.get("ref_model")) is not None:
                 # It is never saved, so it needs no warning when ZeRO-3 takes it.
-                with (
-                    in_regions_format(explicit)
-                    if has_regions(explicit)
-                    else contextlib.nullcontext()
-                ):
+                with using_regions_format(explicit.modules() if has_regions(explicit) else []):
                     super().__init__(*args, **kwargs)
                 return
             _check_version(stock)

@@ -5,8 +5,9 @@ The module's class becomes a subclass of its own, with `SplitModule` in front.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -182,6 +183,16 @@ def set_format(module: nn.Module, format: str) -> None:
     in_regions_format.pop(id(module), None)
     if format == "regions":
         in_regions_format[id(module)] = module
+
+
+@contextlib.contextmanager
+def using_regions_format(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A block in which these modules' state dicts have a key for each leaf, and no dense one."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(splits, modules):
+            stack.callback(set_format, module, vars(module).get("_slicenn_format", "dense"))
+            set_format(module, "regions")
+        yield
 
 
 @builds("torch.module")
