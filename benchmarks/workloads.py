@@ -35,8 +35,8 @@ def training(model, backward, after=lambda: None, fused=None):
     return step
 
 
-def sliced(model, path, region, overlay=False):
-    snn.split(model, path, {"part": region}, overlay=overlay)
+def sliced(model, path, region):
+    snn.split(model, path, {"part": region})
     snn.train_only(model, "part")
     return model
 
@@ -164,7 +164,7 @@ def passes(device):
     return lambda layer: layer(x.detach().requires_grad_()).backward(grad)
 
 
-def linear(device, region, peer="LoRA", overlay=False):
+def linear(device, region, peer="LoRA"):
     """1/32 of the weight trains. At rank 32, LoRA and SHiRA have as many parameters."""
     run = passes(device)
 
@@ -172,7 +172,7 @@ def linear(device, region, peer="LoRA", overlay=False):
         return functools.partial(run, square(device).requires_grad_(False))
 
     def with_slicenn():
-        layer = sliced(square(device), "0.weight", region(), overlay)
+        layer = sliced(square(device), "0.weight", region())
         return training(layer, lambda: run(layer))
 
     def with_peer():
@@ -230,7 +230,6 @@ WORKLOADS = {
     "linear, scattered columns": functools.partial(linear, region=lambda: at[:, some()]),
     "linear, block": functools.partial(linear, region=lambda: at[512:768, 1024:1536]),
     "linear, mask": functools.partial(linear, region=elements, peer="SHiRA"),
-    "linear, overlaid mask": functools.partial(linear, region=elements, peer="SHiRA", overlay=True),
     "all trainable, by rows": functools.partial(all_trainable, axis=0),
     "all trainable, by columns": functools.partial(all_trainable, axis=1),
     "one token, by rows": functools.partial(one_token, axis=0),
