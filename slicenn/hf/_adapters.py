@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._module.split_module import using_regions_format
+from slicenn.torch._module.weights import ModelIndex
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -33,6 +35,11 @@ def adapter_holder(model: nn.Module) -> PeftModel | PreTrainedModel | None:
 
 def is_peft_model(module: nn.Module) -> bool:
     return ancestor(type(module), "peft", "PeftModel") is not None
+
+
+def is_disabled(holder: nn.Module) -> bool:
+    """Whether the model runs without its adapters, as it does under `disable_adapter()`."""
+    return any(getattr(module, "disable_adapters", None) is True for module in holder.modules())
 
 
 def describe_adapters(holder: PeftModel | PreTrainedModel) -> dict[str, Adapter]:
@@ -99,6 +106,9 @@ def load_adapters(
     from peft import PeftConfig, PeftModel
 
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    # With `bias=`, an adapter holds whole biases, in which regions stored in fp32 are rounded.
+    in_biases = (x for x in ModelIndex(model).leaves() if x.weight.path.endswith(".bias"))
+    exact = {x.array: x.array.detach().clone() for x in in_biases if x.region is not None}
     wrapped = None
     for name, adapter in adapters.items():
         path = folder / adapter.folder
@@ -127,6 +137,12 @@ def load_adapters(
                 f"adapter {name!r} is damaged, or does not fit the base ({first_line(error)})."
             ) from error
     assert wrapped is not None
+    with torch.no_grad():
+        for leaf, values in exact.items():
+            leaf.copy_(values)
+    if wrapped.active_peft_config.is_prompt_learning and wrapped.word_embeddings is None:
+        # PEFT looks for a parameter with a row for each token, which a split table may not have.
+        wrapped.word_embeddings = wrapped.get_input_embeddings()
     active = [name for name, adapter in adapters.items() if adapter.active]
     if len(active) == 1:
         wrapped.set_adapter(active[0])
@@ -134,7 +150,8 @@ def load_adapters(
         wrapped.base_model.set_adapter(active)
     trainable = {name for name, adapter in adapters.items() if adapter.trainable}
     for key, parameter in wrapped.named_parameters():
-        in_trainable = parameter.requires_grad and not trainable.isdisjoint(key.split("."))
+        can_train = parameter.requires_grad or key.startswith("prompt_encoder.")
+        in_trainable = can_train and not trainable.isdisjoint(key.split("."))
         parameter.requires_grad_(flags.get(parameter, in_trainable))
     return wrapped
 

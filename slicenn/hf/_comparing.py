@@ -13,7 +13,7 @@ from slicenn._core.folders.description import Base
 from slicenn._core.folders.sources import PEFT_CONFIG
 from slicenn._core.tokens.aliases import Json
 from slicenn.hf._samples import sample_inputs
-from slicenn.hf._settings import base_of, pretrained_model
+from slicenn.hf._settings import base_of, model_dtype, pretrained_model
 from slicenn.hf._tables import vocabulary_or_none
 
 
@@ -35,7 +35,7 @@ def reference_of(model: nn.Module) -> Reference | None:
     inputs = sample_inputs(pretrained, ids)
     if inputs is None:
         return None
-    options = {"dtype": pretrained.dtype, "num_labels": pretrained.config.num_labels}
+    options = {"dtype": model_dtype(pretrained), "num_labels": pretrained.config.num_labels}
     return Reference(base_of(pretrained), options, inputs, *_first_output(model, inputs))
 
 
@@ -48,7 +48,9 @@ def largest_difference(reference: Reference, folder: Path, trust_remote_code: bo
     else:
         cls, options = getattr(transformers, str(reference.base.class_name)), {"dtype": "auto"}
     # PEFT would take a relative path for a Hub id too, and look for a tokenizer there.
-    model = cls.from_pretrained(str(folder.resolve()), trust_remote_code=trust_remote_code, **options)
+    model = cls.from_pretrained(
+        str(folder.resolve()), trust_remote_code=trust_remote_code, **options
+    )
     output, _ = _first_output(model, {name: x.cpu() for name, x in reference.inputs.items()})
     # PEFT gives a row to every token of the tokenizer, even to one that the model never had.
     return float((output[..., : reference.output.shape[-1]] - reference.output).abs().max())

@@ -103,10 +103,16 @@ def load_processor(saved: Saved, trust_remote_code: bool) -> Processor | None:
 
 
 def stop_at_new_end_token(model: PreTrainedModel, tokenizer: Tokenizer | None) -> None:
-    """Have `generate` stop at the tokenizer's end token too, if its row is in a region."""
+    """Have `generate` stop at the tokenizer's end token too, if it is new or was trained."""
     end = new_end_token(vocabulary_or_none(model), tokenizer)
     if end is not None and model.can_generate():
         model.generation_config = _settings.generation_config_of(model, end)
+
+
+def without_adapters(contents: Manifest) -> Manifest:
+    """The part of a folder's file that loads before its adapters do."""
+    own = (entry for entry in contents.weights if _IN_ADAPTER.isdisjoint(entry.paths[0].split(".")))
+    return dataclasses.replace(contents, weights=tuple(own))
 
 
 def _load_base(
@@ -122,8 +128,8 @@ def _load_base(
         config = _settings.config_to_build(config, saved.description.config, _growth(contents))
         # With a config object, `from_pretrained` would hand its fields on to the constructor.
         config.update({key: options.pop(key) for key in list(options) if _is_field(config, key)})
-        # A head for other labels has another shape, and the folder then holds it whole.
-        defaults["ignore_mismatched_sizes"] = "id2label" in saved.description.config
+        # Other labels or sizes give some weights another shape. The folder must hold those whole.
+        defaults["ignore_mismatched_sizes"] = True
         given = {key: value for key, value in (defaults | options).items() if value is not None}
         model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **given)
     _check_complete(report, contents, name)
@@ -192,16 +198,17 @@ def _growth(contents: Manifest) -> dict[int, int]:
     """For each axis that a file grows, other than by tokens, its final and its first length."""
     found = {}
     for entry in contents.weights:
-        for axis in {growth.axis for growth in entry.growth} - {entry.token_axis}:
-            added = sum(growth.added for growth in entry.growth if growth.axis == axis)
-            found[entry.base[axis] + added] = entry.base[axis]
+        for axis, first in enumerate(entry.resized_from or entry.base):  # growth may be merged
+            last = entry.base[axis] + sum(each.added for each in entry.growth if each.axis == axis)
+            if last != first and axis != entry.token_axis:
+                found[last] = first
     return found
 
 
 def _check_complete(report: Mapping[str, Any], contents: Manifest, name: str) -> None:
     """Refuse a base if `from_pretrained` left a parameter random that the folder does not hold."""
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    held = {path for entry in contents.weights for path in entry.paths}
+    held = {*contents.buffers, *(path for entry in contents.weights for path in entry.paths)}
     lost = sorted(set(mismatched) - held)
     if lost:
         raise SliceError(
@@ -217,8 +224,7 @@ def _load_regions(
     contents: Manifest,
     check_base: bool,
 ) -> None:
-    own = [entry for entry in contents.weights if _IN_ADAPTER.isdisjoint(entry.paths[0].split("."))]
-    contents, tokenizer = dataclasses.replace(contents, weights=tuple(own)), tokenizer_in(processor)
+    contents, tokenizer = without_adapters(contents), tokenizer_in(processor)
     if contents.tokens is not None and tokenizer is not None:
         vocabulary = Vocabulary(model, tokenizer)
         verbs.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)

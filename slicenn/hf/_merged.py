@@ -15,8 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files.manifest import IN_FOLDER, File, as_path
 from slicenn._core.folders import configs, sources
-from slicenn._core.folders.staging import TOKENIZER_FILES, staged
-from slicenn._core.model.classes import plain_class
+from slicenn._core.folders.staging import staged
 from slicenn._core.selector import join
 from slicenn.hf import _adapters, _saving, _settings
 from slicenn.hf._saving import Processor
@@ -27,7 +26,15 @@ from slicenn.torch._io.store import Store, on_first_rank
 from slicenn.torch._module.weights import Weight
 
 # What an earlier model may have left in the folder, which a loader would take for this one's.
-_MODEL_FILES = ("generation_config.json", "model*.safetensors*", "pytorch_model*.bin*")
+_MODEL_FILES = (
+    "generation_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-?????-of-?????.bin",
+)
 # PEFT keeps the stock module under these names, inside a wrapper that has taken its place.
 _WRAPPED = ("original_module", "token_adapter")
 
@@ -73,6 +80,8 @@ def export_merged(model: nn.Module, tokenizer: Processor | None, folder: File) -
     if holder is not None and any(c.is_prompt_learning for c in holder.peft_config.values()):
         raise SliceError("a learned prompt cannot be merged into weights. Use save().")
     adapter_state = {} if holder is None else _adapters.adapter_state(holder)
+    if holder is not None and _adapters.is_disabled(holder):
+        holder = None
     stock = _stock_copy(model, pretrained)
     end = _saving.new_end_token(vocabulary, _saving.tokenizer_in(processor))
     if (generation_config := _settings.generation_config_of(pretrained, end)) is not None:
@@ -90,7 +99,7 @@ def export_merged(model: nn.Module, tokenizer: Processor | None, folder: File) -
         file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         if processor is not None:
             processor.save_pretrained(staging.path)
-        staging.commit(_MODEL_FILES if processor is None else _MODEL_FILES + TOKENIZER_FILES)
+        staging.commit(_MODEL_FILES)
 
     with staged(target) as staging:
         on_first_rank(model, write)
@@ -101,17 +110,17 @@ def _stock_copy(model: nn.Module, pretrained: PreTrainedModel) -> PreTrainedMode
 
     A weight that is neither split nor quantized shares its memory, if it is on the CPU already.
     """
-    config = copy.deepcopy(pretrained.config)
+    config, dtype = copy.deepcopy(pretrained.config), _settings.model_dtype(pretrained)
     for _, each in nested(config):
         for field in ("quantization_config", "_pre_quantization_dtype"):
             vars(each).pop(field, None)
-        each.dtype = pretrained.dtype
-    cls = type(pretrained)
+        each.dtype = dtype
+    cls = _settings.model_class(pretrained)
     with torch.device("meta"), torch.random.fork_rng([]):
-        stock = (plain_class(cls) if hasattr(cls, "_slicenn_plain") else cls)(config)
+        stock = cls(config)
     empty = dict(stock.named_parameters(remove_duplicate=False))
     empty |= stock.named_buffers(remove_duplicate=False)
-    tensors = _stock_tensors(model, pretrained.dtype)
+    tensors = _stock_tensors(model, dtype)
     persistent = stock.state_dict().keys()
     shapes = {path: tuple(values.shape) for path, values in tensors.items()}
     odd = [path for path in shapes if path not in empty]

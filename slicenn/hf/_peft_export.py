@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files import saving
-from slicenn._core.files.manifest import File, as_path
+from slicenn._core.files.manifest import IN_FOLDER, File, as_path
 from slicenn._core.files.weight_info import WeightInfo
-from slicenn._core.folders import description, sources
+from slicenn._core.folders import sources
 from slicenn._core.folders.sources import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
-from slicenn._core.folders.staging import TOKENIZER_FILES, staged
+from slicenn._core.folders.staging import staged
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokens.aliases import Json
@@ -53,18 +53,21 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
 
     Raises:
         SliceError: If the model has no such regions, or has a change that PEFT would not
-            reproduce; or if the folder cannot be written, or holds the base or what `save` wrote.
+            reproduce; or if the folder cannot be written, or holds a model or what `save` wrote.
     """
     target, store, vocabulary = as_path(folder), Store(model), vocabulary_or_none(model)
     store.index.check_enabled()
-    if (target / description.FILE).exists():
+    # A loader would put the adapter on top of either, and so count the training twice.
+    if (target / IN_FOLDER).exists():
         raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
+    origin = _origin(model, target)
+    if (target / "config.json").exists() and any(target.glob("model*.safetensors")):
+        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
     if _adapters.adapter_holder(model) is not None:
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
             "export_merged(), which hold both."
         )
-    origin = _origin(model, target)
     processor = _saving.processor_to_export(vocabulary, tokenizer)
     config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)
     text = json.dumps(config | origin | {"inference_mode": True}, indent=2)
@@ -76,7 +79,7 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
         if processor is not None:
             processor.save_pretrained(staging.path)
-        staging.commit(() if processor is None else TOKENIZER_FILES)
+        staging.commit()
 
     with staged(target) as staging:
         on_first_rank(model, write)

@@ -55,7 +55,7 @@ def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
 
     The folder holds the regions and whatever else differs from the base, any PEFT adapter, the
     tokenizer, the changes to the config and the generation config, the base's name, and a model
-    card. If the tokenizer's end token is one whose row was trained, the saved model stops at it.
+    card. If the tokenizer's end token is new, or its row was trained, the saved model stops at it.
     On a model that DDP wraps or FSDP2 shards, every rank must call this, and the first one writes.
 
     Args:
@@ -65,13 +65,26 @@ def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
         folder: Made if it is missing. Its other files stay, and a failure leaves it as it was.
 
     Raises:
-        SliceError: If the folder is the base's own or cannot be written, or where `save_regions`
-            raises it.
+        SliceError: If the folder is the base's own or cannot be written, if the model is frozen
+            and slicenn has never changed it, or where `save_regions` raises it.
     """
     pretrained, target = _settings.pretrained_model(model), as_path(folder)
     if pretrained is not None:
         sources.check_not_base(target, _settings.base_of(pretrained))
+    _check_can_compare(model)
     write_folder(model, tokenizer, target)
+
+
+def _check_can_compare(model: nn.Module) -> None:
+    """Refuse to write an empty folder for a model that may have trained before slicenn saw it."""
+    index = Store(model).index
+    is_recorded = any(map(base.is_recorded, index.modules().values()))
+    if is_recorded or _adapters.adapter_holder(model) is not None or file_saving.differing(index):
+        return
+    raise SliceError(
+        "there is nothing to save: the model is frozen, and slicenn has no record of its base by "
+        "which to tell what trained. Use export_merged(), or set requires_grad on what did."
+    )
 
 
 def write_folder(
@@ -166,10 +179,12 @@ def tokenizer_in(processor: Processor | None) -> Tokenizer | None:
 
 
 def new_end_token(vocabulary: Vocabulary | None, tokenizer: Tokenizer | None) -> int | None:
-    """The id of the tokenizer's end token, if its row is in a region."""
+    """The id of the tokenizer's end token, if its row is in a region or the base has another."""
     if vocabulary is None or tokenizer is None or tokenizer.eos_token is None:
         return None
-    return tokenizer.eos_token_id if tokenizer.eos_token_id in vocabulary.ids_in_regions() else None
+    end = tokenizer.eos_token_id
+    is_another = _settings.stock_end_token(vocabulary.base) not in (None, tokenizer.eos_token)
+    return end if is_another or end in vocabulary.ids_in_regions() else None
 
 
 def _resized_by_hand(vocabulary: Vocabulary) -> tuple[int | None, list[str]]:

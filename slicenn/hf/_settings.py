@@ -8,6 +8,7 @@ import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import torch
 from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
@@ -16,7 +17,7 @@ from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.tokens.aliases import Json
-from slicenn.torch._module.weights import modules
+from slicenn.torch._module.weights import ModelIndex, modules
 
 
 def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
@@ -25,17 +26,31 @@ def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
     return next((module for module in found if isinstance(module, PreTrainedModel)), None)
 
 
+def model_class(model: PreTrainedModel) -> type[PreTrainedModel]:
+    """The class that the model was built as. FSDP2 and splitting swap it for a subclass."""
+    own = (cls for cls in type(model).__mro__ if "_slicenn_made" not in vars(cls))
+    made = (cls for cls in own if not cls.__module__.startswith("torch."))
+    return next(cls for cls in made if issubclass(cls, PreTrainedModel))
+
+
+def model_dtype(model: PreTrainedModel) -> torch.dtype:
+    """The dtype of the first float weight. `model.dtype` may be that of a region stored in fp32."""
+    dtypes = (weight.dtype for weight in ModelIndex(model).weights if not weight.packed)
+    return next((dtype for dtype in dtypes if dtype.is_floating_point), model.dtype)
+
+
 def base_of(model: PreTrainedModel) -> Base:
     """Where a model was loaded from, and how."""
     base = sources.identify_base(model, model.name_or_path)
     # A class from a repository's own code is found again through the auto class that loaded it.
-    is_remote = type(model).__module__.startswith("transformers_modules")
+    cls = model_class(model)
+    is_remote = cls.__module__.startswith("transformers_modules")
     auto_class = getattr(model, "_auto_class", None) if is_remote else None
     return dataclasses.replace(
         base,
         revision=getattr(model.config, "_commit_hash", None) or base.revision,  # transformers 4
-        class_name=auto_class or type(model).__name__,
-        dtype=dtype_name(model.dtype),
+        class_name=auto_class or cls.__name__,
+        dtype=dtype_name(model_dtype(model)),
         quantization=configs.as_json(model.config.to_dict()).get("quantization_config"),
     )
 
@@ -59,6 +74,15 @@ def stock_vocab_size(model: PreTrainedModel) -> int | None:
     """The `vocab_size` of the model's base, if its config can be read."""
     stock, _ = _stock_settings(type(model.config), sources.base_folder(base_of(model)))
     return (stock.get("text_config") or stock).get("vocab_size")
+
+
+def stock_end_token(model: PreTrainedModel) -> str | None:
+    """The end token of the base's tokenizer, if its config can be read."""
+    folder = sources.base_folder(sources.identify_base(model, model.name_or_path))
+    if folder is None or not (file := folder / "tokenizer_config.json").is_file():
+        return None
+    token = json.loads(file.read_text(encoding="utf-8")).get("eos_token")
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def generation_config_of(

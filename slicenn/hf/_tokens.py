@@ -10,12 +10,14 @@ from torch import nn
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from slicenn._core.errors import about
+from slicenn._core.files import manifest
 from slicenn._core.files.manifest import File, as_path
 from slicenn._core.folders import sources, special_tokens
 from slicenn._core.index import Array, IndexLike
 from slicenn._core.tokens import verbs
+from slicenn.hf._adapters import adapter_holder
 from slicenn.hf._inversion import read_concept
-from slicenn.hf._loading import load_processor, stop_at_new_end_token
+from slicenn.hf._loading import load_processor, stop_at_new_end_token, without_adapters
 from slicenn.hf._saving import tokenizer_in
 from slicenn.hf._tables import Vocabulary
 
@@ -142,8 +144,8 @@ def save_tokens(
 ) -> None:
     """Save a model's regions with their tokens' strings and merges, for `load_tokens`.
 
-    By default every trainable leaf is saved. For a file of token rows alone, call `train_only`
-    first, or pass the region's name.
+    By default the file holds every region, and all else that differs from the base. For a file of
+    token rows alone, pass the region's name.
 
     Raises:
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
@@ -203,7 +205,10 @@ def _load_folder(
     saved = sources.open_saved(folder, {})
     with about(str(folder)):
         saved_tokenizer = tokenizer_in(load_processor(saved, trust_remote_code=False))
-    ids = verbs.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base)
+    contents = manifest.read(saved.regions)
+    if saved.description.adapters and adapter_holder(vocabulary.store.index.model) is None:
+        contents = without_adapters(contents)
+    ids = verbs.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
     if saved_tokenizer is not None:
         vocabulary.set_token_ids(
             *special_tokens.restore(saved_tokenizer, saved.description, tokenizer)

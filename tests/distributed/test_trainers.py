@@ -1,5 +1,7 @@
 """`Trainer` and TRL on two processes, through accelerate."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -76,6 +78,8 @@ def test_with_regions_resumes_and_exports(
             saved = load_file(resumed / ours / file), load_file(tmp_path / theirs / file)
             assert_close(*saved, rtol=0, atol=0)
 
+    described = json.loads((tmp_path / "final" / "slicenn.json").read_text())
+    assert described["base"]["class_name"] == type(model).__name__  # and not FSDP2's subclass
     hf.load_tokens(model, tiny_tokenizer(), tmp_path / "final")
     if lora:
         model = peft.PeftModel.from_pretrained(model, tmp_path / "final")

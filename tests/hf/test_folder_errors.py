@@ -6,7 +6,7 @@ import peft
 import pytest
 
 from slicenn import SliceError, hf
-from tests.hf.folders import PROBE, editing, files_in, full_disk, make_base, trained_from
+from tests.hf.folders import PROBE, editing, files_in, from_base, full_disk, make_base, trained_from
 from tests.hf.models import WORDS, tiny, train
 from tests.hf.trainers import lora_config
 
@@ -77,6 +77,7 @@ def test_a_damaged_folder_is_refused(name, harm, saved):
         ({"processor": "pipeline"}, "no kind of processor"),
         ({"files": ["../base/config.json"]}, "outside the folder"),
         ({"adapters": {"a": {"folder": "/", "active": True, "trainable": True}}}, "outside"),
+        ({"adapters": {"/a": {"folder": "", "active": True, "trainable": True}}}, "outside"),
     ],
     ids=str,
 )
@@ -147,3 +148,29 @@ def test_a_save_that_would_do_harm_is_refused(base, folder, tmp_path):
     with pytest.raises(SliceError, match="would count twice"):
         hf.save(merged, tokenizer, folder)
     assert files_in(tmp_path) == before
+
+
+def test_training_that_slicenn_cannot_find_is_not_saved_as_nothing(base, folder):
+    model, tokenizer = from_base(base)
+    model = peft.get_peft_model(model, lora_config(init_lora_weights=False)).merge_and_unload()
+    with pytest.raises(SliceError, match="nothing to save"):
+        hf.save(model, tokenizer, folder)
+
+
+@pytest.mark.parametrize("verb", [hf.save, hf.export_merged, export_peft])
+def test_the_user_s_own_files_stay(verb, base, folder):
+    folder.mkdir()
+    for name in ("vocab.txt", "model_best.safetensors", "model.safetensors.bak"):
+        (folder / name).write_text("mine")
+    before = files_in(folder)
+    verb(*trained_from(base), folder)
+    assert before.items() <= files_in(folder).items()
+
+
+@pytest.mark.parametrize("verb", [hf.save, hf.export_merged])
+def test_an_adapter_is_not_put_where_it_would_count_twice(verb, base, folder):
+    model, tokenizer = trained_from(base)
+    verb(model, tokenizer, folder)
+    (folder / "slicenn.json").unlink(missing_ok=True)  # a folder from 0.2 has none
+    with pytest.raises(SliceError, match="Name another folder"):
+        hf.export_peft(model, folder)

@@ -207,25 +207,58 @@ def test_a_base_that_was_resized_before_any_region_comes_back(size, name, base, 
     assert_same(hf.load(folder)[0], model, [9, size - 1])
 
 
-def test_a_learned_prompt_comes_back(base, folder):
+@pytest.mark.parametrize("with_tokens", [False, True])
+def test_a_learned_prompt_comes_back(with_tokens, base, folder):
     model, tokenizer = from_base(base)
     snn.choose(model, share=0.2)
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     model = peft.get_peft_model(model, config)
+    if with_tokens:
+        hf.add_tokens(model, tokenizer, TOKENS)
+    hf.save(model, tokenizer, folder)
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model, PROBE if with_tokens else OLD_PROBE)
+    assert loaded.prompt_encoder["default"].embedding.weight.requires_grad
+
+
+def test_a_weight_that_was_drawn_in_another_shape_comes_back(base, folder):
+    model, tokenizer = from_base(base, "gpt2", n_positions=20, ignore_mismatched_sizes=True)
+    snn.choose(model, share=0.2)
     hf.save(model, tokenizer, folder)
     assert_same(hf.load(folder)[0], model, OLD_PROBE)
 
 
+def test_an_adapter_s_biases_do_not_round_a_region(base, folder):
+    model, tokenizer = from_base(base, "phi", dtype=torch.bfloat16)
+    hf.add_tokens(model, tokenizer, TOKENS)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], bias="all"))
+    train(model, PROBE, lr=1e-4)
+    hf.save(model, tokenizer, folder)
+    assert_close(snn.leaves(hf.load(folder)[0], "new"), snn.leaves(model, "new"), rtol=0, atol=0)
+
+
+def test_a_wider_region_is_not_taken_for_the_model_s_dtype(base, folder):
+    model, tokenizer = from_base(base, dtype=torch.bfloat16)
+    hf.split_tokens(model, range(WORDS))
+    hf.save(model, tokenizer, folder)
+    assert hf.load(folder)[0].model.norm.weight.dtype == torch.bfloat16
+
+
 @pytest.mark.filterwarnings("ignore:.*no field of the")  # until the last of the three has grown
-def test_grown_layers_come_back(base, folder):
+@pytest.mark.parametrize("merged", [False, True])
+def test_grown_layers_come_back(merged, base, folder):
     model, tokenizer = from_base(base)
     for path, axis in {"*.up_proj": 0, "*.gate_proj": 0, "*.down_proj": 1}.items():
         snn.grow(model, path, 4, axis=axis)
     train(model, OLD_PROBE)
+    if merged:
+        snn.merge(model)
     hf.save(model, tokenizer, folder)
     loaded, _ = hf.load(folder)
     assert_same(loaded, model, OLD_PROBE)
     assert loaded.config.intermediate_size == model.config.intermediate_size
+    snn.unload(loaded)
+    assert_same(loaded, from_base(base)[0], OLD_PROBE)
 
 
 @pytest.mark.parametrize("style", ["wrapped", "added", "two"])
@@ -388,3 +421,31 @@ def test_settings_that_would_run_code_are_ignored(base, folder):
     loaded, _ = hf.load(folder)
     assert_same(loaded, model)
     assert loaded.config.to_dict() == model.config.to_dict()
+
+
+def test_trainable_tokens_of_peft_s_come_back_over_a_grown_table(base, folder):
+    model, tokenizer = trained_from(base, chosen=False)
+    config = peft.LoraConfig(target_modules=["v_proj"], trainable_token_indices=[4])
+    model = peft.get_peft_model(model, config)
+    train(model, PROBE)
+    hf.save(model, tokenizer, folder)
+    assert_same(hf.load(folder)[0], model, PROBE)
+
+
+def test_the_tokens_load_before_an_adapter_that_copies_their_tables(base, folder):
+    model, tokenizer = trained_from(base, "llama-untied", chosen=False)
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model = peft.get_peft_model(model, config)
+    snn.unfreeze(model, "new")
+    train(model, PROBE)
+    hf.save(model, tokenizer, folder)
+    fresh, fresh_tokenizer = from_base(base, "llama-untied")
+    hf.load_tokens(fresh, fresh_tokenizer, folder)
+    assert_same(peft.PeftModel.from_pretrained(fresh, folder), model, PROBE)
+
+
+def test_a_new_end_token_outlasts_a_merge(base, folder):
+    model, tokenizer = with_new_end(base)
+    snn.merge(model)
+    hf.save(model, tokenizer, folder)
+    assert_stops(*hf.load(folder))

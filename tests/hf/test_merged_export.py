@@ -124,3 +124,12 @@ def test_what_would_not_load_as_the_trained_model_is_refused(base, folder, tmp_p
     model.model.norm = nn.Sequential(model.model.norm)
     assert outputs(model, OLD_PROBE).isfinite().all()
     refused("other tensors at 'model.norm.0.weight'", model, tokenizer, tmp_path / "out")
+
+
+def test_a_disabled_adapter_is_left_out(base, folder):
+    model, tokenizer = trained_from(base)
+    expected = outputs(model, PROBE)
+    model = peft.get_peft_model(model, lora_config(init_lora_weights=False))
+    with model.disable_adapter():
+        hf.export_merged(model, tokenizer, folder)
+    assert_close(outputs(tf.AutoModelForCausalLM.from_pretrained(folder), PROBE), expected)

@@ -84,7 +84,8 @@ def read(file: Path) -> Description:
         _field(body, "config", dict),
         _field(body, "generation_config", dict),
         processor,
-        {name: _adapter(entry) for name, entry in _field(body, "adapters", dict).items()},
+        # PEFT saves an adapter to the subfolder that has its name.
+        {_inside_folder(k): _adapter(v) for k, v in _field(body, "adapters", dict).items()},
         tuple(map(_inside_folder, _field(body, "files", list))),
     )
 

@@ -8,7 +8,7 @@ from slicenn._core.files.manifest import IN_FOLDER
 from slicenn._core.folders import card, description, sources
 from slicenn._core.folders.contents import read_contents
 from slicenn._core.folders.description import Description
-from slicenn._core.folders.staging import TOKENIZER_FILES, Staging
+from slicenn._core.folders.staging import Staging
 
 
 def finish(staging: Staging, described: Description) -> None:
@@ -20,7 +20,6 @@ def finish(staging: Staging, described: Description) -> None:
     if card.is_replaceable(staging.folder / card.FILE):
         text = card.render(read_contents(staging.path / IN_FOLDER, described))
         (staging.path / card.FILE).write_text(text, encoding="utf-8")
-    outdated = [*TOKENIZER_FILES] if described.processor else []
-    if (staging.folder / IN_FOLDER).is_file():  # the adapter of an earlier save
-        outdated += [sources.PEFT_CONFIG, sources.PEFT_TENSORS, sources.MLX_TENSORS]
-    staging.commit(outdated)
+    was_saved = (staging.folder / IN_FOLDER).is_file()
+    adapter = (sources.PEFT_CONFIG, sources.PEFT_TENSORS, sources.MLX_TENSORS)
+    staging.commit(adapter if was_saved else ())

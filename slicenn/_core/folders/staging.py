@@ -12,7 +12,7 @@ from slicenn._core.errors import SliceError
 
 # Files that a tokenizer reads if they are there. One that an earlier tokenizer left behind would
 # change the new one: an old template would come back, and converters prefer a `tokenizer.model`.
-TOKENIZER_FILES = (
+_TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*",
     "chat_template.j*",
@@ -25,6 +25,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+# In a folder with neither of these, a `vocab.txt` or the like is the user's own.
+_SIGNS_OF_A_MODEL = ("config.json", "tokenizer_config.json")
 
 
 class Staging:
@@ -52,8 +54,14 @@ class Staging:
         return sorted(file.relative_to(self.path).as_posix() for file in found)
 
     def commit(self, outdated: Iterable[str] = ()) -> None:
-        """Move the files in, and remove the folder's files that match the globs `outdated`."""
+        """Move the files in, and remove the folder's files that match the globs `outdated`.
+
+        A new tokenizer also removes all the files of an earlier model's tokenizer.
+        """
         new, backup = self.files(), self._scratch / "old"
+        held_a_model = any((self.folder / name).is_file() for name in _SIGNS_OF_A_MODEL)
+        if held_a_model and "tokenizer_config.json" in new:
+            outdated = [*outdated, *_TOKENIZER_FILES]
         old = {file for pattern in outdated for file in self.folder.glob(pattern)}
         old.update(self.folder / name for name in new)
         moves = [(file, backup / file.relative_to(self.folder)) for file in old if file.is_file()]

@@ -264,8 +264,8 @@ class ModelIndex(core_index.ModelIndex[Weight]):
         return id(tensor.first_leaf) not in self._drawn_at_random
 
     def stock_path(self, path: str) -> str:
-        """PEFT keeps a layer that it trains a copy of as `original_module`."""
-        return path.replace(".original_module.", ".")
+        """PEFT keeps a layer that it copies, or trains some rows of, inside a wrapper."""
+        return path.replace(".original_module.", ".").replace(".token_adapter.", ".")
 
     def trains(self, leaf: Leaf) -> bool:
         return leaf.array.requires_grad
