@@ -1,4 +1,4 @@
-"""Which of a file's records goes into which of a model's weights, whatever the model's class."""
+"""Which of a file's entries goes into which of a model's weights, whatever the model's class."""
 
 from __future__ import annotations
 
@@ -34,12 +34,16 @@ def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[tuple
 def _entries_for(
     table: Table, saved: Sequence[FileEntry], tables: Sequence[Table]
 ) -> list[FileEntry]:
+    if not any(role.startswith(ORIGINAL) for role in table.roles):
+        # A layer that has no copy stands for the copy that trained, not for the one it replaced.
+        replaced = {ORIGINAL + role for entry in saved for role in entry.roles}
+        saved = [entry for entry in saved if not (entry.roles and replaced >= set(entry.roles))]
     found = []
     for own in table.paths:
         ends = {r: max(_shared_end(own, path) for path in r.paths) for r in saved}
         longest = max(ends.values(), default=0)
         best = [entry for entry in ends if ends[entry] == longest]
-        # A record that another table fits better is that table's.
+        # An entry that another table fits better is that table's.
         if longest > 1 and len(best) == 1 and longest >= _best_fit(best[0], own, tables):
             found += best
     for role in table.roles:
@@ -51,7 +55,7 @@ def _entries_for(
 
 
 def _best_fit(entry: FileEntry, own: str, tables: Sequence[Table]) -> int:
-    """How well any table fits that path of the record which is most like `own`."""
+    """How well any table fits that path of the entry which is most like `own`."""
     path = max(entry.paths, key=lambda path: _shared_end(own, path))
     return max(_shared_end(path, other) for table in tables for other in table.paths)
 

@@ -29,7 +29,7 @@ class Measurer:
 
     def checksum(self, values: mx.array, dtype: str | None = None, exact: bool = False) -> mx.array:
         words, inexact = [], mx.array(False)
-        for chunk in _chunks(values):
+        for chunk in _chunks(values, is_cast=dtype is not None):
             cast = chunk if dtype is None else chunk.astype(getattr(mx, dtype))
             if exact:
                 inexact |= (cast.astype(chunk.dtype) != chunk).any()
@@ -97,10 +97,12 @@ class Identity:
         return tuple, ()  # a copied model has other arrays, and must unpickle without slicenn
 
 
-def _chunks(values: mx.array) -> Iterator[mx.array]:
-    flat = values.reshape(-1)
-    for number in range(max(1, math.ceil(flat.size / _CHUNK))):
-        yield flat[number * _CHUNK : (number + 1) * _CHUNK]
+def _chunks(values: mx.array, is_cast: bool) -> Iterator[mx.array]:
+    """The array in pieces of whole rows. A cast makes a copy, so its pieces are a small share."""
+    flat, least = values.reshape(-1), 4 * ROW
+    size = min(_CHUNK, max(1, flat.size // 8 // least) * least) if is_cast else _CHUNK
+    for number in range(max(1, math.ceil(flat.size / size))):
+        yield flat[number * size : (number + 1) * size]
 
 
 def _evaluated(array: mx.array) -> mx.array:
