@@ -18,13 +18,14 @@ WORKLOADS = shares.WORKLOADS | workloads.WORKLOADS | stack.WORKLOADS
 ON_REQUEST = billion.WORKLOADS  # too large for a CPU
 
 
-def run(name, device, rounds):
+def run(name, device, rounds, skipped=(), memory=True):
     """The floor's seconds, and each method's time over the floor's and its peak bytes."""
     torch.manual_seed(0)
     methods = (WORKLOADS | ON_REQUEST)[name](device)
+    methods = {method: build for method, build in methods.items() if method not in skipped}
     times = measure.compare(methods, device, rounds)
     ratios = {method: measure.ratio(times[method], times["floor"]) for method in methods}
-    peaks = {method: measure.peak_bytes(build, device) for method, build in methods.items()}
+    peaks = {m: measure.peak_bytes(build, device) for m, build in methods.items()} if memory else {}
     return statistics.median(times["floor"]), ratios, peaks
 
 
@@ -37,6 +38,8 @@ def print_tables(results):
     for name, (floor, ratios, peaks) in results.items():
         others = ", ".join(f"{method} {ratio:.2f}" for method, ratio in peers(ratios).items())
         time_rows.append([name, f"{floor * 1e3:.2f}", f"{ratios['slicenn']:.2f}", others])
+        if not peaks:
+            continue
         sizes = {method: f"{peak / 2**20:.0f}" for method, peak in peaks.items()}
         others = ", ".join(f"{method} {size}" for method, size in peers(sizes).items())
         memory_rows.append([name, sizes["floor"], sizes["slicenn"], others])
@@ -70,13 +73,16 @@ def main():
     parser.add_argument("work", nargs="*", default=WORKLOADS, help=f"globs for: {'; '.join(known)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=11, help="the most for each of three builds")
+    parser.add_argument("--skip", nargs="+", default=[], help="peers to leave out, such as SHiRA")
+    parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--chart", help="also draw the times into this image file")
     args = parser.parse_args()
     names = [name for name in known if any(fnmatch.fnmatch(name, glob) for glob in args.work)]
     if not names:
         parser.error(f"no workload matches {args.work}")
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
-    results = {name: run(name, args.device, args.rounds) for name in tqdm(names, leave=False)}
+    options = (args.device, args.rounds, args.skip, args.memory)
+    results = {name: run(name, *options) for name in tqdm(names, leave=False)}
     print_tables(results)
     if args.chart:
         save_chart(results, args.chart)

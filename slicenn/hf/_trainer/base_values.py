@@ -29,7 +29,9 @@ class BaseValues:
             if weight.packed or not weight.has_rest or index.is_adapter(weight):
                 continue
             parts = self._parts.get(weight.path, {})
-            for name in weight.partition.carved_names if weight.split else ():
+            if weight.split is None:
+                continue
+            for name in weight.partition.carved_names:
                 elements = weight.partition.elements[name]
                 if elements.digest not in parts and weight.has_initial_values(name):
                     parts[elements.digest] = elements, _on_host(weight.read_initial_values(name))

@@ -120,6 +120,8 @@ def extend_overrides(weights: Iterable[tuple[nn.Module, str, Sequence[str]]]) ->
     manager = optim.GlobalOptimManager.get_instance()
     known = {(id(m), name): config for m, name, config in manager.module_weight_config_triple}
     for owner, attribute, keys in weights:
-        for key in keys if (id(owner), attribute) in known else ():
+        if (id(owner), attribute) not in known:
+            continue
+        for key in keys:
             if (id(owner), key) not in known:
                 manager.register_module_override(owner, key, known[id(owner), attribute])

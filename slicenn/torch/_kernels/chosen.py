@@ -14,7 +14,7 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._kernels import vectors
-from slicenn.torch._kernels.products import thin_product
+from slicenn.torch._kernels.products import block_gradient, thin_product
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.state import Leaves, SplitState
 
@@ -47,10 +47,13 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, and the columns of the flattened input that the region read."""
     flat = x.reshape(-1, x.shape[-1])
-    y, columns = F.linear(plan.zero_covered(flat), rest, bias), flat.index_select(1, index)
-    if columns.dtype != y.dtype or region.dtype != y.dtype:  # under autocast, or stored wider
-        columns, region = columns.to(y.dtype), region.to(y.dtype)
-    return y.addmm_(columns, region.t()).view(*x.shape[:-1], y.shape[1]), columns
+    columns = flat.index_select(1, index)
+    # The thin product goes first, since the large one adds to its result at no cost.
+    y = F.linear(columns, region if region.dtype == rest.dtype else region.to(rest.dtype), bias)
+    if flat.dtype != y.dtype or rest.dtype != y.dtype:  # autocast skips an operation with `out=`
+        flat, columns, rest = flat.to(y.dtype), columns.to(y.dtype), rest.to(y.dtype)
+    torch.addmm(y, plan.zero_covered(flat), rest.t(), out=y)
+    return y.view(*x.shape[:-1], y.shape[1]), columns
 
 
 class _ChosenInputs(torch.autograd.Function):
@@ -83,7 +86,7 @@ class _ChosenInputs(torch.autograd.Function):
         grad_x = grad_region = grad_bias = None
         if grad is not None:
             grad = grad.reshape(-1, grad.shape[-1])
-            grad_region = grad.t() @ columns
+            grad_region = block_gradient(grad, columns)
             grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         if ctx.needs_input_grad[0]:
             positions = index.expand(columns.shape)
