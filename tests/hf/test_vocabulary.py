@@ -3,10 +3,12 @@
 import itertools
 import json
 import tracemalloc
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors import safe_open
@@ -14,6 +16,7 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
+from slicenn._core.tokens.pieces import backend_without
 from tests.hf.models import outputs, state, train
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair, reopened
 
@@ -89,10 +92,12 @@ def test_a_new_script_gets_its_characters_and_words(kind):
 
 def test_texts_in_any_spelling_give_the_same_tokens(tmp_path):
     lines = [f"{line}<|endoftext|>" for line in GERMAN] * 200
-    (tmp_path / "text").write_text("".join(lines), encoding="utf-8")
+    (tmp_path / "text").write_text("".join(lines), encoding="utf-8-sig")
     found = []
     with open(tmp_path / "text", encoding="utf-8") as opened:
-        for texts in (GERMAN, GERMAN[::-1], np.array(GERMAN), "".join(lines), opened):
+        decomposed = [unicodedata.normalize("NFD", line) for line in GERMAN]
+        columns = np.array(GERMAN), pd.Series(GERMAN)
+        for texts in (GERMAN, GERMAN[::-1], *columns, "".join(lines), opened, decomposed):
             hf.extend_vocabulary(*(both := pair("gpt2")), texts, np.int64(20))
             found.append(both[1].get_vocab())
     assert all(vocabulary == found[0] for vocabulary in found)
@@ -182,6 +187,18 @@ def test_a_tokenizer_that_was_extended_elsewhere(file, tmp_path):
     assert encode(stock[1], GERMAN[0]) == encode(tokenizer, GERMAN[0])
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "qwen", "llama"])
+def test_a_back_end_without_some_tokens_keeps_the_other_ids(kind):
+    (model, tokenizer), (_, old) = pair(kind), pair(kind)
+    first, second = (hf.add_tokens(model, tokenizer, [t], name=t[1]) for t in ("<a>", "<b>"))
+    learned = hf.extend_vocabulary(model, tokenizer, GERMAN, 20)
+    last = hf.add_tokens(model, tokenizer, ["<c>"], name="c")
+    without = backend_without(tokenizer, first + learned)
+    for text in (*GERMAN, "<a>"):
+        assert without.encode(text, add_special_tokens=False).ids == encode(old, text)
+    assert without.encode("<b><c>", add_special_tokens=False).ids == second + last
+
+
 def unread():
     raise AssertionError("the texts were read")
     yield
@@ -197,6 +214,11 @@ def unread():
         ("gpt2", [{"text": "a"}], 5, {}, "one column"),
         ("gpt2", Path("german.txt"), 5, {}, "opened as text"),
         pytest.param("gpt2", __file__, 5, {}, "name of a file", id="name"),
+        pytest.param("gpt2", [__file__, "b.txt"], 5, {}, "name of a file", id="names"),
+        ("gpt2", "/tmp/no/corpus", 5, {}, "name of a file"),
+        ("gpt2", "data/corpus", 5, {}, "name of a file"),
+        ("gpt2", "My Bücher.txt", 5, {}, "name of a file"),
+        ("gpt2", pd.DataFrame({"corpus": GERMAN}), 5, {}, "is a DataFrame.*one column"),
         ("gpt2", unread(), 0, {}, "one or more"),
         ("gpt2", unread(), 2.5, {}, "whole number"),
         ("gpt2", unread(), 5, {"name": "rest"}, "reserved"),

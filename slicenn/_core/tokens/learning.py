@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -16,16 +15,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tqdm.auto import tqdm
 
-from slicenn._core.errors import SliceError
 from slicenn._core.tokens.bpe import Bpe, Learned
-from slicenn._core.tokens.checks import check_unicode
+from slicenn._core.tokens.texts import chunks, composed, each_text
 
-_CHUNK = 2**15  # characters that are tokenized at a time
 _SPACE = "▁"
 # A SentencePiece-style tokenizer may leave a whole text as one word, though its merges stay
 # within words.
 _WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
-_WORD_END = re.compile(r"\S(?=\s)")
 
 
 def learn(bpe: Bpe, texts: Iterable[str], count: int) -> list[Learned]:
@@ -36,38 +32,12 @@ def learn(bpe: Bpe, texts: Iterable[str], count: int) -> list[Learned]:
 
 
 def _count_words(bpe: Bpe, texts: Iterable[str]) -> Counter[str]:
-    if isinstance(texts, os.PathLike | bytes | Mapping) or not isinstance(texts, Iterable):
-        raise _not_text(f"texts is a {type(texts).__name__}")
-    if isinstance(texts, str) and os.path.isfile(texts):
-        raise _not_text("texts is the name of a file")
-    words, blank = Counter[str](), True
-    for text in tqdm([texts] if isinstance(texts, str) else texts, "Counting words", unit="text"):
-        if not isinstance(text, str):
-            raise _not_text(f"texts holds a {type(text).__name__}")
-        check_unicode(text)
-        blank = blank and (not text or text.isspace())
-        for chunk in _chunks(text):
+    words = Counter[str]()
+    for text in tqdm(each_text(texts), "Counting words", unit="text"):
+        for chunk in chunks(composed(text)):
             found = bpe.words(chunk)
             words.update(found if bpe.byte_level else (w for f in found for w in _WORD.findall(f)))
-    if blank:
-        raise SliceError("texts is empty, or was used up already. Give some text to learn from.")
     return words
-
-
-def _not_text(cause: str) -> SliceError:
-    return SliceError(
-        f"{cause}. Give strings: a list, a file opened as text, or one column of a data set."
-    )
-
-
-def _chunks(text: str) -> Iterator[str]:
-    """Cut a long text between words, since a tokenizer takes many times its size in memory."""
-    start = 0
-    while start < len(text):
-        end = _WORD_END.search(text, start + _CHUNK, start + 2 * _CHUNK)
-        stop = start + 2 * _CHUNK if end is None else end.end()
-        yield text[start:stop]
-        start = stop
 
 
 class _Pairs:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from slicenn._core.errors import SliceError
 from slicenn._core.tokens import checks
 from slicenn._core.tokens.aliases import Backend, Tokenizer
 from slicenn._core.tokens.bpe import Bpe, Learned, backend_from, is_bpe
 from slicenn._core.tokens.tokenizer import Additions
+
+_IN_NO_TEXT = "\ufdd1"  # Unicode keeps it for a program's own use
 
 
 def ids_of_descriptions(
@@ -38,7 +40,8 @@ def ids_of_old_spelling(
     if not hasattr(tokenizer, "backend_tokenizer"):
         texts = {number: str(t) for number, t in zip(additions.ids, additions.tokens, strict=True)}
         return {n: _old_ids_in_slow_tokenizer(tokenizer, text, first) for n, text in texts.items()}
-    before, added = _backend_before(tokenizer, first), tokenizer.get_added_vocab()
+    before = backend_without(tokenizer, (n for n in vocabulary.values() if n >= first))
+    added = tokenizer.get_added_vocab()
     merges = dict(Bpe(tokenizer).merges) if is_bpe(tokenizer) else {}
     merges |= {t.content: t.parts for t in additions.tokens if isinstance(t, Learned)}
     found = {}
@@ -71,22 +74,32 @@ def _old_ids_in_slow_tokenizer(tokenizer: Tokenizer, text: str, first: int) -> l
     return [number for number in ids if number < first]
 
 
-def _backend_before(tokenizer: Tokenizer, first: int) -> Backend:
-    """The tokenizer's back end without the tokens from id `first` on."""
+def backend_without(tokenizer: Tokenizer, ids: Iterable[int]) -> Backend:
+    """A copy of a fast tokenizer's back end that never splits a text into these tokens.
+
+    They may be learned, added or the base's own. All other tokens keep their ids, and the unknown
+    token stays in any case. The copy does not pad, truncate or drop merges at random.
+    """
     state = json.loads(tokenizer.backend_tokenizer.to_str())
-    model = state["model"]
+    model, removed = state["model"], set(ids) - {tokenizer.unk_token_id}
+
+    # The library numbers tokens by their position, so a removed one is renamed and not deleted.
+    def renamed(content: str, number: int) -> str:
+        return f"{_IN_NO_TEXT}{number}" if number in removed else content
+
     if isinstance(model["vocab"], list):
-        model["vocab"] = model["vocab"][:first]
+        model["vocab"] = [(renamed(t, n), score) for n, (t, score) in enumerate(model["vocab"])]
     else:
-        kept = model["vocab"] = {t: n for t, n in model["vocab"].items() if n < first}
-        prefix = model.get("continuing_subword_prefix") or ""
-        if "merges" in model:
-            merges = model["merges"]
-            model["merges"] = [
-                (a, b)
-                for a, b in merges
-                if a in kept and b in kept and a + b[len(prefix) :] in kept
-            ]
-            model["dropout"] = None
-    added = [token for token in state["added_tokens"] if token["id"] < first]
-    return backend_from(state | {"added_tokens": added, "padding": None, "truncation": None})
+        model["vocab"] = {renamed(t, n): n for t, n in model["vocab"].items()}
+    if "merges" in model:
+        kept, prefix = model["vocab"], model["continuing_subword_prefix"] or ""
+        model["merges"] = [
+            (a, b)
+            for a, b in model["merges"]
+            if a in kept and b in kept and a + b[len(prefix) :] in kept
+        ]
+        model["dropout"] = None
+    for token in state["added_tokens"]:
+        if token["id"] in removed:
+            token.update(content=renamed(token["content"], token["id"]), normalized=False)
+    return backend_from(state | {"padding": None, "truncation": None})
