@@ -1,9 +1,14 @@
-"""Add tokens to a small random model of every language-model class in transformers.
+"""Add tokens to, and trim, a small random model of every language-model class in transformers.
 
-A class counts only if its stock model builds, runs, and survives `save_pretrained`. It is right if
-the old logits stay, the new rows train and are read, and both a token file and `save_pretrained`
-give the same model again. The file is also loaded into the class without its head, and `unload`
-must give back the stock weights and config.
+A class counts only if its stock model builds, runs, and survives `save_pretrained`.
+
+Adding is right if the old logits stay, the new rows train and are read, and both a token file and
+`save_pretrained` give the same model again. The file is also loaded into the class without its
+head, and `unload` must give back the stock weights and config.
+
+Trimming is right if the logits of the tokens that stay are the same, live and reopened, with
+padding too; each id in the configs names the same token; and the loss and `generate` still work.
+A refusal must leave the model and the tokenizer as they were.
 """
 
 import argparse
@@ -25,6 +30,7 @@ from slicenn import SliceError, hf
 
 WORDS, LARGEST = 203, 30_000_000  # tokens, and parameters
 OLD, MIXED = [5, 9, 17, 4, 11, 6, 7, 8], [5, WORDS, 9, WORDS + 2, WORDS + 1, 6, 7, 8]
+TEXT = "w25 w199 w47 w24 w171 w36 w77 w88"
 FAMILIES = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM")
 SMALL = {
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim d_embed "
@@ -165,7 +171,7 @@ def takes_labels(model, ids):
         return False
 
 
-def check(stock):
+def check_adding(stock):
     model, words = copy.deepcopy(stock), tokenizer()
     ids = hf.add_tokens(model, words, ["<a>", "<b>", "<c>"])
     assert ids == [WORDS, WORDS + 1, WORDS + 2]
@@ -203,14 +209,68 @@ def check(stock):
         assert left <= WITH_THE_TOKENIZER, f"unload leaves {left} changed"
 
 
-def verdict(name):
-    """One of "right", "warned", "refused", "wrong" and "not built", with the reason."""
+def pieces():
+    """A WordPiece tokenizer with the words of `tokenizer`, but for a few ids that spell any."""
+    letters = ["w", *(f"##{digit}" for digit in range(10))]
+    tokens = [f"w{i}" for i in range(WORDS)]
+    tokens[150:161] = letters
+    inner = Tokenizer(models.WordPiece({t: i for i, t in enumerate(tokens)}, unk_token="w3"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tf.PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def named_ids(model):
+    """Each `*_token_id` of the model's config, text config and generation config."""
+    configs = [model.config, model.config.get_text_config(), vars(model).get("generation_config")]
+    return {
+        (number, name): value
+        for number, config in enumerate(filter(None, configs))
+        for name, value in vars(config).items()
+        if name.endswith(("_token_id", "_token_index")) and type(value) is int and value >= 0
+    }
+
+
+def generates(model, ids):
+    try:
+        model.generate(input_ids=torch.tensor([ids]), max_new_tokens=2, do_sample=False)
+    except Exception:
+        return False
+    return True
+
+
+@torch.no_grad()
+def check_trimming(stock):
+    model, words = copy.deepcopy(stock), pieces()
+    try:
+        kept = hf.trim_vocabulary(model, words, [TEXT])
+    except SliceError:
+        assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+        assert model.config.to_dict() == stock.config.to_dict() and len(words) == WORDS
+        raise
+    assert len(kept) < WORDS and model.num_parameters() < stock.num_parameters(), "nothing is cut"
+    old, new = pieces().encode(TEXT), words.encode(TEXT)
+    assert [kept[i] for i in new] == old
+    before, after = named_ids(stock), named_ids(model)
+    moved = [key for key, i in before.items() if i < WORDS and kept[after[key]] != i]
+    assert not moved, f"{moved} name other tokens"
+    pad = getattr(stock.config.get_text_config(), "pad_token_id", None)
+    padded = [([*old[:-1], pad], [*new[:-1], kept.index(pad)])] if pad in kept else []
+    for trimmed in (model, reopened(model)):
+        for old_ids, new_ids in [(old, new), *padded]:
+            expected = outputs(stock, old_ids)[..., kept].log_softmax(-1)
+            found = outputs(trimmed, new_ids)[..., : len(kept)].log_softmax(-1)
+            assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert takes_labels(model, new) or not takes_labels(stock, old), "its loss fails"
+    assert generates(model, new) or not generates(stock, old), "generate fails"
+
+
+CHECKS = {"adding": check_adding, "trimming": check_trimming}
+
+
+def verdict(check, stock):
+    """One of "right", "warned", "refused" and "wrong", with the reason."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            stock = built(getattr(tf, name))
-        except Exception as error:
-            return "not built", repr(error)
         try:
             check(stock)
             found = "right", ""
@@ -220,10 +280,23 @@ def verdict(name):
     return ("warned", told[0]) if told and found[0] == "right" else found
 
 
+def verdicts(name, jobs):
+    """The verdict for each job. It is "not built" if the stock class fails."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            stock = built(getattr(tf, name))
+        except Exception as error:
+            return dict.fromkeys(jobs, ("not built", repr(error)))
+    return {job: verdict(CHECKS[job], stock) for job in jobs}
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("classes", nargs="*", help="the default is all")
-    names = parser.parse_args(arguments).classes or sorted(
+    parser.add_argument("--only", choices=CHECKS)
+    args = parser.parse_args(arguments)
+    names = args.classes or sorted(
         {
             name
             for family in FAMILIES
@@ -232,14 +305,16 @@ def main(arguments=None):
     )
     tf.logging.set_verbosity(tf.logging.CRITICAL)
     tf.logging.disable_progress_bar()
-    counts, failed = Counter(), False
+    counts, failed = {job: Counter() for job in CHECKS if args.only in (job, None)}, False
     for name in tqdm(names, "Classes"):
-        found, reason = verdict(name)
-        counts[found] += 1
-        failed |= found == "wrong" or (found == "refused" and name not in NOT_TEXT)
-        if found != "right":
-            tqdm.write(f"{found}: {name}: {reason[:200]}")
-    print(", ".join(f"{count} {found}" for found, count in counts.most_common()))
+        for job, (found, reason) in verdicts(name, counts).items():
+            counts[job][found] += 1
+            may_refuse = job == "trimming" or name in NOT_TEXT
+            failed |= found == "wrong" or (found == "refused" and not may_refuse)
+            if found != "right":
+                tqdm.write(f"{job}, {found}: {name}: {reason[:200]}")
+    for job, own in counts.items():
+        print(f"{job}:", ", ".join(f"{count} {found}" for found, count in own.most_common()))
     return int(failed)
 
 

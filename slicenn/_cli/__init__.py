@@ -11,6 +11,7 @@ from click.exceptions import Exit, NoArgsIsHelpError
 from slicenn import __version__
 from slicenn._cli.exporting import export
 from slicenn._cli.inspecting import inspect
+from slicenn._cli.trimming import trim
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.contents import printable
 from slicenn._core.folders.sources import first_line
@@ -57,3 +58,4 @@ def main() -> None:
 
 main.add_command(inspect)
 main.add_command(export)
+main.add_command(trim)

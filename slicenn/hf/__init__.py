@@ -20,6 +20,7 @@ with _needs_extra("hf"):
         split_tokens,
     )
     from slicenn.hf._trainer.subclass import with_regions
+    from slicenn.hf._trimming import trim_vocabulary
 
 __all__ = [
     "RegionsCallback",
@@ -34,6 +35,7 @@ __all__ = [
     "save",
     "save_tokens",
     "split_tokens",
+    "trim_vocabulary",
     "with_regions",
 ]
 

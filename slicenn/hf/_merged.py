@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import json
+import shutil
 import tempfile
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -61,19 +63,31 @@ def export_merged(model: nn.Module, tokenizer: Processor | None, folder: File) -
             cannot be merged; or if the folder cannot be written, or holds the base, an adapter or
             what `save` wrote.
     """
-    target, pretrained = as_path(folder), _settings.pretrained_model(model)
+    write_merged(model, tokenizer, as_path(folder), {})
+
+
+def check_folder(folder: Path, model: PreTrainedModel) -> None:
+    """Refuse the model's base, and a folder whose files would change a whole model in it."""
+    sources.check_not_base(folder, _settings.base_of(model))
+    for name in (IN_FOLDER, sources.PEFT_CONFIG):
+        if (folder / name).exists():
+            raise SliceError(
+                f"{folder}: it holds {name}, which would be loaded on top of the merged model. "
+                "Name another folder."
+            )
+
+
+def write_merged(
+    model: nn.Module, tokenizer: Processor | None, target: Path, copies: Mapping[str, Path]
+) -> None:
+    """Do what `export_merged` does, and put a copy of each of `copies` there under its name."""
+    pretrained = _settings.pretrained_model(model)
     if pretrained is None:
         raise SliceError(
             f"expected a transformers model, not a {type(model).__name__}. For other models, call "
             "merge() and save the state dict."
         )
-    sources.check_not_base(target, _settings.base_of(pretrained))
-    for name in (IN_FOLDER, sources.PEFT_CONFIG):
-        if (target / name).exists():
-            raise SliceError(
-                f"{folder}: it holds {name}, which would be loaded on top of the merged model. "
-                "Name another folder."
-            )
+    check_folder(target, pretrained)
     vocabulary = vocabulary_or_none(model)
     processor = _saving.processor_to_export(vocabulary, tokenizer)
     holder = _adapters.adapter_holder(model)
@@ -99,6 +113,9 @@ def export_merged(model: nn.Module, tokenizer: Processor | None, folder: File) -
         file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         if processor is not None:
             processor.save_pretrained(staging.path)
+        for name, source in copies.items():
+            (staging.path / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, staging.path / name)
         staging.commit(_MODEL_FILES)
 
     with staged(target) as staging:

@@ -51,7 +51,7 @@ def randomised(model):
     ],
 )
 def test_a_sample_of_the_sweep(name):
-    assert token_sweep.verdict(name) == ("right", "")
+    assert set(token_sweep.verdicts(name, token_sweep.CHECKS).values()) == {("right", "")}
 
 
 def test_the_sweep_sees_a_config_that_is_left_behind(monkeypatch):

@@ -133,6 +133,10 @@ def remember_base(model: object, base: Base) -> None:
     vars(model)[_BASE_ATTRIBUTE] = (base.name, base.revision)
 
 
+def forget_base(model: object) -> None:
+    vars(model).pop(_BASE_ATTRIBUTE, None)
+
+
 def base_folder(base: Base) -> Path | None:
     """Where the base's files are on this disk, if they can be found without the network."""
     if base.name is None:

@@ -86,6 +86,12 @@ def record(index: ModelIndex[W]) -> None:
         module.__dict__[_RECORDED] = True
 
 
+def forget(module: Module) -> None:
+    """Drop the records of a module's own tensors, so that the next verb records a new base."""
+    for key in (_KEY, _RECORDED):
+        module.__dict__.pop(key, None)
+
+
 def record_again(measurer: Measurer, tensors: Sequence[W]) -> None:
     """Take these tensors' present values for the base's. Every rank must call it."""
     records = _measured(measurer, [tensor for tensor in tensors if tensor.has_values])

@@ -27,6 +27,10 @@ def remember_tokenizer(embedding: object, tokenizer: Tokenizer) -> None:
     vars(embedding)[_ATTRIBUTE] = _Reference(tokenizer)
 
 
+def forget_tokenizer(embedding: object) -> None:
+    vars(embedding).pop(_ATTRIBUTE, None)
+
+
 def remembered_tokenizer(embedding: object) -> Tokenizer | None:
     reference = vars(embedding).get(_ATTRIBUTE)
     return None if reference is None else reference.tokenizer

@@ -30,6 +30,15 @@ def drawn_at_random(modules: Iterable[nn.Module], skip: Callable[[nn.Module], bo
     return drawn
 
 
+def forget_checkpoint(model: Any) -> None:
+    """Make a model look as one that was loaded whole, from a checkpoint that has no name."""
+    model.name_or_path = model.config.name_or_path = ""
+    if hasattr(model.config, "_commit_hash"):  # transformers 4
+        model.config._commit_hash = None
+    for parameter in model.parameters():
+        setattr(parameter, _LOADED, True)
+
+
 def _drawn(model: nn.Module) -> list[nn.Parameter]:
     unmarked = [p for p in model.parameters() if not getattr(p, _LOADED, False)]
     if len(unmarked) < len(list(model.parameters())):
