@@ -1,21 +1,21 @@
 site_name: slicenn
 theme: readthedocs
 nav:
-  - Concepts: index.md
+  - Home: index.md
   - Guides:
-      - regions.md
-      - models.md
-      - lora.md
+      - layers.md
       - tokens.md
       - vocabulary.md
-      - gradients.md
-      - recipes.md
+      - share.md
       - trainers.md
       - serving.md
       - distributed.md
       - mlx.md
   - Reference:
       - api.md
+      - weights.md
+      - gradients.md
+      - models.md
       - files.md
       - performance.md
       - limits.md
@@ -34,6 +34,6 @@ plugins:
           options:
             heading_level: 3
             show_bases: false
-            show_root_toc_entry: false
+            show_root_heading: true
             show_source: false
             docstring_section_style: list
