@@ -76,36 +76,41 @@ def extend_vocabulary(
     *,
     name: str = "new",
     dtype: torch.dtype | None = None,
+    for_gguf: bool = True,
 ) -> list[int]:
-    """Go on with the tokenizer's BPE training, and give the new tokens rows that train.
+    """Learn more tokens from some texts, and give them rows that train.
 
     ```py
     with open("german.txt", encoding="utf-8") as lines:
         extend_vocabulary(model, tokenizer, lines, 1000)
-    train_only(model, "new")
     ```
 
-    Old ids and merges stay. Each new row starts as the mean of its token's old pieces, in a region
-    as from `add_tokens`. Nothing is frozen.
+    The most frequent pairs of neighbouring pieces become tokens, and so do characters that the
+    tokenizer lacks. Old ids stay, and text that holds no new token encodes as before. Each new row
+    starts as the mean of its token's old pieces, in a region as from `add_tokens`. Nothing is
+    frozen. The model is worse on such text until `train_tokens` or your own loop trains the rows.
 
     Args:
         model: Changed in place.
-        tokenizer: Byte-level or SentencePiece-style BPE. Changed in place.
-        texts: Strings, such as a file's lines. They are read once.
+        tokenizer: A BPE, WordPiece or Unigram tokenizer. Changed in place.
+        texts: Strings, such as a file's lines. They are read once, and in composed form (NFC).
         count: How many tokens to add. It warns if the texts give fewer.
         name: The region's name.
         dtype: How the rows are stored. The default is fp32 in a half-precision model.
+        for_gguf: Whether to leave out the few merges after which llama.cpp's converter would not
+            recognize a byte-level tokenizer. They matter most for Khmer.
 
     Returns:
         The new ids, the most frequent token first.
 
     Raises:
-        SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
-            below one, the name is taken, or the model's tables cannot be found or cannot grow.
+        SliceError: If the tokenizer is of another kind; if `texts` are empty, are the names of
+            files or give no token; if `count` is below one or the name is taken; or if the
+            model's tables cannot be found or cannot grow.
     """
     with _inference_mode_of(model):
         vocabulary = Vocabulary(model, tokenizer)
-        return verbs.extend_vocabulary(vocabulary, tokenizer, texts, count, name, dtype)
+        return verbs.extend_vocabulary(vocabulary, tokenizer, texts, count, name, dtype, for_gguf)
 
 
 def split_tokens(

@@ -1,4 +1,4 @@
-"""`extend_vocabulary`, and files that carry merges."""
+"""`extend_vocabulary`, and files that carry learned tokens."""
 
 import itertools
 import json
@@ -11,16 +11,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers as tf
 from safetensors import safe_open
 from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
+from slicenn._core.tokens import gguf
 from slicenn._core.tokens.pieces import backend_without
 from tests.hf.models import outputs, state, train
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair, reopened
 
-each_bpe = pytest.mark.parametrize("kind", ["gpt2", "qwen", "llama", "metaspace", "clip"])
+BPE, OTHERS = ["gpt2", "qwen", "llama", "metaspace", "clip"], ["cased", "uncased", "t5"]
+each_bpe = pytest.mark.parametrize("kind", BPE)
 
 
 def model_of(tokenizer):
@@ -51,12 +54,81 @@ def test_new_merges_follow_the_old_and_shorten_the_text(kind, tmp_path):
     assert hf.add_tokens(model, tokenizer, ["<a>"], name="later") == [ids[-1] + 1]
 
 
+@pytest.mark.parametrize("kind", OTHERS)
+def test_wordpiece_and_unigram_get_characters_and_subwords(kind, tmp_path):
+    (model, tokenizer), (_, old) = pair(kind), pair(kind)
+    ids = hf.extend_vocabulary(model, tokenizer, GERMAN, 45)
+    assert ids == list(range(len(old), len(old) + 45))
+    assert old.get_vocab().items() < tokenizer.get_vocab().items()
+    assert tokenizer.added_tokens_decoder == old.added_tokens_decoder
+    assert tokenizer.unk_token_id in encode(old, "Köln 2024 Über") or kind == "uncased"
+    assert len(encode(tokenizer, "nicht")) == 1 < len(encode(old, "nicht"))
+    again = reopened(tokenizer, tmp_path)
+    assert again.get_vocab() == tokenizer.get_vocab()
+    for line in GERMAN:
+        assert tokenizer.unk_token_id not in encode(tokenizer, line)
+        assert encode(again, line) == encode(tokenizer, line)
+    new = [token.lstrip("#▁") for token in tokenizer.convert_ids_to_tokens(ids)]
+    rng, letters = np.random.default_rng(0), list("".join(ENGLISH).lower() + "я")
+    texts = ["".join(rng.choice(letters, 6)) for _ in range(500)]
+    texts = [text for text in texts if not any(token in text for token in new)]
+    assert len(texts) > 20
+    assert tokenizer(texts).input_ids == old(texts).input_ids
+
+
+def test_a_unigram_token_only_joins_old_pieces():
+    (model, tokenizer), (_, old) = pair("t5"), pair("t5")
+    rng, letters = np.random.default_rng(0), list("theinlgs ")
+    # No letter repeats, since "e ee" and "ee e" would have the same score.
+    taught, other = (
+        "".join(letter for letter, _ in itertools.groupby(rng.choice(letters, 3_000)))
+        for _ in range(2)
+    )
+    hf.extend_vocabulary(model, tokenizer, taught, 100)
+    new_ends, old_ends = (
+        set(itertools.accumulate(map(len, each.tokenize(other)))) for each in (tokenizer, old)
+    )
+    assert new_ends < old_ends
+
+
+@pytest.mark.parametrize(("kind", "token"), [("cased", "ü"), ("t5", "ü"), ("llama", "▁xz")])
+def test_a_character_that_would_be_lost_comes_before_a_more_frequent_pair(kind, token):
+    model, tokenizer = pair(kind)
+    ids = hf.extend_vocabulary(model, tokenizer, ["ü", *["xz"] * 5], 2 if kind == "llama" else 1)
+    assert tokenizer.convert_ids_to_tokens(ids[-1]) == token
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_wordpiece_and_unigram_rows_start_from_their_old_pieces(kind):
+    (model, tokenizer), (stock, old) = pair(kind), pair(kind)
+    hf.extend_vocabulary(
+        model, tokenizer, ["nichtig", "я"], len(old.tokenize("nichtig")) + (kind == "t5")
+    )
+    table, rows = stock.lm_head.weight, model.state_dict()["lm_head.weight"]
+    for word in ("nichtig", "я"):
+        (number,) = encode(tokenizer, word)
+        assert_close(rows[number], table[encode(old, word)].mean(0))
+
+
+@pytest.mark.parametrize("whole_words", [False, True])
+def test_llama_cpps_sample_keeps_its_ids(whole_words):
+    for for_gguf in (True, False):
+        model, tokenizer = pair("gpt2")
+        tokenizer.backend_tokenizer.model.ignore_merges = whole_words
+        before, texts = tokenizer.encode(gguf.SAMPLE), ["xbeen xtold on told, на нещото"] * 2
+        with pytest.warns(UserWarning, match="give only"):
+            hf.extend_vocabulary(model, tokenizer, texts, 99, for_gguf=for_gguf)
+        assert (tokenizer.encode(gguf.SAMPLE) == before) == for_gguf
+
+
 def test_each_merge_is_the_most_frequent_pair():
     """The truth is a recount of the whole text, as the tokenizer splits it, before each merge."""
     rng = np.random.default_rng(0)
     texts = [" ".join("".join(rng.choice(list("aaabü"), 6)) for _ in range(40)) for _ in range(3)]
     model, tokenizer = pair("gpt2")
-    learned = tokenizer.convert_ids_to_tokens(hf.extend_vocabulary(model, tokenizer, texts, 25))
+    learned = tokenizer.convert_ids_to_tokens(
+        hf.extend_vocabulary(model, tokenizer, texts, 25, for_gguf=False)
+    )
     model, tokenizer = pair("gpt2")
     for step, token in enumerate(learned):
         counts, known = Counter(), tokenizer.get_vocab()
@@ -66,7 +138,7 @@ def test_each_merge_is_the_most_frequent_pair():
             ):
                 counts[a, b] += one == other and a + b not in known
         assert token == "".join(min(counts, key=lambda parts: (-counts[parts], parts)))
-        hf.extend_vocabulary(model, tokenizer, texts, 1, name=f"step{step}")
+        hf.extend_vocabulary(model, tokenizer, texts, 1, name=f"step{step}", for_gguf=False)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -119,8 +191,8 @@ def test_memory_follows_the_distinct_words(kind):
     assert peak(600) < peak(30) + 100_000  # the text grows by 300,000 bytes
 
 
-@each_bpe
-def test_a_file_carries_merges_among_added_tokens(kind, file):
+@pytest.mark.parametrize("kind", BPE + OTHERS)
+def test_a_file_carries_learned_tokens_among_added_tokens(kind, file):
     model, tokenizer = pair(kind)
     ids = hf.add_tokens(model, tokenizer, ["<a>"], name="first")
     ids += hf.extend_vocabulary(model, tokenizer, GERMAN, 20)
@@ -133,6 +205,22 @@ def test_a_file_carries_merges_among_added_tokens(kind, file):
         assert hf.load_tokens(stock, fresh, file) == ids
     assert encode(fresh, f"<a>{GERMAN[0]}<b>") == text
     assert torch.equal(outputs(stock, text), outputs(model, text))
+
+
+@pytest.mark.parametrize("kind", ["cased", "t5"])
+def test_folders_carry_wordpiece_and_unigram_tokens(kind, tmp_path):
+    for each in (both := pair(kind)):
+        each.save_pretrained(tmp_path / "base")
+    model, tokenizer = type(both[0]).from_pretrained(tmp_path / "base"), both[1]
+    hf.extend_vocabulary(model, tokenizer, GERMAN, 40)
+    text = encode(tokenizer, GERMAN[0])
+    hf.save(model, tokenizer, tmp_path / "saved")
+    loaded = hf.load(tmp_path / "saved")
+    hf.export_merged(*loaded, tmp_path / "merged")
+    merged = [c.from_pretrained(tmp_path / "merged") for c in (type(model), tf.AutoTokenizer)]
+    for other, its_tokenizer in (loaded, merged):
+        assert encode(its_tokenizer, GERMAN[0]) == text
+        assert_close(outputs(other, text), outputs(model, text))
 
 
 def test_the_tokenizers_own_merges_are_not_saved(file):
@@ -187,7 +275,7 @@ def test_a_tokenizer_that_was_extended_elsewhere(file, tmp_path):
     assert encode(stock[1], GERMAN[0]) == encode(tokenizer, GERMAN[0])
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "qwen", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen", "llama", "cased", "t5"])
 def test_a_back_end_without_some_tokens_keeps_the_other_ids(kind):
     (model, tokenizer), (_, old) = pair(kind), pair(kind)
     first, second = (hf.add_tokens(model, tokenizer, [t], name=t[1]) for t in ("<a>", "<b>"))
@@ -222,8 +310,6 @@ def unread():
         ("gpt2", unread(), 0, {}, "one or more"),
         ("gpt2", unread(), 2.5, {}, "whole number"),
         ("gpt2", unread(), 5, {"name": "rest"}, "reserved"),
-        ("cased", unread(), 5, {}, "is WordPiece.*add_tokens"),
-        ("unigram", unread(), 5, {}, "is Unigram"),
         ("python", unread(), 5, {}, "need a BPE"),
     ],
 )

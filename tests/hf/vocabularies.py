@@ -3,7 +3,10 @@
 import copy
 import functools
 import json
+import math
+import random
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import transformers as tf
@@ -73,6 +76,20 @@ def _unigram():
     return tf.PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="<unk>")
 
 
+def _t5():
+    """Its scores differ, it lacks umlauts, and added tokens follow its model's own."""
+    splitter = pre_tokenizers.Metaspace()
+    words = [word for line in ENGLISH for word, _ in splitter.pre_tokenize_str(line)]
+    counts = Counter(w[at : at + n] for w in words for n in (1, 2, 3) for at in range(len(w)))
+    rng = random.Random(0)
+    scored = [(piece, math.log(times / 999) - rng.random()) for piece, times in counts.items()]
+    inner = Tokenizer(models.Unigram([("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *scored], 2))
+    inner.pre_tokenizer, inner.decoder = splitter, decoders.Metaspace()
+    with tempfile.TemporaryDirectory() as folder:
+        inner.save(f"{folder}/tokenizer.json")
+        return tf.T5TokenizerFast.from_pretrained(folder, extra_ids=2)
+
+
 def _llama():
     fallback = [f"<0x{byte:02X}>" for byte in range(256)]
     found = _bpe(pre_tokenizers.Metaspace(), special_tokens=SPECIAL + fallback)
@@ -112,6 +129,7 @@ KINDS = {
     "cased": lambda: _wordpiece(False),
     "uncased": lambda: _wordpiece(True),
     "unigram": _unigram,
+    "t5": _t5,
     "python": tf.ByT5Tokenizer,
 }
 

@@ -70,8 +70,9 @@ class Token(NamedTuple):
     id: int
     content: str
     options: Mapping[str, bool]  # of TOKEN_OPTIONS
-    # Only of a token that was learned: the two that its merge joins, or none for a character.
+    # Only of a token that was learned: the two that its BPE merge joins, or else none.
     parts: tuple[str, ...] | None = None
+    score: float | None = None  # only of a token that a Unigram tokenizer learned
 
 
 class TensorHeader(NamedTuple):

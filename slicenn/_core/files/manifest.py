@@ -156,7 +156,8 @@ def _encode(entry: FileEntry, indices: IndexArrays) -> dict[str, object]:
 
 def _encode_token(token: Token) -> dict[str, object]:
     details = token.options if token.parts is None else {"parts": token.parts}
-    return {"id": token.id, "content": token.content, **details}
+    score = {} if token.score is None else {"score": token.score}
+    return {"id": token.id, "content": token.content, **details, **score}
 
 
 def _encode_fingerprint(fingerprint: Fingerprint) -> list[float]:

@@ -233,6 +233,8 @@ def _token(fields: Json) -> Token:
     parts = _items(fields, "parts", str) if "parts" in fields else None
     _require(parts is None or len(parts) in (0, 2), "a merge does not join two tokens")
     options = {key: _field(fields, key, bool) for key in TOKEN_OPTIONS if parts is None}
-    token = Token(_field(fields, "id", int), _field(fields, "content", str), options, parts)
+    score = _field(fields, "score", float) if "score" in fields else None
+    _require(score is None or math.isfinite(score), "a token's score is not finite")
+    token = Token(_field(fields, "id", int), _field(fields, "content", str), options, parts, score)
     _require(token.content and token.id >= 0, "a token is empty, or has a negative id")
     return token

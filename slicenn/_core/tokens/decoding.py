@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from slicenn._core.errors import listing
 from slicenn._core.tokens._compat import can_save_decoder, decoder_steps, make_decoder_savable
 from slicenn._core.tokens.aliases import Tokenizer
-from slicenn._core.tokens.bpe import backend_from
+from slicenn._core.tokens.subwords import backend_from
 
 _MARK = "\ufdd0"  # Unicode keeps it for a program's own use, so no text has it
 _UNMARK = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}

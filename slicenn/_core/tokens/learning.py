@@ -1,7 +1,7 @@
-"""Going on with a BPE tokenizer's training: count the words of some texts, then merge pairs.
+"""Learning more tokens for a tokenizer: count the words of some texts, then join frequent pairs.
 
-Every new merge ranks after the old ones and makes a token that did not exist. So the new tokenizer
-splits a text as the old one did, and then only joins some of the pieces.
+The trainers of the tokenizers library start from single characters, and cannot go on from a
+vocabulary. Here each word starts as the pieces that the tokenizer gives it now.
 """
 
 from __future__ import annotations
@@ -15,46 +15,51 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tqdm.auto import tqdm
 
-from slicenn._core.tokens.bpe import Bpe, Learned
+from slicenn._core.tokens import gguf
+from slicenn._core.tokens.subwords import Learned, Subwords
 from slicenn._core.tokens.texts import chunks, composed, each_text
 
 _SPACE = "▁"
 # A SentencePiece-style tokenizer may leave a whole text as one word, though its merges stay
 # within words.
 _WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
+# A character that becomes the unknown token is lost to the model, which is worse than a long
+# spelling. So each occurrence counts as this many of a pair.
+_WEIGHT_OF_LOSS = 30
 
 
-def learn(bpe: Bpe, texts: Iterable[str], count: int) -> list[Learned]:
+def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) -> list[Learned]:
     """Up to `count` tokens, the most frequent first. Ties go by spelling, not by order."""
-    words = _count_words(bpe, texts)
-    pairs = _Pairs(bpe, words)
+    avoided = gguf.tokens_to_avoid(subwords) if for_gguf else set()
+    pairs = _Pairs(subwords, _count_words(subwords, texts), avoided)
     return list(tqdm(itertools.islice(pairs.tokens(), count), "Learning tokens", count))
 
 
-def _count_words(bpe: Bpe, texts: Iterable[str]) -> Counter[str]:
+def _count_words(subwords: Subwords, texts: Iterable[str]) -> Counter[str]:
     words = Counter[str]()
     for text in tqdm(each_text(texts), "Counting words", unit="text"):
         for chunk in chunks(composed(text)):
-            found = bpe.words(chunk)
-            words.update(found if bpe.byte_level else (w for f in found for w in _WORD.findall(f)))
+            found = subwords.words(chunk)
+            words.update(found if subwords.byte_level else _WORD.findall(" ".join(found)))
     return words
 
 
 class _Pairs:
     """How often each pair of neighbouring pieces occurs, kept up to date through the merges."""
 
-    def __init__(self, bpe: Bpe, words: Mapping[str, int]) -> None:
-        self._bpe, self._known = bpe, set(bpe.vocabulary)
+    def __init__(self, subwords: Subwords, words: Mapping[str, int], avoided: set[str]) -> None:
+        self._subwords, self._taken = subwords, {*subwords.vocabulary, *avoided}
+        weight = _WEIGHT_OF_LOSS if subwords.loses_characters else 1
         self._words: list[tuple[list[str], int]] = []
         # A character that the vocabulary lacks is a candidate of one part. It is at least as
         # frequent as any pair that holds it, and wins a tie, so it is learned before them.
         self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
         self._words_with: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
         for word, times in words.items():
-            pieces = bpe.pieces(word)
+            pieces = subwords.pieces(word)
             for piece in pieces:
-                if piece and piece not in self._known:
-                    self._counts[piece,] += times
+                if piece and piece not in subwords.vocabulary:
+                    self._counts[piece,] += times * weight
             if len(pieces) > 1:
                 for pair in itertools.pairwise(pieces):
                     self._count(pair, times, len(self._words))
@@ -70,11 +75,11 @@ class _Pairs:
                 if times:
                     heapq.heappush(heap, (-times, size, parts))
                 continue
-            content = self._bpe.joined(parts)
-            if content in self._known or (size == 2 and not self._may_join(*parts)):
+            content = self._subwords.joined(parts)
+            if content in self._taken or (size == 2 and not self._may_join(*parts)):
                 continue
-            self._known.add(content)
-            yield Learned(content, parts if size == 2 else ())
+            self._taken.add(content)
+            yield self._subwords.new_token(parts)
             if size == 2:
                 for pair in self._merge(parts, content):
                     if self._counts[pair]:
@@ -84,9 +89,9 @@ class _Pairs:
         """Whether two pieces may merge. As in SentencePiece, digits and punctuation stay apart."""
         if not (left and right):
             return False
-        if self._bpe.byte_level:
+        if self._subwords.byte_level:
             return True  # its pre-tokenizer has drawn the borders
-        after = _kind(self._bpe.joined(("", right))[:1])
+        after = _kind(self._subwords.joined(("", right))[:1])
         return after != "N" and (left == _SPACE or _kind(left[-1]) == after)
 
     def _merge(self, pair: tuple[str, ...], joined: str) -> set[tuple[str, str]]:

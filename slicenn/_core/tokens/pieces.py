@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from slicenn._core.errors import SliceError
 from slicenn._core.tokens import checks
 from slicenn._core.tokens.aliases import Backend, Tokenizer
-from slicenn._core.tokens.bpe import Bpe, Learned, backend_from, is_bpe
+from slicenn._core.tokens.bpe import Bpe
+from slicenn._core.tokens.kinds import kind_of
+from slicenn._core.tokens.subwords import Learned, backend_from
 from slicenn._core.tokens.tokenizer import Additions
 
 _IN_NO_TEXT = "\ufdd1"  # Unicode keeps it for a program's own use
@@ -42,22 +44,21 @@ def ids_of_old_spelling(
         return {n: _old_ids_in_slow_tokenizer(tokenizer, text, first) for n, text in texts.items()}
     before = backend_without(tokenizer, (n for n in vocabulary.values() if n >= first))
     added = tokenizer.get_added_vocab()
-    merges = dict(Bpe(tokenizer).merges) if is_bpe(tokenizer) else {}
+    merges = dict(Bpe(tokenizer).merges) if kind_of(tokenizer) == "BPE" else {}
     merges |= {t.content: t.parts for t in additions.tokens if isinstance(t, Learned)}
-    found = {}
+    found: dict[int, list[int]] = {}
     for number, token in zip(additions.ids, additions.tokens, strict=True):
         content = str(token)
         if isinstance(token, Learned) or (content in vocabulary and content not in added):
-            pieces, pending = [], [content]
+            found[number], pending = [], [content]
             while pending:
                 piece = pending.pop()
                 if vocabulary.get(piece, first) < first:
-                    pieces.append(piece)
+                    found[number].append(vocabulary[piece])
                 elif merges.get(piece):
                     pending += merges[piece]
                 else:
-                    pieces += [t.value for t in before.model.tokenize(piece)]
-            found[number] = [vocabulary[piece] for piece in pieces if piece in vocabulary]
+                    found[number] += [t.id for t in before.model.tokenize(piece)]
         else:
             found[number] = before.encode(content, add_special_tokens=False).ids
     return found

@@ -32,8 +32,9 @@ from slicenn._core.model import base
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
 from slicenn._core.tokens.aliases import Tokenizer
-from slicenn._core.tokens.bpe import Bpe, Learned, is_bpe
+from slicenn._core.tokens.kinds import has_subwords, subwords_of
 from slicenn._core.tokens.matching import pairs_of
+from slicenn._core.tokens.subwords import Learned
 from slicenn._core.tokens.tokenizer import Additions, saved_additions, vocabulary_of
 
 Table = WeightInfo[Any]
@@ -144,12 +145,11 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
     own = {number: content for content, number in vocabulary.items() if number not in added}
     end = max(own.keys() - held, default=-1)
     learned = [number for number in rows if number > end and number in own]
-    if learned and is_bpe(tokenizer):
-        bpe = Bpe(tokenizer)
+    if learned and has_subwords(tokenizer):
+        subwords = subwords_of(tokenizer)
         for number in learned:
-            parts = bpe.merges.get(own[number], ())
-            if parts or not (bpe.byte_level and len(own[number]) == 1):
-                tokens.append(Token(number, own[number], {}, parts))
+            if (token := subwords.existing_token(own[number])) is not None:
+                tokens.append(Token(number, token.content, {}, token.parts, token.score))
     stock = (i for i in vocabulary.values() if i < base_rows and i not in held and i not in rows)
     return replace(
         manifest,
@@ -180,7 +180,9 @@ def plan_tokens(
     if manifest.tokens is None:
         raise SliceError("the file has no tokens, as save_regions() wrote it. Use load_regions().")
     tokens = [
-        AddedToken(t.content, **t.options) if t.parts is None else Learned(t.content, t.parts)
+        AddedToken(t.content, **t.options)
+        if t.parts is None
+        else Learned(t.content, t.parts, t.score)
         for t in manifest.tokens
     ]
     vocabulary = vocabulary_of(tokenizer)

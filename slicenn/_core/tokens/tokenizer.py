@@ -12,7 +12,8 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokens import checks, decoding
 from slicenn._core.tokens._compat import list_as_special
 from slicenn._core.tokens.aliases import Tokenizer
-from slicenn._core.tokens.bpe import Bpe, Learned
+from slicenn._core.tokens.kinds import subwords_of
+from slicenn._core.tokens.subwords import Learned
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken
@@ -188,7 +189,7 @@ def _added(tokens: Iterable[Token]) -> list[str]:
 def _apply(tokenizer: Tokenizer, tokens: Sequence[Token], missing: Sequence[Token]) -> None:
     for learned, run in itertools.groupby(missing, lambda token: isinstance(token, Learned)):
         if learned:
-            Bpe(tokenizer).extend([token for token in run if isinstance(token, Learned)])
+            subwords_of(tokenizer).extend([token for token in run if isinstance(token, Learned)])
         else:
             tokenizer.add_tokens(list(run))
     _list_as_special(tokenizer, _added(tokens))

@@ -24,7 +24,7 @@ from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
 from slicenn._core.steps import slab
 from slicenn._core.tokens import learning, memory, pieces, rows
 from slicenn._core.tokens.aliases import Tokenizer
-from slicenn._core.tokens.bpe import Bpe
+from slicenn._core.tokens.kinds import subwords_of
 from slicenn._core.tokens.tokenizer import (
     Additions,
     commit,
@@ -124,13 +124,14 @@ def extend_vocabulary(
     count: int,
     name: str,
     dtype: DType | None,
+    for_gguf: bool,
 ) -> list[int]:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise SliceError(f"count is {count!r}. Ask for a whole number of tokens, one or more.")
-    known, bpe = vocabulary_of(tokenizer), Bpe(tokenizer)
+    known, subwords = vocabulary_of(tokenizer), subwords_of(tokenizer)
     # The texts can be read only once, so the model is checked first.
     _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
-    additions = learned_additions(known, learning.learn(bpe, texts, int(count)))
+    additions = learned_additions(known, learning.learn(subwords, texts, int(count), for_gguf))
     if not additions.ids:
         raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
     if len(additions.ids) < count:

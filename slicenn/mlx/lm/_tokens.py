@@ -73,8 +73,9 @@ def extend_vocabulary(
     *,
     name: str = "new",
     dtype: mx.Dtype | None = None,
+    for_gguf: bool = True,
 ) -> list[int]:
-    """Go on with the tokenizer's BPE training, and give the new tokens rows that train.
+    """Learn more tokens from some texts, and give them rows that train.
 
     ```py
     with open("german.txt", encoding="utf-8") as lines:
@@ -87,22 +88,25 @@ def extend_vocabulary(
 
     Args:
         model: Changed in place.
-        tokenizer: Byte-level or SentencePiece-style BPE. Changed in place.
-        texts: Strings, such as a file's lines. They are read once.
+        tokenizer: A BPE, WordPiece or Unigram tokenizer. Changed in place.
+        texts: Strings, such as a file's lines. They are read once, and in composed form (NFC).
         count: How many tokens to add. It warns if the texts give fewer.
         name: The region's name.
         dtype: How the rows are stored. The default is fp32 in a half-precision model.
+        for_gguf: Whether to leave out the few merges after which llama.cpp's converter would not
+            recognize a byte-level tokenizer. They matter most for Khmer.
 
     Returns:
         The new ids, the most frequent token first.
 
     Raises:
-        SliceError: If the tokenizer is not BPE, the texts are empty or give no token, `count` is
-            below one, the name is taken, or the model's tables cannot be found or cannot grow.
+        SliceError: If the tokenizer is of another kind; if `texts` are empty, are the names of
+            files or give no token; if `count` is below one or the name is taken; or if the
+            model's tables cannot be found or cannot grow.
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
     with vocabulary.store.rollback.on_error():
-        ids = verbs.extend_vocabulary(vocabulary, inner, texts, count, name, dtype)
+        ids = verbs.extend_vocabulary(vocabulary, inner, texts, count, name, dtype, for_gguf)
     refresh_detokenizer(tokenizer)
     return ids
 

@@ -82,7 +82,7 @@ def load(file):
 def test_the_steps_end_at_the_saved_partition(file):
     (plan,) = load(file)
     assert plan.steps[-1].after == SPLIT
-    assert manifest.read(file).tokens == ((6, "<é>", OPTIONS, None),)
+    assert manifest.read(file).tokens == ((6, "<é>", OPTIONS, None, None),)
 
 
 def test_the_metadata_is_as_documented(file):
