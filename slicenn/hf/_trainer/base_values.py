@@ -29,8 +29,6 @@ class BaseValues:
             if weight.packed or not weight.has_rest or index.is_adapter(weight):
                 continue
             parts = self._parts.get(weight.path, {})
-            if weight.split is None:
-                continue
             for name in weight.partition.carved_names:
                 elements = weight.partition.elements[name]
                 if elements.digest not in parts and weight.has_initial_values(name):
