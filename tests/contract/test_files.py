@@ -37,6 +37,14 @@ def test_a_fresh_base_becomes_the_trained_model(b, other, split, file, spell):
     assert len(list(file.parent.iterdir())) == 1
 
 
+def test_every_save_of_a_model_has_the_same_bytes(b, split, file):
+    model, found = trained(b, split), set()
+    for _ in range(12):
+        b.snn.save_regions(model, file)
+        found.add(file.read_bytes())
+    assert len(found) == 1
+
+
 @settings(max_examples=15)
 @given(st.data())
 def test_any_regions_load(b, other, split, tmp_path_factory, data):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -44,12 +43,18 @@ def checksum(path: Path, with_header: bool = True) -> str:
 
 
 def seal(path: Path) -> None:
-    """Put the checksum in place of `BLANK`. Only the file has bfloat16 values as plain bytes."""
-    digits = checksum(path).encode()
+    """Put the checksum in place of `BLANK`. Only the file has bfloat16 values as plain bytes.
+
+    safetensors writes the metadata in a random order. This sets it, so that two saves are alike.
+    """
+    digits = checksum(path)
     with path.open("rb+") as file:
-        (found,) = re.finditer(rb'"%b"\s*:\s*"' % CHECKSUM.encode(), _header(file))
-        file.seek(8 + found.end())
-        file.write(digits)
+        written = _header(file)
+        header = json.loads(written)
+        header["__metadata__"] = {METADATA: header["__metadata__"][METADATA], CHECKSUM: digits}
+        shortest = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        file.seek(8)
+        file.write(shortest.ljust(len(written)))
 
 
 def _header(file: IO[bytes]) -> bytes:
