@@ -16,7 +16,7 @@ from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.sources import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._compat.libraries import ancestor, holds_adapters
 from slicenn.torch._module.split_module import using_regions_format
 from slicenn.torch._module.weights import ModelIndex
 
@@ -27,10 +27,7 @@ if TYPE_CHECKING:
 
 def adapter_holder(model: nn.Module) -> PeftModel | PreTrainedModel | None:
     """The module that holds the model's adapters: a `PeftModel`, or one after `add_adapter`."""
-    for module in model.modules():
-        if is_peft_model(module) or vars(module).get("peft_config"):
-            return module
-    return None
+    return next((m for m in model.modules() if is_peft_model(m) or holds_adapters(m)), None)
 
 
 def is_peft_model(module: nn.Module) -> bool:

@@ -23,6 +23,12 @@ def conv1d_class(cls: type) -> type | None:
     return ancestor(cls, "transformers", "Conv1D")
 
 
+def holds_adapters(module: nn.Module) -> bool:
+    """Whether PEFT has put adapters into it. PEFT 0.18 leaves `peft_config` behind on a merge."""
+    packages = (cls.__module__ for each in module.modules() for cls in type(each).__mro__)
+    return bool(vars(module).get("peft_config")) and any(p.startswith("peft.") for p in packages)
+
+
 def wraps(module: nn.Module, child: str) -> bool:
     """Whether `module` is only a wrapper around the child of that name."""
     if child == "module":

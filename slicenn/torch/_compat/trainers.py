@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from slicenn.torch._compat import internals
-from slicenn.torch._compat.libraries import ancestor
+from slicenn.torch._compat.libraries import ancestor, holds_adapters
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, Trainer
@@ -66,7 +66,7 @@ def has_default_groups(trainer: Trainer) -> bool:
 
 
 def has_adapter(model: nn.Module) -> bool:
-    return any(vars(module).get("peft_config") for module in model.modules())
+    return any(map(holds_adapters, model.modules()))
 
 
 def saves_only_an_adapter(trainer: Trainer) -> bool:
