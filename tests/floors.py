@@ -26,13 +26,19 @@ IMPOSSIBLE = [
     "test_what_no_lora_can_hold_is_refused_even_once_frozen[mixtral*",
     # torchao cannot compare its tensors.
     "test_tokens_train_travel_and_unload_as_on_floats[*-int[48]-*",
+    # diffusers casts no embedding back, so a stock model whose head is tied to one cannot run.
+    "test_the_base_in_float8_storage_is_the_base[*-tied]",
     # KTO is experimental.
     "test_the_implied_reference_gives_the_losses_of_a_copy[KTO-*",
     "test_losses_metrics_and_gradients_are_the_stock_trainers[KTO-*",
     "test_a_reference_that_trains_along_is_refused[KTO]",
 ]
 # What these versions say of any model, with or without regions.
-NOISE = ["Could not find a config file in  -", "torch.utils.checkpoint.*use_reentrant"]
+NOISE = [
+    "Could not find a config file in  -",
+    "torch.utils.checkpoint.*use_reentrant",
+    "Model has `tie_word_embeddings=True` and a tied layer is part of the adapter",
+]
 
 
 def pytest_configure(config):

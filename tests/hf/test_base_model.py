@@ -171,15 +171,16 @@ def test_a_shorter_tokenizer_does_not_overwrite_a_stock_row(tokens):
     assert state(model, words) == before
 
 
+@pytest.mark.parametrize("name", ["llama", "llama-untied"], ids=["tied", "untied"])
 @pytest.mark.parametrize("storage", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_the_base_in_float8_storage_is_the_base(storage, file):
+def test_the_base_in_float8_storage_is_the_base(storage, name, file):
     from diffusers.hooks import apply_layerwise_casting
 
     def stored(model):
         apply_layerwise_casting(model, storage, torch.float32)
         return model
 
-    model, fresh = tiny("llama"), stored(tiny("llama"))
+    model, fresh = tiny(name), stored(tiny(name))
     snn.choose(model, "*.q_proj", share=0.2)
     snn.train_only(model, "chosen")
     train(model, IDS[0].tolist())
@@ -188,7 +189,7 @@ def test_the_base_in_float8_storage_is_the_base(storage, file):
     assert_close(fresh(IDS).logits, model(IDS).logits, rtol=0, atol=0.1)
     assert_close(snn.leaves(fresh, "chosen"), snn.leaves(model, "chosen"), rtol=0, atol=0)
     with pytest.raises(SliceError, match="differ from those of the base"):
-        snn.load_regions(stored(tiny("llama", seed=1)), file)
+        snn.load_regions(stored(tiny(name, seed=1)), file)
 
 
 def test_token_rows_stay_fp32_through_a_cast(tokenizer):

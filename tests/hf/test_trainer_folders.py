@@ -34,7 +34,7 @@ def test_a_push_waits_for_the_upload_before_it(base, folder, tmp_path, monkeypat
     model, tokenizer = trained_from(base)
     trainer, upload = trainer_for(model, tokenizer, folder), Future()
     trainer.hub_model_id, trainer.push_in_progress = "someone/model", PushInProgress()
-    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", lambda *_, **__: upload)
+    monkeypatch.setattr(huggingface_hub.HfApi, "run_as_future", lambda *_, **__: upload)
 
     def push():
         train(model, PROBE)
