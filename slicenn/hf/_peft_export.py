@@ -20,7 +20,7 @@ from slicenn._core.folders.staging import staged
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokens.aliases import Json
-from slicenn.hf import _adapters, _bypass, _lora, _saving, _settings
+from slicenn.hf import _adapters, _base_files, _bypass, _lora, _saving, _settings
 from slicenn.hf._peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._saving import Processor
 from slicenn.hf._tables import Vocabulary, vocabulary_or_none
@@ -45,6 +45,9 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
     layer has its own rank. Token rows become trainable tokens. A task head, and any other layer
     that has changed outside the regions, is stored whole, in `modules_to_save`.
 
+    If the token tables grew, open the folder with `AutoPeftModel`, which resizes the base's.
+    transformers' `pipeline` does not, so give it that model rather than the folder.
+
     Args:
         model: Left as it is. It must have no adapter of its own.
         folder: Made if it is missing. A failure leaves it as it was.
@@ -67,6 +70,11 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
             "export_merged(), which hold both."
+        )
+    if _base_files.has_other_values(store.index):
+        raise SliceError(
+            f"the model's weights are not those of {origin['base_model_name_or_path']!r}, on which "
+            "PEFT would put the adapter. If it was built with from_config(), use export_merged()."
         )
     processor = _saving.processor_to_export(vocabulary, tokenizer)
     config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)

@@ -21,7 +21,7 @@ from slicenn._core.model.index import ModelIndex
 from slicenn._core.model.weights import Leaf, W
 from slicenn._core.tokens import verbs
 from slicenn._core.tokens.aliases import Tokenizer
-from slicenn.hf import _adapters, _settings
+from slicenn.hf import _adapters, _base_files, _settings
 from slicenn.hf._tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._io.store import Store, on_first_rank
 
@@ -98,6 +98,8 @@ def write_folder(
     state = {} if holder is None else _adapters.adapter_state(holder)
     description = _settings.describe(model, new_end_token(vocabulary, tokenizer))
     resized_to, unsupplied = (None, []) if vocabulary is None else _resized_by_hand(vocabulary)
+    tables = [] if vocabulary is None else [table.weight.path for table in vocabulary.tables]
+    unsupplied += _base_files.of_another_size(model).difference(tables)
     description = dataclasses.replace(
         description,
         base=dataclasses.replace(description.base, resized_to=resized_to),

@@ -221,8 +221,10 @@ def test_a_learned_prompt_comes_back(with_tokens, base, folder):
     assert loaded.prompt_encoder["default"].embedding.weight.requires_grad
 
 
-def test_a_weight_that_was_drawn_in_another_shape_comes_back(base, folder):
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_weight_that_was_drawn_in_another_shape_comes_back(copied, base, folder):
     model, tokenizer = from_base(base, "gpt2", n_positions=20, ignore_mismatched_sizes=True)
+    model = copy.deepcopy(model) if copied else model
     snn.choose(model, share=0.2)
     hf.save(model, tokenizer, folder)
     assert_same(hf.load(folder)[0], model, OLD_PROBE)

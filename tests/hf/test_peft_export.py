@@ -60,6 +60,16 @@ def test_a_pipeline_opens_an_export(name, unit, with_tokens, base, folder):
     assert_close(outputs(served.model, OLD_PROBE), outputs(model, OLD_PROBE))
 
 
+def test_a_pipeline_takes_the_model_of_an_export_whose_tables_grew(base, folder):
+    model, tokenizer = trained_from(base)
+    hf.export_peft(model, folder, tokenizer)
+    opened = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    served = tf.pipeline("text-generation", opened, tokenizer=str(folder), device="cpu")
+    (found,) = served("w9 <a> <c>", max_new_tokens=3, do_sample=False, return_tensors=True)
+    expected = model.generate(torch.tensor([[9, WORDS, WORDS + 2]]), max_new_tokens=3)
+    assert found["generated_token_ids"] == expected[0].tolist()
+
+
 def test_each_layer_has_its_own_rank_under_one_alpha(base, folder):
     model, _ = from_base(base)
     snn.split(model, "*.q_proj", {"a": at[:, :1]})
@@ -104,6 +114,23 @@ def test_a_model_with_an_adapter_of_its_own_is_refused(base, folder):
     model = peft.get_peft_model(trained_from(base)[0], lora_config()).requires_grad_(False)
     with pytest.raises(SliceError, match="adapter of its own"):
         hf.export_peft(model, folder)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_model_that_only_bears_its_base_s_name_is_refused(name, base, folder):
+    stock, _ = from_base(base, name)
+    torch.manual_seed(1)  # the base was drawn with 0
+    model, filled = (tf.AutoModelForCausalLM.from_config(stock.config) for _ in range(2))
+    filled.to(torch.bfloat16).load_state_dict(stock.state_dict())
+    for each in (model, filled):
+        snn.choose(each, share=0.2)
+        snn.train_only(each, "chosen")
+        nudge(each)
+    with pytest.raises(SliceError, match="weights are not those of"):
+        hf.export_peft(model, folder)
+    assert not folder.exists()
+    hf.export_peft(filled, folder)
+    assert (folder / "adapter_model.safetensors").is_file()
 
 
 def test_a_changed_buffer_that_no_single_layer_owns_is_refused(folder):
