@@ -21,6 +21,7 @@ with _needs_extra("hf"):
     )
     from slicenn.hf._trainer.subclass import with_regions
     from slicenn.hf._trimming import trim_vocabulary
+    from slicenn.hf._untrained import untrained_tokens
 
 __all__ = [
     "RegionsCallback",
@@ -36,6 +37,7 @@ __all__ = [
     "save_tokens",
     "split_tokens",
     "trim_vocabulary",
+    "untrained_tokens",
     "with_regions",
 ]
 

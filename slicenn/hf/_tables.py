@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from slicenn._core.errors import SliceError, suggest
+from slicenn._core.elements import Indices
+from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
@@ -18,6 +19,7 @@ from slicenn._core.tokens import verbs
 from slicenn._core.tokens.aliases import Json, Tokenizer
 from slicenn._core.tokens.matching import ORIGINAL
 from slicenn._core.tokens.tokenizer import Additions
+from slicenn._core.tokens.untrained import Floats, ReadRows
 from slicenn.hf import _sizes, _special_ids
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
@@ -154,6 +156,23 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         rows = weight.index_select(axis, ids).to(torch.promote_types(weight.dtype, torch.float32))
         parts = rows.split(list(map(len, groups)), axis)
         return torch.stack([part.mean(axis) for part in parts], axis)
+
+    def row_reader(self, table: WeightInfo[Weight]) -> ReadRows:
+        weight, (module, attribute, _) = table.weight, table.weight.owners[0]
+        with about(weight.path):
+            weight.check_has_values()
+        is_apart = weight.packed or weight.is_sharded or is_partitioned(weight.first_leaf)
+        if is_apart or table.token_axis or (weight.split and weight.split.cut_axis != 0):
+            values = self.store.values(weight).movedim(table.token_axis or 0, 0)
+        else:  # indexing reads the leaves where they lie
+            values = getattr(module, attribute)
+
+        @torch.no_grad()
+        def read(ids: Indices) -> Floats:
+            rows = values[torch.tensor(ids, dtype=torch.int64, device=values.device)]
+            return rows.to("cpu", torch.float32).numpy()
+
+        return read
 
     def as_array(self, values: object) -> Tensor:
         return torch.as_tensor(values).detach().to("cpu", copy=True)

@@ -114,7 +114,13 @@ def extend_vocabulary(
 
 
 def split_tokens(
-    model: nn.Module, ids: IndexLike, *, name: str = "tokens", dtype: torch.dtype | None = None
+    model: nn.Module,
+    tokens: IndexLike | Sequence[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    name: str = "tokens",
+    init: Literal["mean", "pieces"] | Mapping[str, str] | Array | None = None,
+    dtype: torch.dtype | None = None,
 ) -> list[int]:
     """Make the rows of existing tokens a trainable region. Nothing is frozen.
 
@@ -129,19 +135,26 @@ def split_tokens(
 
     Args:
         model: A transformers model, which may be wrapped. Changed in place.
-        ids: A list, range or array of token ids. The region's rows have this order.
+        tokens: A list, range or array of ids, or a list of strings. The region's rows have this
+            order. A string is a token as the vocabulary spells it, or text that is one token.
+        tokenizer: Needed for strings, and for an `init` that reads text.
         name: The region's name.
+        init: New values for the rows. `"mean"` is the mean of each table's trained rows, which
+            repairs what `untrained_tokens` finds. `"pieces"`, a dict of token to text and a tensor
+            are as for `add_tokens`. A row that it does not give keeps its values. `disabled` and
+            `unload` go back to the values from before this call.
         dtype: How the rows are stored. The default is fp32 in a half-precision model.
 
     Returns:
         The ids, as a list.
 
     Raises:
-        SliceError: If an id is out of range, listed twice or in another region, or the name is
-            taken.
+        SliceError: If a token is unknown, listed twice or in another region, the name is taken,
+            or `init` does not fit.
     """
     with _inference_mode_of(model):
-        return verbs.split_tokens(Vocabulary(model), ids, name, dtype)
+        vocabulary = Vocabulary(model, tokenizer)
+        return verbs.split_tokens(vocabulary, tokenizer, tokens, name, init, dtype)
 
 
 def save_tokens(

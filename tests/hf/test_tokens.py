@@ -190,7 +190,7 @@ def test_add_tokens_refuses_with_nothing_changed(tokens, options, message, token
     ("ids", "message"),
     [
         ([WORDS], "add_tokens"),
-        (["w4"], "convert_tokens_to_ids"),
+        (["w4"], "Pass tokenizer="),
         ([4.5], "integers"),
         ([4, 4], "duplicate"),
         ([], "empty"),

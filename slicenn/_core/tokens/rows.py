@@ -48,10 +48,7 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
     try:
         index = parse_index(ids)
     except SliceError as error:
-        raise SliceError(
-            "ids must be integers in one dimension. For strings, use "
-            "tokenizer.convert_tokens_to_ids(tokens)."
-        ) from error
+        raise SliceError("tokens must be a list of strings, or of integers.") from error
     if not isinstance(index, slice):
         outside = [i for i in np.atleast_1d(index).tolist() if not -size <= i < size]
         if outside:
@@ -61,7 +58,7 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
             )
     found = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
     if not found:
-        raise SliceError("ids is empty. Give at least one.")
+        raise SliceError("tokens is empty. Give at least one.")
     return found
 
 

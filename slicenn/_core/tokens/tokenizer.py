@@ -164,7 +164,7 @@ def _already_known(
             )
     return SliceError(
         f"the vocabulary already has {listing(known)}. To train such rows, use "
-        "split_tokens(model, tokenizer.convert_tokens_to_ids(tokens))."
+        "split_tokens(model, tokens, tokenizer=tokenizer)."
     )
 
 

@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Generic
 
+import numpy as np
+
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import manifest, saving, transfer
@@ -22,7 +24,7 @@ from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
 from slicenn._core.steps import slab
-from slicenn._core.tokens import learning, memory, pieces, rows
+from slicenn._core.tokens import existing, learning, memory, pieces, rows, untrained
 from slicenn._core.tokens.aliases import Tokenizer
 from slicenn._core.tokens.kinds import subwords_of
 from slicenn._core.tokens.tokenizer import (
@@ -32,6 +34,8 @@ from slicenn._core.tokens.tokenizer import (
     new_tokens,
     vocabulary_of,
 )
+
+_FRAMING = ("bos", "cls", "sep", "pad", "mask")
 
 
 class Vocabulary(ABC, Generic[W]):
@@ -54,6 +58,22 @@ class Vocabulary(ABC, Generic[W]):
         """The ids that have a row in one of the user's regions."""
         regions = (ids for table in self.tables for ids in rows.token_regions(table).values())
         return {i for ids in regions for i in ids.tolist()}
+
+    def untrained_ids(self, tokenizer: Tokenizer | None) -> list[int]:
+        """The ids whose row looks untrained in the embedding or in the head."""
+        added = () if tokenizer is None else tokenizer.added_tokens_decoder.keys()
+        # A model may never have to write the tokens that frame a text, nor read the last one.
+        last = {getattr(tokenizer, "eos_token_id", None)}
+        frame = {getattr(tokenizer, f"{kind}_token_id", None) for kind in _FRAMING} - last
+        tables = [table for table in self.tables if {"embedding", "head"} & set(table.roles)]
+        found = set[int]()
+        for table in tables:
+            ids = np.flatnonzero(
+                untrained.untrained_rows(self.row_reader(table), _length(table), added)
+            )
+            unused = () if len(tables) == 1 else frame if "head" in table.roles else last
+            found |= set(ids.tolist()).difference(unused)
+        return sorted(found)
 
     def tokenizer_for_rows(self, given: Tokenizer | None) -> Tokenizer | None:
         """A tokenizer that has tokens for every region of rows, or None if none is known.
@@ -101,6 +121,10 @@ class Vocabulary(ABC, Generic[W]):
         """For each group of ids, the mean of their rows, stacked along the table's token axis."""
 
     @abstractmethod
+    def row_reader(self, table: WeightInfo[W]) -> untrained.ReadRows:
+        """A function that reads some of the table's rows, for going through it in chunks."""
+
+    @abstractmethod
     def as_array(self, values: object) -> Values:
         """A copy of an array, in any spelling, as the back end's own type."""
 
@@ -143,14 +167,27 @@ def extend_vocabulary(
 
 
 def split_tokens(
-    vocabulary: Vocabulary[W], ids: IndexLike, name: str, dtype: DType | None
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer | None,
+    tokens: IndexLike | Sequence[str],
+    name: str,
+    init: object,
+    dtype: DType | None,
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
-        found = rows.existing_ids(ids, _length(vocabulary.tables[0]))
-    edits = _plan_region(vocabulary, name, found, dtype, new_rows=False)
-    transfer.apply_edits(vocabulary.store, edits, {})
+        ids = existing.ids_of(tokens, tokenizer, _length(vocabulary.tables[0]))
+    edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
+    tables = [edit.info for edit in edits]
+    # The rows are written after the region is cut, so its initial values are the base's.
+    for table, (given, values) in _fresh_rows(vocabulary, tables, tokenizer, ids, init).items():
+        places = {i: place for place, i in enumerate(i for i in ids if i < _length(table))}
+        tensors[table.paths[0]] = values
+        edits[tables.index(table)].writes.append(
+            _row_write(table, name, [places[i] for i in given])
+        )
+    transfer.apply_edits(vocabulary.store, edits, tensors)
     vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
-    return found
+    return ids
 
 
 def save_tokens(
@@ -321,15 +358,54 @@ def _initial_rows(
         return _averaged_rows(
             vocabulary, tables, pieces.ids_of_old_spelling(tokenizer, additions, _length(embedding))
         )
-    shape = (len(additions.ids), embedding.shape[1])
-    remedy = f'Give "pieces", a dict of token to text, or a tensor of shape {shape}.'
+    return _given_rows(vocabulary, additions.ids, init, '"pieces"')
+
+
+def _fresh_rows(
+    vocabulary: Vocabulary[W],
+    tables: Sequence[WeightInfo[W]],
+    tokenizer: Tokenizer | None,
+    ids: Sequence[int],
+    init: object,
+) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
+    """By table, the rows of existing tokens that `init` overwrites: their ids and values."""
+    size = _length(vocabulary.tables[0])
+    if init is None:
+        return {}
+    if isinstance(init, Mapping):
+        sources = existing.ids_of_descriptions(init, ids, tokenizer, size)
+        return _averaged_rows(vocabulary, tables, sources)
+    if isinstance(init, str) and init == "pieces":
+        return _averaged_rows(vocabulary, tables, existing.ids_of_pieces(ids, tokenizer, size))
+    if not isinstance(init, str) or init != "mean":
+        return _given_rows(vocabulary, ids, init, '"mean", "pieces"')
+    known = range(size) if tokenizer is None else list(vocabulary_of(tokenizer).values())
+    trained = np.setdiff1d(known, vocabulary.untrained_ids(tokenizer))
+    found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
+    for table in tables:
+        own = trained[trained < _length(table)]
+        if not len(own):
+            raise SliceError(f"{table.paths[0]}: none of its rows is trained. Give another init.")
+        mean = untrained.mean_row(vocabulary.row_reader(table), own)
+        values = vocabulary.as_array(np.expand_dims(mean, table.token_axis or 0))
+        found[table] = ([i for i in ids if i < _length(table)], values)
+    return found
+
+
+def _given_rows(
+    vocabulary: Vocabulary[W], ids: Sequence[int], init: object, words: str
+) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
+    """The embedding's rows from an array. `words` are the strings that `init` might have been."""
+    embedding = vocabulary.tables[0]
+    shape = (len(ids), embedding.shape[1])
+    remedy = f"Give {words}, a dict of token to text, or a tensor of shape {shape}."
     try:
         values = vocabulary.as_array(init)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SliceError(f"init is a {type(init).__name__}. {remedy}") from error
     if tuple(values.shape) not in (shape, shape[1:], (1, shape[1])):
         raise SliceError(f"init has shape {tuple(values.shape)}. {remedy}")
-    return {embedding: (additions.ids, values.reshape(-1, shape[1]))}
+    return {embedding: (ids, values.reshape(-1, shape[1]))}
 
 
 def _averaged_rows(

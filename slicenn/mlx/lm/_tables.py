@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
+from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import Values
 from slicenn._core.tokens import verbs
+from slicenn._core.tokens.untrained import Floats, ReadRows
 from slicenn.mlx._io.store import Store
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
@@ -94,11 +97,16 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
-        parts, ids = table.weight.values, mx.array([i for group in groups for i in group])
-        rows = lookup(ids, parts) if len(table.shape) == 2 else assemble(parts)[ids]
+        rows = _rows(table, mx.array([i for group in groups for i in group]))
         owners = mx.array([number for number, group in enumerate(groups) for _ in group])
         sums = mx.zeros((len(groups), *table.shape[1:])).at[owners].add(rows.astype(mx.float32))
         return (sums.T / mx.array(list(map(len, groups)))).T
+
+    def row_reader(self, table: WeightInfo[Weight]) -> ReadRows:
+        def read(ids: Indices) -> Floats:
+            return np.array(_rows(table, mx.array(ids)).astype(mx.float32))
+
+        return read
 
     def as_array(self, values: Values) -> mx.array:
         return mx.array(values)
@@ -126,6 +134,11 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 "Use grow() or split() on the embedding and the head."
             )
         return fitting
+
+
+def _rows(table: WeightInfo[Weight], ids: mx.array) -> mx.array:
+    parts = table.weight.values
+    return lookup(ids, parts) if len(table.shape) == 2 else assemble(parts)[ids]
 
 
 def _is_matrix(weight: Weight) -> bool:

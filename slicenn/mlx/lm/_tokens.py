@@ -112,9 +112,15 @@ def extend_vocabulary(
 
 
 def split_tokens(
-    model: nn.Module, ids: IndexLike, *, name: str = "tokens", dtype: mx.Dtype | None = None
+    model: nn.Module,
+    tokens: IndexLike | Sequence[str],
+    *,
+    tokenizer: TokenizerWrapper | PreTrainedTokenizerBase | None = None,
+    name: str = "tokens",
+    init: Literal["mean", "pieces"] | Mapping[str, str] | Array | None = None,
+    dtype: mx.Dtype | None = None,
 ) -> list[int]:
-    """Make the rows of existing tokens a trainable region. They keep their values.
+    """Make the rows of existing tokens a trainable region, and return their ids.
 
     Examples:
         >>> from slicenn.mlx import leaves
@@ -128,17 +134,23 @@ def split_tokens(
 
     Args:
         model: Changed in place.
-        ids: A list, range or array. The region has its rows in this order.
+        tokens: Ids, as a list, range or array, or else strings that are one token each. The region
+            has its rows in this order.
+        tokenizer: To read strings with, here or in `init`.
         name: Of the region, which is trainable. Nothing is frozen.
+        init: To start the rows afresh: `"mean"` for the mean of the trained rows, which repairs
+            untrained tokens, or anything that `add_tokens` takes. Rows that it does not give keep
+            their values, and `unload` brings all the old ones back.
         dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
 
     Raises:
-        SliceError: If an id is out of range, listed twice or in another region, or the name is
-            taken.
+        SliceError: If a token is unknown, listed twice or in another region, the name is taken,
+            or `init` does not fit.
     """
     vocabulary = Vocabulary(model)
+    inner = None if tokenizer is None else inner_tokenizer(tokenizer)
     with vocabulary.store.rollback.on_error():
-        return verbs.split_tokens(vocabulary, ids, name, dtype)
+        return verbs.split_tokens(vocabulary, inner, tokens, name, init, dtype)
 
 
 def save_tokens(
