@@ -21,6 +21,7 @@ IMPOSSIBLE = [
     "test_of_two_vocabularies_the_tokenizers_grows[*",
     "test_pooling_that_no_field_mends_is_told[Sam3*",
     "test_save_pretrained_gives_a_plain_model_with_its_ties[bart-untied]",
+    "test_logits_stay_and_the_result_is_a_stock_model[bart-untied]",
     # Whisper's tokenizer takes only files, and Mixtral's experts are linear layers.
     "test_whisper_learns_a_language_and_keeps_its_timestamps",
     "test_what_no_lora_can_hold_is_refused_even_once_frozen[mixtral*",

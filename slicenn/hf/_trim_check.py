@@ -85,8 +85,17 @@ def _misfits(model: PreTrainedModel) -> list[str]:
 
 @torch.no_grad()
 def _output(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
-    """Run a copy that shares the model's tensors, since a pass may change a model's settings."""
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    with torch.random.fork_rng([]):  # some models hash at random
-        outputs = copy.deepcopy(model, shared).eval()(**inputs, return_dict=True)
+    """Run a copy that shares the model's tensors and layers, but not its configs and containers.
+
+    A pass may change those: on a short text, BigBird gives up its sparse attention for good.
+    """
+    layers = [module for module in model.modules() if next(module.children(), None) is None]
+    modes = [layer.training for layer in layers]
+    shared = {id(part): part for part in (*layers, *model.parameters(), *model.buffers())}
+    try:
+        with torch.random.fork_rng([]):  # some models hash at random
+            outputs = copy.deepcopy(model, shared).eval()(**inputs, return_dict=True)
+    finally:
+        for layer, mode in zip(layers, modes, strict=True):
+            layer.training = mode
     return outputs["logits" if "logits" in outputs else 0].float().cpu()

@@ -71,8 +71,9 @@ def trim_vocabulary(
     size = max(token_count, cutter.size)
     ids, strings = trimming.given_tokens(keep, size)
     used = trimming.used_ids(tokenizer, state, texts, min_count, strings + cutter.prompts())
+    special = {number for number in tokenizer.all_special_ids if number is not None}
     named = cutter.needed_ids()
-    kept = sorted(trimming.complete(state, used | ids | named | set(tokenizer.all_special_ids)))
+    kept = sorted(trimming.complete(state, used | ids | named | special))
     new_ids = {old: new for new, old in enumerate(kept)}
     new_state = renumbering.renumbered(state, new_ids)
 

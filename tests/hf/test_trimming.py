@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import slicenn.torch as snn
 from slicenn import SliceError, hf
 from tests.hf.models import ARCHITECTURES, BART, COMMON, DECODER, WORDS, outputs, state, tiny
+from tests.hf.test_packed_tables import nf4
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, opened, pair, reopened
 
 TEXT = ["w21 w47 w33 w25", "w33 w40"]
@@ -117,7 +118,7 @@ def test_a_long_text_counts_whole_whatever_the_tokenizer_truncates_or_drops():
     inner = Tokenizer(models.BPE(vocabulary, [(".", "\n"), ("b", "b"), ("c", "c")], dropout=1.0))
     inner.enable_truncation(4)
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=inner)
-    text = "a " * 16_380 + "bb" + "a" * 9 + ".\n" + "a " * 50  # it is cut inside ".\n"
+    text = "a " * 16_380 + "bb" + "a" * 9 + ".\n" + "a " * 60_000  # it is cut inside ".\n"
     assert hf.trim_vocabulary(llama(tokenizer), copy.deepcopy(tokenizer), [text])[6:] == [6, 7]
     assert hf.trim_vocabulary(llama(tokenizer), tokenizer, [text], min_count=2)[6:] == []
 
@@ -260,6 +261,22 @@ def test_an_optimizer_from_before_is_noticed():
     hf.trim_vocabulary(model, words(), TEXT)
     with pytest.warns(UserWarning, match="wte"):
         optimizer.step()
+
+
+def test_the_model_keeps_its_mode_and_settings():
+    """A pass on a short text makes BigBird give up its sparse attention."""
+    model = tf.BigBirdForMaskedLM(tf.BigBirdConfig(**COMMON, vocab_size=WORDS))
+    hf.trim_vocabulary(model, words(), TEXT)
+    assert model.bert.attention_type == "block_sparse"
+    assert all(module.training for module in model.modules())
+
+
+def test_quantized_layers_stay_and_a_quantized_table_is_refused():
+    model, floats = nf4(tiny("llama-untied"), head=False)
+    kept = hf.trim_vocabulary(model, tokenizer := words(), TEXT)
+    assert_close(outputs(model, tokenizer.encode("w47 w21")), outputs(floats, [47, 21])[:, kept])
+    with pytest.raises(SliceError, match=r"lm_head\.weight: it is quantized"):
+        hf.trim_vocabulary(nf4(tiny("llama-untied"))[0], words(), TEXT)
 
 
 class Hashing(tf.LlamaForCausalLM):

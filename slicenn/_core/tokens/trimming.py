@@ -22,7 +22,8 @@ from slicenn._core.tokens.renumbering import backend_with, listed_ids, model_tok
 from slicenn._core.tokens.texts import chunks, composed, each_text
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
-_CONTEXT = 1024  # characters on each side of a long text's chunk, so that its ends split as usual
+_BATCH = 2**17  # characters that are tokenized at a time
+_CONTEXT = 1024  # characters on each side of a chunk
 _CHAT = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
 
 
@@ -56,14 +57,12 @@ def used_ids(
     backend = backend_with(state | plain | {"model": state["model"] | {"dropout": None}})
     backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
     counts = Counter[int]()
-    for text in tqdm(each_text(texts), "Counting tokens", unit="text"):
-        if (typed := composed(text)) == text:
-            counts.update(_ids_in(backend, text))
-        else:  # its accents stand apart, and users will type them joined
-            counts.update(Counter(_ids_in(backend, text)) | Counter(_ids_in(backend, typed)))
+    for batch in _batches(tqdm(each_text(texts), "Counting tokens", unit="text")):
+        found = _count(backend, batch)
+        typed = list(map(composed, batch))  # users join the accents that a file may keep apart
+        counts.update(found if typed == batch else found | _count(backend, typed))
     used = {number for number, count in counts.items() if count >= min_count}
-    for text in [*strings, *_chat_texts(tokenizer)]:
-        used.update(_ids_in(backend, text))
+    used.update(_count(backend, [*strings, *_chat_texts(tokenizer)]))
     return used | {number for number in map(backend.token_to_id, strings) if number is not None}
 
 
@@ -83,16 +82,36 @@ def complete(state: Json, ids: set[int]) -> set[int]:
     return _with_parents(model, needed) if model["type"] == "BPE" else needed
 
 
-def _ids_in(backend: Backend, text: str) -> Iterator[int]:
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, length = list[str](), 0
+    for text in texts:
+        batch.append(text)
+        length += len(text) + 1
+        if length >= _BATCH:
+            yield batch
+            batch, length = [], 0
+    yield batch
+
+
+def _count(backend: Backend, texts: list[str]) -> Counter[int]:
+    """How often the texts use each id."""
+    counts = Counter[int]()
+    for found in backend.encode_batch_fast([text for text in texts if len(text) <= _BATCH]):
+        counts.update(found.ids)
+    for text in texts:
+        if len(text) > _BATCH:
+            counts.update(_ids_in_long_text(backend, text))
+    return counts
+
+
+def _ids_in_long_text(backend: Backend, text: str) -> Iterator[int]:
+    """Each chunk is read with some text around it, so that its ends split as in the whole."""
     start = 0
     for chunk in chunks(text):
         before, stop = min(start, _CONTEXT), start + len(chunk)
         found = backend.encode(text[start - before : stop + _CONTEXT])
-        if len(chunk) == len(text):
-            yield from found.ids
-        else:
-            inside = (before <= first < before + len(chunk) for first, _ in found.offsets)
-            yield from itertools.compress(found.ids, inside)
+        inside = (before <= first < before + len(chunk) for first, _ in found.offsets)
+        yield from itertools.compress(found.ids, inside)
         start = stop
 
 
