@@ -254,7 +254,7 @@ def check_trimming(stock):
     moved = [key for key, i in before.items() if i < WORDS and kept[after[key]] != i]
     assert not moved, f"{moved} name other tokens"
     pad = getattr(stock.config.get_text_config(), "pad_token_id", None)
-    padded = [([*old[:-1], pad], [*new[:-1], kept.index(pad)])] if pad in kept else []
+    padded = [([old[0], pad, *old[2:]], [new[0], kept.index(pad), *new[2:]])] if pad in kept else []
     for trimmed in (model, reopened(model)):
         for old_ids, new_ids in [(old, new), *padded]:
             expected = outputs(stock, old_ids)[..., kept].log_softmax(-1)
