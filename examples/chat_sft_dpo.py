@@ -6,6 +6,13 @@
 Three new tokens and 1% of each linear layer train. SFT sees short answers and whole sentences, and
 DPO prefers the sentences. Its reference is the model as SFT left it, at the cost of a copy of what
 trains. The questions come from word_pairs.csv, a model-written toy list.
+
+With the defaults and one seed, of 36 held-out questions:
+
+    After                                        Answers that stop   The right sentence
+    adding the tokens                            19                  4
+    30 steps of SFT, mostly on one-word answers  36                  1
+    10 steps of DPO                              36                  13
 """
 
 import argparse

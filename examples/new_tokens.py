@@ -1,41 +1,48 @@
 """Teach a pretrained language model three new tokens, and train nothing else.
 
-After training, "The word mouse<plural>" goes on with " mice". The data is a CSV file with the
-columns token, word, answer and use ("train" or "test"). The pairs in word_pairs.csv are
-model-written.
+After training, "The word mouse<plural>" goes on with " mice". The result is saved as a small
+folder, and loaded from there again. The data is a CSV file with the columns token, word, answer and
+use ("train" or "test"). The pairs in word_pairs.csv are model-written.
 """
 
 import argparse
 import csv
+import io
 import random
+import tempfile
 from pathlib import Path
 
 import torch
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import slicenn.hf
 import slicenn.torch as snn
+from slicenn import hf
 
 COLUMNS = ("token", "word", "answer", "use")
+BLANK = ' ,;\t"'  # all that a spreadsheet writes for an empty row
 
 
 def read_pairs(file):
     """The training pairs and the held-out pairs."""
-    lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
-    lines = [line for line in lines if line.strip(' ,;\t"')] or [""]
-    delimiter = max(",;\t", key=lines[0].count)
-    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    header = [name.strip().lower() for name in header]
-    if rows and not set(COLUMNS) <= set(header):
-        raise ValueError(f"it needs the header {','.join(COLUMNS)} first, not {lines[0]!r}")
+    text = Path(file).read_text(encoding="utf-8-sig")
+    first_line = next((line for line in text.splitlines() if line.strip(BLANK)), "")
+    delimiter = max(",;\t", key=first_line.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = (cells for cells in reader if "".join(cells).strip(BLANK))
+    header = [name.strip().lower() for name in next(rows, COLUMNS)]
+    if not set(COLUMNS) <= set(header):
+        raise ValueError(f"it needs the header {','.join(COLUMNS)} first, not {first_line!r}")
     pairs = {"train": [], "test": []}
-    for number, cells in enumerate(rows, start=1):
+    for cells in rows:
         row = dict(zip(header, cells, strict=False))
         pair = {column: row.get(column, "").strip() for column in COLUMNS}
-        if not all(pair.values()) or pair["use"].lower() not in pairs:
-            raise ValueError(f"row {number} needs a token, word, answer and use (train or test)")
-        pairs[pair.pop("use").lower()].append(pair)
+        if empty := [column for column in COLUMNS if not pair[column]]:
+            raise ValueError(f"line {reader.line_num} needs its {empty[0]}: it has {cells!r}")
+        use = pair.pop("use")
+        if use.lower() not in pairs:
+            raise ValueError(f"line {reader.line_num} needs train or test as its use, not {use!r}")
+        pairs[use.lower()].append(pair)
     if not all(pairs.values()):
         raise ValueError("it needs both train and test rows")
     return pairs["train"], pairs["test"]
@@ -96,17 +103,19 @@ def main():
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
     parser.add_argument("--data", default=Path(__file__).with_name("word_pairs.csv"))
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--save", type=Path, help="write the trained tokens to this file")
+    parser.add_argument("--save", type=Path, help="keep the trained model in this folder")
     args = parser.parse_args()
     try:
         train, test = read_pairs(args.data)
     except (OSError, ValueError, csv.Error) as error:
         parser.error(f"{args.data}: {error}")
+    if args.save and args.save.is_file():
+        parser.error(f"{args.save} is a file, and --save needs a folder")
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
     tokens = list(dict.fromkeys(pair["token"] for pair in train + test))
-    ids = slicenn.hf.add_tokens(model, tokenizer, tokens)
+    ids = hf.add_tokens(model, tokenizer, tokens)
     snn.train_only(model, "new")
     report("Before training", model, tokenizer, test)
 
@@ -127,9 +136,18 @@ def main():
     if changed := changed_outside(model, stock, ids):
         raise SystemExit(f"Frozen weights changed: {changed}")
     print("Every other weight is bit-identical to a freshly loaded model.")
-    if args.save:
-        slicenn.hf.save_tokens(model, tokenizer, args.save)
-        print(f"Saved {args.save.stat().st_size:,} bytes to {args.save}.")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.save or Path(scratch)
+        hf.save(model, tokenizer, folder)
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        print(
+            f"\nSaved {sum(sizes.values()):,} bytes to {args.save or 'a temporary folder'}: "
+            f"{sizes['regions.safetensors']:,} for the new rows, and most of the rest for the "
+            "tokenizer."
+        )
+        loaded, loaded_tokenizer = hf.load(folder)
+    report("Loaded from that folder", loaded, loaded_tokenizer, test)
 
 
 if __name__ == "__main__":

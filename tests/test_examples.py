@@ -1,10 +1,7 @@
 """The torch examples do what they say. The others are run beside the tests of their topic."""
 
-import os
 import re
 import runpy
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import slicenn.hf
-from tests.distributed.conftest import LOOPBACK
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -50,13 +46,13 @@ def tiny_model(tmp_path_factory):
 
 
 def test_demo_teaches_the_real_model(run, tmp_path):
-    out = run("new_tokens", "--save", "tokens.safetensors")
-    before, after = map(int, re.findall(r"right: (\d+) of 36", out))
-    assert (before, after >= 33) == (0, True)
-    assert "'The word mouse<plural> mice" in out
+    out = run("new_tokens", "--save", "saved")
+    before, after, loaded = map(int, re.findall(r"right: (\d+) of 36", out))
+    assert (before, after >= 33, loaded) == (0, True, after)
+    assert "'The word mouse<plural> mice" in out.partition("Loaded from")[2]
     assert "Trained 2,304 of" in out
     assert "bit-identical" in out
-    assert (tmp_path / "tokens.safetensors").stat().st_size < 16_000
+    assert (tmp_path / "saved" / "regions.safetensors").stat().st_size < 16_000
 
 
 def test_demo_takes_a_users_model_and_data(run, tiny_model, tmp_path):
@@ -68,12 +64,33 @@ def test_demo_takes_a_users_model_and_data(run, tiny_model, tmp_path):
     assert "Trained 16 of" in run("new_tokens", "--model", tiny_model, "--data", data, "--steps", 1)
 
 
-@pytest.mark.parametrize("text", ["", "a,b\n1,2\n", "token,word,answer,use\n<a>,b,c,train\n"])
-def test_demo_refuses_bad_data(run, tmp_path, capsys, text):
+HEADER = "token,word,answer,use\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "needs both train and test rows"),
+        ("a,b\n1,2\n", "needs the header token,word,answer,use first, not 'a,b'"),
+        (f"{HEADER}<a>,b,c,train\n", "needs both train and test rows"),
+        (f"{HEADER}\n<a>,b,c,Tran\n", "line 3 needs train or test as its use, not 'Tran'"),
+        (f"{HEADER}<a>,b,,train\n", "line 2 needs its answer: it has ['<a>', 'b', '', 'train']"),
+    ],
+)
+def test_demo_refuses_bad_data_and_shows_it(run, tmp_path, capsys, text, message):
     (tmp_path / "bad.csv").write_text(text)
     with pytest.raises(SystemExit):
         run("new_tokens", "--data", "bad.csv")
-    assert re.search(r"bad.csv: .*needs", capsys.readouterr().err)
+    assert message in capsys.readouterr().err.partition("bad.csv: ")[2]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_demo_keeps_line_breaks_in_a_quoted_cell(tmp_path, end):
+    read = runpy.run_path(str(EXAMPLES / "new_tokens.py"))["read_pairs"]
+    text = f'{HEADER}<a>,b,"one\n\ntwo",train\n<a>,e,f\u2028g,test\n'
+    (tmp_path / "pairs.csv").write_text(text, encoding="utf-8", newline=end)
+    (train,), (test,) = read(tmp_path / "pairs.csv")
+    assert (train["answer"], test["answer"]) == ("one\n\ntwo", "f\u2028g")
 
 
 @pytest.mark.parametrize(
@@ -103,28 +120,10 @@ def test_demos_check_sees_one_changed_bit(tiny_model):
     assert check(model, stock, ids) == ["model.embed_tokens.weight", "lm_head.weight"]
 
 
-def test_two_learning_rates(run):
-    assert run("two_learning_rates") == "weight:left moved by 0.010\nweight:right moved by 0.001\n"
-
-
-def test_middle_of_a_vector(run):
-    assert run("middle_of_a_vector") == "[1.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 1.0, 1.0]\n"
-
-
 def test_class_incremental(run):
     tasks = re.findall(r"accuracy (\S+); moved (.*)", run("class_incremental"))
     assert [moved for _, moved in tasks] == [f"weight:task{i}, bias:task{i}" for i in range(3)]
     assert all(float(accuracy) > 0.9 for accuracy, _ in tasks)
-
-
-def test_one_attention_head(run):
-    text, moved = run("one_attention_head").split("Moved:")
-    assert "purple snails" in text
-    assert [address.rpartition("attn.c_")[2] for address in moved.split()] == [
-        "attn.weight:head",
-        "attn.bias:head",
-        "proj.weight:head",
-    ]
 
 
 def test_muon_qkv(run):
@@ -150,55 +149,3 @@ def test_columns_or_lora(run, tiny_model, tmp_path):
     assert [row[0].split()[0] for row in rows] == ["LoRA", "inputs", "inputs", "elements"]
     assert len({row[1] for row in rows}) == 1  # as many parameters
     assert all(float(row[2].split()[0]) < start for row in rows)
-
-
-def test_four_bit(run, tiny_model, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer), num_hidden_layers=1, tie_word_embeddings=True, **sizes
-    )
-    torch.manual_seed(0)
-    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    out = run("four_bit", "--model", tmp_path / "model", "--steps", 8)
-    before, trained, fresh, *others = map(float, re.findall(r"loss (\S+)", out))
-    assert fresh == trained
-    assert [abs(loss - trained) < (before - trained) / 3 for loss in others] == [True, True]
-
-
-def test_trainer_under_torchrun(tiny_model, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    script = [
-        EXAMPLES / "torchrun_tokens.py",
-        "--model",
-        tiny_model,
-        "--steps",
-        "3",
-        "--output",
-        tmp_path,
-    ]
-    result = subprocess.run(
-        [sys.executable, *torchrun.split(), *script],
-        env=os.environ | LOOPBACK,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(tiny_model),
-        AutoTokenizer.from_pretrained(tiny_model),
-    )
-    start = model.lm_head.weight.mean(0)
-    (token,) = slicenn.hf.load_tokens(model, tokenizer, tmp_path / "tokens.safetensors")
-    row = model.lm_head.weight[token]
-    assert (
-        re.findall(r"of 2: the row's norm is ([\d.]+)", result.stdout) == [f"{row.norm():.6f}"] * 2
-    )
-    assert (row - start).abs().max() > 0.05

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ import transformers as tf
 from safetensors.torch import load_file
 
 from tests.hf.models import DECODER
-from tests.hf.test_examples import EXAMPLES
 
 
 def test_chat_sft_dpo(tmp_path, capsys):
@@ -17,7 +17,7 @@ def test_chat_sft_dpo(tmp_path, capsys):
     config = tf.LlamaConfig(**DECODER, vocab_size=len(tokenizer), tie_word_embeddings=True)
     for each in (tokenizer, tf.LlamaForCausalLM(config)):
         each.save_pretrained(tmp_path / "base")
-    main = runpy.run_path(str(EXAMPLES / "chat_sft_dpo.py"))["main"]
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chat_sft_dpo.py"))["main"]
     main(["--model", str(tmp_path / "base"), "--steps", "3", "--output", str(tmp_path / "out")])
 
     out = capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Textual inversions, against stock diffusers with a tiny random pipeline."""
 
 import runpy
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -14,7 +15,6 @@ from torch.testing import assert_close
 import slicenn.torch as snn
 from slicenn import SliceError, at, hf
 from tests.hf.models import COMMON, state, train
-from tests.hf.test_examples import EXAMPLES
 from tests.hf.vocabularies import encode, pair
 
 
@@ -65,7 +65,7 @@ def draw(pipe):
 def test_the_example_trains_a_token_that_stock_diffusers_draws_with(folder, stock, file, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(picture := tmp_path / "thing.png")
-    main = runpy.run_path(str(EXAMPLES / "textual_inversion.py"))["main"]
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples/textual_inversion.py"))["main"]
     trained = main([str(folder), str(picture), "--steps", "3", "--output", str(file)]).to("cpu")
     pipe = stock()
     assert torch.equal(table(trained)[:-1], table(pipe))

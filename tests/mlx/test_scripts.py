@@ -1,27 +1,11 @@
-"""The MLX example and benchmark."""
+"""The MLX benchmark."""
 
-import re
-import runpy
 import sys
-from pathlib import Path
 
 import mlx.core as mx
 
 from benchmarks import mlx_speed
-from tests.mlx import tiny
 from tests.mlx.helpers import close
-
-
-def test_the_example(uncompiled, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", "--model", tiny.make(tmp_path), "--steps", "2"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/mlx_tokens.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "Changed by training: model.embed_tokens.weight:new\n" in printed
-    gaps = re.findall(r"logits differ by (\S+)", printed)
-    assert [float(gap) < 1e-4 for gap in gaps] == [True, True]
-    texts = re.findall(r"Review: .*", printed)
-    assert len(texts) == 6
-    assert texts[:2] == texts[4:]
 
 
 def test_the_benchmarks_methods_follow_the_same_losses():

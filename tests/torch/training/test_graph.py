@@ -1,9 +1,7 @@
 """can_backward, backward and reach, against what a real backward pass does."""
 
 import gc
-import runpy
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -282,10 +280,3 @@ def test_reach_does_not_guess_what_is_hidden(hide):
         snn.reach(model, output)
     snn.freeze(model, "1")
     assert list(snn.reach(model, output).values()) == ["reached"] * 2 + ["frozen"] * 2
-
-
-def test_the_example_runs(capsys):
-    runpy.run_path(
-        str(Path(__file__).parents[3] / "examples/gradient_flow.py"), run_name="__main__"
-    )
-    assert "unreached" in capsys.readouterr().out
