@@ -1,5 +1,12 @@
 """Freeze, train and tune parts of a weight.
 
+Examples:
+    >>> from slicenn import SlicedLinear, at, summary, train_only
+    >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5]})
+    >>> train_only(layer, "left")
+    >>> summary(layer).trainable
+    20
+
 Importing this package imports no framework. The names of `slicenn.torch` are offered here too,
 and load torch when first used.
 """
@@ -10,7 +17,7 @@ import typing as _typing
 from slicenn._core.errors import SliceError
 from slicenn._core.pattern import Pattern, pattern
 from slicenn._core.pickling import publish as _publish
-from slicenn._core.pickling import unpickle as unpickle
+from slicenn._core.pickling import unpickle
 from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
@@ -18,8 +25,8 @@ from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 __version__ = "0.3.0"
 
-# The same as `slicenn.torch.__all__`. It is spelled out because pickle and other tools ask every
-# module for all sorts of names, and that must not load torch.
+# `slicenn.torch.__all__`, and `unpickle`. It is spelled out because pickle and other tools ask
+# every module for all sorts of names, and that must not load torch.
 # ruff: noqa: F405
 __all__ = [
     "Pattern",
@@ -58,6 +65,7 @@ __all__ = [
     "train_only",
     "unfreeze",
     "unload",
+    "unpickle",
 ]
 
 _publish(__name__, [Pattern, Region, SliceError, Snapshot, Summary, pattern, unpickle])
@@ -71,3 +79,8 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'slicenn' has no attribute {name!r}")
         return getattr(_importlib.import_module("slicenn.torch"), name)
+
+
+def __dir__() -> list[str]:
+    """What `dir()`, `help()` and completion show, including the names that are not loaded yet."""
+    return sorted({*globals(), *__all__})

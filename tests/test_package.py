@@ -18,6 +18,7 @@ def run(code):
 def test_importing_slicenn_imports_no_framework():
     run(
         "import sys; from slicenn import at, pattern, Region, SliceError; at[:2].mask((3,))\n"
+        "assert 'split' in dir(sys.modules['slicenn'])\n"
         "assert not {'torch', 'mlx', 'transformers', 'matplotlib'} & set(sys.modules)"
     )
 
@@ -67,8 +68,8 @@ assert not {name for name in set(sys.modules) - before if name.startswith(("slic
 
 
 def test_every_torch_name_is_offered_at_the_top():
-    assert slicenn.__all__ == slicenn.torch.__all__
-    assert all(getattr(slicenn, name) is getattr(slicenn.torch, name) for name in slicenn.__all__)
+    assert slicenn.__all__ == [*slicenn.torch.__all__, "unpickle"]
+    assert all(getattr(slicenn, n) is getattr(slicenn.torch, n) for n in slicenn.torch.__all__)
     with pytest.raises(AttributeError, match="no attribute 'splitt'"):
         slicenn.splitt  # noqa: B018
 

@@ -17,6 +17,14 @@ _EXTRAS = {
 class SliceError(ValueError):
     """An operation was refused before it changed anything.
 
+    Examples:
+        >>> from slicenn import SliceError, at
+        >>> try:
+        ...     at[7].mask((4,))
+        ... except SliceError:
+        ...     print("refused")
+        refused
+
     The message names the parameter, the cause and the remedy.
     """
 

@@ -23,7 +23,15 @@ Group = tuple[str, ...]  # the named axes that make up one axis of the weight, o
 @pickled_as("pattern")
 @dataclass(frozen=True, eq=False, repr=False)
 class Pattern:
-    """Names for a weight's axes and their factors. `pattern(...)` makes one."""
+    """Names for a weight's axes and their factors. `pattern(...)` makes one.
+
+    Examples:
+        >>> from slicenn import Pattern, pattern
+        >>> def first_head(axes: Pattern):
+        ...     return axes.at(head=0)
+        >>> first_head(pattern("(head d)", head=2)).mask((4,))
+        array([ True,  True, False, False])
+    """
 
     _text: str
     _groups: tuple[Group | None, ...]  # None stands for `...`
@@ -31,6 +39,11 @@ class Pattern:
 
     def at(self, /, **picks: IndexLike) -> Region:
         """The region where each named axis takes the given int, slice or list of values.
+
+        Examples:
+            >>> from slicenn import pattern
+            >>> pattern("(head d)", head=3).at(head=[0, 2]).mask((6,)).astype(int)
+            array([1, 1, 0, 0, 1, 1])
 
         Raises:
             SliceError: If the pattern has no such axis, or a pick is no index.
@@ -41,6 +54,11 @@ class Pattern:
 
     def each(self, axis: str, names: Iterable[str] | None = None) -> dict[str, Region]:
         """One region for each index of `axis`, under `names` or else `axis0`, `axis1`, ...
+
+        Examples:
+            >>> from slicenn import pattern
+            >>> list(pattern("(head d) d_in", head=3).each("head"))
+            ['head0', 'head1', 'head2']
 
         Raises:
             SliceError: If the pattern has no such axis, its size is unknown, or the names do not

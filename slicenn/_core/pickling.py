@@ -30,6 +30,12 @@ _builders: dict[str, Callable[..., object]] = {}  # by kind
 def unpickle(kind: str, version: int, *data: object) -> object:
     """Rebuild one of slicenn's objects. Pickles call this function; programs need not.
 
+    Examples:
+        >>> import pickle
+        >>> from slicenn import at
+        >>> b"unpickle" in pickle.dumps(at[:2])
+        True
+
     It is public so that a pickle does not depend on slicenn's internals. An unpickler that allows
     only listed names must list this one.
 

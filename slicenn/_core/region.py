@@ -35,6 +35,11 @@ class Region:
     def mask(self, shape: Sequence[int]) -> Mask:
         """A NumPy boolean array of `shape`, true where this region selects.
 
+        Examples:
+            >>> from slicenn import at
+            >>> at[-2:].mask((4,))
+            array([False, False,  True,  True])
+
         Raises:
             SliceError: If the region does not fit that shape.
         """

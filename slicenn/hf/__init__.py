@@ -1,4 +1,13 @@
-"""slicenn for transformers: tokens, trainers, and their place beside PEFT's adapters."""
+"""slicenn for transformers: tokens, trainers, and their place beside PEFT's adapters.
+
+```py
+hf.add_tokens(model, tokenizer, ["<plural>"])
+slicenn.train_only(model, "new")
+...  # train
+hf.save(model, tokenizer, "plural")
+model, tokenizer = hf.load("plural")
+```
+"""
 
 from slicenn._core.errors import needs_extra as _needs_extra
 from slicenn._core.pickling import publish as _publish

@@ -24,9 +24,14 @@ from slicenn.torch._storage.state import SplitState
 class RegionsCallback(TrainerCallback):
     """Keep regions in the checkpoints of a `Trainer` whose model PEFT wraps.
 
-    Such a checkpoint holds only the adapter. With `callbacks=[RegionsCallback(tokenizer)]`, each
-    one also gets `regions.safetensors`, which has everything else that `save_regions` would save.
-    It is restored on resume, and with the best model.
+    ```py
+    trainer = Trainer(peft_model, args, train_dataset=data, callbacks=[RegionsCallback(tokenizer)])
+    trainer.train()
+    ```
+
+    Such a checkpoint holds only the adapter. With this callback it also gets `regions.safetensors`,
+    which has everything else that `save_regions` would save. That file is restored on resume, and
+    with the best model.
 
     Args:
         tokenizer: With one, the file is as `save_tokens` writes it, so `load_tokens` reads it.

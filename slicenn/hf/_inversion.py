@@ -39,6 +39,8 @@ def export_textual_inversion(
     export_textual_inversion(pipe.text_encoder, pipe.tokenizer, "cat.safetensors")
     ```
 
+    diffusers refuses a file from `save_tokens`, so use this for it.
+
     Args:
         model: Nothing but the token's row may train, or have been trained.
         tokenizer: It has one added token with a row in a region. For several vectors, it has

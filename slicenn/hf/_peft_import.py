@@ -31,6 +31,11 @@ ROWS_SUFFIX = ".trainable_tokens_delta"  # after a layer's path, in the key of i
 def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:
     """Set the model's token rows from a PEFT adapter, as trainable regions. Nothing is frozen.
 
+    ```py
+    add_tokens(model, tokenizer, ["<plural>"])  # the tokens that the adapter was trained with
+    import_peft(model, "adapter")
+    ```
+
     Args:
         model: Changed in place. If the adapter has rows for added tokens, call `add_tokens` first.
         folder: A trainable-tokens adapter. Of a LoRA adapter with `trainable_token_indices`, only

@@ -162,6 +162,12 @@ def save_tokens(
 ) -> None:
     """Save a model's regions with their tokens' strings and merges, for `load_tokens`.
 
+    ```py
+    add_tokens(model, tokenizer, ["<plural>"])
+    ...  # train
+    save_tokens(model, tokenizer, "plural.safetensors")
+    ```
+
     By default the file holds every region, and all else that differs from the base. For a file of
     token rows alone, pass the region's name.
 
@@ -181,6 +187,12 @@ def load_tokens(
     check_base: bool = True,
 ) -> list[int]:
     """Turn a stock model and tokenizer into those that `save_tokens` saved.
+
+    ```py
+    model = AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    ids = load_tokens(model, tokenizer, "plural.safetensors")
+    ```
 
     Tables are found by name or role, in any class of the checkpoint. A row goes to the id that
     its string has in this tokenizer, or else to the next free one. Everything is checked before

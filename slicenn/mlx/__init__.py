@@ -1,4 +1,14 @@
-"""slicenn for MLX. `slicenn.mlx.lm` adds tokens to mlx-lm's models."""
+"""slicenn for MLX. `slicenn.mlx.lm` adds tokens to mlx-lm's models.
+
+Examples:
+    >>> import mlx.nn as nn
+    >>> import slicenn.mlx as snn
+    >>> layer = nn.Linear(10, 4)
+    >>> snn.split(layer, "", {"left": snn.at[:, :5]})
+    >>> snn.train_only(layer, "left")
+    >>> snn.summary(layer).trainable
+    20
+"""
 
 from slicenn._core.errors import SliceError
 from slicenn._core.errors import needs_extra as _needs_extra

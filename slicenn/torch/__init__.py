@@ -1,4 +1,14 @@
-"""slicenn for PyTorch."""
+"""slicenn for PyTorch.
+
+Examples:
+    >>> import torch
+    >>> import slicenn.torch as snn
+    >>> layer = torch.nn.Linear(10, 4)
+    >>> snn.split(layer, "", {"left": snn.at[:, :5]})
+    >>> optimizer = torch.optim.Adam(snn.param_groups(layer, {"left": {"lr": 0.1}}))
+    >>> [group["lr"] for group in optimizer.param_groups]
+    [0.1, 0.001]
+"""
 
 from slicenn._core.errors import SliceError
 from slicenn._core.pattern import Pattern, pattern

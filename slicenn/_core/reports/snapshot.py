@@ -49,6 +49,15 @@ class LeafReader(Protocol):
 class Snapshot:
     """The values that some of a model's leaves had when `snapshot` was called.
 
+    Examples:
+        >>> import torch
+        >>> from slicenn import grow, snapshot
+        >>> head = torch.nn.Linear(8, 10)
+        >>> before = snapshot(head)
+        >>> grow(head, "", 2)
+        >>> before.moved()
+        {}
+
     It follows each element, so it stays right across a later `split`, `grow` or `merge`.
     Elements that were added since are no part of it.
     """
@@ -58,6 +67,15 @@ class Snapshot:
 
     def moved(self) -> dict[str, float]:
         """The largest absolute change of each leaf that has changed, by its present address.
+
+        Examples:
+            >>> import torch
+            >>> from slicenn import SlicedTensor, at, leaf, snapshot
+            >>> vector = SlicedTensor(torch.zeros(4), {"last": at[-1]})
+            >>> before = snapshot(vector)
+            >>> leaf(vector, "last").data += 2
+            >>> before.moved()
+            {'weight:last': 2.0}
 
         A NaN that is still NaN has not changed. The change is `inf` for a value that became or
         ceased to be NaN, and for a weight that has shrunk or gone.
@@ -70,6 +88,14 @@ class Snapshot:
 
     def assert_unchanged(self, *selectors: str) -> None:
         """Raise `AssertionError` if a selected leaf has changed. The default is all of them.
+
+        Examples:
+            >>> import torch
+            >>> from slicenn import SlicedTensor, at, leaf, snapshot
+            >>> vector = SlicedTensor(torch.zeros(4), {"last": at[-1]})
+            >>> before = snapshot(vector)
+            >>> leaf(vector, "last").data += 2
+            >>> before.assert_unchanged("rest")
 
         A selector may use the model's present regions, or those it had at the snapshot.
 

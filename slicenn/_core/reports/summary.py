@@ -45,6 +45,12 @@ class Row:
 class Summary:
     """What a model trains. Print it, or leave it as the last value of a notebook cell.
 
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, summary
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> [(row.address, row.count) for row in summary(table)]
+        [('weight:rest', 776), ('weight:new', 24)]
+
     Attributes:
         rows: One for each leaf, however the table is folded. Iterating gives them too. Each has
             `address`, `selection`, `shape`, `dtype`, `count`, `trainable`, `lr`, `in_optimizer`

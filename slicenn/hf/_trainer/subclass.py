@@ -42,10 +42,12 @@ from slicenn.torch._training.groups import check_options, param_groups
 def with_regions(cls: type[Trainer]) -> type[Trainer]:
     """A subclass of `Trainer`, or of any subclass such as TRL's, that knows about regions.
 
-    Examples:
-        >>> from transformers import Trainer
-        >>> issubclass(with_regions(Trainer), Trainer)
-        True
+    ```py
+    groups = {"new": {"lr": 0.01}}
+    trainer = with_regions(Trainer)(model, args, train_dataset=data, groups=groups)
+    trainer.train()
+    trainer.save_model("trained")  # a small folder, for `load`
+    ```
 
     It takes one more keyword, `groups={selector: options}`, for the optimizer that the arguments
     name. For a model with regions:
@@ -59,6 +61,14 @@ def with_regions(cls: type[Trainer]) -> type[Trainer]:
       `load_tokens` and `load_regions` take such a folder.
     - With no `ref_model`, the reference of DPO, KTO, GRPO and RLOO is the model as it stood when
       training first began. It costs a copy of what trains.
+
+    `groups` cannot go with `optimizers=`, LOMO, or an optimizer in DeepSpeed's config. The rules
+    for no weight decay, and for 8-bit Adam's 32-bit state, go by the weight that a region is in.
+    Under `optimizers=`, a leaf that starts to train joins the group whose name selects it, or else
+    the first whose weight decay suits it.
+
+    `load_best_model_at_end` keeps a host copy of each region's initial values, and of each weight
+    that is unfrozen in mid-run. Rows added after the best checkpoint stay, at their initial values.
 
     Raises:
         SliceError: If `cls` is no such class. The trainer raises it when it is made with FSDP1,

@@ -63,6 +63,13 @@ def _groups(optimizer: Optimizers, leaf: Leaf) -> list[Optimizer]:
 def plot(model: nn.Module, path: str) -> Figure:
     """Draw where one weight's regions lie. Frozen ones are hatched. It needs the `plot` extra.
 
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, plot
+        >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5]})
+        >>> figure = plot(layer, "weight")  # a notebook shows it, and figure.savefig() writes it
+
+    An axis with more than 128 parts is sampled. Its label says when parts are widened or sampled.
+
     Args:
         model: Any module, split or not.
         path: A parameter or layer, as in `split`. It must name exactly one weight.

@@ -47,6 +47,12 @@ class SlicedLinear(Quantizable, LinearForward):
     def from_module(cls, layer: nn.Linear | nn.QuantizedLinear, regions: Regions) -> SlicedLinear:
         """A copy of `layer` with these regions. A quantized layer or a subclass keeps its class.
 
+        Examples:
+            >>> from slicenn.mlx import SlicedLinear, at, leaf
+            >>> layer = SlicedLinear.from_module(nn.Linear(10, 4), {"left": at[:, :5]})
+            >>> leaf(layer, "left").shape
+            (4, 5)
+
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
@@ -79,6 +85,12 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
         cls, layer: nn.Embedding | nn.QuantizedEmbedding, regions: Regions
     ) -> SlicedEmbedding:
         """A copy of `layer` with these regions. A quantized layer or a subclass keeps its class.
+
+        Examples:
+            >>> from slicenn.mlx import SlicedEmbedding, at, leaf
+            >>> table = SlicedEmbedding.from_module(nn.Embedding(100, 8), {"last": at[-3:]})
+            >>> leaf(table, "last").shape
+            (3, 8)
 
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.

@@ -79,6 +79,14 @@ def freeze(model: nn.Module, *selectors: str) -> None:
 def unfreeze(model: nn.Module, *selectors: str) -> None:
     """Let the selected leaves train. In mid-run, that needs an optimizer from `optimizer()`.
 
+    Examples:
+        >>> from slicenn.mlx import SlicedEmbedding, at, freeze, summary, unfreeze
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "weight")
+        >>> unfreeze(table, "new")
+        >>> summary(table).trainable
+        24
+
     Raises:
         SliceError: If a selector matches nothing, or a leaf is packed or holds integers.
     """

@@ -1,4 +1,13 @@
-"""slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones."""
+"""slicenn for mlx-lm: new tokens whose rows train, in models of floats or quantized ones.
+
+```py
+model, tokenizer = mlx_lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+lm.add_tokens(model, tokenizer, ["<plural>"])
+slicenn.mlx.train_only(model, "new")
+...  # train
+lm.save(model, tokenizer, "plural")
+```
+"""
 
 from slicenn._core.pickling import publish as _publish
 from slicenn.mlx.lm._loading import load

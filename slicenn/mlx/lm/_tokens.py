@@ -161,7 +161,13 @@ def save_tokens(
 ) -> None:
     """Write a `save_regions` file that also says which strings the added rows belong to.
 
-    Without selectors it holds all that trains, so freeze the rest first for a small file.
+    ```py
+    add_tokens(model, tokenizer, ["<plural>"])
+    ...  # train
+    save_tokens(model, tokenizer, "plural.safetensors")
+    ```
+
+    Without selectors it holds every region, and whatever else differs from the base.
 
     Raises:
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
@@ -179,6 +185,11 @@ def load_tokens(
     check_base: bool = True,
 ) -> list[int]:
     """Add a file's tokens and their rows to a stock model and tokenizer, and return their ids.
+
+    ```py
+    model, tokenizer = mlx_lm.load(name)
+    ids = load_tokens(model, tokenizer, "plural.safetensors")
+    ```
 
     The file may come from transformers, and the model may be a quantized form of its base: the
     rows stay floats. A token that the tokenizer lacks gets the next free id.

@@ -35,6 +35,8 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     The copies are kept on the CPU, and those of quantized weights stay packed. Buffers are not
     included. On a sharded model, every rank must make the same calls.
 
+    It compares values, whatever their dtypes are then and now.
+
     Raises:
         SliceError: If a selector matches nothing, or a leaf has no values yet.
     """

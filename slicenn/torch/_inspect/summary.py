@@ -43,8 +43,15 @@ def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
 def plot(model: nn.Module, path: str) -> Figure:
     """A matplotlib figure of one weight's regions: solid if they train, hatched if frozen.
 
+    Examples:
+        >>> from slicenn import SlicedLinear, at, plot
+        >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5]})
+        >>> figure = plot(layer, "weight")  # a notebook shows it, and figure.savefig() writes it
+
     Axis 0 runs down, and the other axes across. Parts too thin to see are drawn wider. It needs
     the `plot` extra.
+
+    An axis with more than 128 parts is sampled. Its label says when parts are widened or sampled.
 
     Args:
         model: Any module, split or not.

@@ -29,6 +29,9 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
     The file is safetensors, and replaces an older one only once it is whole. On a model that DDP
     wraps or FSDP2 shards, every rank must call this, and the first one writes.
 
+    To save from one DDP rank alone, pass `model.module`. With selectors, the file also holds the
+    changed buffers of those leaves' modules.
+
     Args:
         model: Left as it is.
         file: A path in a folder that exists, or a binary file object.
@@ -67,6 +70,10 @@ def load_regions(
     Everything is checked before anything changes. Leaves that the model already has are set in
     place, so an optimizer or FSDP2 keeps its hold on them. Other leaves keep their flags.
     `unload` takes it all back.
+
+    Each whole parameter that it overwrites is first copied to the host, for `unload`. If two loads
+    set the same leaf, the later wins. Load growth in the order in which it was made. In a dict of
+    files, regions of one name are united, and those of different names must not overlap.
 
     Args:
         model: Changed in place.

@@ -49,6 +49,12 @@ class SlicedLinear(SplitModule, LinearForward):
     def from_module(cls, layer: nn.Linear, regions: Regions) -> SlicedLinear:
         """A sliced copy of `layer`. To change a layer in place and keep its ties, use `split`.
 
+        Examples:
+            >>> from slicenn import SlicedLinear, at, leaf
+            >>> layer = SlicedLinear.from_module(nn.Linear(10, 4), {"left": at[:, :5]})
+            >>> leaf(layer, "left").shape
+            torch.Size([4, 5])
+
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
@@ -105,13 +111,28 @@ class SlicedEmbedding(SplitModule, EmbeddingForward):
         *,
         regions: Regions | None = None,
     ) -> SlicedEmbedding:
-        """As `nn.Embedding.from_pretrained`: every leaf starts frozen unless `freeze=False`."""
+        """As `nn.Embedding.from_pretrained`: every leaf starts frozen unless `freeze=False`.
+
+        Examples:
+            >>> from slicenn import SlicedEmbedding, at, summary, unfreeze
+            >>> vectors = torch.ones(100, 8)
+            >>> table = SlicedEmbedding.from_pretrained(vectors, regions={"last": at[-3:]})
+            >>> unfreeze(table, "last")
+            >>> summary(table).trainable
+            24
+        """
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         return split_layer(Editor, super().from_pretrained(embeddings, freeze, *options), regions)
 
     @classmethod
     def from_module(cls, layer: nn.Embedding, regions: Regions) -> SlicedEmbedding:
         """A sliced copy of `layer`. To change a layer in place and keep its ties, use `split`.
+
+        Examples:
+            >>> from slicenn import SlicedEmbedding, at, leaf
+            >>> table = SlicedEmbedding.from_module(nn.Embedding(100, 8), {"last": at[-3:]})
+            >>> leaf(table, "last").shape
+            torch.Size([3, 8])
 
         Raises:
             SliceError: If `layer` is of another kind, or the regions do not fit it.

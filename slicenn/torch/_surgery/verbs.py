@@ -139,7 +139,8 @@ def grow(
         >>> head.out_features, leaf(head, "weight:task2").shape, head.bias.shape
         (12, torch.Size([2, 8]), torch.Size([12]))
 
-    The layer's size attributes follow, and its bias grows with its outputs.
+    The layer's size attributes follow, and its bias grows with its outputs. In a model of
+    transformers or diffusers, the config follows too.
 
     Args:
         model: Changed in place.
@@ -210,6 +211,9 @@ def unload(model: nn.Module, *selectors: str) -> None:
 
     Grown entries go, last first, and a model's config follows. A tokenizer is not touched.
     Whole parameters that a file overwrote go back to the base too, and so do running statistics.
+
+    With selectors, a whole parameter goes back if it is selected, or if all the regions of the file
+    that brought it are.
 
     Raises:
         SliceError: If a region has no initial values, a later growth stays, or training or a merge

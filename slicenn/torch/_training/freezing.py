@@ -69,6 +69,14 @@ def freeze(model: nn.Module, *selectors: str) -> None:
 def unfreeze(model: nn.Module, *selectors: str) -> None:
     """Let the selected leaves train. The optimizer must hold them; `param_groups` sees to that.
 
+    Examples:
+        >>> from slicenn import SlicedEmbedding, at, freeze, summary, unfreeze
+        >>> table = SlicedEmbedding(100, 8, regions={"new": at[-3:]})
+        >>> freeze(table, "weight")
+        >>> unfreeze(table, "new")
+        >>> summary(table).trainable
+        24
+
     Raises:
         SliceError: If a selector matches nothing, or a leaf cannot train: it is quantized or holds
             integers, or was frozen when DDP wrapped it.

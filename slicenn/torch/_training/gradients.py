@@ -84,7 +84,18 @@ def scale_gradient(x: Tensor, factor: float | Tensor, where: RegionLike | None =
 @pickled_as("torch.valve")
 @dataclass(eq=False, repr=False)
 class Valve:
-    """Decides what flows back through one `gate`. It starts open; each call replaces the last."""
+    """Decides what flows back through one `gate`. It starts open; each call replaces the last.
+
+    Examples:
+        >>> from slicenn import gate
+        >>> x = torch.ones(3, requires_grad=True)
+        >>> y, valve = gate(x)
+        >>> valve.close()
+        >>> valve.open()
+        >>> y.sum().backward()
+        >>> x.grad
+        tensor([1., 1., 1.])
+    """
 
     _shape: torch.Size
     _device: torch.device
@@ -94,6 +105,15 @@ class Valve:
 
     def close(self, where: RegionLike | None = None) -> None:
         """Block the gradient: all of it, as `detach` would have, or by zeros where selected.
+
+        Examples:
+            >>> from slicenn import at, gate
+            >>> x = torch.ones(3, requires_grad=True)
+            >>> y, valve = gate(x)
+            >>> valve.close(at[:2])
+            >>> y.sum().backward()
+            >>> x.grad
+            tensor([0., 0., 1.])
 
         Raises:
             SliceError: If `where` does not fit, or the gate is inside a reentrant checkpoint.
