@@ -57,7 +57,7 @@ def used_ids(
     backend = backend_with(state | plain | {"model": state["model"] | {"dropout": None}})
     backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
     counts = Counter[int]()
-    for batch in _batches(tqdm(each_text(texts), "Counting tokens", unit="text")):
+    for batch in _batches(tqdm(each_text(texts), "Counting tokens", unit="text", disable=None)):
         found = _count(backend, batch)
         typed = list(map(composed, batch))  # users join the accents that a file may keep apart
         counts.update(found if typed == batch else found | _count(backend, typed))
