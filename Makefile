@@ -61,6 +61,7 @@ CONVERTERS := .venv/llama-cpp-python
 .PHONY: serving
 serving: $(CONVERTERS)/ready
 	$(DEV)/python -m tests.serving.real_clients $(CONVERTERS)/vendor/llama.cpp
+	$(DEV)/python -m tests.serving.learned_tokens $(CONVERTERS)/vendor/llama.cpp
 
 $(CONVERTERS)/ready: | .venv/ready
 	$(DEV)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \

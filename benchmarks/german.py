@@ -8,7 +8,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from examples import columns_or_lora, new_language
+from examples import columns_or_lora
 
 # Brackets and slashes mark the dictionary's notes and alternatives.
 SENTENCE = re.compile(r"[A-ZÄÖÜ][^][{}()<>/]* [^][{}()<>/]*[.!?]")
@@ -27,7 +27,7 @@ def sentences(dictionary):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("example", choices=["new_language", "columns_or_lora"])
+    parser.add_argument("example", choices=["columns_or_lora"])
     parser.add_argument("--dictionary", type=Path, default="/usr/share/trans/de-en")
     args, others = parser.parse_known_args(arguments)
     if not args.dictionary.is_file():
@@ -40,12 +40,8 @@ def main(arguments=None):
             Path(folder, name).write_text("\n".join(lines), encoding="utf-8")
             return str(Path(folder, name))
 
-        if args.example == "new_language":
-            german, english = map(written, ("German", "English"), zip(*pairs, strict=True))
-            new_language.main([german, "--keep", english, *others])
-        else:
-            lines = (f"In German: {english}\t{german}" for german, english in pairs)
-            columns_or_lora.main([written("pairs", lines), *others])
+        lines = (f"In German: {english}\t{german}" for german, english in pairs)
+        columns_or_lora.main([written("pairs", lines), *others])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 from collections.abc import Iterator
 
 import click
@@ -10,6 +11,7 @@ from click.exceptions import Exit, NoArgsIsHelpError
 
 from slicenn import __version__
 from slicenn._cli.exporting import export
+from slicenn._cli.extending import extend
 from slicenn._cli.inspecting import inspect
 from slicenn._cli.trimming import trim
 from slicenn._core.errors import SliceError
@@ -46,6 +48,9 @@ class _Commands(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
+        # A scheduler's SIGTERM then acts as Ctrl-C does, and a half-written folder is removed.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
         with _one_line_errors(ctx):
             return super().invoke(ctx)
 
@@ -53,9 +58,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Look into what slicenn saved, and export it for programs that lack slicenn."""
+    """Extend or trim a model's vocabulary, and inspect or export what slicenn saved."""
 
 
 main.add_command(inspect)
 main.add_command(export)
+main.add_command(extend)
 main.add_command(trim)

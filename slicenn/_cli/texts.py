@@ -35,19 +35,24 @@ class TextFiles:
 
     def __init__(self, paths: Iterable[Path], column: str | None = None) -> None:
         self.paths, self.column = list(paths), column
-        if column is not None and not any(map(has_columns, self.paths)):
+        has_columns = any(path.suffix.lower() in _JSON_LINES + _CSV for path in self.paths)
+        if column is not None and not has_columns:
             raise SliceError(
                 f"--column is for files that end in {listing(_JSON_LINES + _CSV)}. Rename the "
                 "file, or leave --column out."
             )
         for path in self.paths:
-            next(self._texts_in(path))
+            next(self._read(path))
 
     def __iter__(self) -> Iterator[str]:
-        for path in self.paths:
-            yield from self._texts_in(path)
+        return self.texts_in(self.paths)
 
-    def _texts_in(self, path: Path) -> Iterator[str]:
+    def texts_in(self, paths: Iterable[Path]) -> Iterator[str]:
+        """The texts in some of the files."""
+        for path in paths:
+            yield from self._read(path)
+
+    def _read(self, path: Path) -> Iterator[str]:
         with about(str(path)):
             if not path.is_file():
                 cause = "it is a folder or a pipe" if path.exists() else "there is no such file"
@@ -66,18 +71,17 @@ class TextFiles:
             yield from filled
 
 
-def has_columns(path: Path) -> bool:
-    """Whether a file's suffix says that it is JSON Lines or CSV."""
-    return path.suffix.lower() in _JSON_LINES + _CSV
-
-
 def _lines(path: Path, limit: int = -1) -> Iterator[str]:
     """A file's lines, each ending in "\\n" if in anything, and cut after `limit` characters."""
     number = 1
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
         while line := file.readline(limit):
-            if _UNDECODABLE.search(line):
-                raise SliceError(f"line {number} is not UTF-8 text. Save the file as UTF-8.")
+            if found := _UNDECODABLE.search(line):
+                byte = found[0].encode(errors="surrogateescape")[0]
+                raise SliceError(
+                    f"line {number} is not UTF-8 text: it has the byte {byte:#04x}. Save the file "
+                    "as UTF-8."
+                )
             number += line.endswith("\n")
             yield line.removeprefix("\ufeff")  # files that were joined have a mark each
 

@@ -35,7 +35,12 @@ _MISREADINGS = {
 _TIMESTAMPS = (
     "takes every id after <|notimestamps|> for a timestamp when it generates or splits segments, "
     "and so would {tokens}. Use such tokens only in a prompt, or train existing ones with "
-    "split_tokens(). A language is spelled like <|gsw|>"
+    "split_tokens()"
+)
+_FIXED_LANGUAGES = (
+    "has a fixed list of languages in transformers, so set_prefix_tokens() cannot name {tokens}, "
+    "and decoding with timestamps takes it for one. Train a listed language that you do not need "
+    "in its place, as with split_tokens(model, ['<|haw|>'], tokenizer=tokenizer)"
 )
 _LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
 
@@ -54,8 +59,10 @@ def misreading_warnings(
         elif _pools_at_largest(model) and _end_token_id(tokenizer) is None:
             found[f"{_POOLS}, or first set the tokenizer's eos_token"] = kind
         elif kind == "whisper":
-            others = [str(t) for t in additions.tokens if not _LANGUAGE.fullmatch(str(t))]
-            if others:
+            tokens = list(map(str, additions.tokens))
+            if languages := [token for token in tokens if _LANGUAGE.fullmatch(token)]:
+                found[_FIXED_LANGUAGES.format(tokens=listing(languages, 3))] = kind
+            if others := [token for token in tokens if token not in languages]:
                 found[_TIMESTAMPS.format(tokens=listing(others, 3))] = kind
     return [f"a {kind} model {what}." for what, kind in found.items()]
 

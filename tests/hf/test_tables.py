@@ -249,9 +249,11 @@ def test_whisper_learns_a_language_and_keeps_its_timestamps(file):
         return model, tokenizer
 
     (model, tokenizer), loaded = pair(), pair()
-    assert hf.add_tokens(model, tokenizer, [tf.AddedToken("<|gsw|>", special=True)]) == [8]
+    with pytest.warns(UserWarning, match="fixed list of languages.*gsw.*split_tokens"):
+        assert hf.add_tokens(model, tokenizer, [tf.AddedToken("<|gsw|>", special=True)]) == [8]
     hf.save_tokens(model, tokenizer, file, "new")
-    hf.load_tokens(*loaded, file)
+    with pytest.warns(UserWarning, match="fixed list of languages"):
+        hf.load_tokens(*loaded, file)
     for each, words in ((model, tokenizer), loaded):
         options = {"language": "<|gsw|>", "max_new_tokens": 1, "return_dict_in_generate": True}
         assert each.generate(torch.randn(1, 4, 8), **options).sequences[0, 1] == 8

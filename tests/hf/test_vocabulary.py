@@ -121,6 +121,13 @@ def test_llama_cpps_sample_keeps_its_ids(whole_words):
         assert (tokenizer.encode(gguf.SAMPLE) == before) == for_gguf
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+def test_numbers_are_split_as_before(kind):
+    (model, tokenizer), (_, old) = pair(kind), pair(kind)
+    hf.extend_vocabulary(model, tokenizer, [*GERMAN, "1989 " * 99], 20)
+    assert encode(tokenizer, "1989 1989") == encode(old, "1989 1989")
+
+
 def test_each_merge_is_the_most_frequent_pair():
     """The truth is a recount of the whole text, as the tokenizer splits it, before each merge."""
     rng = np.random.default_rng(0)

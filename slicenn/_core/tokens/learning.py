@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import re
+import string
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,12 +33,13 @@ def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) 
     """Up to `count` tokens, the most frequent first. Ties go by spelling, not by order."""
     avoided = gguf.tokens_to_avoid(subwords) if for_gguf else set()
     pairs = _Pairs(subwords, _count_words(subwords, texts), avoided)
-    return list(tqdm(itertools.islice(pairs.tokens(), count), "Learning tokens", count))
+    tokens = itertools.islice(pairs.tokens(), count)
+    return list(tqdm(tokens, "Learning tokens", count, disable=None))
 
 
 def _count_words(subwords: Subwords, texts: Iterable[str]) -> Counter[str]:
     words = Counter[str]()
-    for text in tqdm(each_text(texts), "Counting words", unit="text"):
+    for text in tqdm(each_text(texts), "Counting words", unit="text", disable=None):
         for chunk in chunks(composed(text)):
             found = subwords.words(chunk)
             words.update(found if subwords.byte_level else _WORD.findall(" ".join(found)))
@@ -86,11 +88,14 @@ class _Pairs:
                         heapq.heappush(heap, (-self._counts[pair], 2, pair))
 
     def _may_join(self, left: str, right: str) -> bool:
-        """Whether two pieces may merge. As in SentencePiece, digits and punctuation stay apart."""
+        """Whether two pieces may merge. Letters and punctuation stay apart.
+
+        Digits join nothing, so that a model reads numbers as it was trained to.
+        """
         if not (left and right):
             return False
-        if self._subwords.byte_level:
-            return True  # its pre-tokenizer has drawn the borders
+        if self._subwords.byte_level:  # its pre-tokenizer has drawn the other borders
+            return left[-1] not in string.digits and right[0] not in string.digits
         after = _kind(self._subwords.joined(("", right))[:1])
         return after != "N" and (left == _SPACE or _kind(left[-1]) == after)
 
