@@ -21,6 +21,7 @@ with _needs_extra("hf"):
     from slicenn.hf._peft_export import export_peft
     from slicenn.hf._peft_import import import_peft
     from slicenn.hf._saving import save
+    from slicenn.hf._teaching.training import train_tokens
     from slicenn.hf._tokens import (
         add_tokens,
         extend_vocabulary,
@@ -45,6 +46,7 @@ __all__ = [
     "save",
     "save_tokens",
     "split_tokens",
+    "train_tokens",
     "trim_vocabulary",
     "untrained_tokens",
     "with_regions",
