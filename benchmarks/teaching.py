@@ -63,7 +63,9 @@ def scorer(model, tokenizer, language, lines, pairs):
     english = [sentence for _, sentence in pairs]
     count = sum(map(len, encode_each(tokenizer, (f" {sentence}" for sentence in english))))
     texts = {language: lines, "English": english}
-    old = {} if continues_text(model) else {k: embeddings(model, tokenizer, texts[k]) for k in texts}
+    old = (
+        {} if continues_text(model) else {k: embeddings(model, tokenizer, texts[k]) for k in texts}
+    )
 
     def scores():
         found = {"Tokens": sum(map(len, encode_each(tokenizer, lines)))}

@@ -67,7 +67,8 @@ def open_model(name: str, dtype: str = "auto") -> tuple[PreTrainedModel, PreTrai
         if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
             raise ValueError('the "architectures" in its config.json name no class of transformers')
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return cls.from_pretrained(name, dtype=dtype, trust_remote_code=False), tokenizer
+        stock: type[PreTrainedModel] = cls
+        return stock.from_pretrained(name, dtype=dtype, trust_remote_code=False), tokenizer
     except Exception as error:  # the Hub's errors, safetensors' and json's share no other class
         raise SliceError(f"{name}: cannot load it ({sources.first_line(error)}).") from error
 

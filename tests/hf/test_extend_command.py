@@ -116,7 +116,7 @@ def test_faults_show_before_any_training(arguments, message, tmp_path, monkeypat
 
 
 def test_an_interrupted_save_leaves_nothing(monkeypatch):
-    def interrupt(tokenizer, folder):
+    def interrupt(tokenizer, folder, **options):
         assert os.path.isdir("out")
         signal.raise_signal(signal.SIGTERM)
 

@@ -63,10 +63,9 @@ def states(model, tokenizer, text):
 )
 def test_every_leaf_of_the_region_trains_and_nothing_else(name, kind):
     model, tokenizer = extended(name, kind)
-    before = {path: parameter.detach().clone() for path, parameter in model.named_parameters()}
+    before = snn.snapshot(model)
     hf.train_tokens(model, tokenizer, GERMAN, steps=3)
-    moved = {path for path, p in model.named_parameters() if not torch.equal(p, before[path])}
-    assert moved == set(snn.leaves(model, "new"))
+    assert set(before.moved()) == set(snn.leaves(model, "new"))
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-untied"])
@@ -96,18 +95,22 @@ def test_an_encoder_embeds_unseen_text_nearer_to_where_it_was():
     assert distance() < before * 0.7
 
 
-def test_a_decoder_learns_to_write_the_tokens_and_keep_holds_them_back():
+def test_a_decoder_learns_to_write_the_tokens_and_kept_texts_hold_them_back():
     def trained(**options):
+        """How much of the German loss is left, and the new tokens' probability in English."""
         torch.manual_seed(0)
-        model, tokenizer = extended("llama-untied", initializer_range=0.3)
+        model, tokenizer = extended("gpt2", initializer_range=0.3, tie_word_embeddings=False)
+        model.transformer.ln_f.bias.data.normal_()  # real models' states share a direction too
         before = bits_per_byte(model, tokenizer, GERMAN)
-        hf.train_tokens(model, tokenizer, GERMAN, steps=40, **options)
-        return before, *(bits_per_byte(model, tokenizer, text) for text in (GERMAN, ENGLISH))
+        hf.train_tokens(model, tokenizer, GERMAN, **options)
+        logits = model(torch.tensor([encode(tokenizer, " ".join(ENGLISH))])).logits
+        chance = logits.softmax(-1)[..., -12:].sum(-1).mean().item()
+        return bits_per_byte(model, tokenizer, GERMAN) / before, chance
 
-    before, german, english = trained(keep=GERMAN)
-    assert german < before * 0.95
-    assert trained(keep=ENGLISH)[2] < english
-    assert trained()[2] < english
+    left, unchecked = trained(keep=GERMAN)
+    assert left < 0.95
+    assert trained(keep=ENGLISH)[1] < unchecked * 0.7
+    assert trained()[1] < unchecked * 0.9  # by the texts that it wrote itself
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
@@ -155,10 +158,9 @@ def test_a_half_precision_model_with_an_adapter_trains_one_of_two_regions():
     model, tokenizer = extended()
     hf.add_tokens(model.bfloat16(), tokenizer, ["Brücke"], name="bridge")
     model = peft.get_peft_model(model, peft.LoraConfig())
-    before = {path: parameter.detach().clone() for path, parameter in model.named_parameters()}
+    before = snn.snapshot(model)
     hf.train_tokens(model, tokenizer, GERMAN, name="bridge", steps=2)
-    moved = [path for path, p in model.named_parameters() if not torch.equal(p, before[path])]
-    assert [path.partition(":")[2] for path in moved] == ["bridge"]
+    assert set(before.moved()) == set(snn.leaves(model, "bridge"))
 
 
 def test_a_text_may_be_longer_than_the_model_reads():

@@ -23,7 +23,8 @@ def ids_of(tokens: IndexLike | Iterable[str], tokenizer: Tokenizer | None, size:
     if not texts:
         return rows.existing_ids(tokens, size)  # type: ignore[arg-type]
     found = _ids_of_texts(_required(tokenizer, f"the token {texts[0]!r}"), texts)
-    return rows.existing_ids([found[str(t)] if _is_text(t) else t for t in listed], size)
+    ids = [found[str(token)] if _is_text(token) else token for token in listed]
+    return rows.existing_ids(ids, size)  # type: ignore[arg-type]
 
 
 def ids_of_descriptions(

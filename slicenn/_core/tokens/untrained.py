@@ -199,7 +199,7 @@ def _lengths(rows: Floats) -> Floats:
 
 
 def _units(rows: Floats) -> Floats:
-    return rows / np.maximum(_lengths(rows), 1e-12)[:, None]
+    return rows / _lengths(rows).clip(min=1e-12)[:, None]
 
 
 def _orthonormal(columns: Floats) -> Floats:

@@ -20,11 +20,11 @@ from slicenn._core.tokens.pieces import backend_without
 from slicenn.hf._teaching.pairing import pairing
 from slicenn.hf._teaching.passages import Batch
 
-_READING = 10.0  # the weight of its loss, beside that of writing
+_READING = 40.0  # the weight of its loss, beside that of writing
 _KEPT = 2.0  # the weight of the kept passages together, beside that of the others
-_POOLED = 1.0
-_MASKED = 0.2
-_LONGEST = 512
+_POOLED = 5.0  # the weight of a text's mean state, beside that of its tokens' states
+_MASKED = 0.2  # of the tokens
+_LONGEST = 512  # tokens in a passage
 _IGNORED = -100
 
 
@@ -140,8 +140,9 @@ def _relative_error(values: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _means(states: Tensor, encodings: Sequence[Encoding]) -> Tensor:
-    shares = _padded([[1] * len(encoding) for encoding in encodings], 0).to(states.device).float()
-    return F.normalize((shares[:, :, None] * states.float()).sum(1), dim=-1)
+    """The direction of each text's mean state."""
+    mask = _padded([[1] * len(encoding) for encoding in encodings], 0).to(states.device)
+    return F.normalize((mask[:, :, None] * states.float()).sum(1), dim=-1)
 
 
 def _padded(rows: Sequence[list[int]], value: int) -> Tensor:

@@ -23,20 +23,20 @@ from slicenn._core.tokens.rows import token_regions
 from slicenn.hf._tables import Vocabulary
 from slicenn.hf._teaching.lesson import Lesson
 from slicenn.hf._teaching.own_texts import own_texts
-from slicenn.hf._teaching.passages import Batch, batches, choose
+from slicenn.hf._teaching.passages import Batch, Passage, batches, choose
 from slicenn.hf._teaching.scores import continues_text
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import Weight
 
-_TOKENS_READ = 120  # in all the steps, for each new token
+# The tokens of text that are read for each new token. A small model is quick, and reads more.
+_LEAST_READ, _MOST_READ, _READ_TIMES_PARAMETERS = 80, 400, 10**10
 _MOST_PASSES = 4
 _FEWEST_STEPS = 100
-_RATE = 1.0  # times the spread of a table's values, over the square root of the steps
+_RATE = 1.5  # times the spread of a table's values, over the square root of the steps
 _BIAS_RATE = 0.02
 _MOMENTUM = 0.9
-_WARM_UP = 0.05
-_OWN_TEXTS = 256
-_OWN_LENGTH = 32
+_WARM_UP = 0.05  # of the steps
+_OWN_TEXTS, _OWN_LENGTH = 256, 32
 
 
 def train_tokens(
@@ -88,9 +88,7 @@ def train_tokens(
     _report_absent(tokenizer, ids, seen)
 
     tokens = min(max(len(ids) // 4, 256), 2048)  # in a step
-    if steps is None:
-        available = _MOST_PASSES * sum(passage.length for passage in passages)
-        steps = max(min(_TOKENS_READ * len(ids), available) // tokens, _FEWEST_STEPS)
+    steps = steps or max(_tokens_to_read(model, len(ids), passages) // tokens, _FEWEST_STEPS)
     rates = {table.weight.array(name): _rate(vocabulary, table, lr, steps) for table in tables}
     has_head = any("head" in table.roles for table in tables)
     with _training_only(model, rates):
@@ -105,12 +103,7 @@ def train_tokens(
 def _train(
     lesson: Lesson, source: Iterator[Batch], rates: dict[nn.Parameter, float], steps: int
 ) -> None:
-    # The gradients of a head's rows nearly all point one way. Muon evens the directions out.
-    muon = {"momentum": _MOMENTUM, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}
-    optimizers = [
-        torch.optim.Muon([leaf], lr, **muon) if leaf.dim() == 2 else torch.optim.Adam([leaf], lr)
-        for leaf, lr in rates.items()
-    ]
+    optimizers = [_optimizer(leaf) for leaf in rates]
     for step in tqdm(range(steps), "Training tokens", leave=False, disable=None):
         lesson.loss(next(source)).backward()
         gradients = [leaf.grad for leaf in rates if leaf.grad is not None]
@@ -124,6 +117,14 @@ def _train(
             optimizer.param_groups[0]["lr"] = share * lr
             optimizer.step()
             optimizer.zero_grad()
+
+
+def _optimizer(leaf: nn.Parameter) -> torch.optim.Optimizer:
+    if leaf.dim() != 2:
+        return torch.optim.Adam([leaf])
+    # The gradients of a head's rows nearly all point one way. Muon evens the directions out.
+    scaling = "match_rms_adamw"
+    return torch.optim.Muon([leaf], weight_decay=0, momentum=_MOMENTUM, adjust_lr_fn=scaling)
 
 
 @contextlib.contextmanager
@@ -199,6 +200,12 @@ def _report_absent(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], seen:
             f"texts never use {listing(absent)}, so the model cannot learn to read these tokens.",
             stacklevel=3,
         )
+
+
+def _tokens_to_read(model: nn.Module, count: int, passages: Sequence[Passage]) -> int:
+    affordable = _READ_TIMES_PARAMETERS // sum(p.numel() for p in model.parameters())
+    wanted = count * min(max(affordable, _LEAST_READ), _MOST_READ)
+    return min(wanted, _MOST_PASSES * sum(passage.length for passage in passages))
 
 
 def _rate(vocabulary: Vocabulary, table: WeightInfo[Weight], lr: float | None, steps: int) -> float:
