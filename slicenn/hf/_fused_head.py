@@ -49,8 +49,14 @@ class _Call(NamedTuple):
     final_logit_softcapping: float | None
     logit_scale: float
     outputs: tuple[str, ...]
-    support_ids: Tensor | None
-    score_ids: Tensor | None
+    options: tuple[object, ...]  # all that follow, such as `support_ids`. None turns each off
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return *self[:-1], *self.options
+
+
+_NAMED = _Call._fields[:-1]
 
 
 def trainable_rows_only() -> AbstractContextManager[None]:
@@ -60,7 +66,9 @@ def trainable_rows_only() -> AbstractContextManager[None]:
 
 def log_probs_only() -> AbstractContextManager[None]:
     """A block in which the head skips the metrics, as the one that TRL gives a reference does."""
-    return _replacing_head(lambda stock, call: stock(*call._replace(outputs=("log_probs",))))
+    return _replacing_head(
+        lambda stock, call: stock(*call._replace(outputs=("log_probs",)).arguments)
+    )
 
 
 @contextlib.contextmanager
@@ -69,7 +77,8 @@ def _replacing_head(head: Callable[[_Apply, _Call], _Results]) -> Iterator[None]
     module = sys.modules.get(_MODULE)
     before = getattr(module, _NAME, None)
     stock = before.stock if isinstance(before, _StandIn) else before
-    if stock is None or tuple(inspect.signature(stock.forward).parameters)[1:] != _Call._fields:
+    takes = () if stock is None else tuple(inspect.signature(stock.forward).parameters)[1:]
+    if stock is None or takes[: len(_NAMED)] != _NAMED:
         yield
         return
     try:
@@ -86,14 +95,15 @@ class _StandIn(NamedTuple):
     head: Callable[[_Apply, _Call], _Results]
 
     def apply(self, *args: Any) -> _Results:
-        if len(args) != len(_Call._fields):
+        if len(args) < len(_NAMED):
             return self.stock.apply(*args)
-        return self.head(self.stock.apply, _Call(*args))
+        call = _Call._make([*args[: len(_NAMED)], args[len(_NAMED) :]])
+        return self.head(self.stock.apply, call)
 
 
 def _with_row_gradient(stock: _Apply, call: _Call) -> _Results:
     if internals.tracing() or not _has_few_rows(call):
-        return stock(*call)
+        return stock(*call.arguments)
     assert isinstance(call.weight, WeightProxy)
     split, leaves = call.weight.source.split, call.weight.source.leaves
     trainable = [position for position, leaf in enumerate(leaves) if leaf.requires_grad]
@@ -103,7 +113,7 @@ def _with_row_gradient(stock: _Apply, call: _Call) -> _Results:
         on_host = as_indices(split.partition.leaf_axes[position])
         known[position] = torch.tensor(on_host, device=rows.device)
     call = call._replace(weight=frozen_proxy(split, leaves))
-    log_probs, entropy, *others = stock(*call)
+    log_probs, entropy, *others = stock(*call.arguments)
     ids = cat([known[position] for position in trainable], 0)
     return *_RowGradient.apply(call, ids, rows, log_probs, entropy), *others
 
@@ -122,7 +132,7 @@ def _has_few_rows(call: _Call) -> bool:
     if hasattr(weight, "ds_status"):  # under ZeRO-3, TRL gathers the very tensor that it is given
         return False
     weight.source.check_readable()
-    is_plain = call.support_ids is None and call.score_ids is None and split.cut_axis == 0
+    is_plain = all(option is None for option in call.options) and split.cut_axis == 0
     count = sum(len(leaf) for leaf in leaves if leaf.requires_grad)
     return is_plain and 0 < count <= _MOST_ROWS * split.shape[0]
 
