@@ -105,6 +105,7 @@ def test_a_layer_that_is_added_later_is_saved(b, file):
     b.snn.train_only(model, "chosen")
     b.snn.save_regions(model, file)
     b.snn.load_regions(base, file)
+    b.snn.train_only(base, "chosen")  # a `rest` that trains adds its products in another order
     assert_equal(output(b, base), output(b, model))
 
 

@@ -28,6 +28,7 @@ def stock(name="llama", kind="gpt2", **options):
     tokenizer, (class_name, settings) = pair(kind)[1], KINDS[name]
     cls = getattr(tf, class_name)
     config = cls.config_class(**settings | options | {"vocab_size": len(tokenizer)})
+    torch.manual_seed(0)  # `pair` draws numbers only on its first call in a process
     return cls(config).eval(), tokenizer
 
 
@@ -98,7 +99,6 @@ def test_an_encoder_embeds_unseen_text_nearer_to_where_it_was():
 def test_a_decoder_learns_to_write_the_tokens_and_kept_texts_hold_them_back():
     def trained(**options):
         """How much of the German loss is left, and the new tokens' probability in English."""
-        torch.manual_seed(0)
         model, tokenizer = extended("gpt2", initializer_range=0.3, tie_word_embeddings=False)
         model.transformer.ln_f.bias.data.normal_()  # real models' states share a direction too
         before = bits_per_byte(model, tokenizer, GERMAN)

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import random
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -60,9 +61,15 @@ def _bytes(**options):
 
 
 def _wordpiece(lower):
+    """The trainer numbers `##a` and its like at random, and breaks ties by those numbers.
+
+    Naming them beforehand gives every process the same vocabulary.
+    """
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-    trainer = trainers.WordPieceTrainer(special_tokens=special, show_progress=False)
     normalizer = normalizers.BertNormalizer(lowercase=lower)
+    letters = re.findall(r"(?<=\w)\w", normalizer.normalize_str(" ".join(ENGLISH)))
+    named = special + [f"##{letter}" for letter in sorted(set(letters))]
+    trainer = trainers.WordPieceTrainer(special_tokens=named, show_progress=False)
     found = _trained(models.WordPiece(), pre_tokenizers.BertPreTokenizer(), trainer, normalizer)
     return opened("BertTokenizer", found["vocab"], do_lower_case=lower)
 
@@ -84,6 +91,7 @@ def _t5():
     rng = random.Random(0)
     scored = [(piece, math.log(times / 999) - rng.random()) for piece, times in counts.items()]
     inner = Tokenizer(models.Unigram([("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *scored], 2))
+    inner.normalizer = normalizers.Nmt()  # a line break is a space, as it is to the real one
     inner.pre_tokenizer, inner.decoder = splitter, decoders.Metaspace()
     with tempfile.TemporaryDirectory() as folder:
         inner.save(f"{folder}/tokenizer.json")
