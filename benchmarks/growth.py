@@ -4,6 +4,7 @@ python -m benchmarks.growth
 """
 
 import argparse
+import copy
 import functools
 import statistics
 import tempfile
@@ -55,7 +56,8 @@ def repeated_growth(snn, nn, count):
 
 
 def reports_and_files(snn, nn, count):
-    layer, fresh = nn.Linear(512, 4000), nn.Linear(512, 4000)
+    layer = nn.Linear(512, 4000)
+    fresh = copy.deepcopy(layer)
     snn.split(layer, "", {f"r{i}": at[i] for i in range(count)})
     snn.summary(layer)
     with tempfile.TemporaryDirectory() as folder:
