@@ -38,7 +38,7 @@ class Cutter(Vocabulary):
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer) -> None:
         super().__init__(model, tokenizer)
-        self._lengths = {table.shape[table.token_axis or 0] for table in self.tables}
+        self._lengths = {table.row_count for table in self.tables}
         self._own_sizes = self._lengths | set(map(self._config_size_for, self._lengths))
         self._owners = {owner.module for table in self.tables for owner in table.weight.owners}
         self._check_is_stock(model)

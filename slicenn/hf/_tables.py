@@ -66,7 +66,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             if other is not None and _rows_of(other) == length:
                 self._add_layer(other, None)
         self.size = min(
-            min(length, self._config_size_for(length)) for length in map(_length, self.tables)
+            min(table.row_count, self._config_size_for(table.row_count)) for table in self.tables
         )
         self._cannot_grow = self._add_other_tables()
         self.fixed_tables = self._add_per_layer()
@@ -111,14 +111,14 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 )
 
     def length_for(self, table: WeightInfo[Weight], size: int) -> int:
-        if _length(table) in self._config_sizes:
-            return self._size_changes(size).get(_length(table), size)
+        if table.row_count in self._config_sizes:
+            return self._size_changes(size).get(table.row_count, size)
         shapes = _sizes.shapes_with(self.base, self._size_changes(size))
         found = (shapes[path] for path in self._stock_paths(table.weight) if path in shapes)
         return next(found, table.shape)[table.token_axis or 0]
 
     def update_sizes(self, size: int) -> None:
-        changes, longest = self._size_changes(size), _length(self.tables[0])
+        changes, longest = self._size_changes(size), self.tables[0].row_count
         for module, name, axis in self._per_token_buffers():
             set_resized(module, name, _lengthened(getattr(module, name), name, axis, size))
         holders = [*self._configs, *self.base.modules()]
@@ -131,7 +131,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
             _special_ids.move_ids([*holders, *filter(None, settings)], moved, size - moved.start)
 
     def id_warnings(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
-        moving = range(self.size, _length(self.tables[0]))  # see `update_sizes`
+        moving = range(self.size, self.tables[0].row_count)  # see `update_sizes`
         named = _special_ids.reserved_id_warnings(self._configs, additions, moving)
         return named + _special_ids.misreading_warnings(self._models, tokenizer, additions)
 
@@ -223,7 +223,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
     def _size_changes(self, size: int) -> dict[int, int]:
         """The values that the config's sizes go from and to, for each table to have `size` rows."""
         changes: dict[int, int] = {}
-        for length in {_length(table) for table in self.tables if table not in self.fixed_tables}:
+        for length in {table.row_count for table in self.tables if table not in self.fixed_tables}:
             field = self._config_size_for(length)
             least = field if size > self.size else 0
             changes[field] = max(changes.get(field, least), size + max(field - length, 0))
@@ -259,7 +259,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
                 if weight not in self._tables and (module, name) not in following:
                     shape = tuple(tensor.shape) if weight is None else weight.shape
                     others[join(path, attribute)] = (weight, shape)
-        near = range(self.size, max(map(_length, self.tables)) + _PROBE_TOKENS)
+        near = range(self.size, max(table.row_count for table in self.tables) + _PROBE_TOKENS)
         if not any(length in near for _, shape in others.values() for length in shape):
             return []
         # The sizes may agree by chance. An empty model with a larger vocabulary tells.
@@ -278,7 +278,7 @@ class Vocabulary(verbs.Vocabulary[Weight]):
         for model in self._models:
             if (layer := getattr(model, "embed_tokens_per_layer", None)) is not None:
                 self._add_layer(layer, None)
-        return [table for table in self.tables if _length(table) < self.size]
+        return [table for table in self.tables if table.row_count < self.size]
 
     def _add_layer(self, layer: nn.Module, role: str | None) -> int:
         """Add a layer's weight as a table, and a head's bias. Returns its number of rows."""
@@ -342,10 +342,6 @@ def vocabulary_or_none(model: nn.Module) -> Vocabulary | None:
         return Vocabulary(model)
     except SliceError:
         return None
-
-
-def _length(table: WeightInfo[Weight]) -> int:
-    return table.shape[table.token_axis or 0]
 
 
 def _lengthened(old: Tensor, name: str, axis: int, size: int) -> Tensor:

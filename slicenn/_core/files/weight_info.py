@@ -30,6 +30,11 @@ class WeightInfo(Generic[W]):
     def partition(self) -> Partition:
         return self.split or Partition.whole(self.shape).as_overlay(self.overlay)
 
+    @property
+    def row_count(self) -> int:
+        """How many token ids a table has a row for."""
+        return self.shape[self.token_axis or 0]
+
 
 def describe(weight: W) -> WeightInfo[W]:
     with about(weight.path):

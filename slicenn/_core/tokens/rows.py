@@ -38,9 +38,15 @@ from slicenn._core.tokens.subwords import Learned
 from slicenn._core.tokens.tokenizer import Additions, saved_additions, vocabulary_of
 
 Table = WeightInfo[Any]
-# The regions that slicenn adds by itself. A gap has the rows of tokens that a tokenizer had beyond
-# the end of the table; a tail has the rows that a model keeps after its last token.
-_AUTOMATIC = re.compile(r"(gap|tail)\d+")
+
+
+def is_automatic(name: str) -> bool:
+    """Whether slicenn adds this region by itself.
+
+    A gap has the rows of tokens that a tokenizer had beyond the end of the table. A tail has the
+    rows that a model keeps after its last token.
+    """
+    return re.fullmatch(r"(gap|tail)\d+", name) is not None
 
 
 def existing_ids(ids: IndexLike, size: int) -> list[int]:
@@ -103,7 +109,7 @@ def token_regions(table: Table) -> dict[str, Indices]:
     """The ids of each region of whole rows that a user made."""
     elements = {n: c for n, c in table.partition.elements.items() if n != REST}
     found = {n: _ids(c, table.token_axis, table.shape) for n, c in elements.items()}
-    return {n: ids for n, ids in found.items() if ids is not None and not _AUTOMATIC.fullmatch(n)}
+    return {n: ids for n, ids in found.items() if ids is not None and not is_automatic(n)}
 
 
 def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
@@ -210,14 +216,9 @@ def plan_tokens(
         if all(edit.info is not table for edit in edits):
             edits.append(_grow_unsaved_table(table, rows, token_count))
     _check_lengths([edit for edit in edits if edit.info not in fixed])
-    ids = [
-        i
-        for region, found in rows.items()
-        if not _AUTOMATIC.fullmatch(region)
-        for i in found.tolist()
-    ]
+    ids = [i for region, found in rows.items() if not is_automatic(region) for i in found.tolist()]
     nameless = [
-        n for n, found in rows.items() if found.min() >= token_count and not _AUTOMATIC.fullmatch(n)
+        n for n, found in rows.items() if found.min() >= token_count and not is_automatic(n)
     ]
     if nameless:
         additions.warnings.append(
@@ -242,8 +243,7 @@ def size_after(edits: Iterable[WeightEdit]) -> int:
             size = max(size, edit.resize[axis])
         for after, names, _ in edit.steps:
             for name in names:
-                is_tail = _AUTOMATIC.fullmatch(name) and name.startswith("tail")
-                ids = None if is_tail else _ids(after.elements[name], axis, after.shape)
+                ids = None if _is_tail(name) else _ids(after.elements[name], axis, after.shape)
                 size = size if ids is None else max(size, int(ids.max()) + 1)
     return size
 
@@ -261,8 +261,12 @@ def _ids(elements: Elements, axis: int | None, shape: Shape) -> Indices | None:
     return as_indices(elements.axes[axis]) if whole else None
 
 
+def _is_tail(name: str) -> bool:
+    return is_automatic(name) and name.startswith("tail")
+
+
 def _check_no_tail(table: Table) -> None:
-    if any(_AUTOMATIC.fullmatch(n) and n.startswith("tail") for n in table.partition.names):
+    if any(map(_is_tail, table.partition.names)):
         raise SliceError(
             "the model keeps rows of its own after the last token, which have moved once already. "
             "Add all tokens in one call, or merge() first."
@@ -302,9 +306,7 @@ def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
         return {}
     check_name(name)
     tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = {
-        n for entry in tables for n in entry.saved if n != REST and not _AUTOMATIC.fullmatch(n)
-    }
+    found = {n for entry in tables for n in entry.saved if n != REST and not is_automatic(n)}
     if len(found) != 1:
         raise SliceError(
             f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
@@ -380,9 +382,8 @@ def _gap(table: Table, regions: Sequence[Elements], token_count: int) -> dict[st
 
 def _grow_unsaved_table(table: Table, rows: Mapping[str, Indices], token_count: int) -> WeightEdit:
     """Give a table that the file does not hold a row for each new token, starting as its mean."""
-    assert table.token_axis is not None
     with about(table.paths[0]):
-        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.shape[table.token_axis]}
+        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.row_count}
         placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
         placed = _gap(table, [p.elements for p in placed.values()], token_count) | placed
         steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})

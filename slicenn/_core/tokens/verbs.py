@@ -69,7 +69,7 @@ class Vocabulary(ABC, Generic[W]):
         found = set[int]()
         for table in tables:
             ids = np.flatnonzero(
-                untrained.untrained_rows(self.row_reader(table), _length(table), added)
+                untrained.untrained_rows(self.row_reader(table), table.row_count, added)
             )
             unused = () if len(tables) == 1 else frame if "head" in table.roles else last
             found |= set(ids.tolist()).difference(unused)
@@ -137,7 +137,7 @@ def add_tokens(
     init: object,
     dtype: DType | None,
 ) -> list[int]:
-    additions = new_tokens(tokenizer, tokens, _length(vocabulary.tables[0]))
+    additions = new_tokens(tokenizer, tokens, vocabulary.tables[0].row_count)
     return _add(vocabulary, tokenizer, additions, name, init, dtype)
 
 
@@ -175,12 +175,12 @@ def split_tokens(
     dtype: DType | None,
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
-        ids = existing.ids_of(tokens, tokenizer, _length(vocabulary.tables[0]))
+        ids = existing.ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
     edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
     tables = [edit.info for edit in edits]
     # The rows are written after the region is cut, so its initial values are the base's.
     for table, (given, values) in _fresh_rows(vocabulary, tables, tokenizer, ids, init).items():
-        places = {i: place for place, i in enumerate(i for i in ids if i < _length(table))}
+        places = {i: place for place, i in enumerate(i for i in ids if i < table.row_count)}
         tensors[table.paths[0]] = values
         edits[tables.index(table)].writes.append(
             _row_write(table, name, [places[i] for i in given])
@@ -278,7 +278,7 @@ def _changing(
         table, name = edit.info, f"tail{size}"
         if any(write.name == name and write.key is None for write in edit.writes):
             # The model finds its own rows by counting on from its last token, so they move up.
-            old = range(_length(table) - (rows.length(edit) - size), _length(table))
+            old = range(table.row_count - (rows.length(edit) - size), table.row_count)
             tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
             tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
     yield
@@ -288,10 +288,6 @@ def _changing(
     vocabulary.update_id_settings(tokenizer, additions)
     commit(tokenizer, additions)
     vocabulary.remember(tokenizer)
-
-
-def _length(table: WeightInfo[W]) -> int:
-    return table.shape[table.token_axis or 0]
 
 
 def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:
@@ -321,7 +317,7 @@ def _plan_region(
     edits = []
     for table in vocabulary.tables:
         grows = new_rows and table not in vocabulary.fixed_tables
-        own = ids if grows else [i for i in ids if i < _length(table)]
+        own = ids if grows else [i for i in ids if i < table.row_count]
         if not own:
             continue
         edit, weight = rows.plan_rows(table, name, own, start_as_mean=new_rows), table.weight
@@ -351,12 +347,14 @@ def _initial_rows(
     embedding = vocabulary.tables[0]
     if isinstance(init, Mapping):
         sources = pieces.ids_of_descriptions(tokenizer, additions, init)
-        if any(max(ids) >= _length(embedding) for ids in sources.values()):
+        if any(max(ids) >= embedding.row_count for ids in sources.values()):
             raise SliceError("init has text with a token that the model has no row for. Reword it.")
         return _averaged_rows(vocabulary, tables, sources)
     if isinstance(init, str) and init == "pieces":
         return _averaged_rows(
-            vocabulary, tables, pieces.ids_of_old_spelling(tokenizer, additions, _length(embedding))
+            vocabulary,
+            tables,
+            pieces.ids_of_old_spelling(tokenizer, additions, embedding.row_count),
         )
     return _given_rows(vocabulary, additions.ids, init, '"pieces"')
 
@@ -369,7 +367,7 @@ def _fresh_rows(
     init: object,
 ) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
     """By table, the rows of existing tokens that `init` overwrites: their ids and values."""
-    size = _length(vocabulary.tables[0])
+    size = vocabulary.tables[0].row_count
     if init is None:
         return {}
     if isinstance(init, Mapping):
@@ -383,12 +381,12 @@ def _fresh_rows(
     trained = np.setdiff1d(known, vocabulary.untrained_ids(tokenizer))
     found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
     for table in tables:
-        own = trained[trained < _length(table)]
+        own = trained[trained < table.row_count]
         if not len(own):
             raise SliceError(f"{table.paths[0]}: none of its rows is trained. Give another init.")
         mean = untrained.mean_row(vocabulary.row_reader(table), own)
         values = vocabulary.as_array(np.expand_dims(mean, table.token_axis or 0))
-        found[table] = ([i for i in ids if i < _length(table)], values)
+        found[table] = ([i for i in ids if i < table.row_count], values)
     return found
 
 
@@ -416,8 +414,8 @@ def _averaged_rows(
         groups = {
             number: held
             for number, ids in sources.items()
-            if (held := [i for i in ids if i < _length(table)])
-            and (table not in vocabulary.fixed_tables or number < _length(table))
+            if (held := [i for i in ids if i < table.row_count])
+            and (table not in vocabulary.fixed_tables or number < table.row_count)
         }
         if groups:
             found[table] = (list(groups), vocabulary.mean_rows(table, list(groups.values())))

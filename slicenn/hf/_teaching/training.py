@@ -213,6 +213,6 @@ def _rate(vocabulary: Vocabulary, table: WeightInfo[Weight], lr: float | None, s
         return _BIAS_RATE
     if lr is not None:
         return float(lr)
-    length = table.shape[table.token_axis or 0]
+    length = table.row_count
     rows = vocabulary.row_reader(table)(np.arange(0, length, max(length // 2048, 1)))
     return _RATE * float((rows - rows.mean(0)).std()) / math.sqrt(steps)
