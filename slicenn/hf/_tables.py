@@ -15,11 +15,11 @@ from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
-from slicenn._core.tokens import verbs
 from slicenn._core.tokens.aliases import Json, Tokenizer
 from slicenn._core.tokens.matching import ORIGINAL
 from slicenn._core.tokens.tokenizer import Additions
 from slicenn._core.tokens.untrained import Floats, ReadRows
+from slicenn._core.tokens.vocabulary import Vocabulary as BaseVocabulary
 from slicenn.hf import _sizes, _special_ids
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
@@ -37,7 +37,7 @@ _ROUTES = "tid2eid"  # DeepSeek-V4's experts for each token
 _BY_TOKEN = (_ROUTES, "weight_integer")  # the second is I-BERT's cache of its embedding
 
 
-class Vocabulary(verbs.Vocabulary[Weight]):
+class Vocabulary(BaseVocabulary[Weight]):
     """A model's tables: input embeddings, output head and that head's bias, each tied set once.
 
     If encoder and decoder have a vocabulary each, it is the one nearer to the tokenizer in size.

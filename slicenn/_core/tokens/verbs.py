@@ -6,11 +6,7 @@ import contextlib
 import functools
 import numbers
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Generic
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Sequence
 
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
@@ -18,13 +14,12 @@ from slicenn._core.files import manifest, saving, transfer
 from slicenn._core.files.contents import Manifest, dtype_code
 from slicenn._core.files.loading import LeafWrite, WeightEdit
 from slicenn._core.files.manifest import File
-from slicenn._core.files.store import Store
-from slicenn._core.files.weight_info import WeightInfo, describe
+from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
-from slicenn._core.model.weights import DType, Leaf, Values, W, dtype_name
+from slicenn._core.model.weights import DType, Leaf, W, dtype_name
 from slicenn._core.steps import slab
-from slicenn._core.tokens import existing, learning, memory, pieces, rows, untrained
+from slicenn._core.tokens import existing, files, initial, learning, rows
 from slicenn._core.tokens.aliases import Tokenizer
 from slicenn._core.tokens.kinds import subwords_of
 from slicenn._core.tokens.tokenizer import (
@@ -34,99 +29,7 @@ from slicenn._core.tokens.tokenizer import (
     new_tokens,
     vocabulary_of,
 )
-
-_FRAMING = ("bos", "cls", "sep", "pad", "mask")
-
-
-class Vocabulary(ABC, Generic[W]):
-    """A model's tables, and whatever else records how many tokens it has."""
-
-    store: Store[W]
-    size: int  # how many ids have a row in every table that is not fixed
-    fixed_tables: Collection[WeightInfo[W]] = ()  # these end before the last id, and never grow
-    _tables: dict[W, WeightInfo[W]]
-
-    @property
-    def tables(self) -> list[WeightInfo[W]]:
-        """Every weight that token ids index. The input embedding comes first."""
-        return list(self._tables.values())
-
-    def describe(self, weight: W) -> WeightInfo[W]:
-        return self._tables.get(weight) or describe(weight)
-
-    def ids_in_regions(self) -> set[int]:
-        """The ids that have a row in one of the user's regions."""
-        regions = (ids for table in self.tables for ids in rows.token_regions(table).values())
-        return {i for ids in regions for i in ids.tolist()}
-
-    def untrained_ids(self, tokenizer: Tokenizer | None) -> list[int]:
-        """The ids whose row looks untrained in the embedding or in the head."""
-        added = () if tokenizer is None else tokenizer.added_tokens_decoder.keys()
-        # A model may never have to write the tokens that frame a text, nor read the last one.
-        last = {getattr(tokenizer, "eos_token_id", None)}
-        frame = {getattr(tokenizer, f"{kind}_token_id", None) for kind in _FRAMING} - last
-        tables = [table for table in self.tables if {"embedding", "head"} & set(table.roles)]
-        found = set[int]()
-        for table in tables:
-            ids = np.flatnonzero(
-                untrained.untrained_rows(self.row_reader(table), table.row_count, added)
-            )
-            unused = () if len(tables) == 1 else frame if "head" in table.roles else last
-            found |= set(ids.tolist()).difference(unused)
-        return sorted(found)
-
-    def tokenizer_for_rows(self, given: Tokenizer | None) -> Tokenizer | None:
-        """A tokenizer that has tokens for every region of rows, or None if none is known.
-
-        That is `given`, or else the one that the model's tokens were added to.
-        """
-        starts = [ids.min() for table in self.tables for ids in rows.token_regions(table).values()]
-        remembered = memory.remembered_tokenizer(self._embedding) if starts else None
-        for tokenizer in (given, remembered):
-            if tokenizer is not None and max(starts, default=0) <= max(
-                vocabulary_of(tokenizer).values()
-            ):
-                return tokenizer
-        return None
-
-    def remember(self, tokenizer: Tokenizer) -> None:
-        """Keep the tokenizer that got the model's tokens, for `tokenizer_for_rows`."""
-        memory.remember_tokenizer(self._embedding, tokenizer)
-
-    @property
-    def _embedding(self) -> object:
-        return self.tables[0].weight.owners[0].module
-
-    def length_for(self, table: WeightInfo[W], size: int) -> int:
-        """How many rows the table needs for a vocabulary of `size` tokens."""
-        return size
-
-    def id_warnings(self, tokenizer: Tokenizer, additions: Additions) -> list[str]:
-        """Warnings for new ids that the model would misread, where no setting can prevent it."""
-        return []
-
-    def update_id_settings(self, tokenizer: Tokenizer, additions: Additions) -> None:
-        """Change the settings by which the model would misread the new ids."""
-
-    @abstractmethod
-    def check_growth(self, size: int) -> None:
-        """Refuse to grow the tables if something else would have to grow, and cannot."""
-
-    @abstractmethod
-    def update_sizes(self, size: int) -> None:
-        """Update the config and whatever else records the size of the tables, which have grown."""
-
-    @abstractmethod
-    def mean_rows(self, table: WeightInfo[W], groups: Sequence[Sequence[int]]) -> Values:
-        """For each group of ids, the mean of their rows, stacked along the table's token axis."""
-
-    @abstractmethod
-    def row_reader(self, table: WeightInfo[W]) -> untrained.ReadRows:
-        """A function that reads some of the table's rows, for going through it in chunks."""
-
-    @abstractmethod
-    def as_array(self, values: object) -> Values:
-        """A copy of an array, in any spelling, as the back end's own type."""
+from slicenn._core.tokens.vocabulary import Vocabulary
 
 
 def add_tokens(
@@ -178,8 +81,9 @@ def split_tokens(
         ids = existing.ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
     edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
     tables = [edit.info for edit in edits]
+    starts = initial.for_existing_tokens(vocabulary, tables, tokenizer, ids, init)
     # The rows are written after the region is cut, so its initial values are the base's.
-    for table, (given, values) in _fresh_rows(vocabulary, tables, tokenizer, ids, init).items():
+    for table, (given, values) in starts.items():
         places = {i: place for place, i in enumerate(i for i in ids if i < table.row_count)}
         tensors[table.paths[0]] = values
         edits[tables.index(table)].writes.append(
@@ -193,7 +97,7 @@ def split_tokens(
 def save_tokens(
     vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
 ) -> None:
-    rows.check_split(vocabulary.tables)
+    files.check_split(vocabulary.tables)
     save_with_tokens(vocabulary, tokenizer, file, selectors)
 
 
@@ -211,7 +115,7 @@ def save_with_tokens(
         selectors,
         adjust=adjust,
         describe=vocabulary.describe,
-        with_tokens=functools.partial(rows.with_tokens, tokenizer),
+        with_tokens=functools.partial(files.with_tokens, tokenizer),
     )
 
 
@@ -227,7 +131,7 @@ def load_tokens(
     file = manifest.located(file)
     found = manifest.read(file) if found is None else found
     weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
-    plan = rows.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed_tables)
+    plan = files.plan_tokens(found, weights, tokenizer, name, check_base, vocabulary.fixed_tables)
     edits = _with_growth(vocabulary, plan.edits)
     with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
         transfer.load(vocabulary.store, file, found, edits, check_base=check_base)
@@ -248,7 +152,7 @@ def _add(
     span = range(min(additions.ids), max(additions.ids) + 1)
     edits, tensors = _plan_region(vocabulary, name, span, dtype, new_rows=True), {}
     tables = [edit.info for edit in edits]
-    starts = _initial_rows(vocabulary, tables, tokenizer, additions, init)
+    starts = initial.for_new_tokens(vocabulary, tables, tokenizer, additions, init)
     for table, (ids, values) in starts.items():
         tensors[table.paths[0]] = values
         edits[tables.index(table)].writes.append(
@@ -332,91 +236,3 @@ def _plan_region(
     edits = _with_growth(vocabulary, edits) if new_rows else edits
     transfer.check_edits(vocabulary.store, edits)
     return edits
-
-
-def _initial_rows(
-    vocabulary: Vocabulary[W],
-    tables: Sequence[WeightInfo[W]],
-    tokenizer: Tokenizer,
-    additions: Additions,
-    init: object,
-) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
-    """By table, the rows that do not start as the mean: their ids and values."""
-    if init is None:
-        return {}
-    embedding = vocabulary.tables[0]
-    if isinstance(init, Mapping):
-        sources = pieces.ids_of_descriptions(tokenizer, additions, init)
-        if any(max(ids) >= embedding.row_count for ids in sources.values()):
-            raise SliceError("init has text with a token that the model has no row for. Reword it.")
-        return _averaged_rows(vocabulary, tables, sources)
-    if isinstance(init, str) and init == "pieces":
-        return _averaged_rows(
-            vocabulary,
-            tables,
-            pieces.ids_of_old_spelling(tokenizer, additions, embedding.row_count),
-        )
-    return _given_rows(vocabulary, additions.ids, init, '"pieces"')
-
-
-def _fresh_rows(
-    vocabulary: Vocabulary[W],
-    tables: Sequence[WeightInfo[W]],
-    tokenizer: Tokenizer | None,
-    ids: Sequence[int],
-    init: object,
-) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
-    """By table, the rows of existing tokens that `init` overwrites: their ids and values."""
-    size = vocabulary.tables[0].row_count
-    if init is None:
-        return {}
-    if isinstance(init, Mapping):
-        sources = existing.ids_of_descriptions(init, ids, tokenizer, size)
-        return _averaged_rows(vocabulary, tables, sources)
-    if isinstance(init, str) and init == "pieces":
-        return _averaged_rows(vocabulary, tables, existing.ids_of_pieces(ids, tokenizer, size))
-    if not isinstance(init, str) or init != "mean":
-        return _given_rows(vocabulary, ids, init, '"mean", "pieces"')
-    known = range(size) if tokenizer is None else list(vocabulary_of(tokenizer).values())
-    trained = np.setdiff1d(known, vocabulary.untrained_ids(tokenizer))
-    found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
-    for table in tables:
-        own = trained[trained < table.row_count]
-        if not len(own):
-            raise SliceError(f"{table.paths[0]}: none of its rows is trained. Give another init.")
-        mean = untrained.mean_row(vocabulary.row_reader(table), own)
-        values = vocabulary.as_array(np.expand_dims(mean, table.token_axis or 0))
-        found[table] = ([i for i in ids if i < table.row_count], values)
-    return found
-
-
-def _given_rows(
-    vocabulary: Vocabulary[W], ids: Sequence[int], init: object, words: str
-) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
-    """The embedding's rows from an array. `words` are the strings that `init` might have been."""
-    embedding = vocabulary.tables[0]
-    shape = (len(ids), embedding.shape[1])
-    remedy = f"Give {words}, a dict of token to text, or a tensor of shape {shape}."
-    try:
-        values = vocabulary.as_array(init)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SliceError(f"init is a {type(init).__name__}. {remedy}") from error
-    if tuple(values.shape) not in (shape, shape[1:], (1, shape[1])):
-        raise SliceError(f"init has shape {tuple(values.shape)}. {remedy}")
-    return {embedding: (ids, values.reshape(-1, shape[1]))}
-
-
-def _averaged_rows(
-    vocabulary: Vocabulary[W], tables: Sequence[WeightInfo[W]], sources: Mapping[int, list[int]]
-) -> dict[WeightInfo[W], tuple[Sequence[int], Values]]:
-    found: dict[WeightInfo[W], tuple[Sequence[int], Values]] = {}
-    for table in tables:
-        groups = {
-            number: held
-            for number, ids in sources.items()
-            if (held := [i for i in ids if i < table.row_count])
-            and (table not in vocabulary.fixed_tables or number < table.row_count)
-        }
-        if groups:
-            found[table] = (list(groups), vocabulary.mean_rows(table, list(groups.values())))
-    return found

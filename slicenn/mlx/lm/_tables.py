@@ -13,8 +13,8 @@ from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import Values
-from slicenn._core.tokens import verbs
 from slicenn._core.tokens.untrained import Floats, ReadRows
+from slicenn._core.tokens.vocabulary import Vocabulary as BaseVocabulary
 from slicenn.mlx._io.store import Store
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
@@ -39,7 +39,7 @@ _HEADS = ("lm_head", "embed_out", "output", "head", "ff_out")
 _HASHED = "ngram_vocab_size_ratio"  # a setting of LongCat's
 
 
-class Vocabulary(verbs.Vocabulary[Weight]):
+class Vocabulary(BaseVocabulary[Weight]):
     """A model's tables: its token embeddings, and its head with the bias, unless that is tied."""
 
     store: Store
