@@ -33,15 +33,15 @@ def unpickled(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
-def run_folder(backend, kind):
-    return FOLDER / f"{backend.name}_{kind}"
+def run_folder(backend, kind, release=FOLDER):
+    return release / f"{backend.name}_{kind}"
 
 
-def opened(backend, kind, source):
+def opened(backend, kind, source, release=FOLDER):
     """The stored model and its optimizer. A region file holds no optimizer."""
-    folder = run_folder(backend, kind)
+    folder = run_folder(backend, kind, release)
     if source == "pickle":
-        return unpickled(f"{folder.name}/run")
+        return pickle.loads((folder / "run.pickle").read_bytes())
     if source == "file":
         model = backend.stock(kind)
         backend.snn.freeze(model, "*")
@@ -77,8 +77,8 @@ def assert_output(backend, kind, model, expected):
     assert_allclose(found[..., : expected.shape[-1]], expected, rtol=0, atol=tolerance)
 
 
-def assert_is_the_trained_model(backend, kind, model):
-    folder = run_folder(backend, kind)
+def assert_is_the_trained_model(backend, kind, model, release=FOLDER):
+    folder = run_folder(backend, kind, release)
     assert_leaves(backend, model, folder / "saved.npz")
     assert_output(backend, kind, model, np.load(folder / "output.npy"))
 
