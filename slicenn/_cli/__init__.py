@@ -10,13 +10,13 @@ import click
 from click.exceptions import Exit, NoArgsIsHelpError
 
 from slicenn import __version__
-from slicenn._cli.exporting import export
-from slicenn._cli.extending import extend
-from slicenn._cli.inspecting import inspect
-from slicenn._cli.trimming import trim
+from slicenn._cli.export_command import export
+from slicenn._cli.extend_command import extend
+from slicenn._cli.inspect_command import inspect
+from slicenn._cli.trim_command import trim
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.contents import printable
-from slicenn._core.folders.sources import first_line
+from slicenn._core.folders.hub import first_line
 
 
 @contextlib.contextmanager

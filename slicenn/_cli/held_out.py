@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable
 
-from slicenn._core.tokens.texts import composed
+from slicenn._core.tokenizer.texts import composed
 
 _MOST_TEXTS = 200
 _ONE_IN = 10  # of the distinct texts, at most

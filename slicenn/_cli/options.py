@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from slicenn._core.errors import SliceError, needs_extra
-from slicenn._core.files.manifest import IN_FOLDER
-from slicenn._core.folders import sources
+from slicenn._core.files.encoding import IN_FOLDER
+from slicenn._core.folders import hub
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -51,7 +51,7 @@ def open_model(name: str, dtype: str = "auto") -> tuple[PreTrainedModel, PreTrai
     The class is the one that the checkpoint names, since an auto class would drop the head or draw
     another at random. `dtype` is a name such as "float32", or "auto" for the checkpoint's.
     """
-    if not (Path(name).is_dir() or sources.is_hub_id(name)):
+    if not (Path(name).is_dir() or hub.is_hub_id(name)):
         raise SliceError(f"{name}: there is no such folder. Name a model's folder or its Hub id.")
     if Path(name, IN_FOLDER).is_file():
         raise SliceError(
@@ -70,7 +70,7 @@ def open_model(name: str, dtype: str = "auto") -> tuple[PreTrainedModel, PreTrai
         stock: type[PreTrainedModel] = cls
         return stock.from_pretrained(name, dtype=dtype, trust_remote_code=False), tokenizer
     except Exception as error:  # the Hub's errors, safetensors' and json's share no other class
-        raise SliceError(f"{name}: cannot load it ({sources.first_line(error)}).") from error
+        raise SliceError(f"{name}: cannot load it ({hub.first_line(error)}).") from error
 
 
 def quiet_libraries() -> None:

@@ -14,24 +14,24 @@ from slicenn._core.pickling import publish as _publish
 from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 with _needs_extra("hf"):
-    from slicenn.hf._callback import RegionsCallback
-    from slicenn.hf._inversion import export_textual_inversion
-    from slicenn.hf._loading import load
-    from slicenn.hf._merged import export_merged
-    from slicenn.hf._peft_export import export_peft
-    from slicenn.hf._peft_import import import_peft
-    from slicenn.hf._saving import save
+    from slicenn.hf._export.inversion import export_textual_inversion
+    from slicenn.hf._export.merged import export_merged
+    from slicenn.hf._export.peft_export import export_peft
+    from slicenn.hf._export.peft_import import import_peft
+    from slicenn.hf._folders.load_folder import load
+    from slicenn.hf._folders.save_folder import save
     from slicenn.hf._teaching.training import train_tokens
-    from slicenn.hf._tokens import (
+    from slicenn.hf._trainer.subclass import with_regions
+    from slicenn.hf._untrained import untrained_tokens
+    from slicenn.hf._vocabulary.tokens import (
         add_tokens,
         extend_vocabulary,
         load_tokens,
         save_tokens,
         split_tokens,
     )
-    from slicenn.hf._trainer.subclass import with_regions
-    from slicenn.hf._trimming import trim_vocabulary
-    from slicenn.hf._untrained import untrained_tokens
+    from slicenn.hf._vocabulary.trim import trim_vocabulary
+    from slicenn.hf.callback import RegionsCallback
 
 __all__ = [
     "RegionsCallback",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from slicenn._core.tokens.tokenizer import vocabulary_of
-from slicenn.hf._tables import Vocabulary
+from slicenn._core.tokenizer.additions import vocabulary_of
+from slicenn.hf._model.tables import Vocabulary
 
 
 def untrained_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from slicenn import SliceError, at
-from slicenn._core.files import band_fingerprint
+from slicenn._migrations import band_fingerprint
 from tests.contract.backends import normal
 
 

@@ -16,8 +16,8 @@ import slicenn.torch as snn
 from slicenn import SliceError, hf
 from tests.distributed.trainers import launched, spread
 from tests.hf.models import WORDS, outputs, tiny_tokenizer
-from tests.hf.test_mid_run import run_schedule
-from tests.hf.test_trl import PAIRS
+from tests.hf.trainer.test_mid_run import run_schedule
+from tests.hf.trainer.test_trl import PAIRS
 from tests.hf.trainers import (
     PROBE,
     SHORT,

@@ -20,7 +20,7 @@ import slicenn.torch as snn
 from slicenn import SliceError, at, hf
 from tests.distributed.trainers import launched, spread
 from tests.hf.models import WORDS, loss_on, outputs
-from tests.hf.test_trl import make
+from tests.hf.trainer.test_trl import make
 from tests.hf.trainers import (
     PROBE,
     Changes,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from slicenn._core.axes import Order, permuted
 from slicenn._core.elements import Block, Elements, Indices, Mask, Shape, as_indices, mix
-from slicenn._core.files.contents import SUMS, Fingerprint
+from slicenn._core.files.manifest import SUMS, Fingerprint
 
 _PER_SUM = 64
 # The relative distance that is allowed, by the fewest bits that either side stores a value in.

@@ -16,16 +16,17 @@ import numpy as np
 from slicenn._core.axes import permuted, transposition
 from slicenn._core.elements import Elements
 from slicenn._core.errors import SliceError
-from slicenn._core.files import band_fingerprint, fingerprint
-from slicenn._core.files.contents import SUMS, FileEntry, Manifest, TensorGroup
+from slicenn._core.files import fingerprint
 from slicenn._core.files.fingerprint import Samples, Sums, samples_for
+from slicenn._core.files.manifest import SUMS, FileEntry, Manifest, TensorGroup
 from slicenn._core.files.pairing import Pair, Paths, mapped
-from slicenn._core.files.weight_info import WeightInfo
 from slicenn._core.model import base
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.model_index import ModelIndex
+from slicenn._core.model.weight_info import WeightInfo
 from slicenn._core.model.weights import HostArray, W, Weight, dtype_name
 from slicenn._core.partition import REST
+from slicenn._migrations import band_fingerprint
 
 _MOST_GROUPS = 16
 _REMEDY = "Load onto that base, or pass check_base=False."

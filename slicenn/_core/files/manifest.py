@@ -1,164 +1,113 @@
-"""Writing and reading a file's metadata. `docs/files.md` specifies the format.
-
-A back end moves the leaves' values itself, under the keys that `FileEntry.key` gives, since
-bfloat16 cannot pass through NumPy. So a file can be inspected without importing a framework.
-"""
+"""What a file says, apart from its tensors' values. `docs/files.md` specifies the format."""
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import IO
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from slicenn._core.elements import Elements, Shape
+from slicenn._core.errors import SliceError
+from slicenn._core.partition import Growth
+from slicenn._core.selector import address
 
-from slicenn._core.elements import Indices, Points
-from slicenn._core.errors import SliceError, about
-from slicenn._core.files import container, parsing
-from slicenn._core.files.contents import (
-    NOTICE,
-    VERSION,
-    FileEntry,
-    Fingerprint,
-    Manifest,
-    Token,
-    damaged,
-)
+VERSION = 3  # the one that is written. Every earlier one is read too
+ROLES = ("embedding", "head", "bias")
+TOKEN_OPTIONS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+# diffusers takes any file of one tensor for a textual inversion, with the key as its token. Given
+# two, it refuses, and prints the keys. So such a file gets a second tensor, with this key.
+NOTICE = "for load_tokens() of slicenn; export_textual_inversion() writes a file for diffusers"
+SUMS = 12  # in a fingerprint
+BANDS = 64  # at most, in a fingerprint of formats 1 and 2
 
-IN_FOLDER = "regions.safetensors"
-
-File = str | os.PathLike[str]
-FileOrStream = File | IO[bytes]
-IndexArrays = dict[str, NDArray[np.integer]]
-# `save(path, indices, metadata)` writes a safetensors file of the leaves, with these besides.
-Save = Callable[[str, IndexArrays, dict[str, str]], None]
+BandFingerprint = list[list[float]]  # for each band of rows: a signed sum, a norm and one element
 
 
-def as_path(file: object) -> Path:
-    if not isinstance(file, str | os.PathLike):
-        raise SliceError(f"a file is a str or a Path, not a {type(file).__name__}. Pass its name.")
-    return Path(file)
+class Fingerprint(NamedTuple):
+    """A few numbers that identify some values, up to rounding. See `fingerprint.py`."""
+
+    bits: int  # the precision of those values: 16 for half precision or better
+    norm: float
+    sums: tuple[float, ...]  # rounded, and in thousandths of the norm
 
 
-def located(file: File) -> File:
-    """The file itself, or the file of regions in a folder that a trainer saved."""
-    path = as_path(file)
-    if not path.is_dir():
-        return file
-    if not (path / IN_FOLDER).is_file():
-        raise SliceError(f"{file}: it is a folder with no {IN_FOLDER}. Name the file in it.")
-    return path / IN_FOLDER
+class TensorGroup(NamedTuple):
+    """Tensors of the base whose paths differ only in numbers, such as each layer's `q_proj`."""
+
+    members: int
+    elements: int
+    fingerprint: Fingerprint
 
 
-def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
-    """Have `save` write the file. An older one is replaced only once the new one is whole."""
-    indices: IndexArrays = {}
-    body: dict[str, object] = {
-        "version": VERSION,
-        "weights": [_encode(entry, indices) for entry in manifest.weights],
-        "buffers": manifest.buffers,
-        "base": {
-            name: [members, elements, *_encode_fingerprint(fingerprint)]
-            for name, (members, elements, fingerprint) in manifest.base.items()
-        },
-    }
-    if manifest.tokens is not None:
-        body["tokens"] = list(map(_encode_token, manifest.tokens))
-    if manifest.base_tokens is not None:
-        body["base_tokens"] = manifest.base_tokens
-    if manifest.resized_buffers:
-        body["resized_buffers"] = manifest.resized_buffers
-    if _is_one_embedding_leaf(manifest):
-        indices[NOTICE] = np.zeros(1, np.int32)
-    text = json.dumps(body, separators=(",", ":"))
+@dataclass(frozen=True, eq=False)
+class FileEntry:
+    """What a file says of one weight. An unsplit weight has no regions: all of it is `rest`."""
 
-    def fill(path: str) -> None:
-        save(path, indices, {container.METADATA: text, container.CHECKSUM: container.BLANK})
-        container.seal(Path(path))
+    paths: tuple[str, ...]  # one for each owner
+    base: Shape  # before the growth in `growth`
+    dtype: str  # the weight's, as safetensors spells it
+    axis_order: str | None  # a letter for each axis, such as "OIHW"
+    regions: Mapping[str, Elements]  # cut and grown, as they were made; `rest` is not among them
+    growth: tuple[Growth, ...]
+    saved: Mapping[str, bool]  # the leaves that have a tensor, and whether each is trainable
+    fingerprint: Fingerprint | None = None  # of a `rest` that is left out
+    roles: tuple[str, ...] = ()  # of ROLES; a tied table has two
+    token_axis: int | None = None  # the axis that token ids index
+    overlay: bool = False
+    own_dtype: tuple[str, ...] = ()  # the regions that keep their dtype when the model is cast
+    resized_from: Shape | None = None  # its shape in the base model, if that is not `base`
+    optional: bool = False  # it is only a random initialization, so a model may lack it
+    band_fingerprint: BandFingerprint | None = None  # formats 1 and 2 have it for `fingerprint`
 
-    if not container.is_stream(file, "write"):
-        return container.replace_file(as_path(file), fill)
-    with container.spooled(file, "write") as path:
-        fill(str(path))
+    def key(self, name: str) -> str:
+        """The key of a leaf's tensor."""
+        return address(self.paths[0], name if self.regions else None)
 
 
-def read(file: File) -> Manifest:
-    """The file's metadata, once the file has been checked for damage."""
-    path = as_path(file)
-    if path.is_dir():
-        raise SliceError(f"{file}: it is a folder. Name the file in it.")
-    with about(str(file)):
-        try:
-            with safe_open(path, framework="numpy") as opened:
-                found = parsing.parse(opened)
-                expected = opened.metadata().get(container.CHECKSUM)
-        except SafetensorError as error:
-            raise SliceError(
-                f"it is cut short, or is not a safetensors file ({error}). Copy or save it again."
-            ) from error
-        unsealed = expected is None and found.version == 1  # as slicenn 0.1 wrote them
-        if not unsealed and expected != container.checksum(path, with_header=found.version >= 3):
-            raise damaged("its checksum is wrong")
-    return found
+class Token(NamedTuple):
+    """A token that was added to a tokenizer, and its id when the file was written."""
+
+    id: int
+    content: str
+    options: Mapping[str, bool]  # of TOKEN_OPTIONS
+    # Only of a token that was learned: the two that its BPE merge joins, or else none.
+    parts: tuple[str, ...] | None = None
+    score: float | None = None  # only of a token that a Unigram tokenizer learned
 
 
-def _is_one_embedding_leaf(manifest: Manifest) -> bool:
-    leaves = [entry.roles for entry in manifest.weights for _ in entry.saved]
-    return leaves == [("embedding",)] and not manifest.buffers
+class TensorHeader(NamedTuple):
+    """A tensor, as the safetensors header describes it."""
+
+    dtype: str
+    shape: Shape
 
 
-def _encode(entry: FileEntry, indices: IndexArrays) -> dict[str, object]:
-    """An entry as JSON. The positions that it refers to are added to `indices`."""
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """A file's metadata."""
 
-    def stored(key: str, array: Indices) -> str:
-        indices[key] = array.astype(np.int32 if array.max() < 2**31 else np.int64)
-        return key
-
-    grown = {growth.name: growth for growth in entry.growth}
-    regions = []
-    for name, elements in entry.regions.items():
-        key = entry.key(name)
-        where: dict[str, object]
-        if name in grown:
-            where = {"axis": grown[name].axis, "added": grown[name].added}
-        elif isinstance(elements, Points):
-            where = {"points": stored(f"{key}/points", elements.flat)}
-        else:
-            axes = [
-                [a.start, a.stop] if isinstance(a, range) else stored(f"{key}/axis{d}", a)
-                for d, a in enumerate(elements.axes)
-            ]
-            where = {"block": axes}
-        regions.append({"name": name, **where})
-    optional = {
-        "layout": entry.axis_order,
-        "fingerprint": entry.fingerprint and _encode_fingerprint(entry.fingerprint),
-        "roles": entry.roles or None,
-        "token_axis": entry.token_axis,
-        "overlay": entry.overlay or None,
-        "own_dtype": entry.own_dtype or None,
-        "resized_from": entry.resized_from,
-        "optional": entry.optional or None,
-    }
-    return {
-        "paths": entry.paths,
-        "shape": entry.base,
-        "dtype": entry.dtype,
-        "regions": regions,
-        "trainable": dict(entry.saved),
-        **{key: value for key, value in optional.items() if value is not None},
-    }
+    weights: tuple[FileEntry, ...]
+    buffers: tuple[str, ...] = ()  # their paths, which are also their tensors' keys
+    tokens: tuple[Token, ...] | None = None  # None unless `save_tokens` wrote the file
+    # The base model's other tensors, by their path with `*` for each number.
+    base: Mapping[str, TensorGroup] = field(default_factory=dict)
+    base_tokens: int | None = None  # with `tokens`: how many ids the base's own tokens take up
+    resized_buffers: tuple[str, ...] = ()  # those of `buffers` that the base has another shape for
+    version: int = VERSION
+    tensors: Mapping[str, TensorHeader] = field(default_factory=dict)  # filled in by `read`
 
 
-def _encode_token(token: Token) -> dict[str, object]:
-    details = token.options if token.parts is None else {"parts": token.parts}
-    score = {} if token.score is None else {"score": token.score}
-    return {"id": token.id, "content": token.content, **details, **score}
+def damaged(cause: str) -> SliceError:
+    return SliceError(f"the file is damaged: {cause}. Copy or save it again.")
 
 
-def _encode_fingerprint(fingerprint: Fingerprint) -> list[float]:
-    return [fingerprint.bits, fingerprint.norm, *fingerprint.sums]
+def dtype_code(name: str) -> str:
+    """A dtype such as "bfloat16", as safetensors spells it."""
+    for long, short in {"float": "f", "uint": "u", "int": "i", "complex": "c"}.items():
+        name = name.replace(long, short)
+    return name.upper()
+
+
+def is_float(dtype: str) -> bool:
+    """Whether a safetensors dtype is real or complex floating point."""
+    return dtype.startswith(("F", "BF", "C"))

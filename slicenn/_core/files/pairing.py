@@ -7,8 +7,8 @@ from typing import Any
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
-from slicenn._core.files.contents import FileEntry, Manifest
-from slicenn._core.files.weight_info import WeightInfo
+from slicenn._core.files.manifest import FileEntry, Manifest
+from slicenn._core.model.weight_info import WeightInfo
 from slicenn._core.model.weights import W
 from slicenn._core.selector import join
 

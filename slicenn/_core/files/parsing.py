@@ -13,7 +13,7 @@ from safetensors import safe_open
 from slicenn._core.elements import Axis, Block, Elements, Indices, Points, Shape, as_axis, slab
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.container import METADATA
-from slicenn._core.files.contents import (
+from slicenn._core.files.manifest import (
     BANDS,
     NOTICE,
     SUMS,

@@ -7,7 +7,7 @@ import string
 from pathlib import Path
 
 from slicenn._core.folders.contents import Contents, printable
-from slicenn._core.folders.sources import is_hub_id
+from slicenn._core.folders.hub import is_hub_id
 from slicenn._core.partition import REST
 
 FILE = "README.md"

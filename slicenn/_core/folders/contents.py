@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slicenn._core.files import manifest
+from slicenn._core.files import encoding
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.partition import REST
-from slicenn._core.tokens.aliases import Json
+from slicenn._core.tokenizer.aliases import Json
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Contents:
 
 def read_contents(regions: Path, description: Description) -> Contents:
     """Sum up a file of regions, and the description of the folder that it lies in."""
-    found, counts = manifest.read(regions), dict[str, Count]()
+    found, counts = encoding.read(regions), dict[str, Count]()
     tensors = [(n, e.key(n), trains) for e in found.weights for n, trains in e.saved.items()]
     tensors += [(REST, key, False) for key in found.buffers]
     for name, key, trainable in tensors:

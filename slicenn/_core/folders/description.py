@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokens.aliases import Json
+from slicenn._core.tokenizer.aliases import Json
 
 FILE = "slicenn.json"
 VERSION = 1

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from slicenn._core.files.manifest import IN_FOLDER
-from slicenn._core.folders import card, description, sources
+from slicenn._core.files.encoding import IN_FOLDER
+from slicenn._core.folders import card, description, hub
 from slicenn._core.folders.contents import read_contents
 from slicenn._core.folders.description import Description
-from slicenn._core.folders.staging import Staging
+from slicenn._core.folders.write_folder import Staging
 
 
 def finish(staging: Staging, described: Description) -> None:
@@ -21,5 +21,5 @@ def finish(staging: Staging, described: Description) -> None:
         text = card.render(read_contents(staging.path / IN_FOLDER, described))
         (staging.path / card.FILE).write_text(text, encoding="utf-8")
     was_saved = (staging.folder / IN_FOLDER).is_file()
-    adapter = (sources.PEFT_CONFIG, sources.PEFT_TENSORS, sources.MLX_TENSORS)
+    adapter = (hub.PEFT_CONFIG, hub.PEFT_TENSORS, hub.MLX_TENSORS)
     staging.commit(adapter if was_saved else ())

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from slicenn._core.folders.description import Description
-from slicenn._core.tokens._compat import list_as_special
-from slicenn._core.tokens.aliases import Json, Tokenizer
+from slicenn._core.tokenizer._compat import list_as_special
+from slicenn._core.tokenizer.aliases import Json, Tokenizer
 
 
 def as_ids(value: object) -> list[int]:

@@ -18,7 +18,7 @@ from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.index import check_path
+from slicenn._core.model.model_index import check_path
 from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from slicenn._core.elements import Shape
-from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.optimizers import OptimizerSync
 from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import Partition

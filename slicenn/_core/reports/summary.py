@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from slicenn._core.errors import about, listing
-from slicenn._core.model.index import ModelIndex
+from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weights import Leaf, W, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as

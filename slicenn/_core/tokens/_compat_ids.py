@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from slicenn._core.tokens.aliases import Backend, Json, Tokenizer
+from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
 
 # The attributes in which translation tokenizers, such as mBART's and NLLB's, keep copies of ids.
 _IDS = ("cur_lang_code", "cur_lang_code_id")

@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from slicenn._core.tokens.aliases import Json
-from slicenn._core.tokens.subwords import Learned, Subwords, backend_from, cannot_make
+from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.subwords import Learned, Subwords, backend_from, cannot_make
 
 if TYPE_CHECKING:
     from tokenizers.models import Model

@@ -8,9 +8,10 @@ import numpy as np
 
 from slicenn._core.errors import SliceError
 from slicenn._core.index import IndexLike
-from slicenn._core.tokens import checks, pieces, rows
-from slicenn._core.tokens.aliases import Tokenizer
-from slicenn._core.tokens.tokenizer import vocabulary_of
+from slicenn._core.tables import rows
+from slicenn._core.tokenizer import pieces, round_trip
+from slicenn._core.tokenizer.additions import vocabulary_of
+from slicenn._core.tokenizer.aliases import Tokenizer
 
 
 def ids_of(tokens: IndexLike | Iterable[str], tokenizer: Tokenizer | None, size: int) -> list[int]:
@@ -36,7 +37,9 @@ def ids_of_descriptions(
     for number, (token, text) in zip(numbers, texts.items(), strict=True):
         if number not in allowed:
             raise SliceError(f"init names {token!r}, which is not among the tokens. Leave it out.")
-        found[number] = checks.encode_each(tokenizer, [text])[0] if isinstance(text, str) else []
+        found[number] = (
+            round_trip.encode_each(tokenizer, [text])[0] if isinstance(text, str) else []
+        )
         if not found[number] or max(found[number]) >= size:
             raise SliceError(
                 f"init gives {text!r} for {token!r}. Give some text that describes it, in tokens "
@@ -81,8 +84,12 @@ def _ids_of_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, int]:
     """Each text is a token as the vocabulary spells it, "ĠHaus", or else as text does, " Haus"."""
     vocabulary, found = vocabulary_of(tokenizer), {}
     for text in texts:
-        checks.check_unicode(text)
-        ids = [vocabulary[text]] if text in vocabulary else checks.encode_each(tokenizer, [text])[0]
+        round_trip.check_unicode(text)
+        ids = (
+            [vocabulary[text]]
+            if text in vocabulary
+            else round_trip.encode_each(tokenizer, [text])[0]
+        )
         if len(ids) != 1 or (text not in vocabulary and ids[0] == tokenizer.unk_token_id):
             raise SliceError(
                 f"{text!r} is not one token: it encodes to {tokenizer.convert_ids_to_tokens(ids)}. "

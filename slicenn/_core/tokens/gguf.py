@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 
-from slicenn._core.tokens.subwords import Subwords
+from slicenn._core.tokenizer.subwords import Subwords
 
 # `chktxt` in llama.cpp's conversion/base.py.
 SAMPLE = (

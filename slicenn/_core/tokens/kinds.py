@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.subwords import Subwords
 from slicenn._core.tokens.bpe import Bpe
-from slicenn._core.tokens.subwords import Subwords
 from slicenn._core.tokens.unigram import Unigram
 from slicenn._core.tokens.wordpiece import WordPiece
 

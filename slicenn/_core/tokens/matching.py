@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from slicenn._core.files.contents import FileEntry
+from slicenn._core.files.manifest import FileEntry
 from slicenn._core.files.pairing import by_path, check_distinct, path_index
-from slicenn._core.files.weight_info import WeightInfo
+from slicenn._core.model.weight_info import WeightInfo
 
 Table = WeightInfo[Any]
 # Before a role, it marks the layer that an adapter has replaced by a copy of its own.

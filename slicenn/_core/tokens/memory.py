@@ -5,7 +5,7 @@ A trainer that was given no tokenizer can then still save which string each new 
 
 from __future__ import annotations
 
-from slicenn._core.tokens.aliases import Tokenizer
+from slicenn._core.tokenizer.aliases import Tokenizer
 
 _ATTRIBUTE = "_slicenn_tokenizer"
 

@@ -10,8 +10,8 @@ import functools
 from collections.abc import Sequence
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokens.aliases import Json
-from slicenn._core.tokens.subwords import Learned, Subwords, cannot_make
+from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.subwords import Learned, Subwords, cannot_make
 
 _BONUS = 2**-13  # small beside the gaps between scores, and not lost in a sum of 32-bit floats
 

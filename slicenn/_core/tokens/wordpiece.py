@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from slicenn._core.tokens.aliases import Json
-from slicenn._core.tokens.subwords import Learned, Subwords
+from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.subwords import Learned, Subwords
 
 
 class WordPiece(Subwords):

@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError
-from slicenn._core.folders.sources import first_line
-from slicenn._core.tokens.pieces import backend_without
-from slicenn.hf._teaching.pairing import pairing
+from slicenn._core.folders.hub import first_line
+from slicenn._core.tokenizer.pieces import backend_without
+from slicenn.hf._teaching.alignment import pairing
 from slicenn.hf._teaching.passages import Batch
 
 _READING = 40.0  # the weight of its loss, beside that of writing

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from slicenn._core.tokens.aliases import Backend
-from slicenn._core.tokens.texts import composed, each_text
+from slicenn._core.tokenizer.aliases import Backend
+from slicenn._core.tokenizer.texts import composed, each_text
 
 _PASSAGE = re.compile(r"\S(?:.{0,198}\S)?(?!\S)|\S{200}", re.DOTALL)  # whole words, if they fit
 _FOR_EACH_TOKEN = 100  # passages

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from slicenn._core.tokens.checks import encode_each
+from slicenn._core.tokenizer.round_trip import encode_each
 
 _AT_A_TIME = 8
 

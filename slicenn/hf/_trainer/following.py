@@ -13,7 +13,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.selector import join
 from slicenn.hf._trainer.base_values import BaseValues
-from slicenn.hf._trainer.checkpoints import has_regions
+from slicenn.hf._trainer.checkpoint_files import has_regions
 from slicenn.hf._trainer.optimizer import OptimizerGroups
 from slicenn.torch._compat import ddp, trainers
 from slicenn.torch._compat.distributed import reshard

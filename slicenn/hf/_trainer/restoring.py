@@ -11,17 +11,17 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import manifest, transfer
-from slicenn._core.files.contents import FileEntry, Manifest
-from slicenn._core.files.loading import WeightEdit, plan_load
+from slicenn._core.files import encoding, load_file
+from slicenn._core.files.load_plan import WeightEdit, plan_load
+from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.files.pairing import paired
-from slicenn._core.files.weight_info import WeightInfo, describe
+from slicenn._core.model.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.partition import REST, Partition
-from slicenn._core.tokens import verbs
-from slicenn.hf._tables import Vocabulary
+from slicenn._core.tables import add
+from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._trainer.base_values import BaseValues
-from slicenn.hf._trainer.checkpoints import FILE
+from slicenn.hf._trainer.checkpoint_files import FILE
 from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Leaf, Weight
 
@@ -37,7 +37,7 @@ def restore_values(model: nn.Module, checkpoint: Path) -> None:
                 f"{edit.info.paths[0]}: the checkpoint has region {edit.steps[0].names[0]!r}, "
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
-    transfer.load(store, file, contents, edits, undoable=False)
+    load_file.load(store, file, contents, edits, undoable=False)
 
 
 def resume(
@@ -74,7 +74,7 @@ def resume(
     _shrink(store, smaller)
     adds_tokens = any(edit.steps and edit.entry and edit.entry.roles for edit in planned)
     if adds_tokens and contents.tokens and tokenizer is not None:
-        verbs.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
+        add.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
     else:
         _load(model, file, contents, check_base=True)
 
@@ -107,7 +107,7 @@ def _open(checkpoint: Path) -> tuple[Path, Manifest]:
             f"{checkpoint}: it has no {FILE}, so the regions cannot be restored. Use a checkpoint "
             "that was written under with_regions() or with RegionsCallback."
         )
-    return file, manifest.read(file)
+    return file, encoding.read(file)
 
 
 def _entries(store: Store, contents: Manifest) -> dict[Weight, FileEntry]:
@@ -168,5 +168,5 @@ def _shrink(store: Store, smaller: Mapping[Weight, Partition]) -> None:
 def _load(model: nn.Module, file: Path, contents: Manifest, check_base: bool) -> None:
     store = Store(model)
     edits = _plan(store, contents, {})
-    transfer.load(store, file, contents, edits, check_base=check_base, undoable=False)
+    load_file.load(store, file, contents, edits, check_base=check_base, undoable=False)
     store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})

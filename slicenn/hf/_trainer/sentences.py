@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from slicenn.hf._adapters import adapter_holder
-from slicenn.hf._trainer.checkpoints import has_regions
+from slicenn.hf._model.adapters import adapter_holder
+from slicenn.hf._trainer.checkpoint_files import has_regions
 from slicenn.torch._module.weights import ModelIndex
 
 

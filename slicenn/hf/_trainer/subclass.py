@@ -22,16 +22,17 @@ from transformers.trainer_utils import TrainOutput
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model import base
-from slicenn.hf._adapters import adapter_holder
-from slicenn.hf._fused_head import trainable_rows_only
-from slicenn.hf._trainer import checkpoints, restoring, tokens
-from slicenn.hf._trainer.checkpoints import has_regions
+from slicenn.hf._model.adapters import adapter_holder
+from slicenn.hf._trainer import checkpoint_files, restoring
+from slicenn.hf._trainer.checkpoint_files import has_regions
 from slicenn.hf._trainer.deepspeed import DeepSpeedRun
 from slicenn.hf._trainer.following import Follower, RunState, leaves_by_key
 from slicenn.hf._trainer.optimizer import OptimizerGroups, Options, ignores_groups
-from slicenn.hf._trainer.reference import with_reference
 from slicenn.hf._trainer.sentences import for_sentence_transformers
 from slicenn.hf._trainer.trainable import TrainableLeaves
+from slicenn.hf._trainer.trl import chat_template
+from slicenn.hf._trainer.trl.fused_head import trainable_rows_only
+from slicenn.hf._trainer.trl.reference import with_reference
 from slicenn.torch._compat import trainers
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.trainers import decayed
@@ -183,8 +184,8 @@ class _Inner(Trainer):
             processor = trainers.tokenizer_of(self)
         deepspeed = self._slicenn_deepspeed
         with contextlib.nullcontext() if deepspeed is None else deepspeed.exact_values():
-            if checkpoints.takes_part(self.model, self.args.should_save):
-                checkpoints.save_folder(self.model, processor, folder)
+            if checkpoint_files.takes_part(self.model, self.args.should_save):
+                checkpoint_files.save_folder(self.model, processor, folder)
         if self.args.should_save:
             torch.save(self.args, folder / "training_args.bin")
         if self.args.push_to_hub and not _internal_call:
@@ -241,8 +242,8 @@ class _Inner(Trainer):
         if uploading and not self.args.hub_always_push:
             return
         pushes = self.is_world_process_zero() and self.args.hub_strategy != "end"
-        if pushes and Path(checkpoint_folder, checkpoints.FILE).is_file():
-            checkpoints.copy_model_files(Path(checkpoint_folder), Path(self.args.output_dir))
+        if pushes and Path(checkpoint_folder, checkpoint_files.FILE).is_file():
+            checkpoint_files.copy_model_files(Path(checkpoint_folder), Path(self.args.output_dir))
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _slicenn_saves_regions(self, is_checkpoint: bool) -> bool:
@@ -257,11 +258,11 @@ class _Inner(Trainer):
     def _slicenn_is_ours(self, checkpoint: Path) -> bool:
         """The stock `Trainer`'s checkpoint has the whole model, unless that has an adapter."""
         has_adapter = has_regions(self.model) and adapter_holder(self.model) is not None
-        return has_adapter or (checkpoint / checkpoints.FILE).is_file()
+        return has_adapter or (checkpoint / checkpoint_files.FILE).is_file()
 
     def _slicenn_resume(self, checkpoint: Path) -> None:
         model, follower, state = self.model, self._slicenn_follower, RunState.read(checkpoint)
-        checkpoints.check_adapters(model, checkpoint)
+        checkpoint_files.check_adapters(model, checkpoint)
         if state is None:
             restoring.restore_values(model, checkpoint)
         else:
@@ -274,7 +275,7 @@ class _Inner(Trainer):
             follower.restore_flags(state)
         # PEFT cannot load beside partitioned weights, and DeepSpeed restores all that trains.
         if not any(map(is_partitioned, model.parameters())):
-            checkpoints.restore_adapters(model, checkpoint)
+            checkpoint_files.restore_adapters(model, checkpoint)
 
     def _slicenn_load_best(self) -> bool:
         """Load the best checkpoint, unless it is a stock one. Returns whether it did."""
@@ -286,9 +287,9 @@ class _Inner(Trainer):
             with self._slicenn_deepspeed.loading():
                 Trainer._load_best_model(self)
         else:
-            checkpoints.check_adapters(self.model, checkpoint)
+            checkpoint_files.check_adapters(self.model, checkpoint)
             restoring.go_back(self.model, checkpoint, self._slicenn_follower.base_values)
-            checkpoints.restore_adapters(self.model, checkpoint)
+            checkpoint_files.restore_adapters(self.model, checkpoint)
         return True
 
 
@@ -311,8 +312,8 @@ def _supplying_tokens(
     given = call.arguments if "processing_class" in kinds else others
     # A subclass that takes no tokenizer may pass one of its own.
     if "processing_class" in kinds and given.get("processing_class") is None:
-        given["processing_class"] = tokens.default_tokenizer(model, args)
-    return tokens.cloning_chat_template(model, given.get("processing_class"), args)
+        given["processing_class"] = chat_template.default_tokenizer(model, args)
+    return chat_template.cloning_chat_template(model, given.get("processing_class"), args)
 
 
 def _check_groups(trainer: Trainer, groups: Options) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from slicenn._core.partition import REST
-from slicenn.hf._adapters import adapter_holder
+from slicenn.hf._model.adapters import adapter_holder
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.trainers import is_frozen_on_purpose, is_unused_original
 from slicenn.torch._module.weights import Leaf, ModelIndex

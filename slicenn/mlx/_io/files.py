@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import mlx.nn as nn
 
-from slicenn._core.files import combining, saving
-from slicenn._core.files.combining import Files
-from slicenn._core.files.manifest import FileOrStream
+from slicenn._core.files import mix, save_file
+from slicenn._core.files.encoding import FileOrStream
+from slicenn._core.files.mix import Files
 from slicenn.mlx._io.store import Store
 
 
@@ -38,7 +38,7 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
         SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
             float64, or the folder is missing.
     """
-    saving.save(Store(model), file, selectors)
+    save_file.save(Store(model), file, selectors)
 
 
 def load_regions(
@@ -82,4 +82,4 @@ def load_regions(
     """
     store = Store(model)
     with store.rollback.on_error():
-        combining.load_regions(store, file, paths, check_base)
+        mix.load_regions(store, file, paths, check_base)

@@ -9,10 +9,10 @@ from typing import cast
 import mlx.core as mx
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import manifest
-from slicenn._core.files.contents import Manifest
-from slicenn._core.files.loading import LeafWrite
-from slicenn._core.files.manifest import File, FileOrStream, IndexArrays
+from slicenn._core.files import encoding
+from slicenn._core.files.encoding import File, FileOrStream, IndexArrays
+from slicenn._core.files.load_plan import LeafWrite
+from slicenn._core.files.manifest import Manifest
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import as_index, index, owned
 from slicenn.mlx._surgery.editor import Editor
@@ -33,7 +33,7 @@ class Store(Editor):
             arrays = {key: mx.array(array) for key, array in indices.items()}
             mx.save_safetensors(path, {**tensors, **arrays}, metadata)
 
-        manifest.write(file, contents, save)
+        encoding.write(file, contents, save)
 
     def read(self, file: File, contents: Manifest) -> dict[str, mx.array]:
         _refuse_float64(key for key, stored in contents.tensors.items() if stored.dtype == "F64")

@@ -12,11 +12,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files.manifest import File
+from slicenn._core.files.encoding import File
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn._migrations.checkpoints import rename_packed_rest
+from slicenn._migrations.checkpoint_keys import rename_packed_rest
 from slicenn.mlx._compat.patches import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import Arrays, can_train, owned

@@ -12,7 +12,7 @@ import mlx.nn as nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
-from slicenn._core.model import index as core_index
+from slicenn._core.model import model_index
 from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Owner, dtype_name
 from slicenn._core.partition import REST
@@ -174,7 +174,7 @@ def flat_keys(leaf: Leaf) -> list[str]:
     return [join(owner.module_path, own_key(leaf)) for owner in leaf.weight.owners]
 
 
-class ModelIndex(core_index.ModelIndex[Weight]):
+class ModelIndex(model_index.ModelIndex[Weight]):
     """A model's weights, or only those of the modules in `walked`.
 
     Running statistics, which MLX keeps among the parameters, are its `buffers`.

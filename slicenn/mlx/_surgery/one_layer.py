@@ -9,7 +9,7 @@ from typing import Any
 import mlx.nn as nn
 
 from slicenn._core.model.base import is_recorded
-from slicenn._core.model.index import is_exact
+from slicenn._core.model.model_index import is_exact
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
 from slicenn.mlx._module.weights import ModelIndex, modules

@@ -10,8 +10,8 @@ lm.save(model, tokenizer, "plural")
 """
 
 from slicenn._core.pickling import publish as _publish
-from slicenn.mlx.lm._loading import load
-from slicenn.mlx.lm._saving import save
+from slicenn.mlx.lm._load_folder import load
+from slicenn.mlx.lm._save_folder import save
 from slicenn.mlx.lm._tokens import (
     add_tokens,
     extend_vocabulary,

@@ -20,14 +20,14 @@ from mlx.utils import tree_unflatten
 
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.description import Adapter
-from slicenn._core.folders.sources import (
+from slicenn._core.folders.hub import (
     MLX_TENSORS,
     PEFT_CONFIG,
     PEFT_PREFIX,
     PEFT_TENSORS,
     first_line,
 )
-from slicenn._core.tokens.aliases import Json
+from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._module.weights import modules
 from slicenn.mlx.lm._compat import dropout_rate
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files.weight_info import WeightInfo, describe
+from slicenn._core.model.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import Values
-from slicenn._core.tokens.untrained import Floats, ReadRows
-from slicenn._core.tokens.vocabulary import Vocabulary as BaseVocabulary
+from slicenn._core.tables.untrained import Floats, ReadRows
+from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary
 from slicenn.mlx._io.store import Store
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS

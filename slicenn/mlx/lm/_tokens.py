@@ -9,12 +9,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import about
-from slicenn._core.files.manifest import File, as_path
-from slicenn._core.folders import sources, special_tokens
+from slicenn._core.files.encoding import File, as_path
+from slicenn._core.folders import hub, special_tokens
 from slicenn._core.index import Array, IndexLike
-from slicenn._core.tokens import verbs
+from slicenn._core.tables import add
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
-from slicenn.mlx.lm._loading import load_tokenizer
+from slicenn.mlx.lm._load_folder import load_tokenizer
 from slicenn.mlx.lm._tables import Vocabulary
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def add_tokens(
     """
     vocabulary = Vocabulary(model)
     with vocabulary.store.rollback.on_error():
-        ids = verbs.add_tokens(vocabulary, inner_tokenizer(tokenizer), tokens, name, init, dtype)
+        ids = add.add_tokens(vocabulary, inner_tokenizer(tokenizer), tokens, name, init, dtype)
     refresh_detokenizer(tokenizer)
     return ids
 
@@ -106,7 +106,7 @@ def extend_vocabulary(
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
     with vocabulary.store.rollback.on_error():
-        ids = verbs.extend_vocabulary(vocabulary, inner, texts, count, name, dtype, for_gguf)
+        ids = add.extend_vocabulary(vocabulary, inner, texts, count, name, dtype, for_gguf)
     refresh_detokenizer(tokenizer)
     return ids
 
@@ -150,7 +150,7 @@ def split_tokens(
     vocabulary = Vocabulary(model)
     inner = None if tokenizer is None else inner_tokenizer(tokenizer)
     with vocabulary.store.rollback.on_error():
-        return verbs.split_tokens(vocabulary, inner, tokens, name, init, dtype)
+        return add.split_tokens(vocabulary, inner, tokens, name, init, dtype)
 
 
 def save_tokens(
@@ -173,7 +173,7 @@ def save_tokens(
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
             `save_regions` does.
     """
-    verbs.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
+    add.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
 
 
 def load_tokens(
@@ -207,11 +207,11 @@ def load_tokens(
             regions or base values.
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
-    saved = sources.open_saved(file, {}) if as_path(file).is_dir() else None
+    saved = hub.open_saved(file, {}) if as_path(file).is_dir() else None
     with about(str(file)):
         saved_tokenizer = None if saved is None else load_tokenizer(saved, [], {})
     with vocabulary.store.rollback.on_error():
-        ids = verbs.load_tokens(vocabulary, inner, file, name, check_base)
+        ids = add.load_tokens(vocabulary, inner, file, name, check_base)
     if saved is not None and saved_tokenizer is not None:
         _, changed = special_tokens.restore(
             inner_tokenizer(saved_tokenizer), saved.description, inner

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from slicenn._core.files import combining, saving
-from slicenn._core.files.combining import Files
-from slicenn._core.files.manifest import FileOrStream
+from slicenn._core.files import mix, save_file
+from slicenn._core.files.encoding import FileOrStream
+from slicenn._core.files.mix import Files
 from slicenn.torch._io.store import Store
 
 
@@ -43,7 +43,7 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
         SliceError: If there is nothing to save, a selector matches nothing, a weight has no values,
             or the folder is missing.
     """
-    saving.save(Store(model), file, selectors)
+    save_file.save(Store(model), file, selectors)
 
 
 def load_regions(
@@ -88,4 +88,4 @@ def load_regions(
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    combining.load_regions(Store(model), file, paths, check_base)
+    mix.load_regions(Store(model), file, paths, check_base)

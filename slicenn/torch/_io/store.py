@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import manifest
-from slicenn._core.files.contents import Manifest
-from slicenn._core.files.loading import LeafWrite
-from slicenn._core.files.manifest import File, FileOrStream, IndexArrays
+from slicenn._core.files import encoding
+from slicenn._core.files.encoding import File, FileOrStream, IndexArrays
+from slicenn._core.files.load_plan import LeafWrite
+from slicenn._core.files.manifest import Manifest
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file
@@ -39,7 +39,7 @@ class Store(Editor):
             arrays = {key: torch.from_numpy(array) for key, array in indices.items()}
             safetensors.torch.save_file(separate | arrays, path, metadata)
 
-        on_first_rank(self.index.model, lambda: manifest.write(file, contents, save))
+        on_first_rank(self.index.model, lambda: encoding.write(file, contents, save))
 
     def read(self, file: File, contents: Manifest) -> dict[str, Tensor]:
         return safetensors.torch.load_file(file)

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
-from slicenn._core.model import base
-from slicenn._core.model import index as core_index
+from slicenn._core.model import base, model_index
 from slicenn._core.model import weights as core
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
@@ -227,7 +226,7 @@ class Buffer(Weight):
 Leaf = core.Leaf[Weight]
 
 
-class ModelIndex(core_index.ModelIndex[Weight]):
+class ModelIndex(model_index.ModelIndex[Weight]):
     """A model's weights. With `path`, only those of the modules at, under or just above it."""
 
     def __init__(self, model: nn.Module, path: str | None = None) -> None:

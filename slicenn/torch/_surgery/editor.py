@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.model import base, classes, refusals
-from slicenn._core.model.index import is_exact
+from slicenn._core.model.model_index import is_exact
 from slicenn._core.model.weights import HostArray
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import configs, quantized

@@ -12,8 +12,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from slicenn import SliceError, at
-from slicenn._core.files import manifest
-from slicenn._core.files.contents import (
+from slicenn._core.files import encoding
+from slicenn._core.files.load_plan import plan_load
+from slicenn._core.files.manifest import (
     TOKEN_OPTIONS,
     FileEntry,
     Fingerprint,
@@ -21,8 +22,7 @@ from slicenn._core.files.contents import (
     TensorGroup,
     Token,
 )
-from slicenn._core.files.loading import plan_load
-from slicenn._core.files.weight_info import WeightInfo
+from slicenn._core.model.weight_info import WeightInfo
 from slicenn._core.partition import Partition
 
 FINGERPRINT = Fingerprint(16, 1.5, tuple(range(12)))
@@ -39,7 +39,7 @@ def write(file, split, leaves, layout=None):
     entry = FileEntry(("w",), split.base, "F32", layout, regions, split.growth, saved, FINGERPRINT)
     tensors = {entry.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
     base = {"layers.*.weight": TensorGroup(2, 48, FINGERPRINT)}
-    manifest.write(
+    encoding.write(
         file,
         Manifest((entry,), (), (Token(6, "<é>", OPTIONS),), base, 6),
         lambda path, indices, metadata: save_file(tensors | indices, path, metadata),
@@ -76,13 +76,13 @@ def opened(file):
 
 
 def load(file):
-    return plan_load(manifest.read(file), [held(BASE)])
+    return plan_load(encoding.read(file), [held(BASE)])
 
 
 def test_the_steps_end_at_the_saved_partition(file):
     (plan,) = load(file)
     assert plan.steps[-1].after == SPLIT
-    assert manifest.read(file).tokens == ((6, "<é>", OPTIONS, None, None),)
+    assert encoding.read(file).tokens == ((6, "<é>", OPTIONS, None, None),)
 
 
 def test_the_metadata_is_as_documented(file):
@@ -109,7 +109,7 @@ def test_a_file_cut_short_anywhere(file):
     for length in [*range(0, len(whole), 37), len(whole) - 1]:
         file.write_bytes(whole[:length])
         with pytest.raises(SliceError, match="cut short"):
-            manifest.read(file)
+            encoding.read(file)
 
 
 def test_the_checksum_is_as_documented(file):
@@ -124,7 +124,7 @@ def test_a_flipped_bit_never_changes_what_a_file_says(file):
         flipped[bit // 8] ^= 1 << bit % 8
         file.write_bytes(flipped)
         try:
-            manifest.read(file)
+            encoding.read(file)
         except SliceError:
             refused += 1
         else:  # as where one kind of space becomes another, in the header's padding
@@ -142,9 +142,9 @@ def test_foreign_and_newer_files(file):
     ]:
         save_file(tensors, file, metadata)
         with pytest.raises(SliceError, match=message):
-            manifest.read(file)
+            encoding.read(file)
     with pytest.raises(SliceError, match="folder"):
-        manifest.read(file.parent)
+        encoding.read(file.parent)
 
 
 def edited(body, place, value):
@@ -230,7 +230,7 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     write(tmp_path / "file", split, leaves, source)
 
     target = held(base.transpose(order), layout="OHWI")
-    (plan,) = plan_load(manifest.read(tmp_path / "file"), [target])
+    (plan,) = plan_load(encoding.read(tmp_path / "file"), [target])
     after, tensors = plan.steps[-1].after, load_file(tmp_path / "file")
     loaded = {"rest": base.transpose(order).copy()}
     loaded |= {name: np.empty(after.elements[name].shape) for name in after.names[1:]}

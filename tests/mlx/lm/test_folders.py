@@ -20,7 +20,7 @@ import slicenn.torch
 from slicenn import SliceError, hf
 from slicenn.mlx import lm
 from tests.hf import models as torch_models
-from tests.hf.folders import editing, files_in, full_disk
+from tests.hf.checkpoints import editing, files_in, full_disk
 from tests.mlx import tiny
 from tests.mlx.lm.test_lm import IDS, TEXT, TOKENS, logits, trained_in_mlx, transformers_load
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import slicenn.torch as snn
 from slicenn import hf
 from slicenn.mlx import lm
-from tests.hf.folders import NF4
+from tests.hf.checkpoints import NF4
 from tests.hf.models import loss_on, train
 from tests.mlx import tiny
 

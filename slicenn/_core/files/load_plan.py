@@ -1,0 +1,241 @@
+"""Planning a load: what must happen to each weight for the model to become the saved one.
+
+Nothing here changes a model. `transfer.apply_edits` carries the plans out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slicenn._core.axes import Order, permuted, permuted_elements, permuted_partition, transposition
+from slicenn._core.elements import ArrayKey, Block, Elements, Indices, Shape, as_axis, as_indices
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files.manifest import FileEntry, Manifest, damaged, is_float
+from slicenn._core.files.pairing import Paths, paired, wrong_shape
+from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.weights import W
+from slicenn._core.partition import REST, Partition
+from slicenn._core.region import Resolved
+from slicenn._core.steps import Step, fits, steps_to
+
+REGION_BITS = {"F16": 16, "BF16": 16, "F32": 32, "F64": 64}  # of the dtypes that a region can have
+
+
+class LeafWrite(NamedTuple):
+    """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
+
+    An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
+    token axis gets the mean that the weight had before the edit.
+    """
+
+    name: str
+    key: str | None
+    trainable: bool
+    order: Order = ()
+    pick: ArrayKey = ()  # empty for the whole
+    into: ArrayKey = ()
+    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are
+
+
+class WeightEdit(NamedTuple):
+    """What to do to one weight: resize it, make regions in `steps`, then set values in `writes`.
+
+    A leaf that a step lengthens always has a write.
+    """
+
+    info: WeightInfo[Any]
+    steps: list[Step]
+    writes: list[LeafWrite]
+    dtypes: Mapping[str, str]  # the regions to store in a dtype of their own
+    entry: FileEntry | None = None  # the file's entry that it comes from, if it does
+    resize: Shape | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """The weight's shape after the edit."""
+        return self.steps[-1].after.shape if self.steps else self.resize or self.info.shape
+
+
+class TargetRegion(NamedTuple):
+    """Where the model is to have a saved region, and how to reorder its tensor to fit."""
+
+    source: str | None  # its name in the file; None for rows that start as the mean
+    elements: Elements
+    pick: ArrayKey = ()
+
+
+def plan_load(
+    manifest: Manifest, model: Sequence[WeightInfo[W]], paths: Paths = None
+) -> list[WeightEdit]:
+    """Check the file's paths, shapes and regions against the model, and plan each weight's edit."""
+    return [plan_weight(manifest, entry, info) for entry, info in paired(manifest, model, paths)]
+
+
+def plan_weight(manifest: Manifest, entry: FileEntry, info: WeightInfo[W]) -> WeightEdit:
+    """The edit of one weight whose regions keep the positions that they had in the file."""
+    with about(info.paths[0]):
+        sized = resized(entry, info)
+        order = fitting_order(entry, sized)
+        if not entry.regions and info.split is None:
+            if permuted(entry.base, order) != sized.shape:
+                raise wrong_shape(permuted(entry.base, order), info.shape)
+            write = LeafWrite(REST, entry.key(REST), entry.saved[REST], order)
+            return WeightEdit(info, [], [write], {}, entry, None if sized is info else sized.shape)
+        targets = {name: in_place(entry, name, order) for name in needed(entry, sized, order)}
+        return plan_regions(manifest, entry, info, targets)
+
+
+def resized(entry: FileEntry, info: WeightInfo[W]) -> WeightInfo[W]:
+    """The weight with the file's shape, if the saved one was resized from the shape that it has.
+
+    That happens when growth is merged. Otherwise this returns `info` itself.
+    """
+    order = order_for(entry, info)
+    if info.split or not entry.resized_from or permuted(entry.resized_from, order) != info.shape:
+        return info
+    return replace(info, shape=permuted(entry.base, order))
+
+
+def fitting_order(entry: FileEntry, info: WeightInfo[W]) -> Order:
+    """The transposition from the file's axes to the model's. It raises unless the shapes fit.
+
+    The model's weight may already have some of the file's grown entries, or growth of its own.
+    """
+    order = order_for(entry, info)
+    base, own = permuted(entry.base, order), info.split.base if info.split else info.shape
+    ends = list(base)
+    for _, axis, added in entry.growth:
+        ends[order.index(axis)] += added
+    if any(b > s or o > e for b, s, o, e in zip(base, info.shape, own, ends, strict=True)):
+        raise wrong_shape(permuted(entry.resized_from or entry.base, order), info.shape)
+    return order
+
+
+def order_for(entry: FileEntry, info: WeightInfo[W]) -> Order:
+    """The transposition from the file's axes to the model's, if the two weights are alike."""
+    if len(entry.base) != len(info.shape):
+        raise wrong_shape(entry.base, info.shape)
+    if is_float(entry.dtype) != is_float(info.dtype):
+        raise SliceError(
+            f"it is {info.dtype}, and {entry.dtype} in the file. Load before quantizing."
+        )
+    return transposition(entry.axis_order, info.axis_order, len(info.shape))
+
+
+def in_place(entry: FileEntry, name: str, order: Order) -> TargetRegion:
+    """A saved region at its own position, in a weight whose axes are transposed by `order`."""
+    elements, picks = permuted_elements(entry.regions[name], order)
+    return TargetRegion(name, elements, () if picks is None else (picks,))
+
+
+def plan_regions(
+    manifest: Manifest,
+    entry: FileEntry,
+    info: WeightInfo[W],
+    targets: Mapping[str, TargetRegion],
+    token_rows: Collection[int] = (),
+) -> WeightEdit:
+    """The edit of one weight, with its regions named and positioned as in `targets`.
+
+    The caller has checked that the entry's base fits in the model's shape. `token_rows` are the ids
+    of added tokens, whose rows a saved `rest` leaves alone.
+    """
+    order, sized = order_for(entry, info), resized(entry, info)
+    saved = _saved_base(manifest, entry)
+    start = sized.partition.as_overlay(entry.overlay)
+    steps = steps_to(start, {name: target.elements for name, target in targets.items()})
+    writes, dtypes = [], dict[str, str]()
+    for name, (source, elements, pick) in targets.items():
+        if source is None:
+            writes.append(LeafWrite(name, None, True))
+        elif source in entry.saved:
+            axes = order if isinstance(elements, Block) else (0,)
+            writes.append(LeafWrite(name, entry.key(source), entry.saved[source], axes, pick))
+            if (dtype := region_dtype(manifest, entry, source, info)) is not None:
+                dtypes[name] = dtype
+    if REST in entry.saved:
+        after = steps[-1].after if steps else sized.partition
+        saved = permuted_partition(saved, order)
+        pick, into = _rest_keys(saved, after, info.token_axis, token_rows)
+        # Under an overlay's regions, a file has zeros and the model has their initial values.
+        keep = tuple(after.elements[name] for name in after.covering)
+        writes.append(LeafWrite(REST, entry.key(REST), entry.saved[REST], order, pick, into, keep))
+    return WeightEdit(info, steps, writes, dtypes, entry, None if sized is info else sized.shape)
+
+
+def region_dtype(
+    manifest: Manifest, entry: FileEntry, name: str, info: WeightInfo[W]
+) -> str | None:
+    """The dtype of its own that a saved region needs, so that loading does not narrow it."""
+    dtype = manifest.tensors[entry.key(name)].dtype
+    bits, weight_bits = REGION_BITS.get(dtype, 0), REGION_BITS.get(info.dtype, 0)
+    if not bits or bits < weight_bits or info.dtype.startswith("C"):
+        return None
+    if dtype == info.dtype:
+        return dtype if name in entry.own_dtype else None
+    return dtype if bits > weight_bits else "F32"  # neither half precision holds the other
+
+
+def needed(entry: FileEntry, info: WeightInfo[W], order: Order) -> list[str]:
+    """The regions to make. Growth that the file has no values for is left out if it came last."""
+    grown = [growth.name for growth in entry.growth]
+    while grown and grown[-1] not in entry.saved:
+        grown.pop()
+    for name in grown:
+        if name not in entry.saved and not fits(in_place(entry, name, order).elements, info.shape):
+            raise SliceError(
+                f"it had grown by region {name!r}, which the file does not hold. First load a "
+                "file that does."
+            )
+    skipped = {growth.name for growth in entry.growth} - set(grown)
+    return [name for name in entry.regions if name not in skipped]
+
+
+def _saved_base(manifest: Manifest, entry: FileEntry) -> Partition:
+    """The saved weight without its growth."""
+    grown = {growth.name for growth in entry.growth}
+    carved = {name: Resolved(c) for name, c in entry.regions.items() if name not in grown}
+    try:
+        saved = Partition.whole(entry.base).as_overlay(entry.overlay)
+        saved = saved.carved(carved) if carved else saved
+    except SliceError as error:
+        raise damaged("its regions overlap") from error
+    rest = saved.elements[REST].shape if REST in saved.elements else None
+    if REST in entry.saved and manifest.tensors[entry.key(REST)].shape != rest:
+        raise damaged(f"the tensor of 'rest' should have shape {rest}")
+    return saved
+
+
+def _rest_keys(
+    saved: Partition, after: Partition, token_axis: int | None, token_rows: Collection[int]
+) -> tuple[ArrayKey, ArrayKey]:
+    """The part of a saved `rest` to copy, and where it goes in the model's."""
+    source, target = saved.elements[REST], after.elements.get(REST)
+    if target is not None and saved.digest(REST) == after.digest(REST):
+        return (), ()
+    refusal = SliceError(
+        "the file holds values for elements that this model keeps in other regions. Load the "
+        "file first, or merge() those regions."
+    )
+    if not (isinstance(source, Block) and isinstance(target, Block)):
+        raise refusal
+    if saved.is_overlay or after.is_overlay:
+        # One may be an overlay of the same regions, and the other cut into blocks.
+        same = all(saved.elements.get(name) == after.elements[name] for name in after.carved_names)
+        if not same or saved.carved_names != after.carved_names or saved.base != after.base:
+            raise refusal
+        return target.key() if saved.is_overlay else (), source.key() if after.is_overlay else ()
+    picks: list[Indices] = []
+    places: list[Indices] = []
+    for axis, (theirs, ours) in enumerate(zip(source.axes, target.axes, strict=True)):
+        lost = set(np.setdiff1d(as_indices(theirs), as_indices(ours)).tolist())
+        if lost.difference(token_rows if axis == token_axis else ()):
+            raise refusal
+        _, pick, place = np.intersect1d(as_indices(theirs), as_indices(ours), return_indices=True)
+        picks.append(pick)
+        places.append(place)
+    return Block(tuple(map(as_axis, picks))).key(), Block(tuple(map(as_axis, places))).key()

@@ -1,0 +1,110 @@
+"""Model configs as JSON: what changed in one, and how other programs need it spelled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from slicenn._core.tokenizer.aliases import Json
+
+# A folder neither records nor sets these fields. Some describe the base's files, and the others
+# make a library fetch or run code.
+_NOT_SETTINGS = frozenset(
+    {
+        "architectures",
+        "attn_implementation",
+        "auto_map",
+        "custom_generate",
+        "custom_pipelines",
+        "dtype",
+        "experts_implementation",
+        "model_file",
+        "model_type",
+        "name_or_path",
+        "quantization",
+        "quantization_config",
+        "torch_dtype",
+        "transformers_version",
+        "transformers_weights",
+        "trust_remote_code",
+    }
+)
+
+
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Json:
+    """The settings of `after` that `before` lacks or has otherwise, nested configs included."""
+    found: Json = {}
+    old = as_json(before)
+    for name, value in settings(as_json(after)).items():
+        if isinstance(value, dict) and _is_nested(name, old.get(name)):
+            if inner := changes(old[name], value):
+                found[name] = inner
+        elif old.get(name) != value:
+            found[name] = value
+    return found
+
+
+def changed(before: Json, found: Json) -> Json:
+    """`before` with the result of `changes` applied."""
+    after = dict(before)
+    for name, value in settings(found).items():
+        is_nested = isinstance(value, dict) and _is_nested(name, before.get(name))
+        after[name] = changed(before[name], value) if is_nested else value
+    # transformers 4 and mlx-lm record these at the top, where transformers 5 would not look.
+    if "rope_theta" in (after.get("rope_parameters") or {}) and "rope_parameters" not in found:
+        rope = {**after["rope_parameters"], **(found.get("rope_scaling") or {})}
+        after["rope_parameters"] = rope | {
+            "rope_theta": found.get("rope_theta", rope["rope_theta"])
+        }
+    return after
+
+
+def settings(config: Json) -> Json:
+    """A config without its private fields, and without those that a folder may not set."""
+    return {
+        name: settings(value) if isinstance(value, dict) and name != "label2id" else value
+        for name, value in config.items()
+        if name not in _NOT_SETTINGS and not name.startswith("_")
+    }
+
+
+def as_json(config: Mapping[str, object]) -> Json:
+    """A config as a file would give it back, with lists for tuples and strings for keys."""
+    return json.loads(json.dumps(config, default=str))
+
+
+def with_flat_rope(config: Json) -> Json:
+    """Repeat `rope_parameters`, which transformers 5 writes, in the fields that came before it.
+
+    mlx-lm and transformers 4 read only those, and would take their defaults in silence.
+    """
+    flat = {name: with_flat_rope(v) if _is_nested(name, v) else v for name, v in config.items()}
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in rope:
+        flat |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", "default") != "default":
+            flat["rope_scaling"] = rope
+    return flat
+
+
+def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
+    """The changes that a model can be built with before its new tokens are added."""
+
+    def waits(name: str, value: object) -> bool:
+        if "vocab_size" in name or name in ("n_words", "n_token"):
+            return True
+        names_a_token = name.endswith(("_token_id", "_token_index", "_index"))
+        return names_a_token and isinstance(value, int) and value >= (vocab_size or 0)
+
+    return {
+        name: without_vocabulary_changes(value, vocab_size) if _is_nested(name, value) else value
+        for name, value in found.items()
+        if not waits(name, value)
+    }
+
+
+def _is_nested(name: str, value: object) -> bool:
+    """Whether a field is a config of its own, and not a plain dict such as `id2label`."""
+    if not isinstance(value, dict):
+        return False
+    return "model_type" in value or name.endswith("_config") or name in ("encoder", "decoder")

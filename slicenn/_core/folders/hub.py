@@ -1,0 +1,217 @@
+"""Finding a saved folder and its base, on disk or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slicenn._core.errors import SliceError, about, listing, needs_extra
+from slicenn._core.files.encoding import IN_FOLDER, File, as_path
+from slicenn._core.folders import description
+from slicenn._core.folders.description import Adapter, Base, Description
+
+PEFT_CONFIG, PEFT_TENSORS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."  # before each key in PEFT_TENSORS
+MLX_TENSORS = "adapters.safetensors"  # mlx-lm's own adapter, whose config has PEFT's file name
+# The options of `from_pretrained` that say how to reach the Hub, and not what to fetch.
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})$")
+_BASE_ATTRIBUTE = "_slicenn_base"
+
+
+class Saved(NamedTuple):
+    """A saved folder on this disk, all of whose files are present."""
+
+    path: Path
+    description: Description
+
+    @property
+    def regions(self) -> Path:
+        return self.path / IN_FOLDER
+
+
+def open_saved(source: File, options: Mapping[str, object]) -> Saved:
+    """Open a folder, or download the one with that Hub id. `options` are `from_pretrained`'s."""
+    path = as_path(source)
+    with about(str(source)):
+        if path.is_file():
+            raise SliceError(
+                "it is a file, and not a folder that save() wrote. Load a file of regions into "
+                "its base with load_tokens() or load_regions()."
+            )
+        if not path.is_dir():
+            path = _download(source, hub_options(options))
+        if not (path / description.FILE).is_file():
+            return Saved(path, _described_by_its_files(path))
+        found = description.read(path / description.FILE)
+        missing = [name for name in (IN_FOLDER, *found.files) if not (path / name).is_file()]
+        if missing:
+            raise SliceError(
+                f"the folder is damaged: it lacks {listing(dict.fromkeys(missing))}. Copy or save "
+                "it again."
+            )
+        return Saved(path, found)
+
+
+def hub_options(options: Mapping[str, object]) -> dict[str, Any]:
+    """Those of `from_pretrained`'s options that hold for every download."""
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+
+def is_hub_id(name: object) -> bool:
+    return isinstance(name, str) and _HUB_ID.fullmatch(name) is not None
+
+
+def base_to_load(saved: Saved, given: File | None) -> tuple[str, str | None]:
+    """The name and revision of the base: the user's `base=`, or else the folder's."""
+    base = saved.description.base
+    if given is not None:
+        name = given if isinstance(given, str) else os.fspath(as_path(given))
+    elif base.name is not None:
+        name = base.name
+    else:
+        raise SliceError(
+            "the folder does not name its base, as slicenn 0.2 saved it or the model was not "
+            "loaded by name. Pass base=, with the name or path of the model that was trained."
+        )
+    if not (Path(name).is_dir() or is_hub_id(name)):
+        raise SliceError(
+            f"the base {name!r} is no folder on this machine. Pass base=, with its present path "
+            "or its Hub id."
+        )
+    if Path(name, PEFT_CONFIG).is_file() and not Path(name, "config.json").is_file():
+        raise SliceError(f"the base {name!r} is an adapter. Pass base=, with a whole model.")
+    return name, base.revision if name == base.name else None
+
+
+@contextlib.contextmanager
+def loading_base(name: str) -> Iterator[None]:
+    """Turn a library's failure to find or read the base into an error that says what to do."""
+    try:
+        yield
+    except (SliceError, TypeError):
+        raise
+    except Exception as error:  # the Hub's errors, safetensors' and json's share no other class
+        if "trust_remote_code" in str(error):
+            raise SliceError(
+                f"the base {name!r} runs code of its own. If you trust it, pass "
+                "trust_remote_code=True."
+            ) from error
+        raise SliceError(
+            f"cannot load the base {name!r} ({first_line(error)}). Pass base=, with the name or "
+            "path of the model that was trained."
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def identify_base(model: object, name_or_path: str | None) -> Base:
+    """The name and revision of a model's base, from the name or path that it was loaded by."""
+    if _BASE_ATTRIBUTE in vars(model):
+        return Base(*vars(model)[_BASE_ATTRIBUTE])
+    if not name_or_path:
+        return Base()
+    if not Path(name_or_path).is_dir():
+        snapshot = _cached_snapshot(name_or_path, None)
+        return Base(name_or_path, None if snapshot is None else snapshot.name)
+    path = Path(name_or_path).resolve()
+    found = _SNAPSHOT.search(path.as_posix())
+    if found is None:
+        return Base(str(path))
+    return Base(found["name"].replace("--", "/"), found["revision"])
+
+
+def remember_base(model: object, base: Base) -> None:
+    """Have a later save name this base. Neither transformers nor mlx-lm keeps the revision."""
+    vars(model)[_BASE_ATTRIBUTE] = (base.name, base.revision)
+
+
+def forget_base(model: object) -> None:
+    vars(model).pop(_BASE_ATTRIBUTE, None)
+
+
+def base_folder(base: Base) -> Path | None:
+    """Where the base's files are on this disk, if they can be found without the network."""
+    if base.name is None:
+        return None
+    if Path(base.name).is_dir():
+        return Path(base.name)
+    return _cached_snapshot(base.name, base.revision)
+
+
+def check_not_base(folder: Path, base: Base) -> None:
+    own = base_folder(base)
+    if own is not None and folder.is_dir() and folder.samefile(own):
+        raise SliceError(
+            f"{folder}: it is the model's base, whose files would be overwritten. Name another "
+            "folder."
+        )
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        file = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:  # it is no Hub id, but a folder that is gone
+        return None
+    return Path(file).parent if isinstance(file, str) else None
+
+
+def _download(source: File, options: Mapping[str, Any]) -> Path:
+    """Fetch what loading needs, and not the checkpoints that a trainer may have pushed."""
+    if not isinstance(source, str) or not is_hub_id(source):
+        raise SliceError("there is no such folder. Name one that save() wrote, or its Hub id.")
+    with needs_extra("hf"):
+        from huggingface_hub import snapshot_download
+
+    try:
+        # The two configs tell a whole model or an adapter from a folder of slicenn's.
+        known = [description.FILE, "config.json", PEFT_CONFIG]
+        first = Path(snapshot_download(source, allow_patterns=known, **options))
+        if (first / description.FILE).is_file():
+            wanted = [IN_FOLDER, *description.read(first / description.FILE).files]
+        else:
+            wanted = [IN_FOLDER, PEFT_TENSORS, "*.json", "*.jinja", "*.model", "*.txt"]
+        found = snapshot_download(
+            source,
+            revision=first.name,  # the same commit, whatever is pushed in between
+            allow_patterns=wanted,
+            ignore_patterns=["*checkpoint*/*"],
+            **options,
+        )
+    except SliceError:
+        raise
+    except Exception as error:  # the Hub's errors and those of its HTTP client share no class
+        raise SliceError(
+            f"there is no such folder, and the Hub gave no such model ({first_line(error)}). "
+            "Check the spelling and the connection; for a private model, log in."
+        ) from error
+    return Path(found)
+
+
+def _described_by_its_files(folder: Path) -> Description:
+    """A trainer's folder from slicenn 0.2, or from `RegionsCallback`, has no description."""
+    if not (folder / IN_FOLDER).is_file():
+        if (folder / PEFT_CONFIG).is_file():
+            remedy = "It holds an adapter: open it with the library that wrote it."
+        elif (folder / "config.json").is_file():
+            remedy = "It holds a whole model: open it with from_pretrained() or mlx_lm.load()."
+        else:
+            remedy = "Name a folder that save() or with_regions() wrote."
+        raise SliceError(f"it is a folder with no {IN_FOLDER}. {remedy}")
+    processor = "tokenizer" if (folder / "tokenizer_config.json").is_file() else None
+    if any(folder.glob("*processor_config.json")):
+        processor = "processor"  # `AutoProcessor` also opens an image processor alone
+    adapters = {"default": Adapter(trainable=True)} if (folder / PEFT_CONFIG).is_file() else {}
+    for config in sorted(folder.glob(f"*/{PEFT_CONFIG}")):
+        if not (config.parent / IN_FOLDER).is_file():  # else it is a checkpoint
+            adapters[config.parent.name] = Adapter(config.parent.name, active=not adapters)
+    return Description(processor=processor, adapters=adapters)

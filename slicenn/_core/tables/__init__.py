@@ -1,0 +1,1 @@
+"""A model's token tables: the embedding matrix, the output head and the head's bias."""

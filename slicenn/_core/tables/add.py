@@ -1,0 +1,243 @@
+"""Adding, splitting, saving and loading tokens, for transformers and mlx-lm alike."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import numbers
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+from slicenn._core.elements import as_axis
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files import encoding, load_file, save_file
+from slicenn._core.files.encoding import File
+from slicenn._core.files.load_plan import LeafWrite, WeightEdit
+from slicenn._core.files.manifest import Manifest, dtype_code
+from slicenn._core.index import IndexLike
+from slicenn._core.model import refusals
+from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.weights import DType, Leaf, W, dtype_name
+from slicenn._core.steps import slab
+from slicenn._core.tables import rows, token_files
+from slicenn._core.tables.init import for_existing_tokens, for_new_tokens
+from slicenn._core.tables.vocabulary import Vocabulary
+from slicenn._core.tokenizer import learning
+from slicenn._core.tokenizer.additions import (
+    Additions,
+    commit,
+    learned_additions,
+    new_tokens,
+    vocabulary_of,
+)
+from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokens import existing
+from slicenn._core.tokens.kinds import subwords_of
+
+
+def add_tokens(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    tokens: object,
+    name: str,
+    init: object,
+    dtype: DType | None,
+) -> list[int]:
+    additions = new_tokens(tokenizer, tokens, vocabulary.tables[0].row_count)
+    return _add(vocabulary, tokenizer, additions, name, init, dtype)
+
+
+def extend_vocabulary(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    texts: Iterable[str],
+    count: int,
+    name: str,
+    dtype: DType | None,
+    for_gguf: bool,
+) -> list[int]:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise SliceError(f"count is {count!r}. Ask for a whole number of tokens, one or more.")
+    known, subwords = vocabulary_of(tokenizer), subwords_of(tokenizer)
+    # The texts can be read only once, so the model is checked first.
+    _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
+    additions = learned_additions(known, learning.learn(subwords, texts, int(count), for_gguf))
+    if not additions.ids:
+        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
+    if len(additions.ids) < count:
+        additions.warnings.append(
+            f"the texts give only {len(additions.ids)} of the {count} tokens, so fewer are added. "
+            "Give more text, or ask for fewer."
+        )
+    return _add(vocabulary, tokenizer, additions, name, "pieces", dtype)
+
+
+def split_tokens(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer | None,
+    tokens: IndexLike | Sequence[str],
+    name: str,
+    init: object,
+    dtype: DType | None,
+) -> list[int]:
+    with about(vocabulary.tables[0].paths[0]):
+        ids = existing.ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
+    edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
+    tables = [edit.info for edit in edits]
+    starts = for_existing_tokens(vocabulary, tables, tokenizer, ids, init)
+    # The rows are written after the region is cut, so its initial values are the base's.
+    for table, (given, values) in starts.items():
+        places = {i: place for place, i in enumerate(i for i in ids if i < table.row_count)}
+        tensors[table.paths[0]] = values
+        edits[tables.index(table)].writes.append(
+            _row_write(table, name, [places[i] for i in given])
+        )
+    load_file.apply_edits(vocabulary.store, edits, tensors)
+    vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
+    return ids
+
+
+def save_tokens(
+    vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
+) -> None:
+    token_files.check_split(vocabulary.tables)
+    save_with_tokens(vocabulary, tokenizer, file, selectors)
+
+
+def save_with_tokens(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    file: File,
+    selectors: Sequence[str] = (),
+    adjust: save_file.Adjust[W] | None = None,
+) -> None:
+    """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
+    save_file.save(
+        vocabulary.store,
+        file,
+        selectors,
+        adjust=adjust,
+        describe=vocabulary.describe,
+        with_tokens=functools.partial(token_files.with_tokens, tokenizer),
+    )
+
+
+def load_tokens(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    file: File,
+    name: str | None,
+    check_base: bool,
+    found: Manifest | None = None,
+) -> list[int]:
+    """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
+    file = encoding.located(file)
+    found = encoding.read(file) if found is None else found
+    weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
+    plan = token_files.plan_tokens(
+        found, weights, tokenizer, name, check_base, vocabulary.fixed_tables
+    )
+    edits = _with_growth(vocabulary, plan.edits)
+    with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
+        load_file.load(vocabulary.store, file, found, edits, check_base=check_base)
+    others = [edit.info for edit in edits if edit.info.token_axis is None]
+    vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
+    return plan.ids
+
+
+def _add(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    additions: Additions,
+    name: str,
+    init: object,
+    dtype: DType | None,
+) -> list[int]:
+    # Of the tokens that the tokenizer had, any between those listed need their rows too.
+    span = range(min(additions.ids), max(additions.ids) + 1)
+    edits, tensors = _plan_region(vocabulary, name, span, dtype, new_rows=True), {}
+    tables = [edit.info for edit in edits]
+    starts = for_new_tokens(vocabulary, tables, tokenizer, additions, init)
+    for table, (ids, values) in starts.items():
+        tensors[table.paths[0]] = values
+        edits[tables.index(table)].writes.append(
+            _row_write(table, name, [i - span[0] for i in ids])
+        )
+    with _changing(vocabulary, tokenizer, additions, edits, depth=6):
+        load_file.apply_edits(vocabulary.store, edits, tensors)
+    return additions.ids
+
+
+@contextlib.contextmanager
+def _changing(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    additions: Additions,
+    edits: Sequence[WeightEdit],
+    depth: int,
+) -> Iterator[None]:
+    """Wrap the applying of `edits`: warn first, then update the config and the tokenizer.
+
+    `depth` is the `stacklevel` of the user's call.
+    """
+    for message in [*additions.warnings, *vocabulary.id_warnings(tokenizer, additions)]:
+        warnings.warn(message, stacklevel=depth)
+    size, tails, tensors = rows.size_after(edits), [], {}
+    for edit in edits:
+        table, name = edit.info, f"tail{size}"
+        if any(write.name == name and write.key is None for write in edit.writes):
+            # The model finds its own rows by counting on from its last token, so they move up.
+            old = range(table.row_count - (rows.length(edit) - size), table.row_count)
+            tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
+            tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
+    yield
+    load_file.apply_edits(vocabulary.store, tails, tensors)
+    if size > vocabulary.size:
+        vocabulary.update_sizes(size)
+    vocabulary.update_id_settings(tokenizer, additions)
+    commit(tokenizer, additions)
+    vocabulary.remember(tokenizer)
+
+
+def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:
+    """A write that sets rows `places` of a region from the tensor stored under the table's path."""
+    into = slab(table.shape, table.token_axis or 0, as_axis(places)).key()
+    return LeafWrite(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
+
+
+def _with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
+    """Check the growth, and bring each table to the length that the model then gives it."""
+    size = rows.size_after(edits)
+    if size <= vocabulary.size:
+        return edits
+    vocabulary.check_growth(size)
+    grown = []
+    for edit in edits:
+        grows = edit.info.token_axis is not None and edit.info not in vocabulary.fixed_tables
+        wanted = vocabulary.length_for(edit.info, size) if grows else 0
+        short = grows and rows.length(edit) < wanted
+        grown.append(rows.with_tail(edit, size, wanted) if short else edit)
+    return grown
+
+
+def _plan_region(
+    vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, new_rows: bool
+) -> list[WeightEdit]:
+    edits = []
+    for table in vocabulary.tables:
+        grows = new_rows and table not in vocabulary.fixed_tables
+        own = ids if grows else [i for i in ids if i < table.row_count]
+        if not own:
+            continue
+        edit, weight = rows.plan_rows(table, name, own, start_as_mean=new_rows), table.weight
+        if dtype is not None:
+            with about(weight.path):
+                vocabulary.store.check_dtype(weight, dtype)
+                if not edit.steps and weight.array(name).dtype != dtype:
+                    raise refusals.already_stored(name, weight.array(name).dtype)
+            wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
+            edit = edit._replace(dtypes=wide)
+        edits.append(edit)
+    edits = _with_growth(vocabulary, edits) if new_rows else edits
+    load_file.check_edits(vocabulary.store, edits)
+    return edits

@@ -1,0 +1,1 @@
+"""Reading and changing a tokenizer. Nothing here knows of a model."""

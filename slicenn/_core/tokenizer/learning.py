@@ -1,0 +1,129 @@
+"""Learning more tokens for a tokenizer: count the words of some texts, then join frequent pairs.
+
+The trainers of the tokenizers library start from single characters, and cannot go on from a
+vocabulary. Here each word starts as the pieces that the tokenizer gives it now.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import re
+import string
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from tqdm.auto import tqdm
+
+from slicenn._core.tokenizer.subwords import Learned, Subwords
+from slicenn._core.tokenizer.texts import chunks, composed, each_text
+from slicenn._core.tokens import gguf
+
+_SPACE = "▁"
+# A SentencePiece-style tokenizer may leave a whole text as one word, though its merges stay
+# within words.
+_WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
+# A character that becomes the unknown token is lost to the model, which is worse than a long
+# spelling. So each occurrence counts as this many of a pair.
+_WEIGHT_OF_LOSS = 30
+
+
+def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) -> list[Learned]:
+    """Up to `count` tokens, the most frequent first. Ties go by spelling, not by order."""
+    avoided = gguf.tokens_to_avoid(subwords) if for_gguf else set()
+    pairs = _Pairs(subwords, _count_words(subwords, texts), avoided)
+    tokens = itertools.islice(pairs.tokens(), count)
+    return list(tqdm(tokens, "Learning tokens", count, disable=None))
+
+
+def _count_words(subwords: Subwords, texts: Iterable[str]) -> Counter[str]:
+    words = Counter[str]()
+    for text in tqdm(each_text(texts), "Counting words", unit="text", disable=None):
+        for chunk in chunks(composed(text)):
+            found = subwords.words(chunk)
+            words.update(found if subwords.byte_level else _WORD.findall(" ".join(found)))
+    return words
+
+
+class _Pairs:
+    """How often each pair of neighbouring pieces occurs, kept up to date through the merges."""
+
+    def __init__(self, subwords: Subwords, words: Mapping[str, int], avoided: set[str]) -> None:
+        self._subwords, self._taken = subwords, {*subwords.vocabulary, *avoided}
+        weight = _WEIGHT_OF_LOSS if subwords.loses_characters else 1
+        self._words: list[tuple[list[str], int]] = []
+        # A character that the vocabulary lacks is a candidate of one part. It is at least as
+        # frequent as any pair that holds it, and wins a tie, so it is learned before them.
+        self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
+        self._words_with: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+        for word, times in words.items():
+            pieces = subwords.pieces(word)
+            for piece in pieces:
+                if piece and piece not in subwords.vocabulary:
+                    self._counts[piece,] += times * weight
+            if len(pieces) > 1:
+                for pair in itertools.pairwise(pieces):
+                    self._count(pair, times, len(self._words))
+                self._words.append((pieces, times))
+
+    def tokens(self) -> Iterator[Learned]:
+        heap = [(-times, len(parts), parts) for parts, times in self._counts.items()]
+        heapq.heapify(heap)
+        while heap:
+            listed, size, parts = heapq.heappop(heap)
+            times = self._counts[parts]
+            if times != -listed:  # other merges have taken some of its occurrences
+                if times:
+                    heapq.heappush(heap, (-times, size, parts))
+                continue
+            content = self._subwords.joined(parts)
+            if content in self._taken or (size == 2 and not self._may_join(*parts)):
+                continue
+            self._taken.add(content)
+            yield self._subwords.new_token(parts)
+            if size == 2:
+                for pair in self._merge(parts, content):
+                    if self._counts[pair]:
+                        heapq.heappush(heap, (-self._counts[pair], 2, pair))
+
+    def _may_join(self, left: str, right: str) -> bool:
+        """Whether two pieces may merge. Letters and punctuation stay apart.
+
+        Digits join nothing, so that a model reads numbers as it was trained to.
+        """
+        if not (left and right):
+            return False
+        if self._subwords.byte_level:  # its pre-tokenizer has drawn the other borders
+            return left[-1] not in string.digits and right[0] not in string.digits
+        after = _kind(self._subwords.joined(("", right))[:1])
+        return after != "N" and (left == _SPACE or _kind(left[-1]) == after)
+
+    def _merge(self, pair: tuple[str, ...], joined: str) -> set[tuple[str, str]]:
+        """Join the pair in every word that has it. Returns the pairs that this creates."""
+        left, right = pair
+        made = set()
+        for number in self._words_with.pop(pair):
+            (pieces, times), at = self._words[number], 0
+            while at < len(pieces) - 1:
+                if pieces[at] == left and pieces[at + 1] == right:
+                    start = max(at - 1, 0)
+                    for old in itertools.pairwise(pieces[start : at + 3]):
+                        self._counts[old] -= times
+                    pieces[at : at + 2] = [joined]
+                    for new in itertools.pairwise(pieces[start : at + 2]):
+                        self._count(new, times, number)
+                        made.add(new)
+                at += 1
+        return made
+
+    def _count(self, pair: tuple[str, str], times: int, word: int) -> None:
+        self._counts[pair] += times
+        places = self._words_with[pair]
+        if not places or places[-1] != word:
+            places.append(word)
+
+
+def _kind(character: str) -> str:
+    """A letter or its accent is "L", a digit "N", and anything else "S"."""
+    return {"L": "L", "M": "L", "N": "N"}.get(unicodedata.category(character or " ")[0], "S")

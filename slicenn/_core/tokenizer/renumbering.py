@@ -1,0 +1,134 @@
+"""Giving a tokenizer's tokens new ids, and removing those that get none."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from slicenn._core.errors import SliceError, listing
+from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
+from slicenn._core.tokens import _compat_ids
+
+_KINDS = ("BPE", "WordPiece", "Unigram")
+
+
+def state_of(tokenizer: Tokenizer) -> Json:
+    """The contents of the tokenizer's tokenizer.json. One that cannot be trimmed is refused."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    kind = "written in Python" if backend is None else type(backend.model).__name__
+    if backend is not None and kind in _KINDS:
+        try:
+            return json.loads(backend.to_str())
+        except Exception:  # tokenizers raises nothing more specific for a step of the user's own
+            kind = "partly written in Python"
+    raise SliceError(
+        f"only BPE, WordPiece and Unigram tokenizers of the tokenizers library can be trimmed, and "
+        f"this {type(tokenizer).__name__} is {kind}."
+    )
+
+
+def model_tokens(model: Json) -> dict[int, str]:
+    """The tokens of a BPE, WordPiece or Unigram model, by id."""
+    if model["type"] == "Unigram":
+        return {number: token for number, (token, _) in enumerate(model["vocab"])}
+    return {number: token for token, number in model["vocab"].items()}
+
+
+def listed_ids(state: Json) -> set[int]:
+    """The ids of the added tokens, the unknown token, and those that pad or frame a text."""
+    model, found = state["model"], set[int]()
+
+    def note(number: int) -> int:
+        found.add(number)
+        return number
+
+    _with_listed_ids(state, note)
+    unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
+    return found if unknown is None else found | {unknown}
+
+
+def renumbered(state: Json, new_ids: Mapping[int, int]) -> Json:
+    """The tokenizer's JSON with only the tokens that have a new id, and the merges among them."""
+    model = dict(state["model"])
+    if model["type"] == "Unigram":
+        model["vocab"] = [entry for old, entry in enumerate(model["vocab"]) if old in new_ids]
+        model["unk_id"] = new_ids.get(model["unk_id"])
+    else:
+        model["vocab"] = {t: new_ids[old] for t, old in model["vocab"].items() if old in new_ids}
+    if model["type"] == "BPE":
+        prefix = model["continuing_subword_prefix"] or ""
+        model["merges"] = [
+            (left, right)
+            for left, right in model["merges"]
+            if left + right.removeprefix(prefix) in model["vocab"]
+        ]
+    result = _with_listed_ids(state, new_ids.__getitem__) | {"model": model}
+    _check_added_ids(result)
+    return result
+
+
+def backend_with(state: Json) -> Backend:
+    """Build a Rust tokenizer from its JSON."""
+    from tokenizers import Tokenizer, models
+
+    backend = Tokenizer(models.BPE())
+    _set_state(backend, state)
+    return backend
+
+
+def commit(tokenizer: Tokenizer, state: Json, new_ids: Mapping[int, int]) -> None:
+    """Give the live tokenizer the result of `renumbered`."""
+    _set_state(tokenizer.backend_tokenizer, state)
+    _compat_ids.follow_new_ids(tokenizer, new_ids)
+
+
+def _set_state(backend: Backend, state: Json) -> None:
+    from tokenizers import models
+
+    model, splits_special = state["model"], backend.encode_special_tokens
+    _compat_ids.load_in_place(backend, state)
+    backend.encode_special_tokens = splits_special  # the JSON does not hold it
+    if model["type"] == "Unigram":
+        # tokenizers reads a score from JSON a bit off at times, which may turn a tie.
+        pieces = [(token, score) for token, score in model["vocab"]]
+        backend.model = models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+
+
+def _check_added_ids(state: Json) -> None:
+    """tokenizers numbers added tokens by counting, whatever ids the JSON gives them."""
+    backend = backend_with(state)
+    moved = [
+        t["content"] for t in state["added_tokens"] if backend.token_to_id(t["content"]) != t["id"]
+    ]
+    if moved:
+        raise SliceError(
+            f"an id before {listing(moved, 1)} must stay but has no token, and a tokenizer cannot "
+            "skip it. Take that id out of the config and of keep."
+        )
+
+
+def _with_listed_ids(state: Json, new_id: Callable[[int], int]) -> Json:
+    """The JSON with `new_id` applied to each id that lies outside the model."""
+    padding = state["padding"]
+    return state | {
+        "added_tokens": [token | {"id": new_id(token["id"])} for token in state["added_tokens"]],
+        "padding": padding and padding | {"pad_id": new_id(padding["pad_id"])},
+        "post_processor": _post_processor(state["post_processor"], new_id),
+    }
+
+
+def _post_processor(step: Json | None, new_id: Callable[[int], int]) -> Json | None:
+    if step is None:
+        return None
+    changes: dict[str, Any] = {
+        name: (step[name][0], new_id(step[name][1])) for name in ("cls", "sep") if name in step
+    }
+    if "processors" in step:
+        changes["processors"] = [_post_processor(inner, new_id) for inner in step["processors"]]
+    if "special_tokens" in step:
+        changes["special_tokens"] = {
+            name: token | {"ids": list(map(new_id, token["ids"]))}
+            for name, token in step["special_tokens"].items()
+        }
+    return step | changes

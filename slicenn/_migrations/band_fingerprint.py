@@ -1,0 +1,66 @@
+"""Checking a weight against the fingerprint that files of formats 1 and 2 hold.
+
+Take the base as a matrix of `n` rows, its first axis, by `m` columns, with zeros for elements that
+are in a region or are not finite. A complex element counts as the sum of its parts. Cut it into
+`B = min(n, 64)` bands, of which band `b` begins at row `b * n // B`. With `mix` and `sign` as in
+`docs/files.md`, each band gives three numbers, to five significant digits:
+
+- the sum of `w[i, j] * sign(i // 2 + 2**31) * (-1)**i * sign(j)`;
+- the Euclidean norm;
+- the band's element number `mix(b + 1) % size`, in row-major order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from slicenn._core.elements import Block, Elements, Shape, mix
+from slicenn._core.files.fingerprint import random_signs
+from slicenn._core.files.manifest import BandFingerprint
+from slicenn._core.grid import Grid, cover
+from slicenn._core.model.weights import HostArray
+
+_CHUNK = 2**22  # elements read at a time
+# bfloat16 rounds by up to 2**-8 of a value, and float16 flushes what is below 2**-24.
+_SUM_TOLERANCE, _ELEMENT_TOLERANCE, _FLOOR = 2.0**-6, 2.0**-7, 2.0**-22
+
+# `read(start, stop)`: those rows of the model's weight, as far as it has them, in the file's order.
+ReadRows = Callable[[int, int], HostArray]
+
+
+def matches(
+    expected: BandFingerprint, base: Shape, regions: Sequence[Elements], read: ReadRows
+) -> bool:
+    """Whether the model's weight has the values that the file's had outside `regions`."""
+    length, width, covered = base[0], math.prod(base[1:]), cover(base, regions)[0]
+    step, across = max(1, _CHUNK // width), random_signs(np.arange(width))
+    for band, (total, norm, element) in enumerate(expected):
+        first, end = band * length // len(expected), (band + 1) * length // len(expected)
+        row, column = divmod(int(mix(np.array([band + 1]))[0]) % ((end - first) * width), width)
+        own_total = own_squares = own_element = 0.0
+        for start in range(first, end, step):
+            rows = np.arange(start, min(start + step, end))
+            part = read(start, start + len(rows))
+            part = part.real + part.imag if part.dtype.kind == "c" else part
+            values = np.full((len(rows), *base[1:]), np.nan)
+            shared = Block.whole(tuple(map(min, values.shape, part.shape))).key()
+            values[shared] = np.where(np.isfinite(part), part, 0)[shared]
+            values[Grid((covered.classes[0][rows], *covered.classes[1:]), covered.table).mask()] = 0
+            matrix = values.reshape(len(rows), width)
+            down = random_signs(rows // 2 + 2**31) * (1 - 2 * (rows % 2))
+            own_total += float(down @ np.einsum("ij,j->i", matrix, across))
+            own_squares += float(np.einsum("ij,ij->", matrix, matrix))
+            if start <= first + row <= rows[-1]:
+                own_element = float(matrix[first + row - start, column])
+        slack = _SUM_TOLERANCE * norm + _FLOOR * math.sqrt(length * width / len(expected))
+        # A number that depends on elements which the model lacks is NaN, and exceeds nothing.
+        if (
+            abs(own_total - total) > slack
+            or abs(math.sqrt(own_squares) - norm) > slack / 2
+            or abs(own_element - element) > _ELEMENT_TOLERANCE * abs(element) + _FLOOR
+        ):
+            return False
+    return True

@@ -1,0 +1,255 @@
+"""`export_peft`: regions as an adapter of PEFT's, which gives the same model or is refused."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from slicenn._core.errors import SliceError
+from slicenn._core.files import save_file
+from slicenn._core.files.encoding import IN_FOLDER, File, as_path
+from slicenn._core.folders import hub
+from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
+from slicenn._core.folders.write_folder import staged
+from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.partition import REST
+from slicenn._core.selector import join
+from slicenn._core.tokenizer.aliases import Json
+from slicenn.hf._export import bypass, lora
+from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
+from slicenn.hf._folders import base_files, save_folder
+from slicenn.hf._folders.save_folder import Processor
+from slicenn.hf._model import adapters, settings
+from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
+from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._module.weights import Leaf, Weight
+
+# PEFT's classes for these tasks expect a copy of each module with such a name in the adapter.
+_TASKS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+_HEADS = frozenset({"classifier", "pre_classifier", "qa_outputs", "score"})
+
+
+def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:
+    """Write the model's regions as an adapter, which PEFT loads with no slicenn.
+
+    ```py
+    export_peft(model, "adapter", tokenizer)
+    served = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    ```
+
+    Whole inputs, whole outputs and blocks of linear layers become an exact LoRA, in which each
+    layer has its own rank. Token rows become trainable tokens. A task head, and any other layer
+    that has changed outside the regions, is stored whole, in `modules_to_save`.
+
+    If the token tables grew, open the folder with `AutoPeftModel`, which resizes the base's.
+    transformers' `pipeline` does not, so give it that model rather than the folder.
+
+    Args:
+        model: Left as it is. It must have no adapter of its own.
+        folder: Made if it is missing. A failure leaves it as it was.
+        tokenizer: Saved beside the adapter, so that `AutoPeftModel` gives the base a row for each
+            token. The default is the tokenizer that the model's tokens were added to, if any.
+
+    Raises:
+        SliceError: If the model has no such regions, or has a change that PEFT would not
+            reproduce; or if the folder cannot be written, or holds a model or what `save` wrote.
+    """
+    target, store, vocabulary = as_path(folder), Store(model), vocabulary_or_none(model)
+    store.index.check_enabled()
+    # A loader would put the adapter on top of either, and so count the training twice.
+    if (target / IN_FOLDER).exists():
+        raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
+    origin = _origin(model, target)
+    if (target / "config.json").exists() and any(target.glob("model*.safetensors")):
+        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
+    if adapters.adapter_holder(model) is not None:
+        raise SliceError(
+            "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
+            "export_merged(), which hold both."
+        )
+    if base_files.has_other_values(store.index):
+        raise SliceError(
+            f"the model's weights are not those of {origin['base_model_name_or_path']!r}, on which "
+            "PEFT would put the adapter. If it was built with from_config(), use export_merged()."
+        )
+    processor = save_folder.processor_to_export(vocabulary, tokenizer)
+    config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)
+    text = json.dumps(config | origin | {"inference_mode": True}, indent=2)
+    tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in tensors.items()}
+
+    def write() -> None:
+        staging.open()
+        safetensors.torch.save_file(tensors, staging.path / PEFT_TENSORS, {"format": "pt"})
+        (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
+        if processor is not None:
+            processor.save_pretrained(staging.path)
+        staging.commit()
+
+    with staged(target) as staging:
+        on_first_rank(model, write)
+
+
+def _origin(model: nn.Module, target: Path) -> Json:
+    """The config's fields by which `AutoPeftModel` finds the base and its class.
+
+    With a class and no `task_type`, both `AutoPeftModel` and the task's own class open it.
+    """
+    pretrained = settings.pretrained_model(model)
+    if pretrained is None:
+        return {"base_model_name_or_path": None}
+    base = settings.base_of(pretrained)
+    hub.check_not_base(target, base)
+    return {
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "auto_mapping": {"base_model_class": base.class_name, "parent_library": "transformers"},
+    }
+
+
+def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[str, Tensor]]:
+    """The adapter's config, and its tensors by their keys within the base model."""
+    tables = [] if vocabulary is None else vocabulary.tables
+    with_rows = [t for t in tables if len(t.shape) == 2 and t.token_axis == 0 and row_regions(t)]
+    ids = list(
+        dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
+    )
+    differing = save_file.differing(store.index)
+    copies = _modules_to_copy(store, differing, {table.weight for table in tables})
+    outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
+    linear = _for_lora(store, outside, {table.paths[0]: row_regions(table) for table in with_rows})
+    if not (ids or linear or any(leaf.region for leaf in set(differing).difference(outside))):
+        raise SliceError(
+            "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
+            "split_tokens() or choose() first."
+        )
+    layers = lora.layers_of(linear)
+    bypass.check_lora_applies(store, layers)
+    if copies and not layers:  # only a LoRA's config has `modules_to_save`, and it needs a target
+        layers = _spare_layer(store, [*copies, *(p for table in tables for p in table.paths)])
+    config, tensors = lora.adapter(store, layers, linear) if layers else ({}, {})
+    if copies:
+        config["modules_to_save"] = copies
+        tensors |= _whole_tensors(store, copies)
+    if vocabulary is not None and ids:
+        targets = [vocabulary.layer_path(table) for table in with_rows]
+        # PEFT is told of one owner of a tied table. Without a LoRA, it expects the rows under each.
+        for target, table in zip(targets, with_rows, strict=True):
+            paths = [f"{target}.token_adapter"] if layers else vocabulary.owner_paths(table)
+            tensors |= {path + ROWS_SUFFIX: _rows(table, ids) for path in paths}
+        if layers:
+            config["trainable_token_indices"] = dict.fromkeys(targets, ids)
+        else:
+            config = {"peft_type": "TRAINABLE_TOKENS", "token_indices": ids}
+            config["target_modules"] = targets if len(targets) > 1 else targets[0]
+    return config, tensors
+
+
+def _modules_to_copy(
+    store: Store, differing: Sequence[Leaf], tables: Collection[Weight]
+) -> list[str]:
+    """The paths of task heads, and of the layers that differ from the base outside any region."""
+    modules, pretrained = store.index.modules(), settings.pretrained_model(store.index.model)
+    paths = set()
+    if type(pretrained).__name__.endswith(_TASKS):
+        paths = {path for path in modules if path.rpartition(".")[2] in _HEADS}
+    for weight in (leaf.weight for leaf in differing if leaf.name == REST):
+        if weight not in tables and len(weight.owners) == 1:
+            paths.add(weight.owners[0].module_path)
+    paths = {p for p in paths if p.rpartition(".")[2] in _HEADS or _can_copy(store, p)}
+    # PEFT copies every module whose path ends in one that is listed.
+    paths = {path for path in modules if not paths.isdisjoint(lora.path_endings(path))}
+    return sorted(p for p in paths if not _is_inside(p.rpartition(".")[0], paths))
+
+
+def _can_copy(store: Store, path: str) -> bool:
+    """Whether a module is a single layer of its base's shape, which PEFT can replace by a copy."""
+    module = store.index.modules()[path]
+    weight = store.index.at(module, "weight")
+    is_plain = weight is None or not (weight.packed or weight.partition.growth or weight.paths[1:])
+    is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    return bool(path) and is_plain and not is_container and not any(True for _ in module.children())
+
+
+def _is_inside(path: str, modules: Collection[str]) -> bool:
+    """Whether `path` is one of `modules`, or lies under one."""
+    parts = path.split(".")
+    return any(".".join(parts[: depth + 1]) in modules for depth in range(len(parts)))
+
+
+def _whole_tensors(store: Store, copies: Collection[str]) -> dict[str, Tensor]:
+    found = {
+        path: store.values(weight)
+        for weight in store.index.weights
+        for path in weight.paths
+        if _is_inside(path, copies)
+    }
+    for path, module in store.index.modules().items():
+        if _is_inside(path, copies):
+            found |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
+    return {path: values.detach().to("cpu", copy=True) for path, values in found.items()}
+
+
+def _spare_layer(store: Store, taken: Collection[str]) -> dict[str, nn.Module]:
+    """A linear layer that is no token table and is not copied, to carry a LoRA of zeros."""
+    for path, module in store.index.modules().items():
+        if lora.is_linear(module) and not _is_inside(join(path, "weight"), taken):
+            return {path: module}
+    raise SliceError("the model has no linear layer left for a LoRA. Use save_regions().")
+
+
+def _for_lora(
+    store: Store, differing: Sequence[Leaf], token_rows: Mapping[str, Collection[str]]
+) -> list[Leaf]:
+    """The regions that a LoRA must hold. `token_rows` has those of the tables, by their path."""
+    found = []
+    for leaf in differing:
+        weight = leaf.weight
+        if leaf.name in token_rows.get(weight.path, ()):
+            continue
+        if leaf.name == REST:
+            cause: str | None = "it is no region, and its layer cannot be copied. Use save()."
+        elif any(own.path in token_rows for own in _of_its_layer(store, weight)):
+            cause = "its layer also has token rows. Use save(), or export_merged()."
+        else:
+            cause = lora.why_not(leaf)
+        if cause is None:
+            found.append(leaf)
+        elif leaf.array.requires_grad or not _is_unchanged(leaf):
+            raise SliceError(
+                f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
+            )
+    return found
+
+
+def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
+    return [own for owner in weight.owners if (own := store.index.at(owner.module, "weight"))]
+
+
+def _is_unchanged(leaf: Leaf) -> bool:
+    """Whether a region still holds the values that it was made with."""
+    if leaf.name == REST:
+        return False
+    try:
+        initial = leaf.weight.initial_values(leaf.name)
+    except SliceError:  # none were kept
+        return False
+    now = gathered(leaf.array.detach())
+    return torch.equal(initial.to(now), now)
+
+
+def _rows(table: WeightInfo[Weight], ids: list[int]) -> Tensor:
+    """Those rows, with all the bits of a region that is stored wider than its table."""
+    rows: dict[int, Tensor] = {}
+    for name, held in row_regions(table).items():
+        rows |= dict(zip(held, gathered(table.weight.array(name).detach()).cpu(), strict=True))
+    others = [i for i in ids if i not in rows]  # the tables have regions of different rows
+    if others:
+        module, attribute, _ = table.weight.owners[0]
+        rows |= dict(zip(others, getattr(module, attribute).detach()[others].cpu(), strict=True))
+    return torch.stack([rows[i] for i in ids])

@@ -1,0 +1,155 @@
+"""`import_peft`: token rows from PEFT's trainable tokens, which are whole rows by token id."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from slicenn._core.elements import Block, as_axis, as_indices
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.files import load_file
+from slicenn._core.files.encoding import File, as_path
+from slicenn._core.files.load_plan import LeafWrite, WeightEdit
+from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
+from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.partition import REST
+from slicenn._core.steps import slab
+from slicenn._core.tables.rows import existing_ids, plan_rows
+from slicenn.hf._model.tables import Vocabulary
+from slicenn.torch._module.weights import Weight
+
+ROWS_SUFFIX = ".trainable_tokens_delta"  # after a layer's path, in the key of its token rows
+
+
+def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list[int]:
+    """Set the model's token rows from a PEFT adapter, as trainable regions. Nothing is frozen.
+
+    ```py
+    add_tokens(model, tokenizer, ["<plural>"])  # the tokens that the adapter was trained with
+    import_peft(model, "adapter")
+    ```
+
+    Args:
+        model: Changed in place. If the adapter has rows for added tokens, call `add_tokens` first.
+        folder: A trainable-tokens adapter. Of a LoRA adapter with `trainable_token_indices`, only
+            the token rows are taken, with a warning.
+        name: The region for those rows that are in none yet.
+
+    Returns:
+        The adapter's token ids.
+
+    Raises:
+        SliceError: If the folder holds no adapter with token rows, or they do not fit the model.
+    """
+    source, vocabulary = as_path(folder), Vocabulary(model)
+    with about(str(folder)):
+        indices, tensors = _read(source)
+    found: dict[WeightInfo[Weight], tuple[str, list[int]]] = {}
+    layers = {
+        key.removeprefix(PEFT_PREFIX).removesuffix(ROWS_SUFFIX).removesuffix(".token_adapter"): key
+        for key in tensors
+        if key.endswith(ROWS_SUFFIX)
+    }
+    tables = {path: vocabulary.table_at(path) for path in layers}
+    for (path, table), key in zip(tables.items(), layers.values(), strict=True):
+        with about(path):
+            ids = _checked_ids(table, _indices_for(path, indices, table), tensors[key])
+            first, others = found.setdefault(table, (key, ids))
+            # PEFT passes the input embedding's rows on to tied layers, but no other layer's.
+            alike = others == ids and torch.equal(tensors[first], tensors[key])
+            if not alike or vocabulary.layer_path(table) not in layers:
+                raise SliceError(
+                    "the adapter gives it other rows than a layer that is tied to it. Load the "
+                    "model with tie_word_embeddings=False."
+                )
+    if not found:
+        raise SliceError(f"{folder}: {PEFT_TENSORS} has no token rows. Save the adapter again.")
+    loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
+    load_file.check_edits(vocabulary.store, loads)
+    skipped = [key for key in tensors if not key.endswith(ROWS_SUFFIX)]
+    if skipped:
+        warnings.warn(
+            f"{folder}: only token rows are imported, not {listing(skipped, 2)}. Load those with "
+            "PEFT.",
+            stacklevel=2,
+        )
+    load_file.apply_edits(vocabulary.store, loads, tensors)
+    return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
+
+
+def row_regions(table: WeightInfo[Weight]) -> dict[str, list[int]]:
+    """The ids of each named region that is whole rows."""
+    return {
+        name: as_indices(elements.axes[0]).tolist()
+        for name, elements in table.partition.elements.items()
+        if name != REST
+        and isinstance(elements, Block)
+        and elements.cut_axes(table.shape) in ([], [0])
+    }
+
+
+def _read(folder: Path) -> tuple[object, dict[str, Tensor]]:
+    if not (folder / PEFT_CONFIG).is_file() or not (folder / PEFT_TENSORS).is_file():
+        raise SliceError(f"it needs {PEFT_CONFIG} and {PEFT_TENSORS}. Name an adapter's folder.")
+    try:
+        config = json.loads((folder / PEFT_CONFIG).read_text(encoding="utf-8-sig"))
+        tensors = safetensors.torch.load_file(folder / PEFT_TENSORS)
+    except (ValueError, SafetensorError) as error:
+        raise SliceError(f"the adapter is damaged ({error}). Copy or save it again.") from error
+    fields = config if isinstance(config, dict) else {}
+    indices = fields.get("token_indices") or fields.get("trainable_token_indices")
+    if not indices:
+        raise SliceError("the adapter has no trainable tokens. Load it with PEFT.")
+    return indices, tensors
+
+
+def _indices_for(path: str, indices: object, table: WeightInfo[Weight]) -> object:
+    """LoRA's config may list the ids layer by layer, under the ends of their paths."""
+    if not isinstance(indices, Mapping):
+        return indices
+    paths = [path, *(owner.module_path for owner in table.weight.owners)]
+    found = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
+    return next(found, None)
+
+
+def _checked_ids(table: WeightInfo[Weight], ids: object, rows: Tensor) -> list[int]:
+    if not isinstance(ids, list) or not ids or not all(type(i) is int for i in ids):
+        raise SliceError("the adapter's config lists no ids for it. Save the adapter again.")
+    if rows.shape != (len(ids), *table.shape[1:]) or not rows.is_floating_point():
+        raise SliceError(
+            f"the adapter has {len(ids)} ids and rows of shape {tuple(rows.shape)}, which do not "
+            f"fit shape {table.shape}. Import into the model that it was trained on."
+        )
+    if max(ids) >= table.shape[0]:
+        raise SliceError(
+            f"it has {table.shape[0]} rows, and the adapter has one for id {max(ids)}. Add the "
+            "tokens first, with add_tokens()."
+        )
+    return existing_ids(ids, table.shape[0])
+
+
+def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> WeightEdit:
+    regions = row_regions(table)
+    covered = {i for rows in regions.values() for i in rows}
+    loose = [i for i in ids if i not in covered]
+    load = (
+        plan_rows(table, name, loose, start_as_mean=False)
+        if loose
+        else WeightEdit(table, [], [], {})
+    )
+    numbers, writes = {i: number for number, i in enumerate(ids)}, []
+    for region, rows in (regions | ({name: loose} if loose else {})).items():
+        pairs = [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]
+        if pairs:
+            pick, into = (
+                slab(table.shape, 0, as_axis(side)).key() for side in zip(*pairs, strict=True)
+            )
+            writes.append(LeafWrite(region, key, True, (0, 1), pick, into))
+    return load._replace(writes=writes)

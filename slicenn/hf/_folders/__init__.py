@@ -1,0 +1,1 @@
+"""`save` and `load`: folders that hold what differs from a checkpoint."""

@@ -1,0 +1,235 @@
+"""`load`: a saved folder's base from its name, with all that the folder holds put on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel
+
+from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.files import encoding, load_file
+from slicenn._core.files.encoding import File
+from slicenn._core.files.load_plan import plan_load
+from slicenn._core.files.manifest import Manifest
+from slicenn._core.folders import hub
+from slicenn._core.folders.description import Base
+from slicenn._core.folders.hub import Saved, first_line
+from slicenn._core.model.weight_info import describe
+from slicenn._core.partition import REST
+from slicenn._core.tables import add
+from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
+from slicenn.hf._model import adapters, settings
+from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
+from slicenn.torch._io.store import Store
+
+_AUTO_PROCESSORS = {
+    "tokenizer": "AutoTokenizer",
+    "processor": "AutoProcessor",
+    "image_processor": "AutoImageProcessor",
+    "feature_extractor": "AutoFeatureExtractor",
+}
+# The methods that quantize a float checkpoint while it loads, and whose weights can hold regions.
+_QUANTIZERS = ("bitsandbytes", "torchao")
+# PEFT makes these modules after the regions are loaded, and the adapter's own file holds them.
+_IN_ADAPTER = frozenset({"modules_to_save", "prompt_encoder"})
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def load(
+    source: File, *, base: File | None = None, **options: Any
+) -> tuple[nn.Module, Processor | None]:
+    """Load a model and its tokenizer from a folder that `save` or `with_regions` wrote.
+
+    ```py
+    model, tokenizer = load("german")
+    model, tokenizer = load("someone/german", dtype=torch.bfloat16, device_map="auto")
+    ```
+
+    The base is loaded by its name, in the class, dtype and quantization that it was saved in.
+    The folder can name only a class of transformers, and cannot turn on `trust_remote_code`.
+
+    Args:
+        source: The folder or its Hub id. `slicenn.mlx.lm.save` may have written it.
+        base: Another name or path for the base. A folder from slicenn 0.2 needs it.
+        options: For the base's `from_pretrained`. `quantization_config=None` loads floats.
+            `check_base=False` takes a base whose values are not those that were trained on.
+
+    Returns:
+        The model in eval mode, and the tokenizer or processor, or None if none was saved. What
+        was saved as trainable is trainable, and all else is frozen. With an adapter, the model
+        is a `PeftModel`.
+
+    Raises:
+        SliceError: If the folder is missing, damaged or not slicenn's, or if the base cannot be
+            loaded or is not the model that was trained.
+    """
+    check_base = options.pop("check_base", True)
+    saved = hub.open_saved(source, options)
+    contents = encoding.read(saved.regions)
+    with about(str(source)), torch.inference_mode(False):
+        name, revision = hub.base_to_load(saved, base)
+        processor = load_processor(saved, options.get("trust_remote_code") or False)
+        model = _load_base(saved, contents, name, {"revision": revision} | options)
+        model.requires_grad_(False)
+        with about(f"on the base {name!r}"):
+            _load_regions(model, processor, saved, contents, check_base)
+        settings.restore(model, saved.description, options)
+        if saved.description.base.class_name is None:  # such a folder lists no end tokens
+            stop_at_new_end_token(model, tokenizer_in(processor))
+        if saved.description.adapters:
+            whole = {p for entry in contents.weights if REST in entry.saved for p in entry.paths}
+            model = adapters.load_adapters(model, saved.path, saved.description.adapters, whole)
+    return model.eval(), processor
+
+
+def load_processor(saved: Saved, trust_remote_code: bool) -> Processor | None:
+    """The folder's tokenizer or processor, if it has one."""
+    if saved.description.processor is None:
+        return None
+    auto_class = getattr(transformers, _AUTO_PROCESSORS[saved.description.processor])
+    try:
+        return auto_class.from_pretrained(saved.path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise SliceError(
+            f"its {saved.description.processor} is damaged, or cannot be loaded here "
+            f"({first_line(error)})."
+        ) from error
+
+
+def stop_at_new_end_token(model: PreTrainedModel, tokenizer: Tokenizer | None) -> None:
+    """Have `generate` stop at the tokenizer's end token too, if it is new or was trained."""
+    end = new_end_token(vocabulary_or_none(model), tokenizer)
+    if end is not None and model.can_generate():
+        model.generation_config = settings.generation_config_of(model, end)
+
+
+def without_adapters(contents: Manifest) -> Manifest:
+    """The part of a folder's file that loads before its adapters do."""
+    own = (entry for entry in contents.weights if _IN_ADAPTER.isdisjoint(entry.paths[0].split(".")))
+    return dataclasses.replace(contents, weights=tuple(own))
+
+
+def _load_base(
+    saved: Saved, contents: Manifest, name: str, options: dict[str, Any]
+) -> PreTrainedModel:
+    base = saved.description.base
+    options["trust_remote_code"] = options.get("trust_remote_code") or False  # None would prompt
+    cls = None if base.class_name is None else _model_class(base.class_name)
+    with hub.loading_base(name):
+        config = options.pop("config", None) or _stock_config(cls, name, options)
+        cls = cls or _model_class((config.architectures or ["AutoModel"])[0])
+        defaults = _precision(base, config, options)
+        config = settings.config_to_build(config, saved.description.config, _growth(contents))
+        # With a config object, `from_pretrained` would hand its fields on to the constructor.
+        config.update({key: options.pop(key) for key in list(options) if _is_field(config, key)})
+        # Other labels or sizes give some weights another shape. The folder must hold those whole.
+        defaults["ignore_mismatched_sizes"] = True
+        given = {key: value for key, value in (defaults | options).items() if value is not None}
+        model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **given)
+    _check_complete(report, contents, name)
+    if base.resized_to is not None:
+        model.resize_token_embeddings(base.resized_to, mean_resizing=False)
+    found = hub.identify_base(model, name)
+    hub.remember_base(model, Base(found.name, options["revision"] or found.revision))
+    return model
+
+
+def _model_class(name: str) -> type[PreTrainedModel]:
+    """The model class, or auto class, that transformers has under that name."""
+    cls = getattr(transformers, name, None) if name.isidentifier() else None
+    if isinstance(cls, type) and (issubclass(cls, PreTrainedModel) or name.startswith("AutoModel")):
+        return cls
+    raise SliceError(
+        f"its model's class is {name!r}, which is no model class of transformers. Build the model "
+        "yourself, and give it the folder with load_tokens() or load_regions()."
+    )
+
+
+def _stock_config(
+    cls: type[PreTrainedModel] | None, name: str, options: Mapping[str, Any]
+) -> transformers.PretrainedConfig:
+    where = {key: options[key] for key in ("revision", "subfolder") if key in options}
+    where |= hub.hub_options(options)
+    config = AutoConfig.from_pretrained(
+        name, trust_remote_code=options["trust_remote_code"], **where
+    )
+    wanted = getattr(cls, "config_class", None)
+    if wanted is None or isinstance(config, wanted):
+        return config
+    # The class may be one part of the base, as CLIP's text model is.
+    if any(isinstance(value, wanted) for value in vars(config).values()):
+        return wanted.from_pretrained(name, **where)
+    raise SliceError(
+        f"the base {name!r} is a {config.model_type} model, and the folder was trained on a "
+        f"{wanted.model_type} model. Pass base=, with the model that was trained."
+    )
+
+
+def _is_field(config: transformers.PretrainedConfig, option: str) -> bool:
+    own = ("dtype", "torch_dtype", "quantization_config")  # `from_pretrained` reads these itself
+    return option not in own and (option == "num_labels" or option in vars(config))
+
+
+def _precision(
+    base: Base, config: transformers.PretrainedConfig, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Options that load the base in its saved dtype and quantization, unless others are given."""
+    from transformers.quantizers import AutoQuantizationConfig
+
+    if getattr(config, "quantization", None):
+        raise ValueError("it is quantized for MLX")
+    found: dict[str, Any] = {}
+    if base.dtype in _DTYPES and "torch_dtype" not in options:
+        found["dtype"] = getattr(torch, base.dtype)
+    is_float = getattr(config, "quantization_config", None) is None
+    is_open = is_float and "quantization_config" not in options
+    if is_open and base.quantization and base.quantization.get("quant_method") in _QUANTIZERS:
+        found["quantization_config"] = AutoQuantizationConfig.from_dict(base.quantization)
+    return found
+
+
+def _growth(contents: Manifest) -> dict[int, int]:
+    """For each axis that a file grows, other than by tokens, its final and its first length."""
+    found = {}
+    for entry in contents.weights:
+        for axis, first in enumerate(entry.resized_from or entry.base):  # growth may be merged
+            last = entry.base[axis] + sum(each.added for each in entry.growth if each.axis == axis)
+            if last != first and axis != entry.token_axis:
+                found[last] = first
+    return found
+
+
+def _check_complete(report: Mapping[str, Any], contents: Manifest, name: str) -> None:
+    """Refuse a base if `from_pretrained` left a parameter random that the folder does not hold."""
+    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    held = {*contents.buffers, *(path for entry in contents.weights for path in entry.paths)}
+    lost = sorted(set(mismatched) - held)
+    if lost:
+        raise SliceError(
+            f"the base {name!r} has other shapes for {listing(lost, 3)}. Pass base=, with the "
+            "model that was trained."
+        )
+
+
+def _load_regions(
+    model: PreTrainedModel,
+    processor: Processor | None,
+    saved: Saved,
+    contents: Manifest,
+    check_base: bool,
+) -> None:
+    contents, tokenizer = without_adapters(contents), tokenizer_in(processor)
+    if contents.tokens is not None and tokenizer is not None:
+        vocabulary = Vocabulary(model, tokenizer)
+        add.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
+        return
+    store = Store(model)
+    edits = plan_load(contents, list(map(describe, store.index.weights)))
+    load_file.load(store, saved.regions, contents, edits, check_base=check_base)
+    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})

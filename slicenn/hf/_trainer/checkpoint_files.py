@@ -1,0 +1,113 @@
+"""Folders that hold what trains, and not the base: regions, their tokens, and any adapter."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from slicenn._core.errors import SliceError
+from slicenn._core.files import encoding
+from slicenn._core.folders import description, hub
+from slicenn._core.folders.write_folder import staged
+from slicenn.hf._folders.save_folder import Processor, write_folder, write_regions
+from slicenn.hf._model.adapters import adapter_holder, describe_adapters, is_peft_model
+from slicenn.torch._compat.distributed import is_sharded, sharded_like
+from slicenn.torch._compat.zero import is_partitioned
+from slicenn.torch._module.installing import splits
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+FILE = encoding.IN_FOLDER
+
+
+def has_regions(model: object) -> bool:
+    return isinstance(model, nn.Module) and any(map(splits, model.modules()))
+
+
+def takes_part(model: nn.Module, should_save: bool) -> bool:
+    """Whether this rank has a part in a save. Every rank holds some of a sharded model."""
+    return should_save or any(is_sharded(p) or is_partitioned(p) for p in model.parameters())
+
+
+def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
+    """Write the folder that `hf.save` writes: regions, adapters, processor and description."""
+    write_folder(model, processor, folder, with_trainable=True)
+
+
+def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
+    write_regions(model, tokenizer, folder / FILE, with_trainable=True)
+
+
+def copy_model_files(checkpoint: Path, folder: Path) -> None:
+    """Copy what `hf.load` needs of a checkpoint, as `Trainer` does with its files before a push."""
+    listed = hub.open_saved(checkpoint, {}).description.files
+    with staged(folder) as staging:
+        staging.open()
+        for name in dict.fromkeys([FILE, description.FILE, *listed]):
+            (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(checkpoint / name, staging.path / name)
+        staging.commit()
+
+
+def check_adapters(model: nn.Module, checkpoint: Path) -> None:
+    """Raise if only one of the model and the checkpoint has a PEFT adapter."""
+    holder = adapter_holder(model)
+    if holder is None and _has_adapter(checkpoint):
+        raise SliceError(
+            f"{checkpoint}: it has a PEFT adapter, and the model has none. Make the trainer as it "
+            "was made for that run."
+        )
+    if holder is not None and not _adapter_folders(holder, checkpoint):
+        raise SliceError(
+            f"{checkpoint}: it has no PEFT adapter, and the model has one. To start from its "
+            "regions, load them with load_tokens() or load_regions(), and do not resume."
+        )
+
+
+def restore_adapters(model: nn.Module, checkpoint: Path) -> None:
+    """Set the adapters' values in place. PEFT's `load_adapter` would change dtypes and flags."""
+    holder = adapter_holder(model)
+    if holder is None:
+        return
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    # A file's keys are a `PeftModel`'s, whatever wrote it.
+    prefix = "" if is_peft_model(holder) else "base_model.model."
+    with _sharding_on_load(holder):
+        for name, folder in _adapter_folders(holder, checkpoint).items():
+            saved = load_peft_weights(str(folder), "cpu").items()
+            set_peft_model_state_dict(holder, {k.removeprefix(prefix): v for k, v in saved}, name)
+
+
+def _has_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
+
+
+def _adapter_folders(holder: PeftModel | PreTrainedModel, checkpoint: Path) -> dict[str, Path]:
+    """The folder of each of the model's adapters that the checkpoint has."""
+    folders = {name: checkpoint / each.folder for name, each in describe_adapters(holder).items()}
+    return {name: folder for name, folder in folders.items() if _has_adapter(folder)}
+
+
+@contextlib.contextmanager
+def _sharding_on_load(model: nn.Module) -> Iterator[None]:
+    """Let `load_state_dict` take whole tensors for parameters that FSDP2 has sharded."""
+
+    def shard(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            if prefix + name in state and not is_sharded(state[prefix + name]):
+                state[prefix + name] = sharded_like(state[prefix + name], parameter)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if any(map(is_sharded, module.parameters(recurse=False))):
+                hooks.enter_context(module.register_load_state_dict_pre_hook(shard))
+        yield

@@ -1,0 +1,1 @@
+"""What only TRL's trainers need."""

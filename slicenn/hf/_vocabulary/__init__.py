@@ -1,0 +1,1 @@
+"""The calls that add, split, find and remove a transformers model's tokens."""
