@@ -15,7 +15,7 @@ from slicenn._cli.extend_command import extend
 from slicenn._cli.inspect_command import inspect
 from slicenn._cli.trim_command import trim
 from slicenn._core.errors import SliceError
-from slicenn._core.folders.contents import printable
+from slicenn._core.folders.card import printable
 from slicenn._core.folders.hub import first_line
 
 

@@ -8,7 +8,7 @@ import click
 
 from slicenn._cli import options
 from slicenn._core.errors import SliceError
-from slicenn._core.folders.contents import printable
+from slicenn._core.folders.card import printable
 
 # The remedies in `load`'s errors, as the command spells them.
 _REMEDIES = {

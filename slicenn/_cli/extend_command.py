@@ -13,7 +13,7 @@ from slicenn._cli import options
 from slicenn._cli.held_out import HeldOut
 from slicenn._cli.text_files import TextFiles
 from slicenn._core.folders import hub
-from slicenn._core.folders.contents import printable
+from slicenn._core.folders.card import printable
 from slicenn._core.tokenizer.round_trip import encode_each
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from slicenn._core.folders import hub
-from slicenn._core.folders.contents import Contents, printable, read_contents
+from slicenn._core.folders.card import Contents, printable, read_contents
 from slicenn._core.folders.description import Description
 from slicenn._core.partition import REST
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from slicenn._cli import options
 from slicenn._cli.text_files import TextFiles
-from slicenn._core.folders.contents import printable
+from slicenn._core.folders.card import printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

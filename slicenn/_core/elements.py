@@ -181,3 +181,8 @@ def _describe_axis(axis: Axis, size: int) -> str:
     if steps[0] > 0 and (steps == steps[0]).all():
         return f"{axis[0]}:{axis[-1] + 1}:{steps[0]}"
     return f"{len(axis):,} of {size:,}"
+
+
+def random_signs(numbers: Indices) -> NDArray[np.float64]:
+    """1 or -1 for each number, the same everywhere and for good."""
+    return 1.0 - 2.0 * (mix(numbers) >> np.uint64(63))

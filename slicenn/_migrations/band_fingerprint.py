@@ -17,8 +17,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from slicenn._core.elements import Block, Elements, Shape, mix
-from slicenn._core.files.fingerprint import random_signs
+from slicenn._core.elements import Block, Elements, Shape, mix, random_signs
 from slicenn._core.files.manifest import BandFingerprint
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model.weights import HostArray

@@ -22,13 +22,13 @@ with _needs_extra("hf"):
     from slicenn.hf._folders.save_folder import save
     from slicenn.hf._teaching.training import train_tokens
     from slicenn.hf._trainer.subclass import with_regions
-    from slicenn.hf._untrained import untrained_tokens
     from slicenn.hf._vocabulary.tokens import (
         add_tokens,
         extend_vocabulary,
         load_tokens,
         save_tokens,
         split_tokens,
+        untrained_tokens,
     )
     from slicenn.hf._vocabulary.trim import trim_vocabulary
     from slicenn.hf.callback import RegionsCallback

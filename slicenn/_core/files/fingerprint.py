@@ -1,23 +1,46 @@
-"""Telling whether two tensors hold the same values, up to rounding or quantization.
+"""How a file identifies its base model, up to rounding or quantization.
 
-A fingerprint takes some hundreds of elements, spread over the tensor, and adds them up in twelve
-sums with pseudo-random signs. The distance between two tensors' sums then estimates the distance
-between the tensors. Files hold these numbers, so the recipe must never change.
+A fingerprint takes some hundreds of elements, spread over a tensor, and adds them up in twelve sums
+with pseudo-random signs. The distance between two tensors' sums then estimates the distance between
+the tensors. Files hold these numbers, so the recipe must never change.
+
+A weight that has regions in the file has its own fingerprint, of all that lies outside them. The
+base's other tensors share one for each group of like paths, so the whole takes a kilobyte or two
+however deep the model is.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.axes import Order, permuted
-from slicenn._core.elements import Block, Elements, Indices, Mask, Shape, as_indices, mix
-from slicenn._core.files.manifest import SUMS, Fingerprint
+from slicenn._core.axes import Order, permuted, transposition
+from slicenn._core.elements import (
+    Block,
+    Elements,
+    Indices,
+    Mask,
+    Shape,
+    as_indices,
+    mix,
+    random_signs,
+)
+from slicenn._core.errors import SliceError
+from slicenn._core.files.load_plan import Pair, Paths, mapped
+from slicenn._core.files.manifest import SUMS, FileEntry, Fingerprint, Manifest, TensorGroup
+from slicenn._core.model import base
+from slicenn._core.model.editor import Editor
+from slicenn._core.model.edits import WeightInfo
+from slicenn._core.model.model_index import ModelIndex
+from slicenn._core.model.weights import HostArray, W, Weight, dtype_name
+from slicenn._core.partition import REST
+from slicenn._migrations import band_fingerprint
 
 _PER_SUM = 64
 # The relative distance that is allowed, by the fewest bits that either side stores a value in.
@@ -91,11 +114,6 @@ def matches(expected: Fingerprint, sums: Sums, bits: int, elements: int, members
     return not (math.sqrt(np.nansum(gaps**2)) > limit or norm_gap > limit)
 
 
-def random_signs(numbers: Indices) -> NDArray[np.float64]:
-    """1 or -1 for each number, the same everywhere and for good."""
-    return 1.0 - 2.0 * (mix(numbers) >> np.uint64(63))
-
-
 def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
     if isinstance(elements, Block):
         pairs = zip(positions, elements.axes, strict=True)
@@ -104,3 +122,226 @@ def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
     flat = np.ravel_multi_index(positions, elements.frame, mode="clip")
     nearest = np.searchsorted(elements.flat, flat).clip(max=elements.size - 1)
     return framed & (elements.flat[nearest] == flat)
+
+
+_MOST_GROUPS = 16
+_REMEDY = "Load onto that base, or pass check_base=False."
+
+
+def with_fingerprints(index: ModelIndex[W], entries: Mapping[W, FileEntry]) -> list[FileEntry]:
+    """The entries, each with a fingerprint of its `rest` if the file leaves that out."""
+    samples = {
+        weight: _outside_regions(entry)
+        for weight, entry in entries.items()
+        if REST not in entry.saved and weight.has_rest
+    }
+    sums = dict(zip(samples, _measure(index, samples.items()), strict=True))
+    return [
+        replace(entry, fingerprint=fingerprint(sums[weight], weight.bits))
+        if weight in sums
+        else entry
+        for weight, entry in entries.items()
+    ]
+
+
+def base_groups(
+    index: ModelIndex[W], in_file: Collection[W], lacking: Collection[W]
+) -> dict[str, TensorGroup]:
+    """The largest groups of the tensors that the file leaves out.
+
+    A group is left out if a fresh base model is `lacking` the values of one of its members.
+    """
+    groups = _grouped(
+        (index.stock_path(t.path), t) for t in _identifying(index) if t not in in_file
+    )
+    usable = {
+        name: members
+        for name, members in groups.items()
+        if all(_is_readable(t) and t not in lacking for t in members)
+    }
+    sizes = {name: _elements(members) for name, members in usable.items()}
+    largest = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_GROUPS]
+    chosen = {name: usable[name] for name in largest}
+    found = {}
+    for name, sums in _group_sums(index, chosen).items():
+        members = chosen[name]
+        mark = fingerprint(sums, min(t.bits for t in members))
+        found[name] = TensorGroup(len(members), sizes[name], mark)
+    return found
+
+
+def check_base(editor: Editor[W], contents: Manifest, pairs: Sequence[Pair], paths: Paths) -> None:
+    """Raise unless the model is the file's base. `pairs` say where the file's entries load."""
+    for entry, info in pairs:
+        if entry.band_fingerprint and not _has_bands(editor, entry, info):
+            raise _other_rest(info)
+    _check_rests(editor.index, pairs)
+    _check_groups(editor.index, contents, pairs, paths)
+
+
+def _check_rests(index: ModelIndex[W], pairs: Sequence[Pair]) -> None:
+    checks = []
+    for entry, info in pairs:
+        weight, shape = info.weight, info.weight.base_shape
+        if entry.fingerprint is not None and weight.has_rest:
+            order = transposition(entry.axis_order, info.axis_order, len(shape))
+            samples = _outside_regions(entry).transposed(order)
+            unknown = samples.within(_unknown_regions(weight))
+            for positions, size in zip(samples.positions, shape, strict=True):
+                unknown |= positions >= size
+            spoiled = (unknown & (samples.signs != 0)).any(1)
+            checks.append((entry.fingerprint, info, samples.without(unknown), spoiled))
+    measured = _measure(index, [(info.weight, samples) for _, info, samples, _ in checks])
+    for (expected, info, _, spoiled), sums in zip(checks, measured, strict=True):
+        sums[np.append(spoiled, spoiled.any())] = np.nan
+        if not matches(expected, sums, info.weight.bits, math.prod(info.shape)):
+            raise _other_rest(info)
+
+
+def _check_groups(
+    index: ModelIndex[W], contents: Manifest, pairs: Sequence[Pair], paths: Paths
+) -> None:
+    renamed = paths or _prefixes(pairs)
+    back = {own: saved for saved, own in renamed.items()}
+    in_file = {path for entry in contents.weights for path in entry.paths} | {*contents.buffers}
+    named = []
+    for tensor in _identifying(index):
+        own_paths = map(index.stock_path, tensor.paths)
+        saved = [path for own in own_paths if mapped(path := mapped(own, back), renamed) == own]
+        known = [path for path in saved if _group_name(path) in contents.base]
+        if known and in_file.isdisjoint(saved):
+            named.append((known[0], tensor))
+    groups = _grouped(named)
+    repeated = [name for name in groups if contents.base[name].members > 1]
+    # Something may wrap or replace some layers of a group, so one group's count proves nothing.
+    if repeated and not paths and all(len(groups[n]) != contents.base[n].members for n in repeated):
+        raise SliceError(
+            f"{repeated[0]}: the model has {len(groups[repeated[0]])} of these, and the base that "
+            f"the file was trained on has {contents.base[repeated[0]].members}. {_REMEDY}"
+        )
+    comparable = {n: own for n, own in groups.items() if _fits(index, own, contents.base[n])}
+    for name, sums in _group_sums(index, comparable).items():
+        members, (count, elements, expected) = comparable[name], contents.base[name]
+        same = matches(expected, sums, min(t.bits for t in members), elements, count)
+        # What training or another file has changed here says nothing of the base.
+        if not same and not base.changed(index, members):
+            raise SliceError(
+                f"{name}: its values differ from those of the base that the file was trained on. "
+                f"{_REMEDY}"
+            )
+
+
+def _fits(index: ModelIndex[W], members: Sequence[W], group: TensorGroup) -> bool:
+    """Whether these tensors can be compared with a group. A lone table or head may be resized."""
+    return (
+        len(members) == group.members
+        and all(_is_readable(t) and base.is_supplied(index, t) for t in members)
+        and (group.members > 1 or _elements(members) == group.elements)
+    )
+
+
+def _prefixes(pairs: Sequence[Pair]) -> dict[str, str]:
+    """How the model's paths begin where the file's begin otherwise, as in another model class."""
+    for entry, info in pairs:
+        saved, own = entry.paths[0].split("."), info.paths[0].split(".")
+        if "embedding" in entry.roles and set(entry.paths).isdisjoint(info.paths):
+            while saved and own and saved[-1] == own[-1]:
+                del saved[-1], own[-1]
+            return {".".join(saved): ".".join(own)}
+    return {}
+
+
+def _identifying(index: ModelIndex[W]) -> list[W]:
+    """The tensors that any copy of the base has, whatever its quantization and adapters."""
+    return [
+        tensor
+        for tensor in index.tensors
+        if dtype_name(tensor.dtype).startswith(("float", "bfloat", "complex"))
+        if not index.is_adapter(tensor)
+        and (tensor.packed or not index.is_part_of_quantized(tensor))
+    ]
+
+
+def _group_name(path: str) -> str:
+    return ".".join("*" if part.isdecimal() else part for part in path.split("."))
+
+
+def _grouped(named: Iterable[tuple[str, W]]) -> dict[str, list[W]]:
+    """Tensors by the group of their paths, each group in the order of the numbers in them."""
+    groups: dict[str, list[W]] = {}
+    for path, tensor in sorted(named, key=lambda item: _numbers(item[0])):
+        groups.setdefault(_group_name(path), []).append(tensor)
+    return groups
+
+
+def _numbers(path: str) -> list[int]:
+    return [int(part) for part in path.split(".") if part.isdecimal()]
+
+
+def _elements(members: Iterable[Weight]) -> int:
+    return sum(math.prod(tensor.base_shape) for tensor in members)
+
+
+def _is_readable(tensor: Weight) -> bool:
+    """Whether all of a tensor's base values are at hand."""
+    known = tensor.has_values and tensor.has_rest and not _unknown_regions(tensor)
+    return known and tensor.size > 0
+
+
+def _unknown_regions(weight: Weight) -> list[Elements]:
+    """The regions cut from the weight whose initial values are not known."""
+    if weight.split is None:
+        return []
+    partition = weight.partition
+    return [
+        partition.elements[name]
+        for name in partition.carved_names
+        if not (partition.is_overlay or weight.has_initial_values(name))
+    ]
+
+
+def _outside_regions(entry: FileEntry) -> Samples:
+    samples, grown = samples_for(entry.base), {growth.name for growth in entry.growth}
+    return samples.without(samples.within([e for n, e in entry.regions.items() if n not in grown]))
+
+
+def _group_sums(index: ModelIndex[W], groups: Mapping[str, Sequence[W]]) -> dict[str, Sums]:
+    def samples(tensor: W) -> Samples:
+        """Both back ends must sample the same elements, so outputs come first and then inputs."""
+        shape, own = tensor.base_shape, tensor.own_axis_order
+        common = own and "".join(sorted(own, key="OIDHW".find))
+        common_shape = permuted(shape, transposition(own, common, len(shape)))
+        return samples_for(common_shape).transposed(transposition(common, own, len(shape)))
+
+    sums = iter(_measure(index, [(t, samples(t)) for members in groups.values() for t in members]))
+    return {n: combined([next(sums) for _ in own]) for n, own in groups.items()}
+
+
+def _measure(index: ModelIndex[W], wanted: Iterable[tuple[W, Samples]]) -> list[Sums]:
+    measurer = index.measurer
+    results = [measurer.signed_sums(base.base_values(measurer, t), *each) for t, each in wanted]
+    return [sums.astype(np.float64).reshape(SUMS + 1) for sums in measurer.fetch(results)]
+
+
+def _has_bands(editor: Editor[W], entry: FileEntry, info: WeightInfo[W]) -> bool:
+    """Whether a weight fits a fingerprint of format 1 or 2, as far as that can tell."""
+    weight, grown = info.weight, {growth.name for growth in entry.growth}
+    regions = [elements for name, elements in entry.regions.items() if name not in grown]
+    hidden = any(elements not in regions for elements in _unknown_regions(weight))
+    if hidden or weight.bits < 16 or not weight.has_rest:
+        return True
+    values = base.base_values(editor.index.measurer, weight)
+    order = transposition(info.axis_order, entry.axis_order, len(info.shape))
+
+    def read(start: int, stop: int) -> HostArray:
+        rows = values[(*[slice(None)] * order[0], slice(start, stop))]
+        return editor.to_numpy(rows).transpose(order)
+
+    return band_fingerprint.matches(entry.band_fingerprint or [], entry.base, regions, read)
+
+
+def _other_rest(info: WeightInfo[W]) -> SliceError:
+    return SliceError(
+        f"{info.paths[0]}: its values outside the saved regions differ from those of the base that "
+        f"the file was trained on. {_REMEDY}"
+    )

@@ -1,71 +1,27 @@
-"""Planning a load: what must happen to each weight for the model to become the saved one.
+"""Planning a load: which weight each entry of a file goes into, and the edit that it needs.
 
-Nothing here changes a model. `transfer.apply_edits` carries the plans out.
+Nothing here changes a model. `edits.apply_edits` carries the plans out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from slicenn._core.axes import Order, permuted, permuted_elements, permuted_partition, transposition
-from slicenn._core.elements import ArrayKey, Block, Elements, Indices, Shape, as_axis, as_indices
-from slicenn._core.errors import SliceError, about
-from slicenn._core.files.manifest import FileEntry, Manifest, damaged, is_float
-from slicenn._core.files.pairing import Paths, paired, wrong_shape
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.elements import ArrayKey, Block, Indices, Shape, as_axis, as_indices
+from slicenn._core.errors import SliceError, about, suggest
+from slicenn._core.files.manifest import FileEntry, Manifest, damaged
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import REGION_BITS, TargetRegion, WeightEdit, WeightInfo, is_float
 from slicenn._core.model.weights import W
 from slicenn._core.partition import REST, Partition
 from slicenn._core.region import Resolved
-from slicenn._core.steps import Step, fits, steps_to
-
-REGION_BITS = {"F16": 16, "BF16": 16, "F32": 32, "F64": 64}  # of the dtypes that a region can have
-
-
-class LeafWrite(NamedTuple):
-    """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
-
-    An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
-    token axis gets the mean that the weight had before the edit.
-    """
-
-    name: str
-    key: str | None
-    trainable: bool
-    order: Order = ()
-    pick: ArrayKey = ()  # empty for the whole
-    into: ArrayKey = ()
-    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are
-
-
-class WeightEdit(NamedTuple):
-    """What to do to one weight: resize it, make regions in `steps`, then set values in `writes`.
-
-    A leaf that a step lengthens always has a write.
-    """
-
-    info: WeightInfo[Any]
-    steps: list[Step]
-    writes: list[LeafWrite]
-    dtypes: Mapping[str, str]  # the regions to store in a dtype of their own
-    entry: FileEntry | None = None  # the file's entry that it comes from, if it does
-    resize: Shape | None = None
-
-    @property
-    def shape(self) -> Shape:
-        """The weight's shape after the edit."""
-        return self.steps[-1].after.shape if self.steps else self.resize or self.info.shape
-
-
-class TargetRegion(NamedTuple):
-    """Where the model is to have a saved region, and how to reorder its tensor to fit."""
-
-    source: str | None  # its name in the file; None for rows that start as the mean
-    elements: Elements
-    pick: ArrayKey = ()
+from slicenn._core.selector import join
+from slicenn._core.steps import fits, steps_to
 
 
 def plan_load(
@@ -239,3 +195,96 @@ def _rest_keys(
         picks.append(pick)
         places.append(place)
     return Block(tuple(map(as_axis, picks))).key(), Block(tuple(map(as_axis, places))).key()
+
+
+Paths = Mapping[str, str] | None  # saved paths to the model's, as `load_regions` takes them
+Pair = tuple[FileEntry, WeightInfo[Any]]
+
+
+def paired(contents: Manifest, model: Sequence[WeightInfo[W]], paths: Paths) -> list[Pair]:
+    """Each entry of the file, with each weight that it loads into."""
+    _check_paths(contents, paths)
+    index = path_index(model)
+    pairs = [(entry, info) for entry in contents.weights for info in by_path(entry, index, paths)]
+    check_distinct(pairs)
+    return pairs
+
+
+def paired_buffers(contents: Manifest, buffers: Sequence[W], paths: Paths) -> dict[W, str]:
+    """The model's buffers that the file holds, each with its tensor's key."""
+    index, found = {path: buffer for buffer in buffers for path in buffer.paths}, {}
+    for key in contents.buffers:
+        path, shape = mapped(key, paths), contents.tensors[key].shape
+        if path not in index and key.endswith("num_batches_tracked"):
+            continue  # MLX keeps no such count
+        if path not in index:
+            raise _absent(path, index)
+        if index[path].shape != shape and key not in contents.resized_buffers:
+            raise SliceError(f"{path}: {wrong_shape(shape, index[path].shape)}")
+        found[index[path]] = key
+    return found
+
+
+def path_index(model: Sequence[WeightInfo[W]]) -> dict[str, WeightInfo[W]]:
+    return {path: info for info in model for path in info.paths}
+
+
+def by_path(
+    entry: FileEntry, index: Mapping[str, WeightInfo[W]], paths: Paths = None
+) -> list[WeightInfo[W]]:
+    """The weights at an entry's paths: several, if the model does not tie what the file did."""
+    wanted = [mapped(path, paths) for path in entry.paths]
+    found = list(dict.fromkeys(index[path] for path in wanted if path in index))
+    if not found and not entry.optional:
+        raise _absent(wanted[0], index)
+    return found
+
+
+def check_distinct(pairs: Sequence[Pair]) -> None:
+    """Raise if two entries would load into one weight."""
+    seen: dict[object, FileEntry] = {}
+    for entry, info in pairs:
+        if seen.setdefault(info, entry) is not entry:
+            raise SliceError(
+                f"{info.paths[0]}: the file's {seen[info].paths[0]!r} and {entry.paths[0]!r} "
+                "would both load into it. Load into a model that does not tie them."
+            )
+
+
+def mapped(path: str, paths: Paths) -> str:
+    """`path`, with its longest beginning that is a key of `paths` replaced."""
+    parts = path.split(".")
+    for depth in range(len(parts), -1, -1):
+        if paths and ".".join(parts[:depth]) in paths:
+            return join(paths[".".join(parts[:depth])], ".".join(parts[depth:]))
+    return path
+
+
+def wrong_shape(saved: Shape, own: Shape) -> SliceError:
+    return SliceError(
+        f"its shape is {own}, and the file's base has {saved}. Load onto the base that the file "
+        "was trained on."
+    )
+
+
+def _check_paths(contents: Manifest, paths: Paths) -> None:
+    if paths is None:
+        return
+    if not isinstance(paths, Mapping) or not all(
+        isinstance(text, str) for pair in paths.items() for text in pair
+    ):
+        raise SliceError(
+            "paths must be a dict of saved path to this model's, as in {'fc': 'head'}."
+        )
+    known = [path for entry in contents.weights for path in entry.paths] + [*contents.buffers]
+    for key in paths:
+        if key and not any(f"{path}.".startswith(f"{key}.") for path in known):
+            raise SliceError(f"paths: the file has nothing at {key!r}. {suggest(key, known)}")
+
+
+def _absent(path: str, known: Collection[str]) -> SliceError:
+    return SliceError(
+        f"{path}: the file holds it, but the model does not. Load into the model that was saved, "
+        f"map it with load_regions(paths=...), or save with selectors that leave it out. "
+        f"{suggest(path, known)}"
+    )

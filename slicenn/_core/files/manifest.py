@@ -99,15 +99,3 @@ class Manifest:
 
 def damaged(cause: str) -> SliceError:
     return SliceError(f"the file is damaged: {cause}. Copy or save it again.")
-
-
-def dtype_code(name: str) -> str:
-    """A dtype such as "bfloat16", as safetensors spells it."""
-    for long, short in {"float": "f", "uint": "u", "int": "i", "complex": "c"}.items():
-        name = name.replace(long, short)
-    return name.upper()
-
-
-def is_float(dtype: str) -> bool:
-    """Whether a safetensors dtype is real or complex floating point."""
-    return dtype.startswith(("F", "BF", "C"))

@@ -14,15 +14,22 @@ import numpy as np
 
 from slicenn._core.elements import Block, Elements, flat_places
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import container, encoding, identity, load_file, load_plan, pairing
+from slicenn._core.files import container, encoding, fingerprint, load_file, load_plan
 from slicenn._core.files.encoding import File, FileOrStream
-from slicenn._core.files.load_plan import LeafWrite, WeightEdit
+from slicenn._core.files.load_plan import Paths
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.files.pairing import Paths
 from slicenn._core.files.store import Store
 from slicenn._core.grid import cover
 from slicenn._core.model import base
-from slicenn._core.model.weight_info import WeightInfo, describe
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import (
+    TargetRegion,
+    WeightEdit,
+    WeightInfo,
+    apply_edits,
+    check_edits,
+    describe,
+)
 from slicenn._core.model.weights import HostArray, Values, W
 from slicenn._core.partition import REST
 from slicenn._core.steps import steps_to
@@ -75,21 +82,21 @@ def _combine(
     checks = []
     for each, strength in files:
         found = encoding.read(each)
-        pairs, tensors = pairing.paired(found, infos, paths), store.read(each, found)
+        pairs, tensors = load_plan.paired(found, infos, paths), store.read(each, found)
         checks.append((found, pairs))
         for entry, info in pairs:
             sources.setdefault(info, []).append(_Source(float(strength), found, entry, tensors))
-        for buffer, key in pairing.paired_buffers(found, store.index.buffers, paths).items():
+        for buffer, key in load_plan.paired_buffers(found, store.index.buffers, paths).items():
             buffers[buffer], combined[buffer.path] = buffer.path, tensors[key]
     edits = []
     for info, found_in in sources.items():
         with about(info.paths[0]):
             edits.append(_plan(store, info, found_in, combined))
-    load_file.check_edits(store, edits)
+    check_edits(store, edits)
     if check_base:
         for found, pairs in checks:
-            identity.check_base(store, found, pairs, paths)
-    load_file.apply_edits(store, edits, combined, buffers)
+            fingerprint.check_base(store, found, pairs, paths)
+    apply_edits(store, edits, combined, buffers)
     store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
 
@@ -103,7 +110,7 @@ def _plan(
         order = load_plan.fitting_order(entry, info)
         grown.update(growth.name for growth in entry.growth)
         for name in (n for n in (REST, *load_plan.needed(entry, info, order)) if n in entry.saved):
-            whole = load_plan.TargetRegion(name, Block.whole(info.shape))
+            whole = TargetRegion(name, Block.whole(info.shape))
             _, elements, pick = whole if name == REST else load_plan.in_place(entry, name, order)
             if name != REST and (dtype := load_plan.region_dtype(contents, entry, name, info)):
                 dtypes[name] = dtype

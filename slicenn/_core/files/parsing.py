@@ -26,8 +26,8 @@ from slicenn._core.files.manifest import (
     TensorHeader,
     Token,
     damaged,
-    is_float,
 )
+from slicenn._core.model.edits import is_float
 from slicenn._core.partition import REST, Growth, check_name
 
 _DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|F8_E4M3|F8_E5M2|B?F16|F32|F64|C64")

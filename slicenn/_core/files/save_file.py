@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from slicenn._core.elements import ArrayKey
 from slicenn._core.errors import SliceError
-from slicenn._core.files import container, encoding, identity
+from slicenn._core.files import container, encoding, fingerprint
 from slicenn._core.files.encoding import FileOrStream
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.files.store import Store
 from slicenn._core.model import base, refusals
+from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weight_info import WeightInfo, describe
 from slicenn._core.model.weights import Leaf, Values, W, leaves_of
 from slicenn._core.partition import REST
 
@@ -78,9 +78,9 @@ def save(
         entries[weight] = replace(entry, paths=paths, optional=weight in optional)
     saved_buffers = [leaf.weight for leaf in chosen if leaf.weight in buffers]
     contents = Manifest(
-        tuple(identity.with_fingerprints(index, entries)),
+        tuple(fingerprint.with_fingerprints(index, entries)),
         tuple(buffer.path for buffer in saved_buffers),
-        base=identity.base_groups(index, {leaf.weight for leaf in chosen}, lacking),
+        base=fingerprint.base_groups(index, {leaf.weight for leaf in chosen}, lacking),
         resized_buffers=tuple(buffer.path for buffer in saved_buffers if base.was_resized(buffer)),
     )
     tensors = {

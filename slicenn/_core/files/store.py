@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from slicenn._core.files.encoding import File, FileOrStream
-from slicenn._core.files.load_plan import LeafWrite
 from slicenn._core.files.manifest import Manifest
-from slicenn._core.model.editor import Editor
+from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.weights import Leaf, Values, W
 
 

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slicenn._core.errors import SliceError
+from slicenn._core.files.encoding import IN_FOLDER
+from slicenn._core.folders import card, description, hub
+from slicenn._core.folders.card import read_contents
+from slicenn._core.folders.description import Description
 
 # Files that a tokenizer reads if they are there. One that an earlier tokenizer left behind would
 # change the new one: an old template would come back, and converters prefer a `tokenizer.model`.
@@ -107,3 +112,17 @@ def _is_write_failure(error: Exception) -> bool:
     """safetensors and tokenizers report the system's errors only in their text, and so does MLX."""
     in_text = "(os error " in str(error) or str(error).startswith("[write]")
     return isinstance(error, OSError) or in_text
+
+
+def finish(staging: Staging, described: Description) -> None:
+    """Add the description and the card to the staged files, and move all into their folder."""
+    for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
+        file.unlink()
+    described = dataclasses.replace(described, files=tuple(staging.files()))
+    description.write(staging.path, described)
+    if card.is_replaceable(staging.folder / card.FILE):
+        text = card.render(read_contents(staging.path / IN_FOLDER, described))
+        (staging.path / card.FILE).write_text(text, encoding="utf-8")
+    was_saved = (staging.folder / IN_FOLDER).is_file()
+    adapter = (hub.PEFT_CONFIG, hub.PEFT_TENSORS, hub.MLX_TENSORS)
+    staging.commit(adapter if was_saved else ())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from slicenn._core.elements import Shape
+from slicenn._core.axes import Order
+from slicenn._core.elements import ArrayKey, Elements, Shape
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.optimizers import OptimizerSync
 from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
@@ -98,3 +99,19 @@ class Editor(Protocol[W]):
 
     def set_trainable(self, train: Sequence[Leaf[W]], frozen: Sequence[Leaf[W]]) -> None:
         """Let the leaves `train` train, and freeze the leaves `frozen`. It checks first."""
+
+
+class LeafWrite(NamedTuple):
+    """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
+
+    An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
+    token axis gets the mean that the weight had before the edit.
+    """
+
+    name: str
+    key: str | None
+    trainable: bool
+    order: Order = ()
+    pick: ArrayKey = ()  # empty for the whole
+    into: ArrayKey = ()
+    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are

@@ -1,26 +1,22 @@
-"""Adding, splitting, saving and loading tokens, for transformers and mlx-lm alike."""
+"""Adding and splitting tokens, for transformers and mlx-lm alike."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 from slicenn._core.elements import as_axis
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files import encoding, load_file, save_file
-from slicenn._core.files.encoding import File
-from slicenn._core.files.load_plan import LeafWrite, WeightEdit
-from slicenn._core.files.manifest import Manifest, dtype_code
 from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import WeightEdit, WeightInfo, apply_edits, check_edits, dtype_code
 from slicenn._core.model.weights import DType, Leaf, W, dtype_name
 from slicenn._core.steps import slab
-from slicenn._core.tables import rows, token_files
-from slicenn._core.tables.init import for_existing_tokens, for_new_tokens
+from slicenn._core.tables import rows
+from slicenn._core.tables.init import for_existing_tokens, for_new_tokens, ids_of
 from slicenn._core.tables.vocabulary import Vocabulary
 from slicenn._core.tokenizer import learning
 from slicenn._core.tokenizer.additions import (
@@ -31,8 +27,7 @@ from slicenn._core.tokenizer.additions import (
     vocabulary_of,
 )
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn._core.tokens import existing
-from slicenn._core.tokens.kinds import subwords_of
+from slicenn._core.tokenizer.subwords import subwords_of
 
 
 def add_tokens(
@@ -81,7 +76,7 @@ def split_tokens(
     dtype: DType | None,
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
-        ids = existing.ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
+        ids = ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
     edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
     tables = [edit.info for edit in edits]
     starts = for_existing_tokens(vocabulary, tables, tokenizer, ids, init)
@@ -92,57 +87,9 @@ def split_tokens(
         edits[tables.index(table)].writes.append(
             _row_write(table, name, [places[i] for i in given])
         )
-    load_file.apply_edits(vocabulary.store, edits, tensors)
+    apply_edits(vocabulary.store, edits, tensors)
     vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
     return ids
-
-
-def save_tokens(
-    vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
-) -> None:
-    token_files.check_split(vocabulary.tables)
-    save_with_tokens(vocabulary, tokenizer, file, selectors)
-
-
-def save_with_tokens(
-    vocabulary: Vocabulary[W],
-    tokenizer: Tokenizer,
-    file: File,
-    selectors: Sequence[str] = (),
-    adjust: save_file.Adjust[W] | None = None,
-) -> None:
-    """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
-    save_file.save(
-        vocabulary.store,
-        file,
-        selectors,
-        adjust=adjust,
-        describe=vocabulary.describe,
-        with_tokens=functools.partial(token_files.with_tokens, tokenizer),
-    )
-
-
-def load_tokens(
-    vocabulary: Vocabulary[W],
-    tokenizer: Tokenizer,
-    file: File,
-    name: str | None,
-    check_base: bool,
-    found: Manifest | None = None,
-) -> list[int]:
-    """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
-    file = encoding.located(file)
-    found = encoding.read(file) if found is None else found
-    weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
-    plan = token_files.plan_tokens(
-        found, weights, tokenizer, name, check_base, vocabulary.fixed_tables
-    )
-    edits = _with_growth(vocabulary, plan.edits)
-    with _changing(vocabulary, tokenizer, plan.additions, edits, depth=5):
-        load_file.load(vocabulary.store, file, found, edits, check_base=check_base)
-    others = [edit.info for edit in edits if edit.info.token_axis is None]
-    vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
-    return plan.ids
 
 
 def _add(
@@ -163,13 +110,13 @@ def _add(
         edits[tables.index(table)].writes.append(
             _row_write(table, name, [i - span[0] for i in ids])
         )
-    with _changing(vocabulary, tokenizer, additions, edits, depth=6):
-        load_file.apply_edits(vocabulary.store, edits, tensors)
+    with adding_tokens(vocabulary, tokenizer, additions, edits, depth=6):
+        apply_edits(vocabulary.store, edits, tensors)
     return additions.ids
 
 
 @contextlib.contextmanager
-def _changing(
+def adding_tokens(
     vocabulary: Vocabulary[W],
     tokenizer: Tokenizer,
     additions: Additions,
@@ -191,7 +138,7 @@ def _changing(
             tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
             tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
     yield
-    load_file.apply_edits(vocabulary.store, tails, tensors)
+    apply_edits(vocabulary.store, tails, tensors)
     if size > vocabulary.size:
         vocabulary.update_sizes(size)
     vocabulary.update_id_settings(tokenizer, additions)
@@ -205,7 +152,7 @@ def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWr
     return LeafWrite(name, table.paths[0], True, tuple(range(len(table.shape))), (), into)
 
 
-def _with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
+def with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
     """Check the growth, and bring each table to the length that the model then gives it."""
     size = rows.size_after(edits)
     if size <= vocabulary.size:
@@ -238,6 +185,6 @@ def _plan_region(
             wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
             edit = edit._replace(dtypes=wide)
         edits.append(edit)
-    edits = _with_growth(vocabulary, edits) if new_rows else edits
-    load_file.check_edits(vocabulary.store, edits)
+    edits = with_growth(vocabulary, edits) if new_rows else edits
+    check_edits(vocabulary.store, edits)
     return edits

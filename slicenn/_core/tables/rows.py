@@ -13,9 +13,9 @@ import numpy as np
 
 from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices, is_whole
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files.load_plan import LeafWrite, TargetRegion, WeightEdit
 from slicenn._core.index import IndexLike, parse_index, resolve_index
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import TargetRegion, WeightEdit, WeightInfo
 from slicenn._core.partition import REST, check_name
 from slicenn._core.steps import slab, steps_to
 

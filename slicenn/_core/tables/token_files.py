@@ -1,44 +1,30 @@
-"""Token files: which tokens a save records, and where a load puts their rows."""
+"""Saving and loading files that hold tokens' strings beside their rows."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
-
-from slicenn._core.axes import permuted
-from slicenn._core.elements import Block, Indices, as_axis, as_indices
-from slicenn._core.errors import SliceError, about
-from slicenn._core.files.load_plan import (
-    LeafWrite,
-    TargetRegion,
-    WeightEdit,
-    in_place,
-    order_for,
-    plan_regions,
-    plan_weight,
-    resized,
-)
-from slicenn._core.files.manifest import TOKEN_OPTIONS, FileEntry, Manifest, Token
+from slicenn._core.errors import SliceError
+from slicenn._core.files import encoding, load_file, save_file
+from slicenn._core.files.encoding import File
+from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Token
 from slicenn._core.model import base
-from slicenn._core.partition import REST, check_name
-from slicenn._core.steps import slab, steps_to
+from slicenn._core.model.weights import W
+from slicenn._core.partition import REST
+from slicenn._core.tables import token_plan
+from slicenn._core.tables.add import adding_tokens, with_growth
 from slicenn._core.tables.rows import (
     Table,
-    fp32_dtypes,
-    gap_region,
-    is_automatic,
-    length,
-    row_ids,
-    size_after,
 )
-from slicenn._core.tokenizer.additions import Additions, saved_additions, vocabulary_of
+from slicenn._core.tables.token_plan import region_rows
+from slicenn._core.tables.vocabulary import Vocabulary
+from slicenn._core.tokenizer.additions import (
+    vocabulary_of,
+)
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn._core.tokenizer.subwords import Learned
-from slicenn._core.tokens.kinds import has_subwords, subwords_of
-from slicenn._core.tokens.matching import pairs_of
+from slicenn._core.tokenizer.subwords import has_subwords, subwords_of
 
 
 def check_split(tables: Sequence[Table]) -> None:
@@ -59,7 +45,7 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
         if entry.token_axis is None:
             continue
         regions = {
-            n: found.tolist() for n in entry.regions if (found := _rows(entry, n)) is not None
+            n: found.tolist() for n in entry.regions if (found := region_rows(entry, n)) is not None
         }
         ids = [i for name, found in regions.items() if name in entry.saved for i in found]
         if ids and min(ids) > last:
@@ -99,188 +85,49 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
     )
 
 
-class TokenPlan(NamedTuple):
-    """What loading a token file does to a model's weights and to its tokenizer."""
+def save_tokens(
+    vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
+) -> None:
+    check_split(vocabulary.tables)
+    save_with_tokens(vocabulary, tokenizer, file, selectors)
 
-    edits: list[WeightEdit]
-    additions: Additions
-    ids: list[int]  # of the file's token rows in this model, in the file's order
 
-
-def plan_tokens(
-    manifest: Manifest,
-    model: Sequence[Table],
+def save_with_tokens(
+    vocabulary: Vocabulary[W],
     tokenizer: Tokenizer,
-    name: str | None = None,
-    check_base: bool = True,
-    fixed: Collection[Table] = (),
-) -> TokenPlan:
-    """Plan the loading of a token file. Tables are found by name or role, and rows by token."""
-    from tokenizers import AddedToken
-
-    if manifest.tokens is None:
-        raise SliceError("the file has no tokens, as save_regions() wrote it. Use load_regions().")
-    tokens = [
-        AddedToken(t.content, **t.options)
-        if t.parts is None
-        else Learned(t.content, t.parts, t.score)
-        for t in manifest.tokens
-    ]
-    vocabulary = vocabulary_of(tokenizer)
-    additions = saved_additions(tokenizer, vocabulary, tokens)
-    moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
-    _check_moves(manifest, moves, check_base)
-    names = _renaming(manifest, name)
-    rows = {
-        names.get(region, region): _moved(found, moves)
-        for entry in reversed(manifest.weights)
-        for region in entry.regions
-        if region in entry.saved and (found := _rows(entry, region)) is not None
-    }
-    taken = {*tokenizer.added_tokens_decoder, *additions.ids}
-    token_count = max([*vocabulary.values(), *additions.ids]) + 1
-
-    edits = []
-    for entry, info in pairs_of(manifest.weights, model):
-        if entry.token_axis is None or info.token_axis is None:
-            edits.append(plan_weight(manifest, entry, info))
-            continue
-        with about(info.paths[0]):
-            placed = _place_regions(entry, resized(entry, info), moves, names, token_count)
-            edit = plan_regions(manifest, entry, info, placed, taken)
-        new = [name for name in placed if not info.split or name not in info.split.elements]
-        edits.append(edit._replace(dtypes=fp32_dtypes(info, new) | dict(edit.dtypes)))
-    for table in (info for info in model if info.token_axis is not None and info not in fixed):
-        if all(edit.info is not table for edit in edits):
-            edits.append(_grow_unsaved_table(table, rows, token_count))
-    _check_lengths([edit for edit in edits if edit.info not in fixed])
-    ids = [i for region, found in rows.items() if not is_automatic(region) for i in found.tolist()]
-    nameless = [
-        n for n, found in rows.items() if found.min() >= token_count and not is_automatic(n)
-    ]
-    if nameless:
-        additions.warnings.append(
-            f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
-            "holds none. Load with the tokenizer that was used in training."
-        )
-    return TokenPlan(edits, additions, list(dict.fromkeys(ids)))
-
-
-def _rows(entry: FileEntry, name: str) -> Indices | None:
-    return row_ids(entry.regions[name], entry.token_axis, entry.base)
-
-
-def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
-    moved = np.array([moves.get(row, row) for row in rows.tolist()])
-    if len(np.unique(moved)) < len(moved):
-        raise SliceError("two saved rows would get one id. Load with the base's own tokenizer.")
-    return moved
-
-
-def _check_moves(manifest: Manifest, moves: Mapping[int, int], check_base: bool) -> None:
-    """Refuse new ids that would put a token's row where it does not belong."""
-    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = (_rows(entry, name) for entry in tables for name in entry.regions)
-    in_regions = {i for rows in found if rows is not None for i in rows.tolist()}
-    for token in manifest.tokens or ():
-        if moves[token.id] == token.id:
-            continue
-        if check_base and moves[token.id] < (manifest.base_tokens or 0):
-            raise SliceError(
-                f"token {token.content!r} would get id {moves[token.id]}, whose row belongs to one "
-                "of the base's own tokens. Load with the base's tokenizer, or pass "
-                "check_base=False."
-            )
-        if token.id not in in_regions:
-            raise SliceError(
-                f"token {token.content!r} would get id {moves[token.id]}, but the file has its row "
-                f"merged into the table at {token.id}. Load with the base's own tokenizer."
-            )
-
-
-def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
-    if name is None:
-        return {}
-    check_name(name)
-    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = {n for entry in tables for n in entry.saved if n != REST and not is_automatic(n)}
-    if len(found) != 1:
-        raise SliceError(
-            f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
-            "it out, or save each region in a file of its own."
-        )
-    return {found.pop(): name}
-
-
-def _place_regions(
-    entry: FileEntry,
-    table: Table,
-    moves: Mapping[int, int],
-    names: Mapping[str, str],
-    token_count: int,
-) -> dict[str, TargetRegion]:
-    order, axis = order_for(entry, table), table.token_axis
-    assert axis is not None
-    saved, size = permuted(entry.base, order), table.shape[axis]
-    # Rows of the saved base that the table lacks can only be added tokens'.
-    beyond = saved[axis] - size
-    if (
-        order[axis] != entry.token_axis
-        or any(a != b for d, (a, b) in enumerate(zip(saved, table.shape, strict=True)) if d != axis)
-        or beyond > sum(size <= row < saved[axis] for row in moves)
-    ):
-        raise SliceError(
-            f"its shape is {table.shape}, and the file's base has {saved}. Load onto the base that "
-            "the file was trained on."
-        )
-    grown, placed = {growth.name for growth in entry.growth}, {}
-    for source in entry.regions:
-        name = names.get(source, source)
-        if source not in entry.saved and source in grown:
-            continue
-        rows = _rows(entry, source)
-        if rows is None:
-            placed[name] = in_place(entry, source, order)
-        elif source in entry.saved:
-            placed[name] = _place_rows(table, name, source, _moved(rows, moves))
-    return gap_region(table, [p.elements for p in placed.values()], token_count) | placed
-
-
-def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
-    axis, own = table.token_axis, table.partition.elements.get(name)
-    assert axis is not None
-    wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
-    if own is not None:
-        wanted = as_indices(own.axes[axis]) if isinstance(own, Block) else rows[:0]
-        if not np.array_equal(np.sort(wanted), np.sort(rows)):
-            raise SliceError(
-                f"its region {name!r} holds other rows than the file's. Pass name= to give the "
-                "file's region another name."
-            )
-    ascending = np.argsort(rows)
-    pick = as_axis(ascending[np.searchsorted(rows[ascending], wanted)])
-    shape = (*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
-    return TargetRegion(
-        source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key()
+    file: File,
+    selectors: Sequence[str] = (),
+    adjust: save_file.Adjust[W] | None = None,
+) -> None:
+    """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
+    save_file.save(
+        vocabulary.store,
+        file,
+        selectors,
+        adjust=adjust,
+        describe=vocabulary.describe,
+        with_tokens=functools.partial(with_tokens, tokenizer),
     )
 
 
-def _grow_unsaved_table(table: Table, rows: Mapping[str, Indices], token_count: int) -> WeightEdit:
-    """Give a table that the file does not hold a row for each new token, starting as its mean."""
-    with about(table.paths[0]):
-        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.row_count}
-        placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
-        placed = gap_region(table, [p.elements for p in placed.values()], token_count) | placed
-        steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
-    return WeightEdit(
-        table, steps, [LeafWrite(name, None, True) for name in placed], fp32_dtypes(table, placed)
+def load_tokens(
+    vocabulary: Vocabulary[W],
+    tokenizer: Tokenizer,
+    file: File,
+    name: str | None,
+    check_base: bool,
+    found: Manifest | None = None,
+) -> list[int]:
+    """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
+    file = encoding.located(file)
+    found = encoding.read(file) if found is None else found
+    weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
+    plan = token_plan.plan_tokens(
+        found, weights, tokenizer, name, check_base, vocabulary.fixed_tables
     )
-
-
-def _check_lengths(edits: Sequence[WeightEdit]) -> None:
-    tables = [edit for edit in edits if edit.info.token_axis is not None]
-    if min(map(length, tables)) < size_after(tables):
-        raise SliceError(
-            f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "
-            "with a selector that covers the embedding, head and bias, such as the region's name."
-        )
+    edits = with_growth(vocabulary, plan.edits)
+    with adding_tokens(vocabulary, tokenizer, plan.additions, edits, depth=5):
+        load_file.load(vocabulary.store, file, found, edits, check_base=check_base)
+    others = [edit.info for edit in edits if edit.info.token_axis is None]
+    vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
+    return plan.ids

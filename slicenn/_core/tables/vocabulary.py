@@ -9,12 +9,11 @@ from typing import Generic
 import numpy as np
 
 from slicenn._core.files.store import Store
-from slicenn._core.model.weight_info import WeightInfo, describe
+from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weights import Values, W
 from slicenn._core.tables import rows, untrained
 from slicenn._core.tokenizer.additions import Additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn._core.tokens import memory
 
 _FRAMING = ("bos", "cls", "sep", "pad", "mask")
 
@@ -62,7 +61,7 @@ class Vocabulary(ABC, Generic[W]):
         That is `given`, or else the one that the model's tokens were added to.
         """
         starts = [ids.min() for table in self.tables for ids in rows.token_regions(table).values()]
-        remembered = memory.remembered_tokenizer(self._embedding) if starts else None
+        remembered = remembered_tokenizer(self._embedding) if starts else None
         for tokenizer in (given, remembered):
             if tokenizer is not None and max(starts, default=0) <= max(
                 vocabulary_of(tokenizer).values()
@@ -72,7 +71,7 @@ class Vocabulary(ABC, Generic[W]):
 
     def remember(self, tokenizer: Tokenizer) -> None:
         """Keep the tokenizer that got the model's tokens, for `tokenizer_for_rows`."""
-        memory.remember_tokenizer(self._embedding, tokenizer)
+        remember_tokenizer(self._embedding, tokenizer)
 
     @property
     def _embedding(self) -> object:
@@ -108,3 +107,36 @@ class Vocabulary(ABC, Generic[W]):
     @abstractmethod
     def as_array(self, values: object) -> Values:
         """A copy of an array, in any spelling, as the back end's own type."""
+
+
+_ATTRIBUTE = "_slicenn_tokenizer"
+
+
+class _Reference:
+    """The tokenizer that a model's tokens were added to, kept on its embedding layer.
+
+    A trainer that was given no tokenizer can then still save which string each new row belongs to.
+    Copies of the model share the tokenizer, and a pickle holds None in its place.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def __deepcopy__(self, memo: object) -> _Reference:
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
+def remember_tokenizer(embedding: object, tokenizer: Tokenizer) -> None:
+    vars(embedding)[_ATTRIBUTE] = _Reference(tokenizer)
+
+
+def forget_tokenizer(embedding: object) -> None:
+    vars(embedding).pop(_ATTRIBUTE, None)
+
+
+def remembered_tokenizer(embedding: object) -> Tokenizer | None:
+    reference = vars(embedding).get(_ATTRIBUTE)
+    return None if reference is None else reference.tokenizer

@@ -12,8 +12,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import decoding, round_trip
 from slicenn._core.tokenizer._compat import list_as_special
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn._core.tokenizer.subwords import Learned
-from slicenn._core.tokens.kinds import subwords_of
+from slicenn._core.tokenizer.subwords import Learned, subwords_of
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken

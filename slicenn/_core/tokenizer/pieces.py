@@ -9,9 +9,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer import round_trip
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Backend, Tokenizer
-from slicenn._core.tokenizer.subwords import Learned, backend_from
-from slicenn._core.tokens.bpe import Bpe
-from slicenn._core.tokens.kinds import kind_of
+from slicenn._core.tokenizer.subwords import Bpe, Learned, backend_from, kind_of
 
 _IN_NO_TEXT = "\ufdd1"  # Unicode keeps it for a program's own use
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from slicenn._core.errors import SliceError, listing
+from slicenn._core.tokenizer import _compat
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
-from slicenn._core.tokens import _compat_ids
 
 _KINDS = ("BPE", "WordPiece", "Unigram")
 
@@ -80,14 +80,14 @@ def backend_with(state: Json) -> Backend:
 def commit(tokenizer: Tokenizer, state: Json, new_ids: Mapping[int, int]) -> None:
     """Give the live tokenizer the result of `renumbered`."""
     _set_state(tokenizer.backend_tokenizer, state)
-    _compat_ids.follow_new_ids(tokenizer, new_ids)
+    _compat.follow_new_ids(tokenizer, new_ids)
 
 
 def _set_state(backend: Backend, state: Json) -> None:
     from tokenizers import models
 
     model, splits_special = state["model"], backend.encode_special_tokens
-    _compat_ids.load_in_place(backend, state)
+    _compat.load_in_place(backend, state)
     backend.encode_special_tokens = splits_special  # the JSON does not hold it
     if model["type"] == "Unigram":
         # tokenizers reads a score from JSON a bit off at times, which may turn a tie.

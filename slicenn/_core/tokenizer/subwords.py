@@ -1,13 +1,14 @@
-"""What BPE, WordPiece and Unigram tokenizers have in common, for giving them more tokens."""
+"""The BPE, WordPiece and Unigram models of a tokenizer, and how each takes more tokens."""
 
 from __future__ import annotations
 
 import functools
 import json
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
@@ -119,3 +120,152 @@ def backend_from(state: Json) -> Backend:
     import tokenizers
 
     return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+if TYPE_CHECKING:
+    from tokenizers.models import Model
+
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+class Bpe(Subwords):
+    """Every new merge ranks after the old ones, and makes a token that did not exist.
+
+    So the new tokenizer splits a text as the old one did, and then only joins some of the pieces.
+    """
+
+    def pieces(self, word: str) -> list[str]:
+        pieces, unknown = self._split(word), self._model["unk_token"]
+        if self.byte_level or ("".join(pieces) == word and unknown not in pieces):
+            return pieces
+        if self._prefix or self._model["end_of_word_suffix"]:
+            return ["" if piece == unknown or _BYTE.fullmatch(piece) else piece for piece in pieces]
+        return self._split_at_unknown(word, self._split)
+
+    def existing_token(self, content: str) -> Learned | None:
+        parts = self.merges.get(content, ())
+        is_byte = not parts and self.byte_level and len(content) == 1
+        return None if is_byte else Learned(content, parts)
+
+    @functools.cached_property
+    def merges(self) -> dict[str, tuple[str, ...]]:
+        """For each token that a merge makes, the parts of the first such merge."""
+        return {self.joined(pair): tuple(pair) for pair in reversed(self._model["merges"])}
+
+    def _fields_with(self, tokens: Sequence[Learned]) -> Json:
+        vocabulary = self._numbered(tokens)
+        for token in tokens:
+            known = all(part in vocabulary for part in token.parts)
+            if not known or (token.parts and self.joined(token.parts) != token.content):
+                raise cannot_make(token)
+        merges = [*self._model["merges"], *(token.parts for token in tokens if token.parts)]
+        return {"vocab": vocabulary, "merges": merges}
+
+    def _split(self, word: str) -> list[str]:
+        return [sys.intern(token.value) for token in self._without_dropout.tokenize(word)]
+
+    @functools.cached_property
+    def _without_dropout(self) -> Model:
+        """The model without dropout, which would split a word differently each time."""
+        if self._model["dropout"] is None:
+            return self._live.model
+        return backend_from({"model": self._model | {"dropout": None}}).model
+
+
+class WordPiece(Subwords):
+    """It takes the longest token that fits, from the left."""
+
+    def pieces(self, word: str) -> list[str]:
+        # The library gives up on the whole word at one unknown character, so it cannot be asked.
+        if len(word) > self._model["max_input_chars_per_word"]:
+            return []
+        pieces, start = [], 0
+        while start < len(word):
+            prefix, stop = self._prefix if start else "", len(word)
+            while stop > start + 1 and prefix + word[start:stop] not in self._model["vocab"]:
+                stop -= 1
+            pieces.append(sys.intern(prefix + word[start:stop]))
+            start = stop
+        return pieces
+
+    def existing_token(self, content: str) -> Learned:
+        return Learned(content, ())
+
+    def _fields_with(self, tokens: Sequence[Learned]) -> Json:
+        return {"vocab": self._numbered(tokens)}
+
+
+_BONUS = 2**-13  # small beside the gaps between scores, and not lost in a sum of 32-bit floats
+
+
+class Unigram(Subwords):
+    """It takes the split whose scores have the largest sum.
+
+    A new token scores barely more than its parts together. So it wins just where the old split had
+    those parts in a row, and as with BPE the new tokenizer only joins some of the old pieces.
+    """
+
+    def pieces(self, word: str) -> list[str]:
+        return self._split_at_unknown(word, self._split)
+
+    def new_token(self, parts: tuple[str, ...]) -> Learned:
+        token = super().new_token(parts)
+        scores = [self._scores.get(part, self._lowest_score) for part in parts]
+        self._scores[token.content] = score = sum(scores) + _BONUS
+        return token._replace(score=score)
+
+    def existing_token(self, content: str) -> Learned:
+        return Learned(content, (), self._scores[content])
+
+    def _fields_with(self, tokens: Sequence[Learned]) -> Json:
+        for token in tokens:
+            if token.score is None:
+                raise cannot_make(token)
+        # A token's id is its place in this list.
+        entries, scores = list(self._model["vocab"]), {t.content: t.score for t in tokens}
+        later = {n: content for content, n in self._numbered(tokens).items() if n >= len(entries)}
+        for number, content in sorted(later.items()):
+            if number != len(entries):
+                raise SliceError(
+                    f"the tokenizer's ids skip {len(entries)}. Fill each such hole with an unused "
+                    "entry in the tokenizer's vocabulary file."
+                )
+            entries.append((content, scores.get(content, self._lowest_score)))
+        return {"vocab": entries}
+
+    def _split(self, word: str) -> list[str]:
+        return [token.value for token in self._live.model.tokenize(word)]
+
+    @functools.cached_property
+    def _scores(self) -> dict[str, float]:
+        """The score of each token, with those that `new_token` has made."""
+        return dict(self._model["vocab"])
+
+    @functools.cached_property
+    def _lowest_score(self) -> float:
+        return min(score for _, score in self._model["vocab"])
+
+
+_KINDS: dict[str, type[Subwords]] = {"BPE": Bpe, "WordPiece": WordPiece, "Unigram": Unigram}
+
+
+def has_subwords(tokenizer: Tokenizer) -> bool:
+    """Whether `subwords_of` takes this tokenizer."""
+    return kind_of(tokenizer) in _KINDS
+
+
+def subwords_of(tokenizer: Tokenizer) -> Subwords:
+    """A copy of the tokenizer's BPE, WordPiece or Unigram model. Any other kind is refused."""
+    if not has_subwords(tokenizer):
+        raise SliceError(
+            "learned tokens need a BPE, WordPiece or Unigram tokenizer of the tokenizers library, "
+            f"and this {type(tokenizer).__name__} is {kind_of(tokenizer)}. Use add_tokens() with "
+            "whole words."
+        )
+    return _KINDS[kind_of(tokenizer)](tokenizer)
+
+
+def kind_of(tokenizer: Tokenizer) -> str:
+    """The name of the tokenizer's model, such as "BPE"."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return "written in Python" if backend is None else type(backend.model).__name__

@@ -16,7 +16,7 @@ from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders import hub
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokenizer.aliases import Json

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Block, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.files import load_file
 from slicenn._core.files.encoding import File, as_path
-from slicenn._core.files.load_plan import LeafWrite, WeightEdit
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model import edits
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import WeightEdit, WeightInfo
 from slicenn._core.partition import REST
 from slicenn._core.steps import slab
 from slicenn._core.tables.rows import existing_ids, plan_rows
@@ -72,7 +72,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     if not found:
         raise SliceError(f"{folder}: {PEFT_TENSORS} has no token rows. Save the adapter again.")
     loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
-    load_file.check_edits(vocabulary.store, loads)
+    edits.check_edits(vocabulary.store, loads)
     skipped = [key for key in tensors if not key.endswith(ROWS_SUFFIX)]
     if skipped:
         warnings.warn(
@@ -80,7 +80,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
             "PEFT.",
             stacklevel=2,
         )
-    load_file.apply_edits(vocabulary.store, loads, tensors)
+    edits.apply_edits(vocabulary.store, loads, tensors)
     return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
 
 

@@ -14,9 +14,9 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from slicenn._core.files.load_plan import REGION_BITS
 from slicenn._core.folders import hub
 from slicenn._core.model import base
+from slicenn._core.model.edits import REGION_BITS
 from slicenn.hf._model import settings
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._module.weights import ModelIndex, Weight

@@ -19,9 +19,9 @@ from slicenn._core.files.manifest import Manifest
 from slicenn._core.folders import hub
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.hub import Saved, first_line
-from slicenn._core.model.weight_info import describe
+from slicenn._core.model.edits import describe
 from slicenn._core.partition import REST
-from slicenn._core.tables import add
+from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
@@ -227,7 +227,7 @@ def _load_regions(
     contents, tokenizer = without_adapters(contents), tokenizer_in(processor)
     if contents.tokens is not None and tokenizer is not None:
         vocabulary = Vocabulary(model, tokenizer)
-        add.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
+        token_files.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
         return
     store = Store(model)
     edits = plan_load(contents, list(map(describe, store.index.weights)))

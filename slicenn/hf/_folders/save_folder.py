@@ -14,12 +14,12 @@ from torch import nn
 from slicenn._core.errors import SliceError
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
-from slicenn._core.folders import hub, saving
-from slicenn._core.folders.write_folder import staged
+from slicenn._core.folders import hub
+from slicenn._core.folders.write_folder import finish, staged
 from slicenn._core.model import base
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weights import Leaf, W
-from slicenn._core.tables import add
+from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders import base_files
 from slicenn.hf._model import adapters, settings
@@ -114,7 +114,7 @@ def write_folder(
                 adapters.save_adapters(holder, state, staging.path)
             if processor is not None:
                 processor.save_pretrained(staging.path)
-            saving.finish(staging, description)
+            finish(staging, description)
 
         on_first_rank(model, staging.open)
         write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable, unsupplied)
@@ -140,7 +140,7 @@ def write_regions(
     if vocabulary is None or tokenizer is None:
         save_file.save(store, file, adjust=adjust)
     else:
-        add.save_with_tokens(vocabulary, tokenizer, file, adjust=adjust)
+        token_files.save_with_tokens(vocabulary, tokenizer, file, adjust=adjust)
 
 
 def processor_to_save(vocabulary: Vocabulary | None, given: Processor | None) -> Processor | None:

@@ -1,15 +1,18 @@
-"""Models that give some ranges of ids a meaning: the settings to change for them, or a warning."""
+"""Keeping the sizes and token ids in a model's configs true when its vocabulary changes."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from torch import nn
+
+from slicenn._core.elements import Shape
 from slicenn._core.errors import listing
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn.torch._compat.configs import NAMES_AN_ID
+from slicenn.torch._compat.configs import NAMES_AN_ID, config_of, counts_tokens
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -125,3 +128,106 @@ def _pools_at_largest(model: PreTrainedModel) -> bool:
 def _end_token_id(tokenizer: Tokenizer) -> int | None:
     end = None if tokenizer.eos_token is None else tokenizer.eos_token_id
     return None if end == _LARGEST else end
+
+
+def sizes(holders: Iterable[object]) -> list[tuple[object, str, int]]:
+    """Each attribute of these configs or modules that is the size of some vocabulary."""
+    return [
+        (holder, name, value)
+        for holder in holders
+        for name, value in vars(holder).items()
+        if type(value) is int and counts_tokens(name)
+    ]
+
+
+def set_sizes(holders: Iterable[object], changes: Mapping[int, int]) -> None:
+    """Replace each vocabulary size that is a key of `changes` by its value."""
+    for holder, name, value in sizes(holders):
+        if value in changes:
+            setattr(holder, name, changes[value])
+
+
+def shapes_with(model: nn.Module, changes: Mapping[int, int]) -> dict[str, Shape]:
+    """The tensors' shapes in an empty model of that class with other vocabulary sizes.
+
+    There are none if a config alone does not build the class.
+    """
+    config = config_of(model)
+    assert config is not None
+    fields = config.sizes().items()
+    empty = config.empty_model(
+        {f: changes[size] for f, size in fields if size in changes and counts_tokens(f[-1])}
+    )
+    if empty is None:
+        return {}
+    tensors = [
+        *empty.named_parameters(remove_duplicate=False),
+        *empty.named_buffers(remove_duplicate=False),
+    ]
+    return {path: tuple(tensor.shape) for path, tensor in tensors}
+
+
+_NAMES_IDS = re.compile(
+    r"""
+      \w*token_(ids?|index|idx)
+    | (bos|eos|pad|unk|mask)_index | padding_idx
+    | (\w+_)?(start|end|newline|patch|subpatch|loc|low_res)_id
+    | (bad|force)_words_ids | forced_decoder_ids | sequence_bias | (begin_)?suppress_tokens
+    | (lang|task)_to_id
+    """,
+    re.VERBOSE,
+)
+
+
+class IdSetting(NamedTuple):
+    """One attribute whose value is a token id, or holds some."""
+
+    holder: object
+    name: str
+    value: object
+
+    def needed_ids(self) -> set[int]:
+        """The ids that it cannot do without. A token that is gone needs no suppressing."""
+        found = set[int]()
+
+        def note(number: int) -> int:
+            found.add(number)
+            return number
+
+        if not self.name.endswith("suppress_tokens"):
+            self._mapped(note)
+        return found
+
+    def renumbered(self, new_ids: Mapping[int, int]) -> object:
+        """Its value with the new ids. What is no token's id, such as -1, stays."""
+        if self.name.endswith("suppress_tokens") and isinstance(self.value, list | tuple):
+            return [new_ids[old] for old in self.value if old in new_ids]
+        return self._mapped(lambda old: new_ids.get(old, old))
+
+    def _mapped(self, new_id: Callable[[int], int]) -> object:
+        name, value = self.name, self.value
+        if name == "forced_decoder_ids" and isinstance(value, list | tuple):
+            return [[position, _each_id(old, new_id)] for position, old in value]
+        if name == "sequence_bias" and isinstance(value, dict):
+            return {_each_id(old, new_id): bias for old, bias in value.items()}
+        return _each_id(value, new_id)
+
+
+def id_settings(holders: Iterable[object]) -> list[IdSetting]:
+    """Each setting of these objects that names token ids."""
+    return [
+        IdSetting(holder, name, value)
+        for holder in holders
+        for name, value in vars(holder).items()
+        if value is not None and _NAMES_IDS.fullmatch(name)
+    ]
+
+
+def _each_id(value: object, new_id: Callable[[int], int]) -> object:
+    if type(value) is int:
+        return new_id(value)
+    if isinstance(value, list | tuple):
+        return type(value)(_each_id(inner, new_id) for inner in value)
+    if isinstance(value, dict):
+        return {key: _each_id(inner, new_id) for key, inner in value.items()}
+    return value

@@ -12,15 +12,14 @@ from transformers import PreTrainedModel
 
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about, suggest
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.edits import WeightInfo
 from slicenn._core.model.weights import Owner
 from slicenn._core.selector import join
+from slicenn._core.tables.token_plan import ORIGINAL
 from slicenn._core.tables.untrained import Floats, ReadRows
 from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
-from slicenn._core.tokens.matching import ORIGINAL
-from slicenn.hf import _sizes
 from slicenn.hf._model import config_fields
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
@@ -59,7 +58,7 @@ class Vocabulary(BaseVocabulary[Weight]):
         self._layers: dict[Weight, nn.Module] = {}
         self._with_adapter: list[str] = []
         self._configs = [c for model in self._models for _, c in nested(model.config)]
-        self._config_sizes = {value for _, _, value in _sizes.sizes(self._configs)}
+        self._config_sizes = {value for _, _, value in config_fields.sizes(self._configs)}
         embedding, head = self._embedding_and_head(tokenizer)
         length = self._add_layer(embedding, "embedding")
         self._add_head(head)
@@ -114,7 +113,7 @@ class Vocabulary(BaseVocabulary[Weight]):
     def length_for(self, table: WeightInfo[Weight], size: int) -> int:
         if table.row_count in self._config_sizes:
             return self._size_changes(size).get(table.row_count, size)
-        shapes = _sizes.shapes_with(self.base, self._size_changes(size))
+        shapes = config_fields.shapes_with(self.base, self._size_changes(size))
         found = (shapes[path] for path in self._stock_paths(table.weight) if path in shapes)
         return next(found, table.shape)[table.token_axis or 0]
 
@@ -123,7 +122,7 @@ class Vocabulary(BaseVocabulary[Weight]):
         for module, name, axis in self._per_token_buffers():
             set_resized(module, name, _lengthened(getattr(module, name), name, axis, size))
         holders = [*self._configs, *self.base.modules()]
-        _sizes.set_sizes(holders, changes)
+        config_fields.set_sizes(holders, changes)
         embedding = self.tables[0].weight
         tail = embedding.partition.elements.get(f"tail{size}")
         if tail is not None:
@@ -216,7 +215,9 @@ class Vocabulary(BaseVocabulary[Weight]):
 
     def _config_size_for(self, length: int) -> int:
         """The size in the config that a table of that length is built from, as `vocab_size + 8`."""
-        main = [value for _, name, value in _sizes.sizes(self._configs) if name == "vocab_size"]
+        main = [
+            value for _, name, value in config_fields.sizes(self._configs) if name == "vocab_size"
+        ]
         if length in self._config_sizes or not main:
             return length
         return min(main, key=lambda value: abs(value - length))
@@ -265,7 +266,7 @@ class Vocabulary(BaseVocabulary[Weight]):
             return []
         # The sizes may agree by chance. An empty model with a larger vocabulary tells.
         changes = {old: old + _PROBE_TOKENS for old in self._size_changes(self.size + 1)}
-        larger, left = _sizes.shapes_with(self.base, changes), []
+        larger, left = config_fields.shapes_with(self.base, changes), []
         for path, (weight, shape) in others.items():
             growth = [new - old for new, old in zip(larger.get(path, shape), shape, strict=False)]
             if weight is not None and [more for more in growth if more] == [_PROBE_TOKENS]:

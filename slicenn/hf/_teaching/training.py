@@ -16,10 +16,10 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, listing, suggest
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.edits import WeightInfo
 from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.pieces import backend_without
-from slicenn._core.tokens.kinds import kind_of
+from slicenn._core.tokenizer.subwords import kind_of
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._teaching.lesson import Lesson
 from slicenn.hf._teaching.own_texts import own_texts

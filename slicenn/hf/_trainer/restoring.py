@@ -12,13 +12,12 @@ from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import encoding, load_file
-from slicenn._core.files.load_plan import WeightEdit, plan_load
+from slicenn._core.files.load_plan import paired, plan_load
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.files.pairing import paired
-from slicenn._core.model.weight_info import WeightInfo, describe
+from slicenn._core.model.edits import WeightEdit, WeightInfo, describe
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.partition import REST, Partition
-from slicenn._core.tables import add
+from slicenn._core.tables import token_files
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._trainer.base_values import BaseValues
 from slicenn.hf._trainer.checkpoint_files import FILE
@@ -74,7 +73,7 @@ def resume(
     _shrink(store, smaller)
     adds_tokens = any(edit.steps and edit.entry and edit.entry.roles for edit in planned)
     if adds_tokens and contents.tokens and tokenizer is not None:
-        add.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
+        token_files.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
     else:
         _load(model, file, contents, check_base=True)
 

@@ -14,11 +14,11 @@ from transformers import PretrainedConfig
 from slicenn._core.errors import SliceError, about
 from slicenn._core.folders import hub
 from slicenn._core.model import base
+from slicenn._core.tables import vocabulary
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn._core.tokens import memory
-from slicenn.hf import _sizes
-from slicenn.hf._id_settings import IdSetting, id_settings
+from slicenn.hf._model import config_fields
 from slicenn.hf._model.adapters import adapter_holder
+from slicenn.hf._model.config_fields import IdSetting, id_settings
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.torch._compat import pretrained, stale
 from slicenn.torch._compat.configs import nested
@@ -81,7 +81,7 @@ class Cutter(Vocabulary):
                 for name in _LENGTHS[min(axis, 1)]:
                     if vars(owner.module).get(name) == old.shape[axis]:
                         change(owner.module, name, new.shape[axis])
-        for holder, name, size in _sizes.sizes(self._holders):
+        for holder, name, size in config_fields.sizes(self._holders):
             if size in self._own_sizes or name == "unpadded_vocab_size":
                 change(holder, name, bisect.bisect_left(kept, size))
         new_ids = {old: new for new, old in enumerate(kept)}
@@ -95,7 +95,7 @@ class Cutter(Vocabulary):
         for module in self.store.index.model.modules():
             base.forget(module)
             hub.forget_base(module)
-            memory.forget_tokenizer(module)
+            vocabulary.forget_tokenizer(module)
         for model in self._models:
             pretrained.forget_checkpoint(model)
 

@@ -1,4 +1,4 @@
-"""Adding tokens to a transformers model, and saving and loading them."""
+"""Adding, splitting and finding a transformers model's tokens, and saving and loading them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from slicenn._core.files import encoding
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders import hub, special_tokens
 from slicenn._core.index import Array, IndexLike
-from slicenn._core.tables import add
+from slicenn._core.tables import add, token_files
+from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn.hf._export.inversion import read_concept
 from slicenn.hf._folders.load_folder import load_processor, stop_at_new_end_token, without_adapters
 from slicenn.hf._folders.save_folder import tokenizer_in
@@ -175,7 +176,7 @@ def save_tokens(
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
             `save_regions` does.
     """
-    add.save_tokens(Vocabulary(model, tokenizer), tokenizer, file, selectors)
+    token_files.save_tokens(Vocabulary(model, tokenizer), tokenizer, file, selectors)
 
 
 def load_tokens(
@@ -219,7 +220,7 @@ def load_tokens(
             return _load_folder(vocabulary, tokenizer, file, name, check_base)
         concept = read_concept(file, vocabulary.tables[0].shape[1])
         if concept is None:
-            return add.load_tokens(vocabulary, tokenizer, file, name, check_base)
+            return token_files.load_tokens(vocabulary, tokenizer, file, name, check_base)
         tokens, rows = concept
         region = "new" if name is None else name
         return add.add_tokens(vocabulary, tokenizer, tokens, region, rows, None)
@@ -238,7 +239,7 @@ def _load_folder(
     contents = encoding.read(saved.regions)
     if saved.description.adapters and adapter_holder(vocabulary.store.index.model) is None:
         contents = without_adapters(contents)
-    ids = add.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
+    ids = token_files.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
     if saved_tokenizer is not None:
         vocabulary.set_token_ids(
             *special_tokens.restore(saved_tokenizer, saved.description, tokenizer)
@@ -251,3 +252,36 @@ def _inference_mode_of(model: nn.Module) -> torch.inference_mode:
     """Enter the mode that the model was made in, so that new rows can train if the model can."""
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     return torch.inference_mode(any(parameter.is_inference() for parameter in parameters))
+
+
+def untrained_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Find the tokens whose rows pretraining never reached. It changes nothing.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        >>> ids = untrained_tokens(model, tokenizer)
+        >>> " TheNitrome" in map(tokenizer.decode, ids)
+        True
+
+    They are typically reserved tokens, a base model's chat markers, and bytes or words that the
+    training text lacked. `split_tokens(model, ids, init="mean")` gives them a fresh start.
+
+    A token is found if its row, in the embedding or in the head, nearly coincides with other
+    rows, is near zero or the table's mean, or is still random. The rows are judged as they are
+    now, so a token drops out once it has trained. A row of unclear state counts as trained: a
+    random one of the usual length is found only where all trained rows resemble some other row.
+
+    Args:
+        model: A transformers model, which may be wrapped, split or quantized.
+        tokenizer: The model's. Spare rows that it has no token for are left out.
+
+    Returns:
+        The ids, in ascending order.
+
+    Raises:
+        SliceError: If the model's tables cannot be found, or have no values.
+    """
+    ids = set(vocabulary_of(tokenizer).values())
+    return [i for i in Vocabulary(model, tokenizer).untrained_ids(tokenizer) if i in ids]

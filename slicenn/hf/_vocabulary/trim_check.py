@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.folders.hub import first_line
-from slicenn.hf import _sizes
+from slicenn.hf._model import config_fields
 from slicenn.hf._model.running import sample_inputs
 
 _TEXT_INPUTS = ("input_ids", "decoder_input_ids")
@@ -78,7 +78,7 @@ class TrimCheck:
 
 def _misfits(model: PreTrainedModel) -> list[str]:
     """The paths at which a model that is built from the config has parameters of another shape."""
-    built = _sizes.shapes_with(model, {})
+    built = config_fields.shapes_with(model, {})
     own = model.named_parameters(remove_duplicate=False)
     return [path for path, parameter in own if built.get(path) != tuple(parameter.shape)]
 

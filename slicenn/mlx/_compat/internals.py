@@ -47,3 +47,8 @@ def _spell_as_bytes(tokenmap: list[str], added: dict[str, int]) -> None:
     for content, number in added.items():
         if number < len(tokenmap):
             tokenmap[number] = splitter.pre_tokenize_str(content)[0][0]
+
+
+def dropout_rate(dropout: nn.Dropout) -> float:
+    """The layer keeps only the share that it lets through."""
+    return round(1 - dropout._p_1, 12)

@@ -11,8 +11,8 @@ import mlx.core as mx
 from slicenn._core.errors import SliceError
 from slicenn._core.files import encoding
 from slicenn._core.files.encoding import File, FileOrStream, IndexArrays
-from slicenn._core.files.load_plan import LeafWrite
 from slicenn._core.files.manifest import Manifest
+from slicenn._core.model.editor import LeafWrite
 from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import as_index, index, owned
 from slicenn.mlx._surgery.editor import Editor

@@ -28,8 +28,8 @@ from slicenn._core.folders.hub import (
     first_line,
 )
 from slicenn._core.tokenizer.aliases import Json
+from slicenn.mlx._compat.internals import dropout_rate
 from slicenn.mlx._module.weights import modules
-from slicenn.mlx.lm._compat import dropout_rate
 
 _ARRAYS = ("lora_a", "lora_b", "m")  # an adapter layer's own; `m` is DoRA's
 _FACTOR = re.compile(rf"{re.escape(PEFT_PREFIX)}(.+)\.lora_[AB]\.weight")

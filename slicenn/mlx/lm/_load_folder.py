@@ -15,7 +15,7 @@ from slicenn._core.folders import config_diff, hub
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.hub import Saved, first_line
 from slicenn._core.folders.special_tokens import as_ids
-from slicenn._core.tables import add
+from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
 from slicenn.mlx._io.files import load_regions
@@ -70,7 +70,9 @@ def load(
                 load_regions(model, saved.regions, check_base=check_base)
             else:
                 inner = inner_tokenizer(tokenizer)
-                add.load_tokens(Vocabulary(model), inner, saved.regions, None, check_base, contents)
+                token_files.load_tokens(
+                    Vocabulary(model), inner, saved.regions, None, check_base, contents
+                )
                 refresh_detokenizer(tokenizer)
         if description.adapters:
             _adapters.load_adapter(model, saved.path, description.adapters)

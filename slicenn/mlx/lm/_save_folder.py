@@ -12,12 +12,12 @@ import mlx.nn as nn
 
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
-from slicenn._core.folders import config_diff, hub, saving
+from slicenn._core.folders import config_diff, hub, write_folder
 from slicenn._core.folders.description import Description
 from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.folders.write_folder import staged
 from slicenn._core.model.weights import dtype_name
-from slicenn._core.tables import add
+from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import inner_tokenizer
 from slicenn.mlx._module.weights import ModelIndex, modules
@@ -69,11 +69,11 @@ def save(
         if with_tokens is None:  # `list` keeps every leaf, and allows that there are none
             save_file.save(vocabulary.store, file, adjust=list)
         else:
-            add.save_with_tokens(vocabulary, with_tokens, file, adjust=list)
+            token_files.save_with_tokens(vocabulary, with_tokens, file, adjust=list)
         if inner is not None:
             inner.save_pretrained(staging.path)
         adapters = {"default": _adapters.save_adapter(layers, staging.path)} if layers else {}
-        saving.finish(staging, dataclasses.replace(description, adapters=adapters))
+        write_folder.finish(staging, dataclasses.replace(description, adapters=adapters))
 
 
 def float_dtype(model: nn.Module) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.model.weight_info import WeightInfo, describe
+from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weights import Values
 from slicenn._core.tables.untrained import Floats, ReadRows
 from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary

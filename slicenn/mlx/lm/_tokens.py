@@ -12,7 +12,7 @@ from slicenn._core.errors import about
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders import hub, special_tokens
 from slicenn._core.index import Array, IndexLike
-from slicenn._core.tables import add
+from slicenn._core.tables import add, token_files
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
 from slicenn.mlx.lm._load_folder import load_tokenizer
 from slicenn.mlx.lm._tables import Vocabulary
@@ -173,7 +173,7 @@ def save_tokens(
         SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
             `save_regions` does.
     """
-    add.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
+    token_files.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
 
 
 def load_tokens(
@@ -211,7 +211,7 @@ def load_tokens(
     with about(str(file)):
         saved_tokenizer = None if saved is None else load_tokenizer(saved, [], {})
     with vocabulary.store.rollback.on_error():
-        ids = add.load_tokens(vocabulary, inner, file, name, check_base)
+        ids = token_files.load_tokens(vocabulary, inner, file, name, check_base)
     if saved is not None and saved_tokenizer is not None:
         _, changed = special_tokens.restore(
             inner_tokenizer(saved_tokenizer), saved.description, inner

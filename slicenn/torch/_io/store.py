@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import encoding
 from slicenn._core.files.encoding import File, FileOrStream, IndexArrays
-from slicenn._core.files.load_plan import LeafWrite
 from slicenn._core.files.manifest import Manifest
+from slicenn._core.model.editor import LeafWrite
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._module.unsaved import note_in_file

@@ -22,7 +22,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.weights import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn._core.tokens.memory import remembered_tokenizer
+from slicenn._core.tables.vocabulary import remembered_tokenizer
 from slicenn.torch._compat import callers, trainers
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES

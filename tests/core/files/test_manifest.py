@@ -22,7 +22,7 @@ from slicenn._core.files.manifest import (
     TensorGroup,
     Token,
 )
-from slicenn._core.model.weight_info import WeightInfo
+from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import Partition
 
 FINGERPRINT = Fingerprint(16, 1.5, tuple(range(12)))

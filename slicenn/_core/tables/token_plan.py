@@ -1,0 +1,282 @@
+"""Planning the load of a token file: which table each entry goes into, and at which ids."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slicenn._core.axes import permuted
+from slicenn._core.elements import Block, Indices, as_axis, as_indices
+from slicenn._core.errors import SliceError, about
+from slicenn._core.files.load_plan import (
+    by_path,
+    check_distinct,
+    in_place,
+    order_for,
+    path_index,
+    plan_regions,
+    plan_weight,
+    resized,
+)
+from slicenn._core.files.manifest import FileEntry, Manifest
+from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.edits import TargetRegion, WeightEdit
+from slicenn._core.partition import REST, check_name
+from slicenn._core.steps import slab, steps_to
+from slicenn._core.tables.rows import (
+    Table,
+    fp32_dtypes,
+    gap_region,
+    is_automatic,
+    length,
+    row_ids,
+    size_after,
+)
+from slicenn._core.tokenizer.additions import Additions, saved_additions, vocabulary_of
+from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.subwords import Learned
+
+
+class TokenPlan(NamedTuple):
+    """What loading a token file does to a model's weights and to its tokenizer."""
+
+    edits: list[WeightEdit]
+    additions: Additions
+    ids: list[int]  # of the file's token rows in this model, in the file's order
+
+
+def plan_tokens(
+    manifest: Manifest,
+    model: Sequence[Table],
+    tokenizer: Tokenizer,
+    name: str | None = None,
+    check_base: bool = True,
+    fixed: Collection[Table] = (),
+) -> TokenPlan:
+    """Plan the loading of a token file. Tables are found by name or role, and rows by token."""
+    from tokenizers import AddedToken
+
+    if manifest.tokens is None:
+        raise SliceError("the file has no tokens, as save_regions() wrote it. Use load_regions().")
+    tokens = [
+        AddedToken(t.content, **t.options)
+        if t.parts is None
+        else Learned(t.content, t.parts, t.score)
+        for t in manifest.tokens
+    ]
+    vocabulary = vocabulary_of(tokenizer)
+    additions = saved_additions(tokenizer, vocabulary, tokens)
+    moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
+    _check_moves(manifest, moves, check_base)
+    names = _renaming(manifest, name)
+    rows = {
+        names.get(region, region): _moved(found, moves)
+        for entry in reversed(manifest.weights)
+        for region in entry.regions
+        if region in entry.saved and (found := region_rows(entry, region)) is not None
+    }
+    taken = {*tokenizer.added_tokens_decoder, *additions.ids}
+    token_count = max([*vocabulary.values(), *additions.ids]) + 1
+
+    edits = []
+    for entry, info in pairs_of(manifest.weights, model):
+        if entry.token_axis is None or info.token_axis is None:
+            edits.append(plan_weight(manifest, entry, info))
+            continue
+        with about(info.paths[0]):
+            placed = _place_regions(entry, resized(entry, info), moves, names, token_count)
+            edit = plan_regions(manifest, entry, info, placed, taken)
+        new = [name for name in placed if not info.split or name not in info.split.elements]
+        edits.append(edit._replace(dtypes=fp32_dtypes(info, new) | dict(edit.dtypes)))
+    for table in (info for info in model if info.token_axis is not None and info not in fixed):
+        if all(edit.info is not table for edit in edits):
+            edits.append(_grow_unsaved_table(table, rows, token_count))
+    _check_lengths([edit for edit in edits if edit.info not in fixed])
+    ids = [i for region, found in rows.items() if not is_automatic(region) for i in found.tolist()]
+    nameless = [
+        n for n, found in rows.items() if found.min() >= token_count and not is_automatic(n)
+    ]
+    if nameless:
+        additions.warnings.append(
+            f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
+            "holds none. Load with the tokenizer that was used in training."
+        )
+    return TokenPlan(edits, additions, list(dict.fromkeys(ids)))
+
+
+def region_rows(entry: FileEntry, name: str) -> Indices | None:
+    return row_ids(entry.regions[name], entry.token_axis, entry.base)
+
+
+def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
+    moved = np.array([moves.get(row, row) for row in rows.tolist()])
+    if len(np.unique(moved)) < len(moved):
+        raise SliceError("two saved rows would get one id. Load with the base's own tokenizer.")
+    return moved
+
+
+def _check_moves(manifest: Manifest, moves: Mapping[int, int], check_base: bool) -> None:
+    """Refuse new ids that would put a token's row where it does not belong."""
+    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
+    found = (region_rows(entry, name) for entry in tables for name in entry.regions)
+    in_regions = {i for rows in found if rows is not None for i in rows.tolist()}
+    for token in manifest.tokens or ():
+        if moves[token.id] == token.id:
+            continue
+        if check_base and moves[token.id] < (manifest.base_tokens or 0):
+            raise SliceError(
+                f"token {token.content!r} would get id {moves[token.id]}, whose row belongs to one "
+                "of the base's own tokens. Load with the base's tokenizer, or pass "
+                "check_base=False."
+            )
+        if token.id not in in_regions:
+            raise SliceError(
+                f"token {token.content!r} would get id {moves[token.id]}, but the file has its row "
+                f"merged into the table at {token.id}. Load with the base's own tokenizer."
+            )
+
+
+def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
+    if name is None:
+        return {}
+    check_name(name)
+    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
+    found = {n for entry in tables for n in entry.saved if n != REST and not is_automatic(n)}
+    if len(found) != 1:
+        raise SliceError(
+            f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
+            "it out, or save each region in a file of its own."
+        )
+    return {found.pop(): name}
+
+
+def _place_regions(
+    entry: FileEntry,
+    table: Table,
+    moves: Mapping[int, int],
+    names: Mapping[str, str],
+    token_count: int,
+) -> dict[str, TargetRegion]:
+    order, axis = order_for(entry, table), table.token_axis
+    assert axis is not None
+    saved, size = permuted(entry.base, order), table.shape[axis]
+    # Rows of the saved base that the table lacks can only be added tokens'.
+    beyond = saved[axis] - size
+    if (
+        order[axis] != entry.token_axis
+        or any(a != b for d, (a, b) in enumerate(zip(saved, table.shape, strict=True)) if d != axis)
+        or beyond > sum(size <= row < saved[axis] for row in moves)
+    ):
+        raise SliceError(
+            f"its shape is {table.shape}, and the file's base has {saved}. Load onto the base that "
+            "the file was trained on."
+        )
+    grown, placed = {growth.name for growth in entry.growth}, {}
+    for source in entry.regions:
+        name = names.get(source, source)
+        if source not in entry.saved and source in grown:
+            continue
+        rows = region_rows(entry, source)
+        if rows is None:
+            placed[name] = in_place(entry, source, order)
+        elif source in entry.saved:
+            placed[name] = _place_rows(table, name, source, _moved(rows, moves))
+    return gap_region(table, [p.elements for p in placed.values()], token_count) | placed
+
+
+def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
+    axis, own = table.token_axis, table.partition.elements.get(name)
+    assert axis is not None
+    wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
+    if own is not None:
+        wanted = as_indices(own.axes[axis]) if isinstance(own, Block) else rows[:0]
+        if not np.array_equal(np.sort(wanted), np.sort(rows)):
+            raise SliceError(
+                f"its region {name!r} holds other rows than the file's. Pass name= to give the "
+                "file's region another name."
+            )
+    ascending = np.argsort(rows)
+    pick = as_axis(ascending[np.searchsorted(rows[ascending], wanted)])
+    shape = (*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
+    return TargetRegion(
+        source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key()
+    )
+
+
+def _grow_unsaved_table(table: Table, rows: Mapping[str, Indices], token_count: int) -> WeightEdit:
+    """Give a table that the file does not hold a row for each new token, starting as its mean."""
+    with about(table.paths[0]):
+        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.row_count}
+        placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
+        placed = gap_region(table, [p.elements for p in placed.values()], token_count) | placed
+        steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
+    return WeightEdit(
+        table, steps, [LeafWrite(name, None, True) for name in placed], fp32_dtypes(table, placed)
+    )
+
+
+def _check_lengths(edits: Sequence[WeightEdit]) -> None:
+    tables = [edit for edit in edits if edit.info.token_axis is not None]
+    if min(map(length, tables)) < size_after(tables):
+        raise SliceError(
+            f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "
+            "with a selector that covers the embedding, head and bias, such as the region's name."
+        )
+
+
+# Before a role, it marks the layer that an adapter has replaced by a copy of its own.
+ORIGINAL = "original "
+
+
+def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[tuple[FileEntry, Table]]:
+    """Pair each of a file's entries with the weight that it loads into.
+
+    A token table is matched by its name, or else by its role; any other weight by its path.
+    The model may lack a table, as an encoder lacks a head, and then has no use for its rows.
+    """
+    saved = [entry for entry in entries if entry.token_axis is not None]
+    tables = [info for info in model if info.token_axis is not None]
+    pairs = [(entry, table) for table in tables for entry in _entries_for(table, saved, tables)]
+    index = path_index(model)
+    for entry in entries:
+        if entry.token_axis is None:
+            pairs += [(entry, info) for info in by_path(entry, index)]
+    check_distinct(pairs)
+    return pairs
+
+
+def _entries_for(
+    table: Table, saved: Sequence[FileEntry], tables: Sequence[Table]
+) -> list[FileEntry]:
+    if not any(role.startswith(ORIGINAL) for role in table.roles):
+        # A layer that has no copy stands for the copy that trained, not for the one it replaced.
+        replaced = {ORIGINAL + role for entry in saved for role in entry.roles}
+        saved = [entry for entry in saved if not (entry.roles and replaced >= set(entry.roles))]
+    found = []
+    for own in table.paths:
+        ends = {r: max(_shared_end(own, path) for path in r.paths) for r in saved}
+        longest = max(ends.values(), default=0)
+        best = [entry for entry in ends if ends[entry] == longest]
+        # An entry that another table fits better is that table's.
+        if longest > 1 and len(best) == 1 and longest >= _best_fit(best[0], own, tables):
+            found += best
+    for role in table.roles:
+        met = any(role in entry.roles for entry in found)
+        if not met and not (found and role != "head"):
+            plain = role.removeprefix(ORIGINAL)
+            found += [r for r in saved if role in r.roles] or [r for r in saved if plain in r.roles]
+    return list(dict.fromkeys(found))
+
+
+def _best_fit(entry: FileEntry, own: str, tables: Sequence[Table]) -> int:
+    """How well any table fits that path of the entry which is most like `own`."""
+    path = max(entry.paths, key=lambda path: _shared_end(own, path))
+    return max(_shared_end(path, other) for table in tables for other in table.paths)
+
+
+def _shared_end(one: str, other: str) -> int:
+    """How many last parts two paths have in common. Classes differ in the first ones."""
+    parts = list(zip(one.split(".")[::-1], other.split(".")[::-1], strict=False))
+    return next((count for count, (a, b) in enumerate(parts) if a != b), len(parts))
