@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.tokenizer.aliases import Json
 
 # A folder neither records nor sets these fields. Some describe the base's files, and the others
@@ -91,10 +92,9 @@ def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
     """The changes that a model can be built with before its new tokens are added."""
 
     def waits(name: str, value: object) -> bool:
-        if "vocab_size" in name or name in ("n_words", "n_token"):
+        if is_vocab_size_field(name):
             return True
-        names_a_token = name.endswith(("_token_id", "_token_index", "_index"))
-        return names_a_token and isinstance(value, int) and value >= (vocab_size or 0)
+        return is_token_id_field(name) and isinstance(value, int) and value >= (vocab_size or 0)
 
     return {
         name: without_vocabulary_changes(value, vocab_size) if _is_nested(name, value) else value

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from tqdm.auto import tqdm
 
+from slicenn._core import architectures
 from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.grid import Grid, cover
@@ -29,7 +30,6 @@ By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
 Batch: TypeAlias = Any  # whatever the user's loss takes
 Loss = Callable[[Module, Batch], Values]
 
-_HEADS = {"lm_head", "embed_out", "output", "head", "classifier", "score", "qa_outputs"}
 _PASSES = 8  # gradients are taken for about this share of the weights at a time
 
 
@@ -118,8 +118,7 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
     if paths:
         return found
     for weight in index.weights:
-        layer = weight.owners[0].module_path.split(".")
-        is_head = layer[-1] in _HEADS and not any(map(str.isdecimal, layer))
+        is_head = architectures.is_head(weight.owners[0].module_path)
         is_linear = editor.is_linear(weight) and not (is_head or index.is_adapter(weight))
         if is_linear or editor.expert_axis_order(weight):
             found[weight] = is_linear

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
 from slicenn._core.errors import SliceError
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
@@ -29,10 +30,6 @@ from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._io.store import Store, on_first_rank
 from slicenn.torch._module.weights import Leaf, Weight
-
-# PEFT's classes for these tasks expect a copy of each module with such a name in the adapter.
-_TASKS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
-_HEADS = frozenset({"classifier", "pre_classifier", "qa_outputs", "score"})
 
 
 def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:
@@ -156,12 +153,12 @@ def _modules_to_copy(
     """The paths of task heads, and of the layers that differ from the base outside any region."""
     modules, pretrained = store.index.modules(), settings.pretrained_model(store.index.model)
     paths = set()
-    if type(pretrained).__name__.endswith(_TASKS):
-        paths = {path for path in modules if path.rpartition(".")[2] in _HEADS}
+    if type(pretrained).__name__.endswith(PEFT_TASK_CLASSES):
+        paths = {path for path in modules if path.rpartition(".")[2] in PEFT_TASK_HEADS}
     for weight in (leaf.weight for leaf in differing if leaf.name == REST):
         if weight not in tables and len(weight.owners) == 1:
             paths.add(weight.owners[0].module_path)
-    paths = {p for p in paths if p.rpartition(".")[2] in _HEADS or _can_copy(store, p)}
+    paths = {p for p in paths if p.rpartition(".")[2] in PEFT_TASK_HEADS or _can_copy(store, p)}
     # PEFT copies every module whose path ends in one that is listed.
     paths = {path for path in modules if not paths.isdisjoint(lora.path_endings(path))}
     return sorted(p for p in paths if not _is_inside(p.rpartition(".")[0], paths))

@@ -2,72 +2,35 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
+from slicenn._core import architectures
+from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.elements import Shape
-from slicenn._core.errors import listing
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn.torch._compat.configs import NAMES_AN_ID, config_of, counts_tokens
+from slicenn.torch._compat.configs import config_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
-
-# These pool at the largest id if `eos_token_id` is 2, and else at the first such id.
-_POOL_BY_CONFIG = ("clip_text_model", "clipseg_text_model", "groupvit_text_model")
-_LARGEST = 2
-_POOLS = (
-    "pools its text at the largest id, which is now a new token and not the end of the text. "
-    "Pool last_hidden_state at the end token yourself"
-)
-# By model type, what no config field puts right.
-_MISREADINGS = {
-    "owlvit_text_model": _POOLS,
-    "owlv2_text_model": _POOLS,
-    "xclip_text_model": _POOLS,
-    "sam3_lite_text_text_model": _POOLS,
-    "gemma3n": (
-        "takes every id after its text vocabulary for an image or a sound, and ignores its row. "
-        "Use the text model alone, or train unused tokens with split_tokens()"
-    ),
-}
-_TIMESTAMPS = (
-    "takes every id after <|notimestamps|> for a timestamp when it generates or splits segments, "
-    "and so would {tokens}. Use such tokens only in a prompt, or train existing ones with "
-    "split_tokens()"
-)
-_FIXED_LANGUAGES = (
-    "has a fixed list of languages in transformers, so set_prefix_tokens() cannot name {tokens}, "
-    "and decoding with timestamps takes it for one. Train a listed language that you do not need "
-    "in its place, as with split_tokens(model, ['<|haw|>'], tokenizer=tokenizer)"
-)
-_LANGUAGE = re.compile(r"<\|[a-z]{2,3}([-_]\w+)?\|>")
 
 
 def misreading_warnings(
     models: Sequence[PreTrainedModel], tokenizer: Tokenizer, additions: Additions
 ) -> list[str]:
-    """A warning for each kind of model that would misread the new ids."""
+    """A warning for each way in which the model, or a part of it, would misread the new ids."""
     if not additions.ids:
         return []
-    found = {}
-    for model in models:
-        kind = model.config.model_type
-        if kind in _MISREADINGS:
-            found[_MISREADINGS[kind]] = kind
-        elif _pools_at_largest(model) and _end_token_id(tokenizer) is None:
-            found[f"{_POOLS}, or first set the tokenizer's eos_token"] = kind
-        elif kind == "whisper":
-            tokens = list(map(str, additions.tokens))
-            if languages := [token for token in tokens if _LANGUAGE.fullmatch(token)]:
-                found[_FIXED_LANGUAGES.format(tokens=listing(languages, 3))] = kind
-            if others := [token for token in tokens if token not in languages]:
-                found[_TIMESTAMPS.format(tokens=listing(others, 3))] = kind
-    return [f"a {kind} model {what}." for what, kind in found.items()]
+    tokens, new_end_id = list(map(str, additions.tokens)), _end_token_id(tokenizer)
+    model_types = {}
+    for config in (model.config for model in models):
+        end_id = vars(config).get("eos_token_id") if new_end_id is None else new_end_id
+        for problem in architectures.misreadings(config.model_type, end_id, tokens):
+            model_types[problem] = config.model_type
+    return [f"a {model_type} model {problem}." for problem, model_type in model_types.items()]
 
 
 def reserved_id_warnings(
@@ -82,7 +45,7 @@ def reserved_id_warnings(
             f"is meant, first add a token for it, such as '<{name.partition('_')[0]}>'.": None
             for config in configs
             for name, value in vars(config).items()
-            if name.endswith(NAMES_AN_ID)
+            if is_token_id_field(name)
             and type(value) is int
             and value not in skipped
             and tokens.get(value) in missing
@@ -95,39 +58,39 @@ def update_id_settings(
     models: Sequence[PreTrainedModel], tokenizer: Tokenizer, additions: Additions
 ) -> None:
     """Change the settings by which CLIP, Inkling and Whisper would misread the new ids."""
-    end = _end_token_id(tokenizer) if additions.ids else None
-    # One text model may lie within another, and share its config.
-    for model in [model for model in models if end is not None and _pools_at_largest(model)]:
-        for holder in [model.config, *model.modules()]:
-            if vars(holder).get("eos_token_id") == _LARGEST:
-                holder.eos_token_id = end
+    if not additions.ids:
+        return
+    end_id = _end_token_id(tokenizer)
+    # One text model may lie within another and share its config, so find them all first.
+    pooling = [
+        model
+        for model in models
+        if architectures.has_legacy_pooling(
+            model.config.model_type, vars(model.config).get("eos_token_id")
+        )
+    ]
+    for holder in (part for model in pooling for part in [model.config, *model.modules()]):
+        if end_id is not None and vars(holder).get("eos_token_id") == architectures.LEGACY_END_ID:
+            holder.eos_token_id = end_id
     for model in models:
-        # Inkling cuts its logits off after the tokens that it knows of.
-        if getattr(model.config, "unpadded_vocab_size", None) is not None and additions.ids:
-            known = model.config.unpadded_vocab_size
-            model.config.unpadded_vocab_size = max(known, max(additions.ids) + 1)
+        if (size := getattr(model.config, architectures.UNPADDED_SIZE, None)) is not None:
+            setattr(model.config, architectures.UNPADDED_SIZE, max(size, max(additions.ids) + 1))
         languages = getattr(getattr(model, "generation_config", None), "lang_to_id", None)
-        for token, number in zip(additions.tokens, additions.ids, strict=True):
-            if languages is not None and _LANGUAGE.fullmatch(str(token)):
-                languages[str(token)] = number
+        for token, token_id in zip(additions.tokens, additions.ids, strict=True):
+            if languages is not None and architectures.LANGUAGE_TOKEN.fullmatch(str(token)):
+                languages[str(token)] = token_id
 
 
 def move_ids(holders: Iterable[object], moved: range, by: int) -> None:
     """Add `by` to each setting that names a row in `moved`, as those rows move past new tokens."""
-    for holder in {id(holder): holder for holder in holders}.values():
-        for name, value in list(vars(holder).items()):
-            names_a_row = name.endswith(NAMES_AN_ID) or name == "padding_idx"
-            if names_a_row and type(value) is int and value in moved:
-                setattr(holder, name, value + by)
-
-
-def _pools_at_largest(model: PreTrainedModel) -> bool:
-    return model.config.model_type in _POOL_BY_CONFIG and model.config.eos_token_id == _LARGEST
+    for holder, name, value in id_settings({id(holder): holder for holder in holders}.values()):
+        if type(value) is int and value in moved:
+            setattr(holder, name, value + by)
 
 
 def _end_token_id(tokenizer: Tokenizer) -> int | None:
     end = None if tokenizer.eos_token is None else tokenizer.eos_token_id
-    return None if end == _LARGEST else end
+    return None if end == architectures.LEGACY_END_ID else end
 
 
 def sizes(holders: Iterable[object]) -> list[tuple[object, str, int]]:
@@ -136,7 +99,7 @@ def sizes(holders: Iterable[object]) -> list[tuple[object, str, int]]:
         (holder, name, value)
         for holder in holders
         for name, value in vars(holder).items()
-        if type(value) is int and counts_tokens(name)
+        if type(value) is int and is_vocab_size_field(name)
     ]
 
 
@@ -156,7 +119,7 @@ def shapes_with(model: nn.Module, changes: Mapping[int, int]) -> dict[str, Shape
     assert config is not None
     fields = config.sizes().items()
     empty = config.empty_model(
-        {f: changes[size] for f, size in fields if size in changes and counts_tokens(f[-1])}
+        {f: changes[size] for f, size in fields if size in changes and is_vocab_size_field(f[-1])}
     )
     if empty is None:
         return {}
@@ -165,18 +128,6 @@ def shapes_with(model: nn.Module, changes: Mapping[int, int]) -> dict[str, Shape
         *empty.named_buffers(remove_duplicate=False),
     ]
     return {path: tuple(tensor.shape) for path, tensor in tensors}
-
-
-_NAMES_IDS = re.compile(
-    r"""
-      \w*token_(ids?|index|idx)
-    | (bos|eos|pad|unk|mask)_index | padding_idx
-    | (\w+_)?(start|end|newline|patch|subpatch|loc|low_res)_id
-    | (bad|force)_words_ids | forced_decoder_ids | sequence_bias | (begin_)?suppress_tokens
-    | (lang|task)_to_id
-    """,
-    re.VERBOSE,
-)
 
 
 class IdSetting(NamedTuple):
@@ -219,7 +170,7 @@ def id_settings(holders: Iterable[object]) -> list[IdSetting]:
         IdSetting(holder, name, value)
         for holder in holders
         for name, value in vars(holder).items()
-        if value is not None and _NAMES_IDS.fullmatch(name)
+        if value is not None and is_token_id_field(name)
     ]
 
 

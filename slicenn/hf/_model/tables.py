@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from slicenn._core import architectures
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.model.edits import WeightInfo
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
 
 # An empty model with this many more tokens shows what grows with them. No padding hides so many.
 _PROBE_TOKENS = 1024
-_ROUTES = "tid2eid"  # DeepSeek-V4's experts for each token
-_BY_TOKEN = (_ROUTES, "weight_integer")  # the second is I-BERT's cache of its embedding
 
 
 class Vocabulary(BaseVocabulary[Weight]):
@@ -104,7 +103,7 @@ class Vocabulary(BaseVocabulary[Weight]):
                 "split_tokens()."
             )
         for weight, layer in self._layers.items():
-            if getattr(layer, "num_additional_embeddings", 0):
+            if getattr(layer, architectures.EXTRA_TABLE_SIZE, 0):
                 raise SliceError(
                     f"{weight.path}: the model keeps its last tokens in a second table, and new "
                     "ids would fall into it. Train existing tokens with split_tokens()."
@@ -239,7 +238,9 @@ class Vocabulary(BaseVocabulary[Weight]):
             for name, tensor in _tensors(module):
                 is_bias = module in self._models and "bias" in name  # BART's `final_logits_bias`
                 axis = tensor.dim() - 1 if is_bias or not tensor.numel() else 0
-                known = not tensor.numel() or (name in buffers and (is_bias or name in _BY_TOKEN))
+                known = not tensor.numel() or (
+                    name in buffers and (is_bias or name in architectures.PER_TOKEN_BUFFERS)
+                )
                 if known and tensor.dim() and tensor.shape[axis] == self.size:
                     found.append((module, name, axis))
         return found
@@ -278,7 +279,7 @@ class Vocabulary(BaseVocabulary[Weight]):
     def _add_per_layer(self) -> list[WeightInfo[Weight]]:
         """Add Gemma's per-layer embedding. Returns the tables that end before the last id."""
         for model in self._models:
-            if (layer := getattr(model, "embed_tokens_per_layer", None)) is not None:
+            if (layer := getattr(model, architectures.PER_LAYER_EMBEDDING, None)) is not None:
                 self._add_layer(layer, None)
         return [table for table in self.tables if table.row_count < self.size]
 
@@ -347,7 +348,9 @@ def vocabulary_or_none(model: nn.Module) -> Vocabulary | None:
 
 
 def _lengthened(old: Tensor, name: str, axis: int, size: int) -> Tensor:
-    if name == _ROUTES:  # a new token goes where an old one does, to keep the balance
+    if (
+        name == architectures.EXPERT_ROUTES
+    ):  # a new token goes where an old one does, to keep the balance
         return old[torch.arange(size, device=old.device) % len(old)]
     more = old.new_zeros((*old.shape[:axis], size - old.shape[axis], *old.shape[axis + 1 :]))
     new = torch.cat([old.detach(), more], axis)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PretrainedConfig
 
+from slicenn._core import architectures
 from slicenn._core.errors import SliceError, about
 from slicenn._core.folders import hub
 from slicenn._core.model import base
@@ -26,8 +27,6 @@ from slicenn.torch._compat.zero import is_partitioned
 
 # Where a layer records its weight's length along the first axis, and along the second.
 _LENGTHS = (("num_embeddings", "out_features"), ("in_features",))
-# Config fields by which a model takes a range of ids for the codes of images or sounds.
-_RANGES = ("vocab_offset", "vocabulary_map", "additional_vocab_size")
 
 
 class Cutter(Vocabulary):
@@ -53,7 +52,7 @@ class Cutter(Vocabulary):
             ids = {number for number in setting.needed_ids() if number in rows}
             if self._counts_positions(setting):
                 ids = set(range(max(ids, default=-1) + 1))
-            elif setting.name == "no_timestamps_token_id":  # Whisper's timestamps follow it
+            elif setting.name == architectures.LAST_ID_BEFORE_TIMESTAMPS:
                 ids = set(rows[min(ids, default=len(rows)) :])
             needed |= ids
         return needed
@@ -82,7 +81,7 @@ class Cutter(Vocabulary):
                     if vars(owner.module).get(name) == old.shape[axis]:
                         change(owner.module, name, new.shape[axis])
         for holder, name, size in config_fields.sizes(self._holders):
-            if size in self._own_sizes or name == "unpadded_vocab_size":
+            if size in self._own_sizes or name == architectures.UNPADDED_SIZE:
                 change(holder, name, bisect.bisect_left(kept, size))
         new_ids = {old: new for new, old in enumerate(kept)}
         for setting in id_settings(self._holders):
@@ -149,7 +148,7 @@ class Cutter(Vocabulary):
                 "of token rows, so the model cannot be trimmed."
             )
         for config in self._configs:
-            for name in _RANGES:
+            for name in architectures.ID_RANGE_FIELDS:
                 if getattr(config, name, None):
                     raise SliceError(
                         f"the model gives a range of ids a meaning by its {name}, so it cannot be "

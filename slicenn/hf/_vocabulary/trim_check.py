@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from slicenn._core import architectures
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.folders.hub import first_line
 from slicenn.hf._model import config_fields
@@ -28,8 +29,8 @@ class TrimCheck:
         self._reopens = not _misfits(model)
         self._inputs: dict[str, Tensor] = {}
         self._before: Tensor | None = None
-        if any(hasattr(module, "layers_are_rescaled") for module in model.modules()):
-            return  # a pass of RWKV rescales its weights in place
+        if any(hasattr(module, architectures.RESCALES_IN_FORWARD) for module in model.modules()):
+            return
         try:
             self._inputs = sample_inputs(model) or {}
             for name in self._inputs.keys() & _TEXT_INPUTS:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import mlx.nn as nn
 
+from slicenn._core.architectures import is_vocab_size_field
 from slicenn._core.elements import Shape
 from slicenn.mlx._module.kinds import EMBEDDINGS
 from slicenn.mlx._module.weights import ModelIndex, Weight
@@ -39,9 +40,11 @@ def set_vocabulary_size(modules: Iterable[nn.Module], old: int, new: int) -> Non
 
 
 def _vocabulary_sizes(modules: Iterable[nn.Module]) -> Iterator[tuple[Settings, object]]:
-    """Each integer setting whose name has `vocab_size` in it, with the dict that holds it."""
+    """Each setting that is the size of a vocabulary, with the dict that holds it."""
     for settings in (found for module in modules for found in settings_of(module)):
-        names = (k for k, v in list(settings.items()) if "vocab_size" in str(k) and type(v) is int)
+        names = (
+            k for k, v in list(settings.items()) if type(v) is int and is_vocab_size_field(str(k))
+        )
         yield from ((settings, name) for name in names)
 
 

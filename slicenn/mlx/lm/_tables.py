@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from slicenn._core.architectures import HASHES_IDS, MLX_EMBEDDINGS, MLX_HEADS, PER_LAYER_EMBEDDING
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.model.edits import WeightInfo, describe
@@ -21,22 +22,6 @@ from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._surgery.sizes import set_vocabulary_size, settings_of
-
-# mlx-lm's models have no accessor for these layers, but keep to a few names. The likeliest lead.
-_EMBEDDINGS = (
-    "embed_tokens",
-    "wte",
-    "word_embeddings",
-    "tok_embeddings",
-    "token_embeddings",
-    "embed_in",
-    "embeddings",
-    "embedding",
-    "embed",
-    "embed_tokens_per_layer",
-)
-_HEADS = ("lm_head", "embed_out", "output", "head", "ff_out")
-_HASHED = "ngram_vocab_size_ratio"  # a setting of LongCat's
 
 
 class Vocabulary(BaseVocabulary[Weight]):
@@ -55,14 +40,14 @@ class Vocabulary(BaseVocabulary[Weight]):
         ]
         embeddings = [
             weight
-            for name in _EMBEDDINGS
+            for name in MLX_EMBEDDINGS
             for weight in outer
             if isinstance(weight.module, EMBEDDINGS) and self._layer_name(weight) == name
         ]
         if not embeddings:
             raise SliceError(
                 f"a {type(model).__name__} has no embedding under one of mlx-lm's names "
-                f"({listing(_EMBEDDINGS)}). Use grow() or split() on the embedding and the head."
+                f"({listing(MLX_EMBEDDINGS)}). Use grow() or split() on the embedding and the head."
             )
         self.size = embeddings[0].partition.shape[0]
         heads = self._heads([weight for weight in outer if _is_matrix(weight)])
@@ -84,7 +69,7 @@ class Vocabulary(BaseVocabulary[Weight]):
                 f"{adapted[0]}: it has a LoRA adapter, which cannot grow with it. Add the tokens "
                 "before calling linear_to_lora_layers()."
             )
-        if any(_HASHED in s for module in self._modules.values() for s in settings_of(module)):
+        if any(HASHES_IDS in s for module in self._modules.values() for s in settings_of(module)):
             raise SliceError(
                 "the model hashes ids by the vocabulary's size, so growing it would change what "
                 "old tokens compute. Train existing tokens with split_tokens()."
@@ -113,7 +98,7 @@ class Vocabulary(BaseVocabulary[Weight]):
 
     def _is_by_token(self, weight: Weight) -> bool:
         """Whether token ids index an embedding. Gemma's per-layer one may be shorter."""
-        per_layer = self._layer_name(weight) == "embed_tokens_per_layer"
+        per_layer = self._layer_name(weight) == PER_LAYER_EMBEDDING
         return per_layer or weight.partition.shape[0] == self.size
 
     def _has_adapter(self, weight: Weight) -> bool:
@@ -125,7 +110,7 @@ class Vocabulary(BaseVocabulary[Weight]):
         return names[-2] if self._has_adapter(weight) and len(names) > 1 else names[-1]
 
     def _heads(self, matrices: list[Weight]) -> list[Weight]:
-        named = [w for w in matrices if self._layer_name(w) in _HEADS or "lm_head." in w.path]
+        named = [w for w in matrices if self._layer_name(w) in MLX_HEADS or "lm_head." in w.path]
         fitting = [w for w in named or matrices if w.partition.shape[0] == self.size]
         if bool(named) != bool(fitting):
             odd = (named or fitting)[0]

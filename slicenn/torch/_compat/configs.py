@@ -19,15 +19,6 @@ if TYPE_CHECKING:
 
 Field = tuple[str, ...]  # the way from a config, through those nested in it, to one size
 Sizes = Mapping[Field, int]
-NAMES_AN_ID = ("_token_id", "_token_index")  # how such fields end
-# Fields whose name speaks of a vocabulary, but which count something other than tokens of text.
-_OTHER_COUNTS = ("type_vocab", "ngram_vocab", "entity_vocab")
-
-
-def counts_tokens(name: str) -> bool:
-    """Whether a field or attribute of that name is the size of a vocabulary."""
-    named = "vocab_size" in name or name in ("n_words", "n_token")
-    return named and not any(other in name for other in _OTHER_COUNTS)
 
 
 class Config(ABC):

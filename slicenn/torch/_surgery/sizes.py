@@ -12,16 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.elements import Shape
 from slicenn._core.errors import listing
 from slicenn._core.selector import join
 from slicenn.torch._compat.configs import (
-    NAMES_AN_ID,
     Config,
     Field,
     Sizes,
     config_of,
-    counts_tokens,
 )
 from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above, set_resized
 
@@ -58,7 +57,7 @@ def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
         return sorted(paths)
     wrong, chosen, fields = _misfits(stock, shapes), dict[Field, int](), config.sizes()
     # Sizes of vocabularies come again, since one may have gone along with another wrongly.
-    for field in [*fields, *(field for field in fields if counts_tokens(field[-1]))]:
+    for field in [*fields, *(field for field in fields if is_vocab_size_field(field[-1]))]:
         for changes in _changes({**fields, **chosen}, field, set(wrong.values())):
             trial = config.empty_model(chosen | changes)
             if trial is not None and (left := _misfits(trial, shapes)).keys() < wrong.keys():
@@ -72,7 +71,7 @@ def _changes(
     fields: Sizes, field: Field, misfits: set[tuple[int, int]]
 ) -> Iterator[dict[Field, int]]:
     """The ways in which that field might put a described size right, the likeliest first."""
-    value, is_vocabulary = fields[field], counts_tokens(field[-1])
+    value, is_vocabulary = fields[field], is_vocab_size_field(field[-1])
     for old, new in sorted(misfits):
         if not 0 <= old - value <= (_TAIL if is_vocabulary else _OFFSET):
             continue
@@ -82,8 +81,8 @@ def _changes(
             yield {
                 other: size + new - old
                 for other, size in fields.items()
-                if (size == value and counts_tokens(other[-1]))
-                or (new < old and value <= size < old and other[-1].endswith(NAMES_AN_ID))
+                if (size == value and is_vocab_size_field(other[-1]))
+                or (new < old and value <= size < old and is_token_id_field(other[-1]))
             }
         yield {field: value + new - old}
 
