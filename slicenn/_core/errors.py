@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib.util
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,7 @@ _EXTRAS = {
     "mlx": ("mlx", "mlx_lm"),
     "plot": ("matplotlib",),
 }
+_OWN_FRAMES = ("slicenn", "contextlib")  # the second lies between a `with` and its generator
 
 
 class SliceError(ValueError):
@@ -66,3 +69,11 @@ def listing(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning` that points at the nearest line outside slicenn, usually the user's."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_FRAMES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -28,14 +28,14 @@ from slicenn._core.files.manifest import (
     Token,
     damaged,
 )
+from slicenn._core.model.editor import Editor
+from slicenn._core.model.weights import Values, W
 
 IN_FOLDER = "regions.safetensors"
 
 File = str | os.PathLike[str]
 FileOrStream = File | IO[bytes]
 IndexArrays = dict[str, NDArray[np.integer]]
-# `save(path, indices, metadata)` writes a safetensors file of the leaves, with these besides.
-Save = Callable[[str, IndexArrays, dict[str, str]], None]
 
 
 def as_path(file: object) -> Path:
@@ -54,8 +54,10 @@ def located(file: File) -> File:
     return path / IN_FOLDER
 
 
-def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
-    """Have `save` write the file. An older one is replaced only once the new one is whole."""
+def write(
+    editor: Editor[W], file: FileOrStream, manifest: Manifest, tensors: Mapping[str, Values]
+) -> None:
+    """Write the file. An older one is replaced only once the new one is whole."""
     indices: IndexArrays = {}
     body: dict[str, object] = {
         "version": VERSION,
@@ -77,7 +79,9 @@ def write(file: FileOrStream, manifest: Manifest, save: Save) -> None:
     text = json.dumps(body, separators=(",", ":"))
 
     def fill(path: str) -> None:
-        save(path, indices, {container.METADATA: text, container.CHECKSUM: container.BLANK})
+        arrays = {key: editor.from_numpy(array) for key, array in indices.items()}
+        metadata = {container.METADATA: text, container.CHECKSUM: container.BLANK}
+        editor.write_tensors(path, {**tensors, **arrays}, metadata)
         container.seal(Path(path))
 
     if not container.is_stream(file, "write"):

@@ -2,56 +2,89 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
 
-from slicenn._core.files import encoding, fingerprint
-from slicenn._core.files.encoding import File
-from slicenn._core.files.load_plan import Paths, paired_buffers, plan_load
+from slicenn._core.errors import warn
+from slicenn._core.files import container, encoding, fingerprint, mix
+from slicenn._core.files.encoding import File, FileOrStream
+from slicenn._core.files.load_plan import LoadPlan, Paths, paired_buffers, plan_load
 from slicenn._core.files.manifest import Manifest
-from slicenn._core.files.store import Store
+from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import (
-    WeightEdit,
     apply_edits,
     check_edits,
     describe,
 )
 from slicenn._core.model.weights import W, leaf_of
 
+# One file, or several with their strengths. A mapping's key type is invariant.
+Files = FileOrStream | Mapping[str, float] | Mapping[Path, float] | Mapping[FileOrStream, float]
 
-def load_regions(store: Store[W], file: File, paths: Paths, check_base: bool) -> None:
-    found = encoding.read(file)
-    edits = plan_load(found, list(map(describe, store.index.weights)), paths)
-    load(store, file, found, edits, paths, check_base=check_base)
-    tables = {path for entry in found.weights if entry.roles for path in entry.paths}
-    if found.tokens and any(each.steps and each.info.weight.path in tables for each in edits):
-        warnings.warn(
+
+def load_regions(editor: Editor[W], files: Files, paths: Paths, check_base: bool) -> None:
+    """The public `load_regions`, which also takes file objects, folders and several files."""
+    with ExitStack() as stack:
+
+        def on_disk(file: FileOrStream) -> File:
+            if container.is_stream(file, "read"):
+                return stack.enter_context(container.spooled(file, "read"))
+            return encoding.located(file)  # type: ignore[arg-type]
+
+        if isinstance(files, Mapping):
+            weighted = [(on_disk(file), strength) for file, strength in files.items()]
+            mix.load_mixture(editor, weighted, paths, check_base)
+            return
+        manifest = encoding.read(file := on_disk(files))
+        plan = load(editor, file, manifest, paths=paths, check_base=check_base)
+    if manifest.tokens and plan.adds_token_rows:
+        warn(
             f"{file}: its tokens' rows are loaded, but load_regions() adds no token to a "
-            "tokenizer. Use load_tokens().",
-            stacklevel=4,
+            "tokenizer. Use load_tokens()."
         )
-    store.follow_sizes({each.info.weight: each.info.shape for each in edits})
 
 
 def load(
-    store: Store[W],
+    editor: Editor[W],
     file: File,
-    found: Manifest,
-    edits: Sequence[WeightEdit],
-    paths: Paths = None,
+    manifest: Manifest,
+    plan: LoadPlan | None = None,
     *,
+    paths: Paths = None,
     check_base: bool = True,
     undoable: bool = True,
-) -> None:
-    """Make the last checks, read the file's tensors, and carry out the edits planned from it.
+    while_editing: AbstractContextManager[object] | None = None,
+) -> LoadPlan:
+    """Load one file into a model. Files, token files, folders and checkpoints all come here.
 
-    If `undoable`, the whole tensors that it overwrites are first copied to the host for `unload`.
+    Args:
+        editor: The model's.
+        file: Its path.
+        manifest: The file's, or the part of it to load.
+        plan: Where the entries go. By default each goes to the weight at its path.
+        paths: Saved paths to the model's.
+        check_base: Whether to refuse a model that is not the file's base.
+        undoable: Whether to first copy the whole tensors that it overwrites, for `unload`.
+        while_editing: Entered once all checks have passed, and left when the weights are set.
+
+    Returns:
+        The plan that it carried out.
     """
-    buffers = paired_buffers(found, store.index.buffers, paths)
-    check_edits(store, edits)
+    if plan is None:
+        plan = plan_load(manifest, list(map(describe, editor.index.weights)), paths)
+    buffers = paired_buffers(manifest, editor.index.buffers, paths)
+    check_edits(editor, plan.edits)
     if check_base:
-        pairs = [(edit.entry, edit.info) for edit in edits if edit.entry is not None]
-        fingerprint.check_base(store, found, pairs, paths)
-    tensors = store.read(file, found)
-    apply_edits(store, edits, tensors, buffers, undoable)
-    store.note_in_file(leaf_of(edit.info.weight, w.name) for edit in edits for w in edit.writes)
+        fingerprint.check_base(editor, manifest, plan.pairs, paths)
+    tensors = editor.read_tensors(os.fspath(file))
+    with while_editing or nullcontext():
+        apply_edits(editor, plan.edits, tensors, buffers, undoable)
+    editor.note_in_file(
+        leaf_of(edit.info.weight, write.name) for edit in plan.edits for write in edit.writes
+    )
+    # The sizes of tables that are planned as such are the `Vocabulary`'s to update.
+    others = (edit.info for edit in plan.edits if edit.info.token_axis is None)
+    editor.follow_sizes({info.weight: info.shape for info in others})
+    return plan

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,27 @@ from slicenn._core.region import Resolved
 from slicenn._core.selector import join
 from slicenn._core.steps import fits, steps_to
 
+Paths = Mapping[str, str] | None  # saved paths to the model's, as `load_regions` takes them
+Pair = tuple[FileEntry, WeightInfo[Any]]  # an entry of a file, and a weight that it loads into
 
-def plan_load(
-    manifest: Manifest, model: Sequence[WeightInfo[W]], paths: Paths = None
-) -> list[WeightEdit]:
+
+class LoadPlan(NamedTuple):
+    """Where a file's entries go, and the edits that put them there."""
+
+    pairs: list[Pair]
+    edits: list[WeightEdit]  # one for each pair, and then any for weights that the file lacks
+
+    @property
+    def adds_token_rows(self) -> bool:
+        """Whether the load makes new regions in a token table."""
+        planned = zip(self.pairs, self.edits, strict=False)
+        return any(entry.roles and edit.steps for (entry, _), edit in planned)
+
+
+def plan_load(manifest: Manifest, model: Sequence[WeightInfo[W]], paths: Paths = None) -> LoadPlan:
     """Check the file's paths, shapes and regions against the model, and plan each weight's edit."""
-    return [plan_weight(manifest, entry, info) for entry, info in paired(manifest, model, paths)]
+    pairs = paired(manifest, model, paths)
+    return LoadPlan(pairs, [plan_weight(manifest, entry, info) for entry, info in pairs])
 
 
 def plan_weight(manifest: Manifest, entry: FileEntry, info: WeightInfo[W]) -> WeightEdit:
@@ -40,7 +55,7 @@ def plan_weight(manifest: Manifest, entry: FileEntry, info: WeightInfo[W]) -> We
             if permuted(entry.base, order) != sized.shape:
                 raise wrong_shape(permuted(entry.base, order), info.shape)
             write = LeafWrite(REST, entry.key(REST), entry.saved[REST], order)
-            return WeightEdit(info, [], [write], {}, entry, None if sized is info else sized.shape)
+            return WeightEdit(info, [], [write], {}, None if sized is info else sized.shape)
         targets = {name: in_place(entry, name, order) for name in needed(entry, sized, order)}
         return plan_regions(manifest, entry, info, targets)
 
@@ -120,7 +135,9 @@ def plan_regions(
         # Under an overlay's regions, a file has zeros and the model has their initial values.
         keep = tuple(after.elements[name] for name in after.covering)
         writes.append(LeafWrite(REST, entry.key(REST), entry.saved[REST], order, pick, into, keep))
-    return WeightEdit(info, steps, writes, dtypes, entry, None if sized is info else sized.shape)
+    return WeightEdit(
+        info, steps, writes, dtypes, None if sized is info else sized.shape, widen=True
+    )
 
 
 def region_dtype(
@@ -195,10 +212,6 @@ def _rest_keys(
         picks.append(pick)
         places.append(place)
     return Block(tuple(map(as_axis, picks))).key(), Block(tuple(map(as_axis, places))).key()
-
-
-Paths = Mapping[str, str] | None  # saved paths to the model's, as `load_regions` takes them
-Pair = tuple[FileEntry, WeightInfo[Any]]
 
 
 def paired(contents: Manifest, model: Sequence[WeightInfo[W]], paths: Paths) -> list[Pair]:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
+import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from slicenn._core.elements import Block, Elements, flat_places
-from slicenn._core.errors import SliceError, about
-from slicenn._core.files import container, encoding, fingerprint, load_file, load_plan
-from slicenn._core.files.encoding import File, FileOrStream
+from slicenn._core.errors import SliceError, about, warn
+from slicenn._core.files import encoding, fingerprint, load_plan
+from slicenn._core.files.encoding import File
 from slicenn._core.files.load_plan import Paths
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.files.store import Store
 from slicenn._core.grid import cover
 from slicenn._core.model import base
-from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.edits import (
     TargetRegion,
     WeightEdit,
@@ -33,9 +30,6 @@ from slicenn._core.model.edits import (
 from slicenn._core.model.weights import HostArray, Values, W
 from slicenn._core.partition import REST
 from slicenn._core.steps import steps_to
-
-# One file, or several with their strengths. A mapping's key type is invariant.
-Files = FileOrStream | Mapping[str, float] | Mapping[Path, float] | Mapping[FileOrStream, float]
 
 
 class _Source(NamedTuple):
@@ -56,52 +50,38 @@ class _Piece(NamedTuple):
     trainable: bool
 
 
-def load_regions(store: Store[W], given: Files, paths: Paths, check_base: bool) -> None:
-    with ExitStack() as stack:
-
-        def as_path(file: FileOrStream) -> File:
-            if container.is_stream(file, "read"):
-                return stack.enter_context(container.spooled(file, "read"))
-            return encoding.located(file)  # type: ignore[arg-type]
-
-        if isinstance(given, Mapping):
-            _combine(store, [(as_path(f), s) for f, s in given.items()], paths, check_base)
-        else:
-            load_file.load_regions(store, as_path(given), paths, check_base)
-
-
-def _combine(
-    store: Store[W], files: Sequence[tuple[File, float]], paths: Paths, check_base: bool
+def load_mixture(
+    editor: Editor[W], files: Sequence[tuple[File, float]], paths: Paths, check_base: bool
 ) -> None:
     if not files or not all(isinstance(s, numbers.Real) and math.isfinite(s) for _, s in files):
         raise SliceError("give each file a finite strength, as in {'a.safetensors': 0.5}.")
-    infos = list(map(describe, store.index.weights))
+    infos = list(map(describe, editor.index.weights))
     sources: dict[WeightInfo[W], list[_Source]] = {}
     combined: dict[str, Values] = {}
     buffers: dict[W, str] = {}
     checks = []
     for each, strength in files:
         found = encoding.read(each)
-        pairs, tensors = load_plan.paired(found, infos, paths), store.read(each, found)
+        pairs, tensors = load_plan.paired(found, infos, paths), editor.read_tensors(os.fspath(each))
         checks.append((found, pairs))
         for entry, info in pairs:
             sources.setdefault(info, []).append(_Source(float(strength), found, entry, tensors))
-        for buffer, key in load_plan.paired_buffers(found, store.index.buffers, paths).items():
+        for buffer, key in load_plan.paired_buffers(found, editor.index.buffers, paths).items():
             buffers[buffer], combined[buffer.path] = buffer.path, tensors[key]
     edits = []
     for info, found_in in sources.items():
         with about(info.paths[0]):
-            edits.append(_plan(store, info, found_in, combined))
-    check_edits(store, edits)
+            edits.append(_plan(editor, info, found_in, combined))
+    check_edits(editor, edits)
     if check_base:
         for found, pairs in checks:
-            fingerprint.check_base(store, found, pairs, paths)
-    apply_edits(store, edits, combined, buffers)
-    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
+            fingerprint.check_base(editor, found, pairs, paths)
+    apply_edits(editor, edits, combined, buffers)
+    editor.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
 
 def _plan(
-    store: Store[W], info: WeightInfo[W], sources: Sequence[_Source], tensors: dict[str, Values]
+    editor: Editor[W], info: WeightInfo[W], sources: Sequence[_Source], tensors: dict[str, Values]
 ) -> WeightEdit:
     """The edit of one weight. The values that it writes are added to `tensors`."""
     pieces: dict[str, list[_Piece]] = {}
@@ -114,7 +94,7 @@ def _plan(
             _, elements, pick = whole if name == REST else load_plan.in_place(entry, name, order)
             if name != REST and (dtype := load_plan.region_dtype(contents, entry, name, info)):
                 dtypes[name] = dtype
-            values = store.to_numpy(saved[entry.key(name)])
+            values = editor.to_numpy(saved[entry.key(name)])
             values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
             piece = _Piece(strength, elements, values, entry.saved[name])
             pieces.setdefault(name, []).append(piece)
@@ -129,21 +109,20 @@ def _plan(
     writes = []
     for name, found in pieces.items():
         key, elements = f"{info.paths[0]}:{name}", united[name]
-        total = found[-1].values if name in grown else _sum(store, info, name, elements, found)
-        tensors[key] = store.from_numpy(total)
+        total = found[-1].values if name in grown else _sum(editor, info, name, elements, found)
+        tensors[key] = editor.from_numpy(total)
         trainable = any(piece.trainable for piece in found)
         writes.append(LeafWrite(name, key, trainable, tuple(range(total.ndim))))
-    return WeightEdit(info, steps, writes, dtypes, sources[-1].entry)
+    return WeightEdit(info, steps, writes, dtypes, widen=True)
 
 
 def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:
     """The elements that any of the files has in its region `name`."""
     if all(piece.elements == pieces[0].elements for piece in pieces):
         if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
-            warnings.warn(
+            warn(
                 f"{info.paths[0]}: several files hold the grown region {name!r}, which has no "
-                "base to combine them over. The last file's values are loaded.",
-                stacklevel=2,
+                "base to combine them over. The last file's values are loaded."
             )
         return pieces[0].elements
     if grown:
@@ -152,14 +131,14 @@ def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: boo
 
 
 def _sum(
-    store: Store[W],
+    editor: Editor[W],
     info: WeightInfo[W],
     name: str,
     elements: Elements,
     pieces: Sequence[_Piece],
 ) -> HostArray:
     """`base + sum(strength * (saved - base))`, as the leaf of `elements`."""
-    start = store.to_numpy(_base_of(store, info.weight, name, elements))
+    start = editor.to_numpy(_base_of(editor, info.weight, name, elements))
     start = start.astype(np.result_type(start, np.float64)).ravel()
     total, places = start.copy(), flat_places(elements, info.shape).ravel()
     ascending = np.argsort(places)
@@ -170,12 +149,12 @@ def _sum(
     return total.reshape(elements.shape)
 
 
-def _base_of(store: Store[W], weight: W, name: str, elements: Elements) -> Values | HostArray:
+def _base_of(editor: Editor[W], weight: W, name: str, elements: Elements) -> Values | HostArray:
     """The base model's values for a leaf."""
     if name != REST and weight.split is not None and name in weight.partition.elements:
         return weight.initial_values(name)
     if name == REST and (copy := base.copy_of(weight)) is not None:
         return copy
-    if name == REST and base.changed(store.index, [weight]):
+    if name == REST and base.changed(editor.index, [weight]):
         raise SliceError("it has changed, so its base is lost. Load into a fresh model.")
-    return store.to_numpy(store.values(weight))[elements.key()]
+    return editor.to_numpy(editor.values(weight))[elements.key()]

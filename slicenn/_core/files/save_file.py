@@ -10,8 +10,8 @@ from slicenn._core.errors import SliceError
 from slicenn._core.files import container, encoding, fingerprint
 from slicenn._core.files.encoding import FileOrStream
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.files.store import Store
 from slicenn._core.model import base, refusals
+from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weights import Leaf, Values, W, leaves_of
@@ -29,7 +29,7 @@ def differing(index: ModelIndex[W]) -> list[Leaf[W]]:
 
 
 def save(
-    store: Store[W],
+    editor: Editor[W],
     file: FileOrStream,
     selectors: Sequence[str] = (),
     *,
@@ -40,7 +40,7 @@ def save(
     """Write the selected leaves, or without selectors all that a fresh base model lacks.
 
     Args:
-        store: The model's.
+        editor: The model's.
         file: Where to write.
         selectors: They also bring the changed buffers of the selected leaves' modules.
         adjust: Given the leaves to save, it returns those to save instead, which may be none.
@@ -49,7 +49,7 @@ def save(
     """
     if not container.is_stream(file, "write"):
         encoding.as_path(file)
-    index = store.index
+    index = editor.index
     index.check_enabled()
     selected = index.leaves(selectors) if selectors else []
     lacking = set(base.lacking(index))
@@ -64,7 +64,7 @@ def save(
     for leaf in chosen:
         if leaf.name == REST and leaf.weight.packed:
             raise refusals.packed_rest_in_file(leaf.address)
-    values = {leaf: _exported(store, leaf) for leaf in chosen}
+    values = {leaf: _exported(editor, leaf) for leaf in chosen}
     buffers = set(index.buffers)
     flags: dict[W, dict[str, bool]] = {}
     for leaf in chosen:
@@ -87,8 +87,9 @@ def save(
         entries[leaf.weight].key(leaf.name) if leaf.weight in entries else leaf.address: array
         for leaf, array in values.items()
     }
-    store.write(file, contents if with_tokens is None else with_tokens(contents), tensors)
-    store.note_in_file(chosen)
+    contents = contents if with_tokens is None else with_tokens(contents)
+    editor.on_first_rank(lambda: encoding.write(editor, file, contents, tensors))
+    editor.note_in_file(chosen)
 
 
 def entry_for(info: WeightInfo[W], saved: Mapping[str, bool]) -> FileEntry:
@@ -112,15 +113,15 @@ def entry_for(info: WeightInfo[W], saved: Mapping[str, bool]) -> FileEntry:
     )
 
 
-def _exported(store: Store[W], leaf: Leaf[W]) -> Values:
+def _exported(editor: Editor[W], leaf: Leaf[W]) -> Values:
     """A leaf's tensor in the file. An overlay's `rest` has zeros under the regions there."""
-    weight, values, measurer = leaf.weight, store.exported(leaf), store.index.measurer
+    weight, values, measurer = leaf.weight, editor.values_to_save(leaf), editor.index.measurer
     if leaf.region != REST or not weight.partition.covering:
         return values
     pieces: list[tuple[ArrayKey, Values]] = [((slice(None),), measurer.copy(values, to_host=True))]
     for name in weight.partition.covering:
         elements = weight.partition.elements[name]
-        pieces.append((elements.key(), store.new_values(weight, elements.shape, values.dtype)))
+        pieces.append((elements.key(), editor.new_values(weight, elements.shape, values.dtype)))
     return measurer.assemble(weight.partition.base, pieces)
 
 

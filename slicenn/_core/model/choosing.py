@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -15,7 +14,7 @@ from tqdm.auto import tqdm
 
 from slicenn._core import architectures
 from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
-from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.errors import SliceError, about, listing, warn
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
@@ -214,10 +213,9 @@ def _gradients(
     if len(unreached) == len(weights):
         raise SliceError("the loss reaches none of the weights. Compute it from the model given.")
     if unreached:
-        warnings.warn(
+        warn(
             f"the loss does not reach {listing(unreached, 3)}, so the choice there is random. "
-            "Pass paths to leave them out.",
-            stacklevel=2,
+            "Pass paths to leave them out."
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from slicenn._core.axes import Order
@@ -11,6 +11,22 @@ from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.optimizers import OptimizerSync
 from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import Partition
+
+
+class LeafWrite(NamedTuple):
+    """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
+
+    An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
+    token axis gets the mean that the weight had before the edit.
+    """
+
+    name: str
+    key: str | None
+    trainable: bool
+    order: Order = ()
+    pick: ArrayKey = ()  # empty for the whole
+    into: ArrayKey = ()
+    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are
 
 
 class Editor(Protocol[W]):
@@ -100,18 +116,25 @@ class Editor(Protocol[W]):
     def set_trainable(self, train: Sequence[Leaf[W]], frozen: Sequence[Leaf[W]]) -> None:
         """Let the leaves `train` train, and freeze the leaves `frozen`. It checks first."""
 
+    def check_writable(self, weight: W) -> None:
+        """Raise unless the weight's leaves can take values."""
 
-class LeafWrite(NamedTuple):
-    """Set the leaf `name`: `leaf[into] = tensors[key].transpose(order)[pick]`.
+    def write_leaf(self, leaf: Leaf[W], write: LeafWrite, values: Values) -> None:
+        """Do what `write` says, with `values` as its tensor or its mean."""
 
-    An unsplit weight's one leaf is named `rest`. With no `key`, every entry along the weight's
-    token axis gets the mean that the weight had before the edit.
-    """
+    def values_to_save(self, leaf: Leaf[W]) -> Values:
+        """All of a leaf's values, gathered if it is sharded. It raises if the leaf has none."""
 
-    name: str
-    key: str | None
-    trainable: bool
-    order: Order = ()
-    pick: ArrayKey = ()  # empty for the whole
-    into: ArrayKey = ()
-    keep: tuple[Elements, ...] = ()  # elements of the leaf that stay as they are
+    def write_tensors(
+        self, path: str, tensors: Mapping[str, Values], metadata: dict[str, str]
+    ) -> None:
+        """Write a safetensors file. The core cannot, since NumPy has no bfloat16."""
+
+    def read_tensors(self, path: str) -> Mapping[str, Values]:
+        """A safetensors file's tensors, by key."""
+
+    def on_first_rank(self, write: Callable[[], None]) -> None:
+        """Call `write` once. A distributed model's other ranks wait, and share any failure."""
+
+    def note_in_file(self, leaves: Iterable[Leaf[W]]) -> None:
+        """Note that a file holds these leaves as they are now, so that they count as saved."""

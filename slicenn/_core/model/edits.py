@@ -12,8 +12,6 @@ from typing import Any, Generic, NamedTuple
 
 from slicenn._core.elements import ArrayKey, Block, Elements, Shape
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files.manifest import FileEntry
-from slicenn._core.files.store import Store
 from slicenn._core.model import base, refusals
 from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.surgery import check_resizable
@@ -25,7 +23,10 @@ from slicenn._core.steps import Step
 
 @dataclass(frozen=True, eq=False)
 class WeightInfo(Generic[W]):
-    """One weight of a live model, split or not, as it is before a save or a load."""
+    """One weight of a live model, split or not, as it is before an edit.
+
+    A plan may describe a weight as it will be, so this is a snapshot and not a view.
+    """
 
     weight: W
     paths: tuple[str, ...]
@@ -33,7 +34,7 @@ class WeightInfo(Generic[W]):
     dtype: str  # as safetensors spells it: "F32", "BF16", ...
     split: Partition | None
     axis_order: str | None  # see `slicenn._core.axes`
-    roles: tuple[str, ...] = ()  # what a table of tokens is to its model; see `contents.ROLES`
+    roles: tuple[str, ...] = ()  # what a table of tokens is to its model; see `manifest.ROLES`
     token_axis: int | None = None  # the axis of such a table that token ids index
     overlay: bool = False  # whether its regions must be overlays
 
@@ -74,8 +75,8 @@ class WeightEdit(NamedTuple):
     steps: list[Step]
     writes: list[LeafWrite]
     dtypes: Mapping[str, str]  # the regions to store in a dtype of their own
-    entry: FileEntry | None = None  # the file's entry that it comes from, if it does
     resize: Shape | None = None
+    widen: bool = False  # whether regions that exist already must be as wide as `dtypes` too
 
     @property
     def shape(self) -> Shape:
@@ -103,30 +104,30 @@ def is_float(dtype: str) -> bool:
     return dtype.startswith(("F", "BF", "C"))
 
 
-def check_edits(store: Store[W], edits: Sequence[WeightEdit]) -> None:
+def check_edits(editor: Editor[W], edits: Sequence[WeightEdit]) -> None:
     """Raise unless the model's modules can take these edits."""
-    store.check_changeable([edit.info.weight for edit in edits if edit.steps or edit.resize])
+    editor.check_changeable([edit.info.weight for edit in edits if edit.steps or edit.resize])
     for edit in edits:
         weight = edit.info.weight
         is_bias = any(owner.name == "bias" and weight.axis_order(owner) for owner in weight.owners)
         with about(weight.path):
-            store.check_writable(weight)
+            editor.check_writable(weight)
             if weight.packed and any(write.name == REST for write in edit.writes):
                 raise refusals.values_for_packed()
             for step in edit.steps:
-                store.check_partition(weight, step.after)
+                editor.check_partition(weight, step.after)
             for axis, (old, new) in enumerate(zip(edit.info.shape, edit.shape, strict=True)):
                 if old != new and not is_bias:
-                    check_resizable(store, weight, axis)
+                    check_resizable(editor, weight, axis)
             if weight.is_sharded and _too_narrow(edit):
                 raise SliceError("the file has a region in a wider dtype. Load before sharding.")
     shapes = {edit.info.weight: edit.shape for edit in edits}
     fault = "the file holds only one of the two. Save with a selector that covers both"
-    store.index.check_biases_follow(shapes, fault)
+    editor.index.check_biases_follow(shapes, fault)
 
 
 def apply_edits(
-    store: Store[W],
+    editor: Editor[W],
     edits: Sequence[WeightEdit],
     tensors: Mapping[str, Values],
     buffers: Mapping[W, str] | None = None,
@@ -137,40 +138,42 @@ def apply_edits(
     `buffers` has the key in `tensors` of each buffer to set.
     """
     buffers = buffers or {}
-    base.record(store.index)
+    base.record(editor.index)
     if undoable:
         whole = [e.info.weight for e in edits if any(write.name == REST for write in e.writes)]
         regions = {write.name for edit in edits for write in edit.writes} - {REST}
-        base.keep_copies(store.index, [*whole, *buffers], sorted(regions))
+        base.keep_copies(editor.index, [*whole, *buffers], sorted(regions))
     flags: dict[Leaf[W], bool] = {}
     for edit in edits:
-        flags |= _apply(store, edit, tensors)
+        flags |= _apply(editor, edit, tensors)
     for buffer, key in buffers.items():
         if buffer.shape == tuple(tensors[key].shape):
             write = LeafWrite(REST, key, False, tuple(range(len(buffer.shape))))
-            store.write_leaf(Leaf(buffer, None), write, tensors[key])
+            editor.write_leaf(Leaf(buffer, None), write, tensors[key])
         else:
-            store.replace(buffer, tensors[key])
-    store.set_trainable([x for x in flags if flags[x]], [x for x in flags if not flags[x]])
+            editor.replace(buffer, tensors[key])
+    editor.set_trainable([x for x in flags if flags[x]], [x for x in flags if not flags[x]])
 
 
-def _apply(store: Store[W], edit: WeightEdit, tensors: Mapping[str, Values]) -> dict[Leaf[W], bool]:
+def _apply(
+    editor: Editor[W], edit: WeightEdit, tensors: Mapping[str, Values]
+) -> dict[Leaf[W], bool]:
     """Carry out one edit. Returns whether each leaf that it wrote is to train."""
     weight, mean = edit.info.weight, None
     if any(write.key is None for write in edit.writes):
-        mean = store.mean(weight, edit.info.token_axis or 0)
+        mean = editor.mean(weight, edit.info.token_axis or 0)
     for name in _too_narrow(edit):
-        store.widen(Leaf(weight, name), store.dtypes[edit.dtypes[name]])
+        editor.widen(Leaf(weight, name), editor.dtypes[edit.dtypes[name]])
     if edit.resize is not None:
-        _resize(store, weight, edit.resize)
+        _resize(editor, weight, edit.resize)
     for step in edit.steps:
-        _take_step(store, weight, step, edit.dtypes)
+        _take_step(editor, weight, step, edit.dtypes)
     for write in edit.writes:
         values = mean if write.key is None else tensors[write.key]
-        store.write_leaf(leaf_of(weight, write.name), write, values)
+        editor.write_leaf(leaf_of(weight, write.name), write, values)
     for step in edit.steps:
         if step.axis is not None:
-            store.keep_as_initial_values(Leaf(weight, step.names[0]))
+            editor.keep_as_initial_values(Leaf(weight, step.names[0]))
     return {leaf_of(weight, write.name): write.trainable for write in edit.writes}
 
 
@@ -178,7 +181,7 @@ def _too_narrow(edit: WeightEdit) -> list[str]:
     """The regions that the weight has already, in a dtype that would round the file's values."""
     found = []
     for name, wanted in edit.dtypes.items():
-        if edit.entry is not None and edit.info.split and name in edit.info.split.elements:
+        if edit.widen and edit.info.split and name in edit.info.split.elements:
             own = dtype_code(dtype_name(edit.info.weight.array(name).dtype))
             if REGION_BITS.get(own, 0) < REGION_BITS[wanted]:
                 found.append(name)

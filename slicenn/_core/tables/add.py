@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 from slicenn._core.elements import as_axis
-from slicenn._core.errors import SliceError, about
+from slicenn._core.errors import SliceError, about, warn
 from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import LeafWrite
@@ -87,8 +86,8 @@ def split_tokens(
         edits[tables.index(table)].writes.append(
             _row_write(table, name, [places[i] for i in given])
         )
-    apply_edits(vocabulary.store, edits, tensors)
-    vocabulary.store.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
+    apply_edits(vocabulary.editor, edits, tensors)
+    vocabulary.editor.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
     return ids
 
 
@@ -110,8 +109,8 @@ def _add(
         edits[tables.index(table)].writes.append(
             _row_write(table, name, [i - span[0] for i in ids])
         )
-    with adding_tokens(vocabulary, tokenizer, additions, edits, depth=6):
-        apply_edits(vocabulary.store, edits, tensors)
+    with adding_tokens(vocabulary, tokenizer, additions, edits):
+        apply_edits(vocabulary.editor, edits, tensors)
     return additions.ids
 
 
@@ -121,14 +120,10 @@ def adding_tokens(
     tokenizer: Tokenizer,
     additions: Additions,
     edits: Sequence[WeightEdit],
-    depth: int,
 ) -> Iterator[None]:
-    """Wrap the applying of `edits`: warn first, then update the config and the tokenizer.
-
-    `depth` is the `stacklevel` of the user's call.
-    """
+    """Wrap the applying of `edits`: warn first, then update the config and the tokenizer."""
     for message in [*additions.warnings, *vocabulary.id_warnings(tokenizer, additions)]:
-        warnings.warn(message, stacklevel=depth)
+        warn(message)
     size, tails, tensors = rows.size_after(edits), [], {}
     for edit in edits:
         table, name = edit.info, f"tail{size}"
@@ -138,7 +133,7 @@ def adding_tokens(
             tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
             tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
     yield
-    apply_edits(vocabulary.store, tails, tensors)
+    apply_edits(vocabulary.editor, tails, tensors)
     if size > vocabulary.size:
         vocabulary.update_sizes(size)
     vocabulary.update_id_settings(tokenizer, additions)
@@ -179,12 +174,12 @@ def _plan_region(
         edit, weight = rows.plan_rows(table, name, own, start_as_mean=new_rows), table.weight
         if dtype is not None:
             with about(weight.path):
-                vocabulary.store.check_dtype(weight, dtype)
+                vocabulary.editor.check_dtype(weight, dtype)
                 if not edit.steps and weight.array(name).dtype != dtype:
                     raise refusals.already_stored(name, weight.array(name).dtype)
             wide = {} if dtype == weight.dtype else {name: dtype_code(dtype_name(dtype))}
             edit = edit._replace(dtypes=wide)
         edits.append(edit)
     edits = with_growth(vocabulary, edits) if new_rows else edits
-    check_edits(vocabulary.store, edits)
+    check_edits(vocabulary.editor, edits)
     return edits

@@ -9,6 +9,7 @@ from dataclasses import replace
 from slicenn._core.errors import SliceError
 from slicenn._core.files import encoding, load_file, save_file
 from slicenn._core.files.encoding import File
+from slicenn._core.files.load_plan import LoadPlan
 from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Token
 from slicenn._core.model import base
 from slicenn._core.model.weights import W
@@ -101,7 +102,7 @@ def save_with_tokens(
 ) -> None:
     """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
     save_file.save(
-        vocabulary.store,
+        vocabulary.editor,
         file,
         selectors,
         adjust=adjust,
@@ -121,13 +122,17 @@ def load_tokens(
     """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
     file = encoding.located(file)
     found = encoding.read(file) if found is None else found
-    weights = list(map(vocabulary.describe, vocabulary.store.index.weights))
+    weights = list(map(vocabulary.describe, vocabulary.editor.index.weights))
     plan = token_plan.plan_tokens(
         found, weights, tokenizer, name, check_base, vocabulary.fixed_tables
     )
     edits = with_growth(vocabulary, plan.edits)
-    with adding_tokens(vocabulary, tokenizer, plan.additions, edits, depth=5):
-        load_file.load(vocabulary.store, file, found, edits, check_base=check_base)
-    others = [edit.info for edit in edits if edit.info.token_axis is None]
-    vocabulary.store.follow_sizes({info.weight: info.shape for info in others})
+    load_file.load(
+        vocabulary.editor,
+        file,
+        found,
+        LoadPlan(plan.pairs, edits),
+        check_base=check_base,
+        while_editing=adding_tokens(vocabulary, tokenizer, plan.additions, edits),
+    )
     return plan.ids

@@ -11,6 +11,7 @@ from slicenn._core.axes import permuted
 from slicenn._core.elements import Block, Indices, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.load_plan import (
+    Pair,
     by_path,
     check_distinct,
     in_place,
@@ -42,6 +43,7 @@ from slicenn._core.tokenizer.subwords import Learned
 class TokenPlan(NamedTuple):
     """What loading a token file does to a model's weights and to its tokenizer."""
 
+    pairs: list[Pair]
     edits: list[WeightEdit]
     additions: Additions
     ids: list[int]  # of the file's token rows in this model, in the file's order
@@ -80,8 +82,8 @@ def plan_tokens(
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
     token_count = max([*vocabulary.values(), *additions.ids]) + 1
 
-    edits = []
-    for entry, info in pairs_of(manifest.weights, model):
+    pairs, edits = pairs_of(manifest.weights, model), []
+    for entry, info in pairs:
         if entry.token_axis is None or info.token_axis is None:
             edits.append(plan_weight(manifest, entry, info))
             continue
@@ -103,7 +105,7 @@ def plan_tokens(
             f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
             "holds none. Load with the tokenizer that was used in training."
         )
-    return TokenPlan(edits, additions, list(dict.fromkeys(ids)))
+    return TokenPlan(pairs, edits, additions, list(dict.fromkeys(ids)))
 
 
 def region_rows(entry: FileEntry, name: str) -> Indices | None:
@@ -230,7 +232,7 @@ def _check_lengths(edits: Sequence[WeightEdit]) -> None:
 ORIGINAL = "original "
 
 
-def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[tuple[FileEntry, Table]]:
+def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]:
     """Pair each of a file's entries with the weight that it loads into.
 
     A token table is matched by its name, or else by its role; any other weight by its path.

@@ -8,7 +8,7 @@ from typing import Generic
 
 import numpy as np
 
-from slicenn._core.files.store import Store
+from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weights import Values, W
 from slicenn._core.tables import rows, untrained
@@ -21,7 +21,7 @@ _FRAMING = ("bos", "cls", "sep", "pad", "mask")
 class Vocabulary(ABC, Generic[W]):
     """A model's tables, and whatever else records how many tokens it has."""
 
-    store: Store[W]
+    editor: Editor[W]
     size: int  # how many ids have a row in every table that is not fixed
     fixed_tables: Collection[WeightInfo[W]] = ()  # these end before the last id, and never grow
     _tables: dict[W, WeightInfo[W]]

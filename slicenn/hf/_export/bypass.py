@@ -23,7 +23,7 @@ from slicenn._core.errors import SliceError
 from slicenn.hf._model.running import sample_inputs
 from slicenn.hf._model.settings import pretrained_model
 from slicenn.torch._compat.libraries import conv1d_class
-from slicenn.torch._io.store import Store
+from slicenn.torch._surgery.editor import Editor
 
 # Reading these of a weight does not use its values.
 _METADATA = frozenset(
@@ -33,22 +33,22 @@ _SETUP = ("init", "reset", "resize", "prune", "tie_", "load")  # in the names of
 _REMEDY = "Leave this layer out, or use save() or export_merged()."
 
 
-def check_lora_applies(store: Store, layers: Mapping[str, nn.Module]) -> None:
+def check_lora_applies(editor: Editor, layers: Mapping[str, nn.Module]) -> None:
     """Refuse the layers, given by path, whose output a LoRA would not reach or not reproduce."""
-    modules = store.index.modules()
+    modules = editor.index.modules()
     readers = {path: reader for path in layers if (reader := _direct_reader(path, modules))}
     # transformers' models often read a weight only under an option that is off, so a pass decides.
     doubtful = [
         layers[p] for p, cls in readers.items() if cls.__module__.startswith("transformers")
     ]
-    called = _called_in_a_pass(store.index.model, doubtful) if doubtful else set()
+    called = _called_in_a_pass(editor.index.model, doubtful) if doubtful else set()
     for path, layer in layers.items():
         if path in readers and layer not in called:
             raise SliceError(
                 f"{path}: {readers[path].__name__} reads its weight without calling it, so PEFT's "
                 f"LoRA would be skipped. {_REMEDY}"
             )
-        if not _is_linear_map(store, layer):
+        if not _is_linear_map(editor, layer):
             raise SliceError(
                 f"{path}: a {type(layer).__name__} computes more than a linear map, so PEFT's LoRA "
                 f"would give another result. {_REMEDY}"
@@ -108,19 +108,19 @@ def _called_in_a_pass(model: nn.Module, layers: list[nn.Module]) -> set[nn.Modul
 
 
 @torch.no_grad()
-def _is_linear_map(store: Store, layer: nn.Module) -> bool:
+def _is_linear_map(editor: Editor, layer: nn.Module) -> bool:
     """Whether a subclass with a `forward` of its own still computes what `nn.Linear` does."""
     stock = ("torch.", "slicenn.", "bitsandbytes.")
     overrides = any(
         "forward" in vars(cls) and not cls.__module__.startswith(stock)
         for cls in type(layer).__mro__
     )
-    weight, bias = store.index.at(layer, "weight"), store.index.at(layer, "bias")
+    weight, bias = editor.index.at(layer, "weight"), editor.index.at(layer, "bias")
     if not overrides or conv1d_class(type(layer)) or weight is None or weight.packed:
         return True
-    values = store.values(weight)
+    values = editor.values(weight)
     x = torch.randn(1, 4, values.shape[1], generator=torch.Generator().manual_seed(0)).to(values)
-    expected = F.linear(x, values, None if bias is None else store.values(bias)).float()
+    expected = F.linear(x, values, None if bias is None else editor.values(bias)).float()
     try:
         found = layer(x)
     except (TypeError, RuntimeError):  # it takes other arguments

@@ -23,7 +23,7 @@ from slicenn._core.partition import REST
 from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn.hf._model.tables import Vocabulary
-from slicenn.torch._io.store import on_first_rank
+from slicenn.torch._compat.distributed import on_first_rank
 
 # Other tools use these keys, one for each text encoder, and take the token from the file's name.
 _NAMELESS = frozenset({"emb_params", "clip_l", "clip_g"})
@@ -56,14 +56,14 @@ def export_textual_inversion(
         raise SliceError(f"{file}: diffusers goes by the suffix. End the name in .safetensors.")
     vocabulary_of(tokenizer)
     vocabulary, added = Vocabulary(model, tokenizer), tokenizer.added_tokens_decoder
-    table, store = vocabulary.tables[0], vocabulary.store
+    table, editor = vocabulary.tables[0], vocabulary.editor
     rows: dict[str, Tensor] = {}
     held = set()
     for name, ids in token_regions(table).items():
         if all(i in added for i in ids.tolist()):
             held.add(leaf := Leaf(table.weight, name))
             contents = [added[i].content for i in ids.tolist()]
-            rows |= dict(zip(contents, store.exported(leaf).cpu(), strict=True))
+            rows |= dict(zip(contents, editor.values_to_save(leaf).cpu(), strict=True))
     if not rows:
         raise SliceError(
             f"{table.paths[0]}: no added token has its row in a region. Export after add_tokens() "
@@ -75,7 +75,7 @@ def export_textual_inversion(
             f"a textual inversion holds one concept, and the model has {listing(rows)}. Name its "
             f"vectors {listing(tokens, 3)}, or use save_tokens()."
         )
-    for other in save_file.differing(store.index):
+    for other in save_file.differing(editor.index):
         matters = other.region == REST or (other.region and other.array.requires_grad)
         if matters and other not in held:
             raise SliceError(

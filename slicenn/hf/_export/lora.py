@@ -17,8 +17,8 @@ from slicenn._core.errors import SliceError, about
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import conv1d_class
-from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Leaf, Weight
+from slicenn.torch._surgery.editor import Editor
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -51,7 +51,7 @@ def layers_of(leaves: Sequence[Leaf]) -> dict[str, nn.Module]:
 
 
 def adapter(
-    store: Store, layers: Mapping[str, nn.Module], leaves: Sequence[Leaf]
+    editor: Editor, layers: Mapping[str, nn.Module], leaves: Sequence[Leaf]
 ) -> tuple[Json, dict[str, Tensor]]:
     """The config and the tensors of a LoRA on `layers`, which makes the change of `leaves`.
 
@@ -67,18 +67,18 @@ def adapter(
     with_bias = any(leaf.weight.owners[0].name == "bias" for leaf in leaves)
     tensors = {}
     for path, layer in layers.items():
-        weight = store.index.at(layer, "weight")
+        weight = editor.index.at(layer, "weight")
         assert weight is not None
         with about(weight.path):
             pairs = [_factors(leaf, ranks[path] / alpha) for leaf in regions[layer]]
             a, b = zip(*pairs or [_zero_factors(weight)], strict=True)
         tensors[f"{path}.lora_A.weight"] = torch.cat(a)
         tensors[f"{path}.lora_B.weight"] = torch.cat(b, 1)
-        if with_bias and (bias := store.index.at(layer, "bias")) is not None:
-            tensors[f"{path}.base_layer.bias"] = store.values(bias).to("cpu", copy=True)
+        if with_bias and (bias := editor.index.at(layer, "bias")) is not None:
+            tensors[f"{path}.base_layer.bias"] = editor.values(bias).to("cpu", copy=True)
     config = {
         "peft_type": "LORA",
-        "target_modules": _targets(layers.keys(), store.index.modules().keys()),
+        "target_modules": _targets(layers.keys(), editor.index.modules().keys()),
         "r": alpha,
         "lora_alpha": alpha,
         "rank_pattern": _rank_pattern(ranks, alpha),

@@ -32,9 +32,9 @@ from slicenn.hf._model.adapters import (
 )
 from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat.configs import nested
-from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._compat.distributed import gathered, on_first_rank
 from slicenn.torch._module.weights import Weight
+from slicenn.torch._surgery.editor import Editor
 
 # What an earlier model may have left in the folder, which a loader would take for this one's.
 _MODEL_FILES = (
@@ -163,14 +163,14 @@ def _stock_copy(model: nn.Module, pretrained: PreTrainedModel) -> PreTrainedMode
 
 def _stock_tensors(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
     """Every parameter and buffer outside the adapters, whole, under its path in the stock model."""
-    store, found = Store(model), dict[str, Tensor]()
-    store.index.check_enabled()
-    for weight in store.index.weights:
-        if not store.index.is_adapter(weight):
-            found |= dict.fromkeys(weight.paths, _floats(store, weight, dtype))
+    editor, found = Editor(model), dict[str, Tensor]()
+    editor.index.check_enabled()
+    for weight in editor.index.weights:
+        if not editor.index.is_adapter(weight):
+            found |= dict.fromkeys(weight.paths, _floats(editor, weight, dtype))
     holder = adapter_holder(model)
     adapters = set(() if holder is None else holder.peft_config)
-    for path, module in store.index.modules().items():
+    for path, module in editor.index.modules().items():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if adapters.isdisjoint(join(path, name).split(".")):
                 found[join(path, name)] = gathered(buffer.detach()).cpu()
@@ -180,10 +180,10 @@ def _stock_tensors(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
     }
 
 
-def _floats(store: Store, weight: Weight, dtype: torch.dtype) -> Tensor:
+def _floats(editor: Editor, weight: Weight, dtype: torch.dtype) -> Tensor:
     with about(weight.path):
         weight.check_has_values()
-    return store.values(weight).to("cpu", dtype if weight.packed else None)
+    return editor.values(weight).to("cpu", dtype if weight.packed else None)
 
 
 def _with_adapters_merged(

@@ -27,9 +27,9 @@ from slicenn.hf._folders import base_files, save_folder
 from slicenn.hf._folders.save_folder import Processor
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._compat.distributed import gathered
-from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._compat.distributed import gathered, on_first_rank
 from slicenn.torch._module.weights import Leaf, Weight
+from slicenn.torch._surgery.editor import Editor
 
 
 def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:
@@ -57,8 +57,8 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         SliceError: If the model has no such regions, or has a change that PEFT would not
             reproduce; or if the folder cannot be written, or holds a model or what `save` wrote.
     """
-    target, store, vocabulary = as_path(folder), Store(model), vocabulary_or_none(model)
-    store.index.check_enabled()
+    target, editor, vocabulary = as_path(folder), Editor(model), vocabulary_or_none(model)
+    editor.index.check_enabled()
     # A loader would put the adapter on top of either, and so count the training twice.
     if (target / IN_FOLDER).exists():
         raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
@@ -70,13 +70,13 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
             "export_merged(), which hold both."
         )
-    if base_files.has_other_values(store.index):
+    if base_files.has_other_values(editor.index):
         raise SliceError(
             f"the model's weights are not those of {origin['base_model_name_or_path']!r}, on which "
             "PEFT would put the adapter. If it was built with from_config(), use export_merged()."
         )
     processor = save_folder.processor_to_export(vocabulary, tokenizer)
-    config, tensors = _adapter(store if vocabulary is None else vocabulary.store, vocabulary)
+    config, tensors = _adapter(editor if vocabulary is None else vocabulary.editor, vocabulary)
     text = json.dumps(config | origin | {"inference_mode": True}, indent=2)
     tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in tensors.items()}
 
@@ -109,30 +109,30 @@ def _origin(model: nn.Module, target: Path) -> Json:
     }
 
 
-def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[str, Tensor]]:
+def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[str, Tensor]]:
     """The adapter's config, and its tensors by their keys within the base model."""
     tables = [] if vocabulary is None else vocabulary.tables
     with_rows = [t for t in tables if len(t.shape) == 2 and t.token_axis == 0 and row_regions(t)]
     ids = list(
         dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
     )
-    differing = save_file.differing(store.index)
-    copies = _modules_to_copy(store, differing, {table.weight for table in tables})
+    differing = save_file.differing(editor.index)
+    copies = _modules_to_copy(editor, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
-    linear = _for_lora(store, outside, {table.paths[0]: row_regions(table) for table in with_rows})
+    linear = _for_lora(editor, outside, {table.paths[0]: row_regions(table) for table in with_rows})
     if not (ids or linear or any(leaf.region for leaf in set(differing).difference(outside))):
         raise SliceError(
             "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
             "split_tokens() or choose() first."
         )
     layers = lora.layers_of(linear)
-    bypass.check_lora_applies(store, layers)
+    bypass.check_lora_applies(editor, layers)
     if copies and not layers:  # only a LoRA's config has `modules_to_save`, and it needs a target
-        layers = _spare_layer(store, [*copies, *(p for table in tables for p in table.paths)])
-    config, tensors = lora.adapter(store, layers, linear) if layers else ({}, {})
+        layers = _spare_layer(editor, [*copies, *(p for table in tables for p in table.paths)])
+    config, tensors = lora.adapter(editor, layers, linear) if layers else ({}, {})
     if copies:
         config["modules_to_save"] = copies
-        tensors |= _whole_tensors(store, copies)
+        tensors |= _whole_tensors(editor, copies)
     if vocabulary is not None and ids:
         targets = [vocabulary.layer_path(table) for table in with_rows]
         # PEFT is told of one owner of a tied table. Without a LoRA, it expects the rows under each.
@@ -148,26 +148,26 @@ def _adapter(store: Store, vocabulary: Vocabulary | None) -> tuple[Json, dict[st
 
 
 def _modules_to_copy(
-    store: Store, differing: Sequence[Leaf], tables: Collection[Weight]
+    editor: Editor, differing: Sequence[Leaf], tables: Collection[Weight]
 ) -> list[str]:
     """The paths of task heads, and of the layers that differ from the base outside any region."""
-    modules, pretrained = store.index.modules(), settings.pretrained_model(store.index.model)
+    modules, pretrained = editor.index.modules(), settings.pretrained_model(editor.index.model)
     paths = set()
     if type(pretrained).__name__.endswith(PEFT_TASK_CLASSES):
         paths = {path for path in modules if path.rpartition(".")[2] in PEFT_TASK_HEADS}
     for weight in (leaf.weight for leaf in differing if leaf.name == REST):
         if weight not in tables and len(weight.owners) == 1:
             paths.add(weight.owners[0].module_path)
-    paths = {p for p in paths if p.rpartition(".")[2] in PEFT_TASK_HEADS or _can_copy(store, p)}
+    paths = {p for p in paths if p.rpartition(".")[2] in PEFT_TASK_HEADS or _can_copy(editor, p)}
     # PEFT copies every module whose path ends in one that is listed.
     paths = {path for path in modules if not paths.isdisjoint(lora.path_endings(path))}
     return sorted(p for p in paths if not _is_inside(p.rpartition(".")[0], paths))
 
 
-def _can_copy(store: Store, path: str) -> bool:
+def _can_copy(editor: Editor, path: str) -> bool:
     """Whether a module is a single layer of its base's shape, which PEFT can replace by a copy."""
-    module = store.index.modules()[path]
-    weight = store.index.at(module, "weight")
+    module = editor.index.modules()[path]
+    weight = editor.index.at(module, "weight")
     is_plain = weight is None or not (weight.packed or weight.partition.growth or weight.paths[1:])
     is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
     return bool(path) and is_plain and not is_container and not any(True for _ in module.children())
@@ -179,29 +179,29 @@ def _is_inside(path: str, modules: Collection[str]) -> bool:
     return any(".".join(parts[: depth + 1]) in modules for depth in range(len(parts)))
 
 
-def _whole_tensors(store: Store, copies: Collection[str]) -> dict[str, Tensor]:
+def _whole_tensors(editor: Editor, copies: Collection[str]) -> dict[str, Tensor]:
     found = {
-        path: store.values(weight)
-        for weight in store.index.weights
+        path: editor.values(weight)
+        for weight in editor.index.weights
         for path in weight.paths
         if _is_inside(path, copies)
     }
-    for path, module in store.index.modules().items():
+    for path, module in editor.index.modules().items():
         if _is_inside(path, copies):
             found |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
     return {path: values.detach().to("cpu", copy=True) for path, values in found.items()}
 
 
-def _spare_layer(store: Store, taken: Collection[str]) -> dict[str, nn.Module]:
+def _spare_layer(editor: Editor, taken: Collection[str]) -> dict[str, nn.Module]:
     """A linear layer that is no token table and is not copied, to carry a LoRA of zeros."""
-    for path, module in store.index.modules().items():
+    for path, module in editor.index.modules().items():
         if lora.is_linear(module) and not _is_inside(join(path, "weight"), taken):
             return {path: module}
     raise SliceError("the model has no linear layer left for a LoRA. Use save_regions().")
 
 
 def _for_lora(
-    store: Store, differing: Sequence[Leaf], token_rows: Mapping[str, Collection[str]]
+    editor: Editor, differing: Sequence[Leaf], token_rows: Mapping[str, Collection[str]]
 ) -> list[Leaf]:
     """The regions that a LoRA must hold. `token_rows` has those of the tables, by their path."""
     found = []
@@ -211,7 +211,7 @@ def _for_lora(
             continue
         if leaf.name == REST:
             cause: str | None = "it is no region, and its layer cannot be copied. Use save()."
-        elif any(own.path in token_rows for own in _of_its_layer(store, weight)):
+        elif any(own.path in token_rows for own in _of_its_layer(editor, weight)):
             cause = "its layer also has token rows. Use save(), or export_merged()."
         else:
             cause = lora.why_not(leaf)
@@ -224,8 +224,8 @@ def _for_lora(
     return found
 
 
-def _of_its_layer(store: Store, weight: Weight) -> list[Weight]:
-    return [own for owner in weight.owners if (own := store.index.at(owner.module, "weight"))]
+def _of_its_layer(editor: Editor, weight: Weight) -> list[Weight]:
+    return [own for owner in weight.owners if (own := editor.index.at(owner.module, "weight"))]
 
 
 def _is_unchanged(leaf: Leaf) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from slicenn._core.elements import Block, as_axis, as_indices
-from slicenn._core.errors import SliceError, about, listing
+from slicenn._core.errors import SliceError, about, listing, warn
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.model import edits
@@ -72,15 +71,14 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     if not found:
         raise SliceError(f"{folder}: {PEFT_TENSORS} has no token rows. Save the adapter again.")
     loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
-    edits.check_edits(vocabulary.store, loads)
+    edits.check_edits(vocabulary.editor, loads)
     skipped = [key for key in tensors if not key.endswith(ROWS_SUFFIX)]
     if skipped:
-        warnings.warn(
+        warn(
             f"{folder}: only token rows are imported, not {listing(skipped, 2)}. Load those with "
-            "PEFT.",
-            stacklevel=2,
+            "PEFT."
         )
-    edits.apply_edits(vocabulary.store, loads, tensors)
+    edits.apply_edits(vocabulary.editor, loads, tensors)
     return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
 
 

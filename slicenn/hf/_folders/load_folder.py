@@ -14,19 +14,17 @@ from transformers import AutoConfig, PreTrainedModel
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import encoding, load_file
 from slicenn._core.files.encoding import File
-from slicenn._core.files.load_plan import plan_load
 from slicenn._core.files.manifest import Manifest
 from slicenn._core.folders import hub
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.hub import Saved, first_line
-from slicenn._core.model.edits import describe
 from slicenn._core.partition import REST
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._io.store import Store
+from slicenn.torch._surgery.editor import Editor
 
 _AUTO_PROCESSORS = {
     "tokenizer": "AutoTokenizer",
@@ -229,7 +227,4 @@ def _load_regions(
         vocabulary = Vocabulary(model, tokenizer)
         token_files.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
         return
-    store = Store(model)
-    edits = plan_load(contents, list(map(describe, store.index.weights)))
-    load_file.load(store, saved.regions, contents, edits, check_base=check_base)
-    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
+    load_file.load(Editor(model), saved.regions, contents, check_base=check_base)

@@ -24,7 +24,8 @@ from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders import base_files
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._io.store import Store, on_first_rank
+from slicenn.torch._compat.distributed import on_first_rank
+from slicenn.torch._surgery.editor import Editor
 
 if TYPE_CHECKING:
     from transformers import (
@@ -78,7 +79,7 @@ def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
 
 def _check_can_compare(model: nn.Module) -> None:
     """Refuse to write an empty folder for a model that may have trained before slicenn saw it."""
-    index = Store(model).index
+    index = Editor(model).index
     is_recorded = any(map(base.is_recorded, index.modules().values()))
     if is_recorded or adapters.adapter_holder(model) is not None or save_file.differing(index):
         return
@@ -135,10 +136,10 @@ def write_regions(
     """
     vocabulary = vocabulary_or_none(model)
     tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
-    store = Store(model) if vocabulary is None else vocabulary.store
-    adjust = functools.partial(_for_folder, store.index, with_trainable, also)
+    editor = Editor(model) if vocabulary is None else vocabulary.editor
+    adjust = functools.partial(_for_folder, editor.index, with_trainable, also)
     if vocabulary is None or tokenizer is None:
-        save_file.save(store, file, adjust=adjust)
+        save_file.save(editor, file, adjust=adjust)
     else:
         token_files.save_with_tokens(vocabulary, tokenizer, file, adjust=adjust)
 

@@ -25,8 +25,8 @@ from slicenn.hf._model import config_fields
 from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._compat.zero import is_partitioned
-from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Weight, modules, set_resized
+from slicenn.torch._surgery.editor import Editor
 
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer
@@ -42,10 +42,10 @@ class Vocabulary(BaseVocabulary[Weight]):
     If encoder and decoder have a vocabulary each, it is the one nearer to the tokenizer in size.
     """
 
-    store: Store
+    editor: Editor
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer | None = None) -> None:
-        self.store = Store(model)
+        self.editor = Editor(model)
         self._models = [m for _, m in modules(model) if isinstance(m, PreTrainedModel)]
         if not self._models:
             raise SliceError(
@@ -53,7 +53,7 @@ class Vocabulary(BaseVocabulary[Weight]):
                 "use grow() or split() on the embedding and the head."
             )
         self.base: PreTrainedModel = self._models[0]
-        self._at, self._tables = self.store.index.at, {}
+        self._at, self._tables = self.editor.index.at, {}
         self._layers: dict[Weight, nn.Module] = {}
         self._with_adapter: list[str] = []
         self._configs = [c for model in self._models for _, c in nested(model.config)]
@@ -149,7 +149,7 @@ class Vocabulary(BaseVocabulary[Weight]):
         (module, attribute, _), axis = table.weight.owners[0], table.token_axis or 0
         is_apart = table.weight.packed or is_partitioned(table.weight.first_leaf)
         weight = (
-            self.store.values(table.weight) if is_apart else getattr(module, attribute).detach()
+            self.editor.values(table.weight) if is_apart else getattr(module, attribute).detach()
         )
         ids = torch.tensor([i for group in groups for i in group], device=weight.device)
         rows = weight.index_select(axis, ids).to(torch.promote_types(weight.dtype, torch.float32))
@@ -162,7 +162,7 @@ class Vocabulary(BaseVocabulary[Weight]):
             weight.check_has_values()
         is_apart = weight.packed or weight.is_sharded or is_partitioned(weight.first_leaf)
         if is_apart or table.token_axis or (weight.split and weight.split.cut_axis != 0):
-            values = self.store.values(weight).movedim(table.token_axis or 0, 0)
+            values = self.editor.values(weight).movedim(table.token_axis or 0, 0)
         else:  # indexing reads the leaves where they lie
             values = getattr(module, attribute)
 
@@ -300,7 +300,9 @@ class Vocabulary(BaseVocabulary[Weight]):
         axis = None if weight is None else weight.out_axis(Owner(plain, "weight", ""))
         axis = 0 if ancestor(type(plain), "transformers", "QuantEmbedding") else axis
         if weight is None or axis is None:
-            path = next((p for p, module in modules(self.store.index.model) if module is layer), "")
+            path = next(
+                (p for p, module in modules(self.editor.index.model) if module is layer), ""
+            )
             raise SliceError(
                 f"{path}: a {type(layer).__name__} is not a plain embedding or linear layer. Keep "
                 "it out of quantization, and of PEFT's trainable tokens."

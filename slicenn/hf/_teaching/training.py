@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from slicenn._core.errors import SliceError, listing, suggest
+from slicenn._core.errors import SliceError, listing, suggest, warn
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.pieces import backend_without
@@ -196,10 +195,7 @@ def _report_absent(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], seen:
     unused = tokenizer.convert_ids_to_tokens([number for number in ids if number not in seen])
     absent = [token for token in unused if token.removeprefix("##") not in used]
     if absent:
-        warnings.warn(
-            f"texts never use {listing(absent)}, so the model cannot learn to read these tokens.",
-            stacklevel=3,
-        )
+        warn(f"texts never use {listing(absent)}, so the model cannot learn to read these tokens.")
 
 
 def _tokens_to_read(model: nn.Module, count: int, passages: Sequence[Passage]) -> int:

@@ -12,31 +12,31 @@ from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import encoding, load_file
-from slicenn._core.files.load_plan import paired, plan_load
+from slicenn._core.files.load_plan import LoadPlan, paired, plan_load
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.model.edits import WeightEdit, WeightInfo, describe
+from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weights import leaves_of
 from slicenn._core.partition import REST, Partition
 from slicenn._core.tables import token_files
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._trainer.base_values import BaseValues
 from slicenn.hf._trainer.checkpoint_files import FILE
-from slicenn.torch._io.store import Store
 from slicenn.torch._module.weights import Leaf, Weight
+from slicenn.torch._surgery.editor import Editor
 
 
 def restore_values(model: nn.Module, checkpoint: Path) -> None:
     """Load a checkpoint whose regions the model has already."""
     file, contents = _open(checkpoint)
-    store = Store(model)
-    edits = _plan(store, contents, {})
-    for edit in edits:
+    editor = Editor(model)
+    plan = _plan(editor, contents, {})
+    for edit in plan.edits:
         if edit.steps:
             raise SliceError(
                 f"{edit.info.paths[0]}: the checkpoint has region {edit.steps[0].names[0]!r}, "
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
-    load_file.load(store, file, contents, edits, undoable=False)
+    load_file.load(editor, file, contents, plan, undoable=False)
 
 
 def resume(
@@ -56,8 +56,8 @@ def resume(
         base_values: If given, it first keeps the frozen weights that the checkpoint overwrites.
     """
     file, contents = _open(checkpoint)
-    store = Store(model)
-    absent = _absent_regions(store, contents)
+    editor = Editor(model)
+    absent = _absent_regions(editor, contents)
     for leaf in absent:
         if leaf.address not in had and leaf.array.requires_grad:
             raise SliceError(
@@ -65,17 +65,18 @@ def resume(
                 "the checkpoint's values, load them with load_regions(), and do not resume."
             )
     smaller = _without([leaf for leaf in absent if leaf.address in had])
-    planned = _plan(store, contents, smaller)
+    planned = _plan(editor, contents, smaller)
     if base_values is not None:
-        whole = [e.info.weight for e in planned if any(write.name == REST for write in e.writes)]
+        whole = [
+            e.info.weight for e in planned.edits if any(write.name == REST for write in e.writes)
+        ]
         frozen = {weight.first_leaf for weight in whole if not weight.first_leaf.requires_grad}
-        base_values.keep(store.index, frozen)
-    _shrink(store, smaller)
-    adds_tokens = any(edit.steps and edit.entry and edit.entry.roles for edit in planned)
-    if adds_tokens and contents.tokens and tokenizer is not None:
+        base_values.keep(editor.index, frozen)
+    _shrink(editor, smaller)
+    if planned.adds_token_rows and contents.tokens and tokenizer is not None:
         token_files.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
     else:
-        _load(model, file, contents, check_base=True)
+        load_file.load(Editor(model), file, contents, check_base=True, undoable=False)
 
 
 def go_back(model: nn.Module, checkpoint: Path, base_values: BaseValues) -> None:
@@ -84,19 +85,19 @@ def go_back(model: nn.Module, checkpoint: Path, base_values: BaseValues) -> None
     Growth that came later stays, with its initial values, since a tokenizer may name those rows.
     """
     file, contents = _open(checkpoint)
-    store = Store(model)
-    absent = _absent_regions(store, contents)
+    editor = Editor(model)
+    absent = _absent_regions(editor, contents)
     grown = [leaf for leaf in absent if leaf.name not in leaf.weight.partition.carved_names]
     smaller = _without([leaf for leaf in absent if leaf not in grown])
-    _plan(store, contents, smaller)
-    _shrink(store, smaller)
+    _plan(editor, contents, smaller)
+    _shrink(editor, smaller)
     with torch.no_grad():
         for leaf in grown:
             leaf.array.copy_(leaf.weight.initial_values(leaf.name))
-    entries = _entries(store, contents)
-    lacking = [w for w in store.index.weights if w not in entries or REST not in entries[w].saved]
-    base_values.put_back(store.index, lacking)
-    _load(model, file, contents, check_base=False)
+    entries = _entries(editor, contents)
+    lacking = [w for w in editor.index.weights if w not in entries or REST not in entries[w].saved]
+    base_values.put_back(editor.index, lacking)
+    load_file.load(Editor(model), file, contents, check_base=False, undoable=False)
 
 
 def _open(checkpoint: Path) -> tuple[Path, Manifest]:
@@ -109,15 +110,15 @@ def _open(checkpoint: Path) -> tuple[Path, Manifest]:
     return file, encoding.read(file)
 
 
-def _entries(store: Store, contents: Manifest) -> dict[Weight, FileEntry]:
-    pairs = paired(contents, list(map(describe, store.index.weights)), None)
+def _entries(editor: Editor, contents: Manifest) -> dict[Weight, FileEntry]:
+    pairs = paired(contents, list(map(describe, editor.index.weights)), None)
     return {info.weight: entry for entry, info in pairs}
 
 
-def _absent_regions(store: Store, contents: Manifest) -> list[Leaf]:
+def _absent_regions(editor: Editor, contents: Manifest) -> list[Leaf]:
     """The model's regions that the file lacks, or has at other elements."""
-    entries, found = _entries(store, contents), []
-    for weight in store.index.weights:
+    entries, found = _entries(editor, contents), []
+    for weight in editor.index.weights:
         saved = entries[weight].regions if weight in entries else {}
         for leaf in leaves_of(weight):
             if leaf.name != REST and saved.get(leaf.name) != weight.partition.elements[leaf.name]:
@@ -137,9 +138,7 @@ def _without(regions: Collection[Leaf]) -> dict[Weight, Partition]:
     return smaller
 
 
-def _plan(
-    store: Store, contents: Manifest, smaller: Mapping[Weight, Partition]
-) -> list[WeightEdit]:
+def _plan(editor: Editor, contents: Manifest, smaller: Mapping[Weight, Partition]) -> LoadPlan:
     """Plan the load as if the `smaller` partitions were in place, or raise if it does not fit."""
 
     def described(weight: Weight) -> WeightInfo[Weight]:
@@ -148,24 +147,17 @@ def _plan(
             return info
         return dataclasses.replace(info, shape=after.shape, split=after if after.is_split else None)
 
-    return plan_load(contents, list(map(described, store.index.weights)))
+    return plan_load(contents, list(map(described, editor.index.weights)))
 
 
-def _shrink(store: Store, smaller: Mapping[Weight, Partition]) -> None:
+def _shrink(editor: Editor, smaller: Mapping[Weight, Partition]) -> None:
     if not smaller:
         return
-    store.check_changeable(list(smaller))
+    editor.check_changeable(list(smaller))
     shapes = {weight: weight.shape for weight in smaller}
     for weight, after in smaller.items():
         gone = set(weight.partition.names).difference(after.names)
-        store.dissolve(weight, after, restore=all(map(weight.has_initial_values, gone)))
+        editor.dissolve(weight, after, restore=all(map(weight.has_initial_values, gone)))
     for owner in (owner for weight in smaller for owner in weight.owners):
-        store.release(owner.module)
-    store.follow_sizes(shapes)
-
-
-def _load(model: nn.Module, file: Path, contents: Manifest, check_base: bool) -> None:
-    store = Store(model)
-    edits = _plan(store, contents, {})
-    load_file.load(store, file, contents, edits, check_base=check_base, undoable=False)
-    store.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
+        editor.release(owner.module)
+    editor.follow_sizes(shapes)

@@ -91,7 +91,7 @@ class Cutter(Vocabulary):
         """Forget the checkpoint that the model came from, and slicenn's record of it."""
         for path, parameter in replaced.items():
             stale.retire(parameter, path)
-        for module in self.store.index.model.modules():
+        for module in self.editor.index.model.modules():
             base.forget(module)
             hub.forget_base(module)
             vocabulary.forget_tokenizer(module)
@@ -126,7 +126,7 @@ class Cutter(Vocabulary):
     def _check_is_stock(self, model: nn.Module) -> None:
         if adapter_holder(model) is not None or self._with_adapter:
             raise SliceError("the model has a PEFT adapter. Call merge_and_unload() first.")
-        for weight in self.store.index.weights:
+        for weight in self.editor.index.weights:
             if weight.split is not None:
                 raise SliceError(
                     f"{weight.path}: it has regions, and a trimmed model is a new base. Call "

@@ -237,7 +237,7 @@ def _load_folder(
     with about(str(folder)):
         saved_tokenizer = tokenizer_in(load_processor(saved, trust_remote_code=False))
     contents = encoding.read(saved.regions)
-    if saved.description.adapters and adapter_holder(vocabulary.store.index.model) is None:
+    if saved.description.adapters and adapter_holder(vocabulary.editor.index.model) is None:
         contents = without_adapters(contents)
     ids = token_files.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
     if saved_tokenizer is not None:

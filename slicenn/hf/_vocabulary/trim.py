@@ -42,7 +42,7 @@ def trim_vocabulary(
     order, and every id in the config, the generation config and the tokenizer follows.
 
     The result is a stock model, and a new base that has no name. Save it whole and open that
-    folder, before you train anything that `save` should store. Make any optimizer, pipeline or
+    folder, before you train anything that `save` should editor. Make any optimizer, pipeline or
     processor anew, since they hold the old tables or ids.
 
     Args:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import mlx.nn as nn
 
-from slicenn._core.files import mix, save_file
+from slicenn._core.files import load_file, save_file
 from slicenn._core.files.encoding import FileOrStream
-from slicenn._core.files.mix import Files
-from slicenn.mlx._io.store import Store
+from slicenn._core.files.load_file import Files
+from slicenn.mlx._surgery.editor import Editor
 
 
 def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
@@ -38,7 +38,7 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
         SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
             float64, or the folder is missing.
     """
-    save_file.save(Store(model), file, selectors)
+    save_file.save(Editor(model), file, selectors)
 
 
 def load_regions(
@@ -80,6 +80,6 @@ def load_regions(
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    store = Store(model)
-    with store.rollback.on_error():
-        mix.load_regions(store, file, paths, check_base)
+    editor = Editor(model)
+    with editor.rollback.on_error():
+        load_file.load_regions(editor, file, paths, check_base)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 from numpy.typing import NDArray
+from safetensors import safe_open
 
 from slicenn._core.elements import Shape
+from slicenn._core.errors import SliceError
 from slicenn._core.model import classes, refusals
+from slicenn._core.model.editor import LeafWrite
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
-from slicenn.mlx._storage.arrays import owned, to_numpy
+from slicenn.mlx._storage.arrays import as_index, index, owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._storage.locations import get_at
 from slicenn.mlx._surgery import checks, rebuild, sizes, undo
@@ -152,3 +155,51 @@ class Editor:
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)
+
+    def check_writable(self, weight: Weight) -> None:
+        if weight.split is not None:
+            weight.split.check_enabled()
+
+    def write_leaf(self, leaf: Leaf, write: LeafWrite, values: mx.array) -> None:
+        old = leaf.array
+        values = values if write.key is None else values.transpose(write.order)
+        values = (values[as_index(write.pick)] if write.pick else values).astype(old.dtype)
+        if write.into:
+            new = mx.array(old)
+            new[as_index(write.into)] = values
+        else:
+            new = mx.array(mx.broadcast_to(values, old.shape))
+        for elements in write.keep:
+            new[index(elements)] = old[index(elements)]
+        with self._changing(leaf.weight):
+            leaf.weight.substitute(leaf.name, owned(new))
+
+    def values_to_save(self, leaf: Leaf) -> mx.array:
+        return leaf.array
+
+    def write_tensors(
+        self, path: str, tensors: Mapping[str, mx.array], metadata: dict[str, str]
+    ) -> None:
+        _refuse_float64([key for key, array in tensors.items() if array.dtype == mx.float64])
+        mx.save_safetensors(path, dict(tensors), metadata)
+
+    def read_tensors(self, path: str) -> dict[str, mx.array]:
+        with safe_open(path, framework="numpy") as file:
+            keys = file.keys()
+            _refuse_float64([key for key in keys if file.get_slice(key).get_dtype() == "F64"])
+        tensors = cast(dict[str, mx.array], mx.load(path, format="safetensors"))
+        mx.eval(tensors)
+        return tensors
+
+    def on_first_rank(self, write: Callable[[], None]) -> None:
+        write()
+
+    def note_in_file(self, leaves: Iterable[Leaf]) -> None:
+        """No adapter library for MLX asks."""
+
+
+def _refuse_float64(keys: Sequence[str]) -> None:
+    if keys:
+        raise SliceError(
+            f"{keys[0]}: MLX has no files of float64. Cast the model to float32 to save."
+        )

@@ -67,7 +67,7 @@ def save(
         staging.open()
         file = staging.path / IN_FOLDER
         if with_tokens is None:  # `list` keeps every leaf, and allows that there are none
-            save_file.save(vocabulary.store, file, adjust=list)
+            save_file.save(vocabulary.editor, file, adjust=list)
         else:
             token_files.save_with_tokens(vocabulary, with_tokens, file, adjust=list)
         if inner is not None:

@@ -16,26 +16,26 @@ from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weights import Values
 from slicenn._core.tables.untrained import Floats, ReadRows
 from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary
-from slicenn.mlx._io.store import Store
 from slicenn.mlx._kernels.lookup import lookup
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage.assemble import assemble
+from slicenn.mlx._surgery.editor import Editor
 from slicenn.mlx._surgery.sizes import set_vocabulary_size, settings_of
 
 
 class Vocabulary(BaseVocabulary[Weight]):
     """A model's tables: its token embeddings, and its head with the bias, unless that is tied."""
 
-    store: Store
+    editor: Editor
 
     def __init__(self, model: nn.Module) -> None:
-        self.store = Store(model)
-        self._modules = self.store.index.modules()
+        self.editor = Editor(model)
+        self._modules = self.editor.index.modules()
         # What lies in a numbered block is no table, whatever its name and size.
         outer = [
             weight
-            for weight in self.store.index.weights
+            for weight in self.editor.index.weights
             if weight.name == "weight" and not any(map(str.isdigit, weight.path.split(".")))
         ]
         embeddings = [
@@ -55,7 +55,7 @@ class Vocabulary(BaseVocabulary[Weight]):
         parts: dict[Weight, tuple[str, ...]] = {**roles, embeddings[0]: ("embedding", "head")}
         for head in heads:
             parts[embeddings[0]], parts[head] = ("embedding",), ("head",)
-            parts |= {bias: ("bias",) for _, bias in self.store.index.biases(head)}
+            parts |= {bias: ("bias",) for _, bias in self.editor.index.biases(head)}
         self._tables = {
             weight: dataclasses.replace(describe(weight), roles=part, token_axis=0)
             for weight, part in parts.items()
@@ -78,7 +78,7 @@ class Vocabulary(BaseVocabulary[Weight]):
     def update_sizes(self, size: int) -> None:
         for module in self._modules.values():
             for settings in settings_of(module):
-                self.store.rollback.keep(settings)
+                self.editor.rollback.keep(settings)
         set_vocabulary_size(self._modules.values(), self.size, size)
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:

@@ -59,7 +59,7 @@ def add_tokens(
             not fit; or if the model's tables cannot be found or cannot grow.
     """
     vocabulary = Vocabulary(model)
-    with vocabulary.store.rollback.on_error():
+    with vocabulary.editor.rollback.on_error():
         ids = add.add_tokens(vocabulary, inner_tokenizer(tokenizer), tokens, name, init, dtype)
     refresh_detokenizer(tokenizer)
     return ids
@@ -105,7 +105,7 @@ def extend_vocabulary(
             model's tables cannot be found or cannot grow.
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
-    with vocabulary.store.rollback.on_error():
+    with vocabulary.editor.rollback.on_error():
         ids = add.extend_vocabulary(vocabulary, inner, texts, count, name, dtype, for_gguf)
     refresh_detokenizer(tokenizer)
     return ids
@@ -149,7 +149,7 @@ def split_tokens(
     """
     vocabulary = Vocabulary(model)
     inner = None if tokenizer is None else inner_tokenizer(tokenizer)
-    with vocabulary.store.rollback.on_error():
+    with vocabulary.editor.rollback.on_error():
         return add.split_tokens(vocabulary, inner, tokens, name, init, dtype)
 
 
@@ -210,7 +210,7 @@ def load_tokens(
     saved = hub.open_saved(file, {}) if as_path(file).is_dir() else None
     with about(str(file)):
         saved_tokenizer = None if saved is None else load_tokenizer(saved, [], {})
-    with vocabulary.store.rollback.on_error():
+    with vocabulary.editor.rollback.on_error():
         ids = token_files.load_tokens(vocabulary, inner, file, name, check_base)
     if saved is not None and saved_tokenizer is not None:
         _, changed = special_tokens.restore(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from slicenn.torch._compat import internals
+from slicenn._core.errors import SliceError
+from slicenn.torch._compat import internals, zero
 
 NO_TENSOR_PARALLELISM = (
     "tensor parallelism cannot shard a split layer. Leave this layer out of the parallel plan, or "
@@ -84,3 +85,25 @@ def flattened_by(parameter: Tensor) -> str | None:
 def is_flat_piece(parameter: Tensor) -> bool:
     """Whether the parameter itself shows that it is FSDP1's flat one."""
     return getattr(parameter, "_is_flat_param", False)
+
+
+def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
+    """For a distributed model, the other ranks wait for the first one, and share its failure."""
+    wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    if not wrappers and not any(
+        is_sharded(p) or zero.is_partitioned(p) for p in model.parameters()
+    ):
+        write()
+        return
+    group = wrappers[0].process_group if wrappers else dist.group.WORLD
+    failure: list[Exception | None] = [None]
+    if dist.get_rank(group) == 0:
+        try:
+            write()
+        except Exception as error:
+            # An error from safetensors cannot be sent as it is.
+            sendable = isinstance(error, OSError | SliceError)
+            failure[0] = error if sendable else OSError(f"the file was not written: {error!r}")
+    dist.broadcast_object_list(failure, group=group, group_src=0)
+    if failure[0] is not None:
+        raise failure[0]

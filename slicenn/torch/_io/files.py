@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from slicenn._core.files import mix, save_file
+from slicenn._core.files import load_file, save_file
 from slicenn._core.files.encoding import FileOrStream
-from slicenn._core.files.mix import Files
-from slicenn.torch._io.store import Store
+from slicenn._core.files.load_file import Files
+from slicenn.torch._surgery.editor import Editor
 
 
 def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
@@ -43,7 +43,7 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
         SliceError: If there is nothing to save, a selector matches nothing, a weight has no values,
             or the folder is missing.
     """
-    save_file.save(Store(model), file, selectors)
+    save_file.save(Editor(model), file, selectors)
 
 
 def load_regions(
@@ -88,4 +88,4 @@ def load_regions(
         SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
             base values.
     """
-    mix.load_regions(Store(model), file, paths, check_base)
+    load_file.load_regions(Editor(model), file, paths, check_base)

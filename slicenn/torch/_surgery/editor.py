@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
+from slicenn._core.errors import about
 from slicenn._core.model import base, classes, refusals
+from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.model_index import is_exact
 from slicenn._core.model.weights import HostArray
 from slicenn._core.partition import Partition
-from slicenn.torch._compat import configs, quantized
-from slicenn.torch._compat.distributed import gathered, is_distributed
+from slicenn.torch._compat import configs, quantized, zero
+from slicenn.torch._compat.distributed import (
+    gathered,
+    is_distributed,
+    is_sharded,
+    on_first_rank,
+    sharded_like,
+)
 from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
 from slicenn.torch._module.installing import splits
+from slicenn.torch._module.unsaved import note_in_file
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._storage.state import switched_off
@@ -202,6 +212,57 @@ class Editor:
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)
+
+    def check_writable(self, weight: Weight) -> None:
+        weight.check_has_values()
+        zero.check_not_running(weight.owners[0].module, weight.first_leaf)
+
+    def write_leaf(self, leaf: Leaf, write: LeafWrite, values: Tensor) -> None:
+        target = leaf.array
+        with (
+            torch.inference_mode(target.is_inference()),
+            torch.no_grad(),
+            zero.editing(lambda: [target]),
+        ):
+            values = values if write.key is None else values.permute(write.order)
+            values = values[write.pick].to(target.device, target.dtype)
+            whole = gathered(target)
+            if write.keep:  # other threads may be reading them, so they never change for a moment
+                new = whole.clone()
+                new[write.into] = values
+                for elements in write.keep:
+                    new[elements.key()] = whole[elements.key()]
+                whole.copy_(new)
+            else:
+                whole[write.into] = values
+            if is_sharded(target):
+                target.copy_(sharded_like(whole, target))
+
+    def values_to_save(self, leaf: Leaf) -> Tensor:
+        with about(leaf.weight.path):
+            leaf.weight.check_has_values()
+        return gathered(zero.whole(leaf.array).detach())
+
+    def write_tensors(
+        self, path: str, tensors: Mapping[str, Tensor], metadata: dict[str, str]
+    ) -> None:
+        # safetensors refuses views of one buffer, which an RNN's weights are on a GPU.
+        separate = {
+            key: t.to("cpu", copy=t.untyped_storage().nbytes() != t.nbytes).contiguous()
+            for key, t in tensors.items()
+        }
+        safetensors.torch.save_file(separate, path, metadata)
+
+    def read_tensors(self, path: str) -> dict[str, Tensor]:
+        return safetensors.torch.load_file(path)
+
+    def on_first_rank(self, write: Callable[[], None]) -> None:
+        on_first_rank(self.index.model, write)
+
+    def note_in_file(self, leaves: Iterable[Leaf]) -> None:
+        for leaf in leaves:
+            if leaf.weight.split is not None:
+                note_in_file(leaf.weight.split, {leaf.name: leaf.array}, self.index.measurer)
 
     def _keep_format(self, weight: Weight) -> None:
         if self._regions_format:

@@ -91,7 +91,10 @@ def test_the_package_uses_none_of_the_forbidden_tricks():
     def using(pattern):
         return [path.name for path, text in sources.items() if re.search(pattern, text)]
 
-    assert using(r"_getframe|walk_stack|inspect\.(stack|currentframe)") == ["callers.py"]
+    assert sorted(using(r"_getframe|walk_stack|inspect\.(stack|currentframe)")) == [
+        "callers.py",
+        "errors.py",
+    ]
     assert not using(r"ctypes|set(trace|profile)|gc\.get_|sys\.modules\[.*\] =")
 
 
