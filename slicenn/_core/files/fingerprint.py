@@ -235,7 +235,7 @@ def _fits(index: ModelIndex[W], members: Sequence[W], group: TensorGroup) -> boo
     """Whether these tensors can be compared with a group. A lone table or head may be resized."""
     return (
         len(members) == group.members
-        and all(_is_readable(t) and base.is_supplied(index, t) for t in members)
+        and all(_is_readable(t) and base.comes_from_checkpoint(index, t) for t in members)
         and (group.members > 1 or _elements(members) == group.elements)
     )
 

@@ -20,12 +20,12 @@ from slicenn._core.partition import REST
 Adjust = Callable[[list[Leaf[W]]], list[Leaf[W]]]
 
 
-def differing(index: ModelIndex[W]) -> list[Leaf[W]]:
+def leaves_to_save(index: ModelIndex[W]) -> list[Leaf[W]]:
     """All that a fresh base model lacks: every region, and whatever has other values there.
 
     A buffer is given as an unsplit leaf. On a sharded model, every rank must call this.
     """
-    return _differing(index, set(base.lacking(index)))
+    return _differing(index, set(base.tensors_to_save(index)))
 
 
 def save(
@@ -52,7 +52,7 @@ def save(
     index = editor.index
     index.check_enabled()
     selected = index.leaves(selectors) if selectors else []
-    lacking = set(base.lacking(index))
+    lacking = set(base.tensors_to_save(index))
     chosen = _with_buffers(index, selected, lacking) if selectors else _differing(index, lacking)
     if adjust is not None:
         chosen = adjust(chosen)

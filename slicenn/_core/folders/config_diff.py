@@ -32,25 +32,25 @@ _NOT_SETTINGS = frozenset(
 )
 
 
-def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Json:
+def diff_config(before: Mapping[str, object], after: Mapping[str, object]) -> Json:
     """The settings of `after` that `before` lacks or has otherwise, nested configs included."""
     found: Json = {}
     old = as_json(before)
     for name, value in settings(as_json(after)).items():
         if isinstance(value, dict) and _is_nested(name, old.get(name)):
-            if inner := changes(old[name], value):
+            if inner := diff_config(old[name], value):
                 found[name] = inner
         elif old.get(name) != value:
             found[name] = value
     return found
 
 
-def changed(before: Json, found: Json) -> Json:
-    """`before` with the result of `changes` applied."""
+def apply_diff(before: Json, found: Json) -> Json:
+    """`before` with the result of `diff_config` applied."""
     after = dict(before)
     for name, value in settings(found).items():
         is_nested = isinstance(value, dict) and _is_nested(name, before.get(name))
-        after[name] = changed(before[name], value) if is_nested else value
+        after[name] = apply_diff(before[name], value) if is_nested else value
     # transformers 4 and mlx-lm record these at the top, where transformers 5 would not look.
     if "rope_theta" in (after.get("rope_parameters") or {}) and "rope_parameters" not in found:
         rope = {**after["rope_parameters"], **(found.get("rope_scaling") or {})}

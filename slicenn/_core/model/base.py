@@ -75,13 +75,15 @@ def record(index: ModelIndex[W]) -> None:
         readable = []  # a model on the meta device may have real buffers, yet to be loaded too
     records = _measured(index.measurer, readable)
     for tensor in fresh:
-        found = records.get(tensor, BaseRecord())._replace(supplied=is_supplied(index, tensor))
+        found = records.get(tensor, BaseRecord())._replace(
+            supplied=comes_from_checkpoint(index, tensor)
+        )
         if tensor in buffers and tensor in records and is_small(tensor):
             found = found._replace(copy=index.measurer.copy(tensor.array(REST), to_host=False))
         records[tensor] = found
     _store(records)
     # A verb that was given only a layer could not tell whether its model had drawn it at random.
-    mark_unknown(t for t in index.tensors if record_of(t) and not is_supplied(index, t))
+    mark_unknown(t for t in index.tensors if record_of(t) and not comes_from_checkpoint(index, t))
     for module in (index.model, *index.modules().values()):
         module.__dict__[_RECORDED] = True
 
@@ -172,7 +174,7 @@ def hand_over(floats: ModelIndex[W], quantized: ModelIndex[W]) -> None:
             mark_changed(tensor)
 
 
-def is_supplied(index: ModelIndex[W], tensor: W) -> bool:
+def comes_from_checkpoint(index: ModelIndex[W], tensor: W) -> bool:
     """Whether loading the base model again gives this tensor, rather than a random one."""
     found = record_of(tensor)
     supplied = not index.is_adapter(tensor) if found is None else found.supplied
@@ -224,7 +226,7 @@ def changed(index: ModelIndex[W], tensors: Iterable[W], quick: bool = False) -> 
     return [tensor for tensor in records if tensor not in same]
 
 
-def lacking(index: ModelIndex[W]) -> list[W]:
+def tensors_to_save(index: ModelIndex[W]) -> list[W]:
     """The parameters and buffers that a fresh base model lacks, or has other values for."""
     found, recorded = set(changed(index, index.tensors)), _recorded_paths(index)
     buffers = set(index.buffers)
@@ -232,7 +234,7 @@ def lacking(index: ModelIndex[W]) -> list[W]:
         own = record_of(tensor)
         if not tensor.has_rest:
             continue
-        if not is_supplied(index, tensor):
+        if not comes_from_checkpoint(index, tensor):
             found.add(tensor)
         elif (own is not None and own.checksums) or index.is_part_of_quantized(tensor):
             continue

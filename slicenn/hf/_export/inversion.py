@@ -75,7 +75,7 @@ def export_textual_inversion(
             f"a textual inversion holds one concept, and the model has {listing(rows)}. Name its "
             f"vectors {listing(tokens, 3)}, or use save_tokens()."
         )
-    for other in save_file.differing(editor.index):
+    for other in save_file.leaves_to_save(editor.index):
         matters = other.region == REST or (other.region and other.array.requires_grad)
         if matters and other not in held:
             raise SliceError(

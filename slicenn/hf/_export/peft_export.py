@@ -116,7 +116,7 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
     ids = list(
         dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
     )
-    differing = save_file.differing(editor.index)
+    differing = save_file.leaves_to_save(editor.index)
     copies = _modules_to_copy(editor, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
     linear = _for_lora(editor, outside, {table.paths[0]: row_regions(table) for table in with_rows})

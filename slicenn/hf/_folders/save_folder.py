@@ -81,7 +81,7 @@ def _check_can_compare(model: nn.Module) -> None:
     """Refuse to write an empty folder for a model that may have trained before slicenn saw it."""
     index = Editor(model).index
     is_recorded = any(map(base.is_recorded, index.modules().values()))
-    if is_recorded or adapters.adapter_holder(model) is not None or save_file.differing(index):
+    if is_recorded or adapters.adapter_holder(model) is not None or save_file.leaves_to_save(index):
         return
     raise SliceError(
         "there is nothing to save: the model is frozen, and slicenn has no record of its base by "

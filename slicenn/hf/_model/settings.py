@@ -65,8 +65,10 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
     generation = generation_config_of(pretrained, new_end_token)
     return Description(
         base,
-        config_diff.changes(stock, pretrained.config.to_dict()),
-        {} if generation is None else config_diff.changes(stock_generation, generation.to_dict()),
+        config_diff.diff_config(stock, pretrained.config.to_dict()),
+        {}
+        if generation is None
+        else config_diff.diff_config(stock_generation, generation.to_dict()),
     )
 
 
@@ -119,7 +121,7 @@ def restore(model: PreTrainedModel, description: Description, given: Collection[
     _copy_fields(_changed_config(model.config, changes), model.config, changes)
     generation = getattr(model, "generation_config", None)
     if generation is not None and description.generation_config:
-        fields = config_diff.changed(generation.to_dict(), description.generation_config)
+        fields = config_diff.apply_diff(generation.to_dict(), description.generation_config)
         model.generation_config = GenerationConfig.from_dict(fields | {"_from_model_config": False})
 
 
@@ -138,7 +140,7 @@ def _stock_settings(config_class: type[PretrainedConfig], folder: Path | None) -
 
 def _changed_config(config: PretrainedConfig, changes: Json) -> PretrainedConfig:
     return type(config).from_dict(
-        config_diff.changed(config_diff.as_json(config.to_dict()), changes)
+        config_diff.apply_diff(config_diff.as_json(config.to_dict()), changes)
     )
 
 

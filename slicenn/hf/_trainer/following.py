@@ -54,7 +54,7 @@ def leaves_by_key(index: ModelIndex) -> dict[str, Leaf]:
     }
 
 
-class Follower:
+class OptimizerUpdater:
     """Brings a trainer's optimizer and DDP wrapper up to date with its model before each step."""
 
     def __init__(self, trainer: Trainer) -> None:

@@ -26,7 +26,7 @@ from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._trainer import checkpoint_files, restoring
 from slicenn.hf._trainer.checkpoint_files import has_regions
 from slicenn.hf._trainer.deepspeed import DeepSpeedRun
-from slicenn.hf._trainer.following import Follower, RunState, leaves_by_key
+from slicenn.hf._trainer.following import OptimizerUpdater, RunState, leaves_by_key
 from slicenn.hf._trainer.optimizer import OptimizerGroups, Options, ignores_groups
 from slicenn.hf._trainer.sentences import for_sentence_transformers
 from slicenn.hf._trainer.trainable import TrainableLeaves
@@ -102,7 +102,7 @@ class _Outer(Trainer):
             check_options(groups)
         model = kwargs.get("model", next((a for a in args if isinstance(a, nn.Module)), None))
         self._slicenn_groups = groups
-        self._slicenn_follower = Follower(self)
+        self._slicenn_follower = OptimizerUpdater(self)
         self._slicenn_trainable = None
         with contextlib.ExitStack() as stack:
             if isinstance(model, nn.Module) and has_regions(model):
@@ -135,7 +135,7 @@ class _Outer(Trainer):
 
 class _Inner(Trainer):
     _slicenn_trainable: TrainableLeaves | None
-    _slicenn_follower: Follower
+    _slicenn_follower: OptimizerUpdater
     _slicenn_deepspeed: DeepSpeedRun | None = None
 
     def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:

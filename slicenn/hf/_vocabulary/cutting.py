@@ -87,7 +87,7 @@ class Cutter(Vocabulary):
         for setting in id_settings(self._holders):
             change(setting.holder, setting.name, setting.renumbered(new_ids))
 
-    def become_a_base(self, replaced: dict[str, nn.Parameter]) -> None:
+    def reset_base_record(self, replaced: dict[str, nn.Parameter]) -> None:
         """Forget the checkpoint that the model came from, and slicenn's record of it."""
         for path, parameter in replaced.items():
             stale.retire(parameter, path)

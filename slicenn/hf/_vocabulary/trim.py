@@ -87,7 +87,7 @@ def trim_vocabulary(
         check.verify()
         renumbering.commit(tokenizer, new_state, new_ids)
         undo.pop_all()
-    cutter.become_a_base(tables)
+    cutter.reset_base_record(tables)
     return [old for old in kept if old < size]
 
 

@@ -109,7 +109,7 @@ def _load_base(description: Description, name: str, options: Json) -> tuple[nn.M
         changes = config_diff.without_vocabulary_changes(
             description.config, stock.get("vocab_size")
         )
-        wanted = config_diff.with_flat_rope(config_diff.changed(stock, changes))
+        wanted = config_diff.with_flat_rope(config_diff.apply_diff(stock, changes))
         options["model_config"] = wanted | (options.get("model_config") or {})
         trust = {"trust_remote_code": bool(options.get("trust_remote_code"))}
         options["tokenizer_config"] = trust | (options.get("tokenizer_config") or {})

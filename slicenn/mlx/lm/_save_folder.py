@@ -92,7 +92,7 @@ def _describe(
     if dataclasses.is_dataclass(args) and not isinstance(args, type):
         stock_args = type(args).from_dict(copy.deepcopy(stock)) if stock else None  # type: ignore[attr-defined]
         before = {} if stock_args is None else dataclasses.asdict(stock_args)
-        config |= config_diff.changes(before, dataclasses.asdict(args))
+        config |= config_diff.diff_config(before, dataclasses.asdict(args))
     if tokenizer is not None:
         ends = {*as_ids(tokenizer.eos_token_id), *as_ids(getattr(tokenizer, "eos_token_ids", None))}
         if ends and ends != set(as_ids(stock.get("eos_token_id"))):

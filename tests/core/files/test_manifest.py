@@ -5,6 +5,7 @@ import copy
 import json
 import tracemalloc
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,10 +40,15 @@ def write(file, split, leaves, layout=None):
     entry = FileEntry(("w",), split.base, "F32", layout, regions, split.growth, saved, FINGERPRINT)
     tensors = {entry.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
     base = {"layers.*.weight": TensorGroup(2, 48, FINGERPRINT)}
+    numpy_editor = SimpleNamespace(
+        from_numpy=np.asarray,
+        write_tensors=lambda path, tensors, metadata: save_file(tensors, path, metadata),
+    )
     encoding.write(
+        numpy_editor,
         file,
         Manifest((entry,), (), (Token(6, "<é>", OPTIONS),), base, 6),
-        lambda path, indices, metadata: save_file(tensors | indices, path, metadata),
+        tensors,
     )
 
 
@@ -76,7 +82,7 @@ def opened(file):
 
 
 def load(file):
-    return plan_load(encoding.read(file), [held(BASE)])
+    return plan_load(encoding.read(file), [held(BASE)]).edits
 
 
 def test_the_steps_end_at_the_saved_partition(file):
@@ -230,7 +236,7 @@ def test_convolution_layouts_are_converted(source, order, with_rest, tmp_path):
     write(tmp_path / "file", split, leaves, source)
 
     target = held(base.transpose(order), layout="OHWI")
-    (plan,) = plan_load(encoding.read(tmp_path / "file"), [target])
+    (plan,) = plan_load(encoding.read(tmp_path / "file"), [target]).edits
     after, tensors = plan.steps[-1].after, load_file(tmp_path / "file")
     loaded = {"rest": base.transpose(order).copy()}
     loaded |= {name: np.empty(after.elements[name].shape) for name in after.names[1:]}
