@@ -18,8 +18,8 @@ from benchmarks.vocabulary import DICTIONARY, MOST_LINES, SMOLLM, fortunes
 from slicenn import hf
 from slicenn._cli.options import open_model
 from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn.hf._evaluation.scores import bits_per_byte, continues_text, total_loss
 from slicenn.hf._teaching.lesson import Lesson
-from slicenn.hf._teaching.scores import bits_per_byte, continues_text, total_loss
 
 MODELS = {
     "smollm": (SMOLLM, 1000),

@@ -99,7 +99,7 @@ def _open_for_training(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerB
 def _scores(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, held_out: Mapping[str, HeldOut]
 ) -> Scores:
-    from slicenn.hf._teaching.scores import bits_per_byte
+    from slicenn.hf._evaluation.scores import bits_per_byte
 
     scores = {}
     for source, held in held_out.items():

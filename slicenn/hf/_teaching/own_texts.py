@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from slicenn.hf._teaching.scores import opening
+from slicenn.hf._evaluation.scores import opening
 
 _AT_A_TIME = 64
 

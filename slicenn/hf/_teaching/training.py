@@ -19,11 +19,11 @@ from slicenn._core.model.edits import WeightInfo
 from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.pieces import backend_without
 from slicenn._core.tokenizer.subwords import kind_of
+from slicenn.hf._evaluation.scores import continues_text
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._teaching.lesson import Lesson
 from slicenn.hf._teaching.own_texts import own_texts
 from slicenn.hf._teaching.passages import Batch, Passage, batches, choose
-from slicenn.hf._teaching.scores import continues_text
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import Weight
 

@@ -14,9 +14,9 @@ import transformers as tf
 import slicenn.torch as snn
 from slicenn import SliceError, hf
 from slicenn._core.tokenizer.pieces import backend_without
+from slicenn.hf._evaluation.scores import bits_per_byte
 from slicenn.hf._teaching.alignment import pairing
 from slicenn.hf._teaching.passages import choose
-from slicenn.hf._teaching.scores import bits_per_byte
 from tests.hf.models import ARCHITECTURES, COMMON
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair
 

@@ -1,0 +1,1 @@
+"""Measuring a model at its own job, before and after its vocabulary changes."""
