@@ -55,7 +55,7 @@ def test_a_sample_of_the_sweep(name):
 
 
 def test_the_sweep_sees_a_config_that_is_left_behind(monkeypatch):
-    monkeypatch.setattr(hf._tables.Vocabulary, "update_sizes", lambda self, size: None)
+    monkeypatch.setattr(hf._model.tables.Vocabulary, "update_sizes", lambda self, size: None)
     assert token_sweep.main(["LlamaForCausalLM"]) == 1
 
 
