@@ -109,8 +109,8 @@ def _scores(
             words = sum(len(line.split()) for line in lines)
             scores[label, "Tokens per word"] = len(ids) / words
             scores[label, "Unknown tokens per word"] = ids.count(tokenizer.unk_token_id) / words
-            if (bits := bits_per_byte(model, tokenizer, lines)) is not None:
-                scores[label, "Bits per byte"] = bits
+            if model.can_generate():
+                scores[label, "Bits per byte"] = bits_per_byte(model, tokenizer, lines)
     return scores
 
 

@@ -1,0 +1,247 @@
+"""A model's results on held-out lines before and after a change, and what they mean in words."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tabulate import tabulate
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn.hf._evaluation import scores, tasks
+from slicenn.hf._model.running import inference
+
+TEXT, KNOWN = "your text", "what it knew"
+
+# A language model is slow, so it gets this many bytes of each set of lines, and fewer prompts.
+_SCORED_BYTES, _PROMPTS, _CONTINUATION = 6_000, 20, 12
+_SAMPLES, _SAMPLE_LENGTH = 24, 32
+_SAMPLE_SEED = 2**40  # not one that trains, so that these texts are held out too
+# If this many unknown tokens for each word are gone, the old model did not read the text.
+_UNREADABLE = 0.1
+
+
+class Measure(NamedTuple):
+    name: str
+    is_share: bool = False  # a share or a cosine, for which higher is better
+    tolerance: float = math.inf  # how far a share may fall, or any other figure rise in proportion
+
+
+TOKENS = Measure("Tokens per word", tolerance=0.02)
+UNKNOWN = Measure("Unknown tokens per word", tolerance=0.02)
+BITS = Measure("Bits per byte", tolerance=0.01)
+WRITTEN = Measure("Bytes per generated token")
+UNCHANGED = Measure("Greedy continuations unchanged", True, 0.2)
+COSINE = Measure("Cosine with the old embedding", True, 0.02)
+WORST_COSINE = Measure("Cosine, worst hundredth", True, 0.1)
+RETRIEVAL = Measure("Finds its translation", True, 0.02)
+AGREEMENT = Measure("Answers unchanged", True, 0.05)
+
+
+class Figure(NamedTuple):
+    lines: str  # TEXT or KNOWN
+    measure: Measure
+    before: float
+    after: float
+    counts: bool = True  # False if a change was the goal, so that it cannot be for the worse
+
+    @property
+    def name(self) -> str:
+        return self.measure.name
+
+    @property
+    def is_worse(self) -> bool:
+        if self.measure.is_share:
+            is_within = self.after >= self.before - self.measure.tolerance - 1e-9
+        else:
+            is_within = self.after <= max(self.before, 0.01) * (1 + self.measure.tolerance)
+        return self.counts and not is_within  # NaN is not within
+
+
+@dataclass
+class Report:
+    figures: list[Figure]
+    line_counts: dict[str, int]
+    caveats: list[str]  # why the figures do not show that all is well
+
+    def render(self, advice_for_text: str, advice_for_known: str) -> str:
+        """The table, and its verdict. Each piece of advice is given if those lines fared worse."""
+        sentences = list(self.caveats)
+        for lines, advice in ((TEXT, advice_for_text), (KNOWN, advice_for_known)):
+            if worse := [f for f in self.figures if f.lines == lines and f.is_worse]:
+                changes = (f"{f.name.lower()} {f.before:.3f} to {f.after:.3f}" for f in worse)
+                sentences.append(f"It got worse on {lines} ({'; '.join(changes)}). {advice}")
+        rows = [
+            (f"{self.line_counts[f.lines]} of {f.lines}", f.name, f.before, f.after, _change(f))
+            for f in self.figures
+        ]
+        headers = ("Held-out lines", "", "Before", "After", "Change")
+        table = (
+            [tabulate(rows, headers, floatfmt=".3f", colalign=("left", "left", *["right"] * 3))]
+            if rows
+            else []
+        )
+        sentences = sentences or ["Nothing got clearly worse on these lines."]
+        return "\n".join(
+            [*table, *(textwrap.fill(s, 100, break_on_hyphens=False) for s in sentences)]
+        )
+
+
+def _change(figure: Figure) -> str:
+    if figure.measure.is_share or not figure.before:
+        return ""
+    return f"{figure.after / figure.before - 1:+.1%}"
+
+
+@dataclass
+class _Results:
+    """What a model gave for one set of lines."""
+
+    numbers: dict[Measure, float] = field(default_factory=dict)
+    embeddings: Tensor | None = None
+    answers: Sequence[object] = ()
+    continuations: Sequence[str] = ()
+
+
+class Baseline:
+    """A model's results on some lines, taken before it changes. It keeps no reference to the model.
+
+    Args:
+        texts: Held-out lines of the text that the change is for.
+        known: Lines that the model should stay good at. By default they are the translations, or
+            a decoder writes its own.
+        translations: One for each of `texts`, in a language that a sentence encoder knows.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: PreTrainedTokenizerBase,
+        texts: Sequence[str],
+        known: Sequence[str] = (),
+        translations: Sequence[str] | None = None,
+    ) -> None:
+        with inference(model):
+            transformer, self._task = tasks.transformer_in(model), tasks.task_of(model, tokenizer)
+            lines = {TEXT: list(texts), KNOWN: list(known or translations or ())}
+            if self._task == "write":
+                limit = tasks.max_length(transformer, tokenizer)
+                if not lines[KNOWN] and scores.continues_text(transformer):
+                    length = min(_SAMPLE_LENGTH, limit // 2)
+                    lines[KNOWN] = scores.sample_texts(
+                        transformer, tokenizer, _SAMPLES, length, _SAMPLE_SEED
+                    )
+                lines = {name: _within_budget(some, limit) for name, some in lines.items()}
+            self._lines = {name: some for name, some in lines.items() if "".join(some).strip()}
+            self._before = {name: self._run(model, tokenizer, name) for name in self._lines}
+            # The index is the old model's, as a user's stored embeddings are.
+            self._translations = list(translations or ()) if self._task == "embed" else []
+            self._index = (
+                tasks.embed(model, tokenizer, self._translations) if self._translations else None
+            )
+
+    def compare(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> Report:
+        """Do the same job with the changed model."""
+        figures, caveats = [], []
+        if TEXT not in self._lines:
+            caveats.append("Your text was not measured: it has too few lines to hold some out.")
+        if self._task is None:
+            caveats.append(
+                "Only the tokenizer was measured: the model needs more than text, such as images "
+                "or sound. Try it on your own data."
+            )
+        for name, before in self._before.items():
+            with inference(model):
+                after = self._run(model, tokenizer, name)
+            was_unreadable = before.numbers[UNKNOWN] - after.numbers[UNKNOWN] > _UNREADABLE
+            has_goal = name == TEXT and self._index is not None
+            if was_unreadable and name == TEXT and not has_goal and self._task is not None:
+                caveats.append(
+                    "The old model read much of your text as unknown tokens, so comparing with it "
+                    "does not show that the new one understands it. Train it on that language: a "
+                    "sentence encoder with translations, and any other model by fine-tuning."
+                )
+            for measure, old, new in self._pairs(name, before, after):
+                counts = measure in (TOKENS, UNKNOWN, RETRIEVAL) or not (has_goal or was_unreadable)
+                figures.append(Figure(name, measure, old, new, counts))
+        return Report(figures, {name: len(some) for name, some in self._lines.items()}, caveats)
+
+    def _run(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, name: str) -> _Results:
+        lines = self._lines[name]
+        ids = list(itertools.chain(*encode_each(tokenizer, lines)))
+        words = sum(len(line.split()) for line in lines)
+        # GPT-2's unknown token is its end token, which a text may hold.
+        unknown = (
+            0
+            if tokenizer.unk_token_id == tokenizer.eos_token_id
+            else ids.count(tokenizer.unk_token_id)
+        )
+        results = _Results({TOKENS: len(ids) / words, UNKNOWN: unknown / words})
+        if self._task == "write":
+            transformer, prompts = tasks.transformer_in(model), lines[:_PROMPTS]
+            if scores.continues_text(transformer):
+                prompts = list(map(tasks.first_half, prompts))
+            written = scores.greedy_continuations(transformer, tokenizer, prompts, _CONTINUATION)
+            results.numbers[BITS] = scores.bits_per_byte(transformer, tokenizer, lines)
+            if name == TEXT:
+                results.numbers[WRITTEN] = _bytes_per_token(tokenizer, written)
+            else:  # the last token may end within a character
+                results.continuations = [tokenizer.decode(ids).rstrip("\ufffd") for ids in written]
+        elif self._task == "embed":
+            results.embeddings = tasks.embed(model, tokenizer, lines)
+        elif self._task is not None:
+            results.answers = tasks.labels(model, tokenizer, self._task, lines)
+        return results
+
+    def _pairs(
+        self, name: str, before: _Results, after: _Results
+    ) -> Iterator[tuple[Measure, float, float]]:
+        """Each measure that applies, with its old value and its new one."""
+        for measure, old in before.numbers.items():
+            if old or after.numbers[measure]:
+                yield measure, old, after.numbers[measure]
+        if before.continuations:
+            # As many tokens may spell more text than they did, or less.
+            texts = list(zip(before.continuations, after.continuations, strict=True))
+            same = sum(old.startswith(new) or new.startswith(old) for old, new in texts)
+            yield UNCHANGED, 1, same / len(texts)
+        if before.answers:
+            same = sum(old == new for old, new in zip(before.answers, after.answers, strict=True))
+            yield AGREEMENT, 1, same / len(before.answers)
+        if before.embeddings is not None and after.embeddings is not None:
+            cosines = (before.embeddings * after.embeddings).sum(1).sort().values
+            yield COSINE, 1, float(cosines.mean())
+            yield WORST_COSINE, 1, float(cosines[: math.ceil(len(cosines) / 100)].mean())
+            if name == TEXT and self._index is not None:
+                yield (
+                    RETRIEVAL,
+                    *(
+                        self._share_found(r @ self._index.T)
+                        for r in (before.embeddings, after.embeddings)
+                    ),
+                )
+
+    def _share_found(self, similarities: Tensor) -> float:
+        """How often a text's nearest translation is its own, or has the same words."""
+        nearest = [self._translations[index] for index in similarities.argmax(1).tolist()]
+        return sum(a == b for a, b in zip(nearest, self._translations, strict=True)) / len(nearest)
+
+
+def _within_budget(lines: Sequence[str], max_tokens: int) -> list[str]:
+    """The first lines, cut so that they fit the model even if each byte becomes a token."""
+    room = max(max_tokens - _CONTINUATION, max_tokens // 2)
+    cut = [line.encode()[:room].decode(errors="ignore") for line in lines]
+    starts = itertools.accumulate((len(line.encode()) for line in cut), initial=0)
+    return [line for line, start in zip(cut, starts, strict=False) if start < _SCORED_BYTES]
+
+
+def _bytes_per_token(tokenizer: PreTrainedTokenizerBase, written: Sequence[list[int]]) -> float:
+    special = set(tokenizer.all_special_ids)
+    rows = [[token for token in row if token not in special] for row in written]
+    return sum(len(tokenizer.decode(row).encode()) for row in rows) / max(sum(map(len, rows)), 1)
