@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import warnings
 from collections.abc import Iterator
 
 import click
@@ -38,6 +39,10 @@ def _one_line_errors(ctx: click.Context) -> Iterator[None]:
         raise click.ClickException(printable(cause)) from error
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {printable(' '.join(str(message).split()))}", err=True)
+
+
 class _UsageError(click.ClickException):
     exit_code = click.UsageError.exit_code
 
@@ -51,7 +56,8 @@ class _Commands(click.Group):
         # A scheduler's SIGTERM then acts as Ctrl-C does, and a half-written folder is removed.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
-        with _one_line_errors(ctx):
+        with _one_line_errors(ctx), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             return super().invoke(ctx)
 
 

@@ -5,17 +5,13 @@ from __future__ import annotations
 import logging
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from slicenn._cli.opening import open_model as open_model
 from slicenn._core.errors import SliceError, needs_extra
-from slicenn._core.files.encoding import IN_FOLDER
-from slicenn._core.folders import hub
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 force = click.option("--force", is_flag=True, help="Write into a folder that has files.")
 column = click.option(
@@ -28,13 +24,36 @@ out = click.option(
     type=click.Path(path_type=Path),
     help="Where to save the result.",
 )
+dtype = click.option(
+    "--dtype",
+    type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+    default="auto",
+    help="The dtype of the weights. The default, auto, is the checkpoint's.",
+)
+device = click.option(
+    "--device",
+    metavar="NAME",
+    help="Such as cpu or cuda:1, or auto to spread the model over all devices. The default is "
+    "the first accelerator, or else the CPU.",
+)
+load_in_4bit = click.option(
+    "--load-in-4bit", is_flag=True, help="Quantize the base with bitsandbytes, to save memory."
+)
+trust_remote_code = click.option(
+    "--trust-remote-code", is_flag=True, help="Let the model run code of its own."
+)
 
 
-def check_output_folder(folder: Path, force: bool) -> None:
-    """Refuse a folder that has files or cannot be written, before any slow work is done."""
+def check_output_folder(folder: Path, force: bool, inputs: Iterable[Path | str] = ()) -> None:
+    """Refuse a folder that has files or cannot be written, before any slow work is done.
+
+    `inputs` are the command's MODEL and files. Even `--force` does not write over a MODEL.
+    """
     if folder.is_file():
         raise SliceError(f"{folder}: it is a file. Name a folder.")
-    if not force and folder.is_dir() and any(folder.iterdir()):
+    if folder.is_dir() and any(Path(path).is_dir() and folder.samefile(path) for path in inputs):
+        raise SliceError(f"{folder}: it is the model that is being read. Name another folder.")
+    if not force and any(not path.name.startswith("_slicenn-") for path in folder.glob("*")):
         raise SliceError(f"{folder}: it has files. Name an empty folder, or pass --force.")
     nearest = next(p for p in (folder, *folder.parents) if p.exists() or p.is_symlink())
     try:
@@ -43,34 +62,6 @@ def check_output_folder(folder: Path, force: bool) -> None:
         raise SliceError(
             f"{folder}: cannot write there ({error.strerror}). Name another folder."
         ) from error
-
-
-def open_model(name: str, dtype: str = "auto") -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load a stock model and its tokenizer on the CPU, from a folder or a Hub id.
-
-    The class is the one that the checkpoint names, since an auto class would drop the head or draw
-    another at random. `dtype` is a name such as "float32", or "auto" for the checkpoint's.
-    """
-    if not (Path(name).is_dir() or hub.is_hub_id(name)):
-        raise SliceError(f"{name}: there is no such folder. Name a model's folder or its Hub id.")
-    if Path(name, IN_FOLDER).is_file():
-        raise SliceError(
-            f"{name}: it holds only what differs from a base. First make it a whole model, with "
-            "`slicenn export`."
-        )
-    with needs_extra("hf"):
-        import transformers
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        cls = getattr(transformers, (config.architectures or [""])[0], None)
-        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-            raise ValueError('the "architectures" in its config.json name no class of transformers')
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        stock: type[PreTrainedModel] = cls
-        return stock.from_pretrained(name, dtype=dtype, trust_remote_code=False), tokenizer
-    except Exception as error:  # the Hub's errors, safetensors' and json's share no other class
-        raise SliceError(f"{name}: cannot load it ({hub.first_line(error)}).") from error
 
 
 def quiet_libraries() -> None:
