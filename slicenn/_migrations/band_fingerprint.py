@@ -20,7 +20,7 @@ import numpy as np
 from slicenn._core.elements import Block, Elements, Shape, mix, random_signs
 from slicenn._core.files.manifest import BandFingerprint
 from slicenn._core.grid import Grid, cover
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.weight import HostArray
 
 _CHUNK = 2**22  # elements read at a time
 # bfloat16 rounds by up to 2**-8 of a value, and float16 flushes what is below 2**-24.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from slicenn._core.model.weights import Values, Weight
+from slicenn._core.model.weight import Values, Weight
 from slicenn._core.partition import REST
 
 

@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 
 from slicenn._core.model.base import record_migrated
-from slicenn._core.model.weights import Owner
+from slicenn._core.model.weight import Owner
 from slicenn._core.partition import REST, Partition
 from slicenn._migrations.core import State, converted_partition, converting_state
 from slicenn.mlx._compat.internals import frozen_keys

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from slicenn._core.model.weights import HostArray, Values, Weight
+from slicenn._core.model.weight import HostArray, Values, Weight
 
 _KEY = "_slicenn_origins"  # by name: the base's checksum after each cast, or none if it had changed
 _CHUNK, _ROW = 2**22, 2**10

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.model.base import record_migrated
-from slicenn._core.model.weights import Owner
+from slicenn._core.model.weight import Owner
 from slicenn._core.partition import REST, Partition
 from slicenn._migrations.core import State, converted_partition, converting_state
 from slicenn.torch._compat import internals

@@ -16,9 +16,9 @@ from transformers import (
 
 from slicenn._core.errors import SliceError
 from slicenn.hf._trainer import checkpoint_files, restoring
-from slicenn.torch._compat.callers import resumed_checkpoint
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.state import SplitState
+from slicenn.torch._transformers.callers import resumed_checkpoint
 
 
 class RegionsCallback(TrainerCallback):

@@ -17,11 +17,10 @@ from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
 from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
+from slicenn.torch._files import load_regions, save_regions
 from slicenn.torch._inspect.reach import reach
 from slicenn.torch._inspect.snapshot import snapshot
-from slicenn.torch._inspect.summary import plot, summary
-from slicenn.torch._io.files import load_regions, save_regions
-from slicenn.torch._surgery.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
+from slicenn.torch._reports import plot, summary
 from slicenn.torch._surgery.verbs import (
     choose,
     disabled,
@@ -32,9 +31,10 @@ from slicenn.torch._surgery.verbs import (
     unload,
 )
 from slicenn.torch._training.freezing import freeze, leaf, leaves, train_only, unfreeze
-from slicenn.torch._training.gradients import Valve, gate, scale_gradient, stop_gradient
 from slicenn.torch._training.graph import backward, can_backward
 from slicenn.torch._training.groups import param_groups
+from slicenn.torch.gradients import Valve, gate, scale_gradient, stop_gradient
+from slicenn.torch.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
 
 __all__ = [
     "Pattern",

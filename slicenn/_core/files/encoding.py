@@ -22,7 +22,7 @@ from slicenn._core.files.manifest import (
     damaged,
 )
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import Values, W
+from slicenn._core.model.weight import Values, W
 
 IN_FOLDER = "regions.safetensors"
 

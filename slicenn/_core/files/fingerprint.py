@@ -38,7 +38,7 @@ from slicenn._core.model import base
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import HostArray, W, Weight, dtype_name
+from slicenn._core.model.weight import HostArray, W, Weight, dtype_name
 from slicenn._core.partition import REST
 from slicenn._migrations import band_fingerprint
 

@@ -18,7 +18,7 @@ from slicenn._core.model.edits import (
     check_edits,
     describe,
 )
-from slicenn._core.model.weights import W, leaf_of
+from slicenn._core.model.weight import W, leaf_of
 
 # One file, or several with their strengths. A mapping's key type is invariant.
 Files = FileOrStream | Mapping[str, float] | Mapping[Path, float] | Mapping[FileOrStream, float]

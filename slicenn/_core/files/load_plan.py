@@ -17,7 +17,7 @@ from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files.manifest import FileEntry, Manifest, damaged
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import REGION_BITS, TargetRegion, WeightEdit, WeightInfo, is_float
-from slicenn._core.model.weights import W
+from slicenn._core.model.weight import W
 from slicenn._core.partition import REST, Partition
 from slicenn._core.region import Resolved
 from slicenn._core.selector import join

@@ -27,7 +27,7 @@ from slicenn._core.model.edits import (
     check_edits,
     describe,
 )
-from slicenn._core.model.weights import HostArray, Values, W
+from slicenn._core.model.weight import HostArray, Values, W
 from slicenn._core.partition import REST
 from slicenn._core.steps import steps_to
 

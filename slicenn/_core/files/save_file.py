@@ -14,7 +14,7 @@ from slicenn._core.model import base, refusals
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import Leaf, Values, W, leaves_of
+from slicenn._core.model.weight import Leaf, Values, W, leaves_of
 from slicenn._core.partition import REST
 
 Adjust = Callable[[list[Leaf[W]]], list[Leaf[W]]]

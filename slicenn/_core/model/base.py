@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from slicenn._core.elements import Shape
-from slicenn._core.model.measuring import Measurer
+from slicenn._core.model.measurer import Measurer
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
+from slicenn._core.model.weight import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
 from slicenn._core.partition import REST
 from slicenn._migrations.origins import had_changed, origins_of
 

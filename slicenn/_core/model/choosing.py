@@ -19,7 +19,7 @@ from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.model_index import check_path
-from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
+from slicenn._core.model.weight import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved
 from slicenn._core.selector import flatten, join

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 from slicenn._core.axes import Order
 from slicenn._core.elements import ArrayKey, Elements, Shape
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.optimizers import OptimizerSync
-from slicenn._core.model.weights import DType, HostArray, Leaf, Module, Values, W
+from slicenn._core.model.optimizer_sync import OptimizerSync
+from slicenn._core.model.weight import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import Partition
 
 

@@ -15,7 +15,7 @@ from slicenn._core.errors import SliceError, about
 from slicenn._core.model import base, refusals
 from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.surgery import check_resizable
-from slicenn._core.model.weights import Leaf, Values, W, dtype_name, leaf_of
+from slicenn._core.model.weight import Leaf, Values, W, dtype_name, leaf_of
 from slicenn._core.partition import REST, Partition
 from slicenn._core.region import Resolved
 from slicenn._core.steps import Step

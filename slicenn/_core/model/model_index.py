@@ -10,8 +10,8 @@ from typing import Generic
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import refusals
-from slicenn._core.model.measuring import Measurer
-from slicenn._core.model.weights import Leaf, Module, Owner, W, leaves_of
+from slicenn._core.model.measurer import Measurer
+from slicenn._core.model.weight import Leaf, Module, Owner, W, leaves_of
 from slicenn._core.selector import Entry, Selectors, join, select
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model import base, refusals
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.weights import DType, Leaf, Owner, Values, W, Weight, dtype_name, leaf_of
+from slicenn._core.model.weight import DType, Leaf, Owner, Values, W, Weight, dtype_name, leaf_of
 from slicenn._core.partition import REST, Partition, normal_axis
 from slicenn._core.region import RegionLike, Resolved
 

@@ -9,7 +9,7 @@ from slicenn._core.errors import SliceError, about
 from slicenn._core.model import base
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.model_index import ModelIndex, check_path
-from slicenn._core.model.weights import Leaf, W, leaves_of
+from slicenn._core.model.weight import Leaf, W, leaves_of
 from slicenn._core.partition import REST
 from slicenn._core.selector import flatten, select
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slicenn._core.elements import Block, Elements, Indices, Points, Shape, as_indices
 from slicenn._core.errors import SliceError, about, listing, needs_extra
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import W, leaves_of
+from slicenn._core.model.weight import W, leaves_of
 from slicenn._core.partition import REST, Partition
 
 if TYPE_CHECKING:

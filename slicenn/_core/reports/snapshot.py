@@ -10,7 +10,7 @@ import numpy as np
 
 from slicenn._core.elements import ArrayKey, Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model.weights import HostArray, Values
+from slicenn._core.model.weight import HostArray, Values
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import Reduced, builds, reduced
 from slicenn._core.selector import Entry, flatten, select

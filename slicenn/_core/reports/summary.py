@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from slicenn._core.errors import about, listing
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import Leaf, W, dtype_name
+from slicenn._core.model.weight import Leaf, W, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import join

@@ -12,7 +12,7 @@ from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import WeightEdit, WeightInfo, apply_edits, check_edits, dtype_code
-from slicenn._core.model.weights import DType, Leaf, W, dtype_name
+from slicenn._core.model.weight import DType, Leaf, W, dtype_name
 from slicenn._core.steps import slab
 from slicenn._core.tables import rows
 from slicenn._core.tables.init import for_existing_tokens, for_new_tokens, ids_of

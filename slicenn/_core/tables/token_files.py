@@ -12,7 +12,7 @@ from slicenn._core.files.encoding import File
 from slicenn._core.files.load_plan import LoadPlan
 from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Token
 from slicenn._core.model import base
-from slicenn._core.model.weights import W
+from slicenn._core.model.weight import W
 from slicenn._core.partition import REST
 from slicenn._core.tables import token_plan
 from slicenn._core.tables.add import adding_tokens, with_growth

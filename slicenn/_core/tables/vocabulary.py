@@ -10,7 +10,7 @@ import numpy as np
 
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo, describe
-from slicenn._core.model.weights import Values, W
+from slicenn._core.model.weight import Values, W
 from slicenn._core.tables import rows, untrained
 from slicenn._core.tokenizer.additions import Additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer

@@ -23,7 +23,7 @@ from slicenn._core.errors import SliceError
 from slicenn.hf._model.running import sample_inputs
 from slicenn.hf._model.settings import pretrained_model
 from slicenn.torch._compat.libraries import conv1d_class
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 # Reading these of a weight does not use its values.
 _METADATA = frozenset(

@@ -18,7 +18,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.files import save_file
 from slicenn._core.files.container import replace_file
 from slicenn._core.files.encoding import File, as_path
-from slicenn._core.model.weights import Leaf
+from slicenn._core.model.weight import Leaf
 from slicenn._core.partition import REST
 from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.additions import vocabulary_of

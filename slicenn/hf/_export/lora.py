@@ -18,7 +18,7 @@ from slicenn._core.tokenizer.aliases import Json
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -31,10 +31,10 @@ from slicenn.hf._model.adapters import (
     save_adapters,
 )
 from slicenn.hf._model.tables import vocabulary_or_none
-from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.distributed import gathered, on_first_rank
 from slicenn.torch._module.weights import Weight
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
+from slicenn.torch._transformers.configs import nested
 
 # What an earlier model may have left in the folder, which a loader would take for this one's.
 _MODEL_FILES = (

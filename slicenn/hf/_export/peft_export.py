@@ -29,7 +29,7 @@ from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._compat.distributed import gathered, on_first_rank
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:

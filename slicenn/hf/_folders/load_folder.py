@@ -24,7 +24,7 @@ from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 _AUTO_PROCESSORS = {
     "tokenizer": "AutoTokenizer",

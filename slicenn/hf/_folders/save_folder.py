@@ -18,14 +18,14 @@ from slicenn._core.folders import hub
 from slicenn._core.folders.write_folder import finish, staged
 from slicenn._core.model import base
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weights import Leaf, W
+from slicenn._core.model.weight import Leaf, W
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders import base_files
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._compat.distributed import on_first_rank
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 if TYPE_CHECKING:
     from transformers import (

@@ -12,7 +12,7 @@ from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.elements import Shape
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn.torch._compat.configs import config_of
+from slicenn.torch._transformers.configs import config_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel

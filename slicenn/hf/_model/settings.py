@@ -15,7 +15,7 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from slicenn._core.folders import config_diff, hub
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.special_tokens import as_ids
-from slicenn._core.model.weights import dtype_name
+from slicenn._core.model.weight import dtype_name
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.torch._module.weights import ModelIndex, modules
 

@@ -14,7 +14,7 @@ from slicenn._core import architectures
 from slicenn._core.elements import Indices
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.model.edits import WeightInfo
-from slicenn._core.model.weights import Owner
+from slicenn._core.model.weight import Owner
 from slicenn._core.selector import join
 from slicenn._core.tables.token_plan import ORIGINAL
 from slicenn._core.tables.untrained import Floats, ReadRows
@@ -22,11 +22,11 @@ from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn.hf._model import config_fields
-from slicenn.torch._compat.configs import nested
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import Weight, modules, set_resized
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
+from slicenn.torch._transformers.configs import nested
 
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.model.weights import leaves_of
+from slicenn._core.model.weight import leaves_of
 from slicenn._core.selector import join
 from slicenn.hf._trainer.base_values import BaseValues
 from slicenn.hf._trainer.checkpoint_files import has_regions
 from slicenn.hf._trainer.optimizer import OptimizerGroups
-from slicenn.torch._compat import ddp, trainers
+from slicenn.torch._compat import ddp
 from slicenn.torch._compat.distributed import reshard
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._training.freezing import set_trainable
+from slicenn.torch._transformers import trainers
 
 FILE = "trainable.json"
 

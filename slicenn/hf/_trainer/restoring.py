@@ -15,14 +15,14 @@ from slicenn._core.files import encoding, load_file
 from slicenn._core.files.load_plan import LoadPlan, paired, plan_load
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.model.edits import WeightInfo, describe
-from slicenn._core.model.weights import leaves_of
+from slicenn._core.model.weight import leaves_of
 from slicenn._core.partition import REST, Partition
 from slicenn._core.tables import token_files
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.hf._trainer.base_values import BaseValues
 from slicenn.hf._trainer.checkpoint_files import FILE
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 def restore_values(model: nn.Module, checkpoint: Path) -> None:

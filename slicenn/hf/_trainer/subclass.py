@@ -33,11 +33,11 @@ from slicenn.hf._trainer.trainable import TrainableLeaves
 from slicenn.hf._trainer.trl import chat_template
 from slicenn.hf._trainer.trl.fused_head import trainable_rows_only
 from slicenn.hf._trainer.trl.reference import with_reference
-from slicenn.torch._compat import trainers
 from slicenn.torch._compat.zero import is_partitioned
-from slicenn.torch._module.trainers import decayed
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._training.groups import check_options, param_groups
+from slicenn.torch._transformers import trainers
+from slicenn.torch._transformers.trainer_checks import decayed
 
 
 def with_regions(cls: type[Trainer]) -> type[Trainer]:

@@ -21,9 +21,10 @@ from slicenn.hf._model import config_fields
 from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._model.config_fields import IdSetting, id_settings
 from slicenn.hf._model.tables import Vocabulary
-from slicenn.torch._compat import pretrained, stale
-from slicenn.torch._compat.configs import nested
+from slicenn.torch._compat import global_hooks
 from slicenn.torch._compat.zero import is_partitioned
+from slicenn.torch._transformers import pretrained
+from slicenn.torch._transformers.configs import nested
 
 # Where a layer records its weight's length along the first axis, and along the second.
 _LENGTHS = (("num_embeddings", "out_features"), ("in_features",))
@@ -90,7 +91,7 @@ class Cutter(Vocabulary):
     def reset_base_record(self, replaced: dict[str, nn.Parameter]) -> None:
         """Forget the checkpoint that the model came from, and slicenn's record of it."""
         for path, parameter in replaced.items():
-            stale.retire(parameter, path)
+            global_hooks.retire(parameter, path)
         for module in self.editor.index.model.modules():
             base.forget(module)
             hub.forget_base(module)

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.weights import leaves_of
+from slicenn._core.model.weight import leaves_of
 from slicenn.mlx._module.weights import ModelIndex
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as
 from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot

@@ -9,7 +9,7 @@ import mlx.core as mx
 from slicenn._core.elements import Points
 from slicenn._core.partition import Partition
 from slicenn._core.plan import product_plan
-from slicenn.mlx._kernels.thin import columns, concatenated, times_rows
+from slicenn.mlx._kernels.products import columns, concatenated, times_rows
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.assemble import Interleaving
 from slicenn.mlx._storage.state import SplitValues

@@ -15,7 +15,7 @@ import numpy as np
 from slicenn._core.elements import Block, as_indices
 from slicenn._core.plan import covering_groups
 from slicenn.mlx._kernels.column_region import times_with_columns
-from slicenn.mlx._kernels.thin import columns, concatenated, times_rows, with_columns
+from slicenn.mlx._kernels.products import columns, concatenated, times_rows, with_columns
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.state import SplitState, SplitValues
 

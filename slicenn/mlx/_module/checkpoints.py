@@ -13,7 +13,7 @@ import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.encoding import File
-from slicenn._core.model.weights import dtype_name
+from slicenn._core.model.weight import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._migrations.checkpoint_keys import rename_packed_rest

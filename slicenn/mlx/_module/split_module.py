@@ -19,7 +19,7 @@ import mlx.nn as nn
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model import base, classes, refusals
-from slicenn._core.model.weights import dtype_name
+from slicenn._core.model.weight import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.pickling import builds, reduced
 from slicenn.mlx._compat.internals import frozen_keys
@@ -28,7 +28,7 @@ from slicenn.mlx._module.checkpoints import wrap_saving_and_casting
 from slicenn.mlx._module.flags import set_flags, stop_watching
 from slicenn.mlx._module.forwards import forward_class
 from slicenn.mlx._module.weights import ModelIndex
-from slicenn.mlx._proxy.weight import PackedWeightOutline, WeightProxy
+from slicenn.mlx._proxy.weight_proxy import PackedWeightOutline, WeightProxy
 from slicenn.mlx._storage.arrays import Arrays, can_train, owned
 from slicenn.mlx._storage.locations import Location, dotted, get_at, set_at
 from slicenn.mlx._storage.packed import PackedRest, as_packed

@@ -13,8 +13,7 @@ import mlx.nn as nn
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import model_index
-from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Owner, dtype_name
+from slicenn._core.model.weight import Leaf, Owner, Weight, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
@@ -28,7 +27,7 @@ from slicenn.mlx._storage.state import SplitState, SplitValues, splits
 
 
 @dataclass(eq=False)
-class Weight(core.Weight):
+class Weight(Weight):
     """A parameter of one module, split or not. MLX ties weights only by reusing a module."""
 
     module: nn.Module
@@ -161,7 +160,7 @@ class Weight(core.Weight):
         return () if self.split is None else self.split.region_dtypes.keys()
 
 
-Leaf = core.Leaf[Weight]
+Leaf = Leaf[Weight]
 
 
 def own_key(leaf: Leaf) -> str:

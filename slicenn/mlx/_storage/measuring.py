@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slicenn._core.elements import ArrayKey, Indices, Shape
-from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.measurer import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
+from slicenn._core.model.weight import HostArray
 from slicenn.mlx._storage.arrays import as_index, to_numpy
 
 _CHUNK = 2**22  # elements at a time, so that a cast is never made of a whole weight
 
 
 class Measurer:
-    """MLX's side of `slicenn._core.model.measuring`.
+    """MLX's side of `slicenn._core.model.measurer`.
 
     Each result is evaluated at once. Left lazy, it would keep its temporary arrays alive.
     """

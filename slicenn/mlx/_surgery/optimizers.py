@@ -10,9 +10,9 @@ import mlx.core as mx
 from mlx.optimizers import MultiOptimizer, Optimizer
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model import optimizers as core
-from slicenn._core.model.optimizers import Membership, is_shared
-from slicenn._core.model.weights import leaves_of
+from slicenn._core.model import optimizer_sync
+from slicenn._core.model.optimizer_sync import Membership, is_shared
+from slicenn._core.model.weight import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
 from slicenn.mlx._surgery.rollback import Rollback
@@ -136,7 +136,7 @@ class Removed(NamedTuple):
         self.held.put(leaf, self.group, state)
 
 
-class OptimizerSync(core.OptimizerSync[Weight]):
+class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
     """Moves groups and state in the optimizers that a verb was given, as it replaces leaves."""
 
     def __init__(self, given: Optimizers, rollback: Rollback | None = None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.model.weights import dtype_name, leaves_of
+from slicenn._core.model.weight import dtype_name, leaves_of
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module.split_module import install
 from slicenn.mlx._module.weights import Leaf, Weight

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 
 from slicenn._core.elements import Block
-from slicenn._core.model.weights import leaf_of, leaves_of
+from slicenn._core.model.weight import leaf_of, leaves_of
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module.split_module import become_floats, install_plain
 from slicenn.mlx._module.weights import Leaf, Weight

@@ -14,10 +14,10 @@ from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.mlx._module.weights import ModelIndex
-from slicenn.mlx._surgery.choosing import Chooser
-from slicenn.mlx._surgery.editor import Editor
 from slicenn.mlx._surgery.one_layer import marked_as_disabled
 from slicenn.mlx._surgery.optimizers import Optimizers
+from slicenn.mlx._surgery.scoring import Chooser
+from slicenn.mlx._surgery.weight_editor import Editor
 
 Init = Array | Sequence[object] | float | Callable[[mx.array], Array] | None
 

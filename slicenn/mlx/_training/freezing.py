@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.model import base, refusals
-from slicenn._core.model.weights import leaves_of
+from slicenn._core.model.weight import leaves_of
 from slicenn._core.selector import select_one, select_some
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._module.flags import set_flags

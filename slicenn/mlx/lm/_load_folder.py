@@ -18,7 +18,7 @@ from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
-from slicenn.mlx._io.files import load_regions
+from slicenn.mlx._files import load_regions
 from slicenn.mlx.lm import _adapters
 from slicenn.mlx.lm._save_folder import LOADED_SETTINGS, float_dtype
 from slicenn.mlx.lm._tables import Vocabulary

@@ -16,7 +16,7 @@ from slicenn._core.folders import config_diff, hub, write_folder
 from slicenn._core.folders.description import Description
 from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.folders.write_folder import staged
-from slicenn._core.model.weights import dtype_name
+from slicenn._core.model.weight import dtype_name
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import inner_tokenizer

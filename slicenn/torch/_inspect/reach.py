@@ -8,8 +8,8 @@ from typing import Literal
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, listing
+from slicenn.torch._compat.autograd import Node
 from slicenn.torch._compat.distributed import is_sharded
-from slicenn.torch._compat.nodes import Node
 from slicenn.torch._training.freezing import leaves as leaves_in
 from slicenn.torch._training.graph import Output, as_tensor, hides_a_graph, is_shut, listed, walk
 

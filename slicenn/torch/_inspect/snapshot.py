@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as
 from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot

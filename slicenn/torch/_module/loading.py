@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.partition import REST
-from slicenn.torch._compat import callers, distributed
+from slicenn.torch._compat import distributed
 from slicenn.torch._compat.distributed import gathered, sharded_like
 from slicenn.torch._module.installing import splits
-from slicenn.torch._module.saving import State
+from slicenn.torch._module.state_dict import State
 from slicenn.torch._module.weights import record_loaded
-from slicenn.torch._proxy.base import Proxy
+from slicenn.torch._proxy.proxy import Proxy
 from slicenn.torch._storage.assemble import as_own_tensor, refine, take
+from slicenn.torch._transformers import callers
 
 
 @contextmanager

@@ -17,15 +17,17 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes
 from slicenn._core.pickling import builds, reduced
-from slicenn.torch._compat import callers, internals, quantized, tying
+from slicenn.torch._compat import internals, quantized, tying
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
-from slicenn.torch._module import flattened, installing, loading, quantizing, saving, trainers
+from slicenn.torch._module import installing, loading, quantizing, state_dict
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.installing import Change, splits
 from slicenn.torch._module.weights import record_loaded
-from slicenn.torch._proxy.weight import WeightProxy, weight_proxy
+from slicenn.torch._proxy.weight_proxy import WeightProxy, weight_proxy
+from slicenn.torch._storage import flattened
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
 from slicenn.torch._storage.state import Leaves, SplitState
+from slicenn.torch._transformers import callers, trainer_checks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -101,7 +103,7 @@ class SplitModule(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode and not internals.tracing():
-            trainers.check_running_trainer()
+            trainer_checks.check_running_trainer()
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -129,10 +131,12 @@ class SplitModule(nn.Module):
         installing.prepare(self)
         return self
 
-    def _save_to_state_dict(self, destination: saving.State, prefix: str, keep_vars: bool) -> None:
-        own: saving.State = {}
+    def _save_to_state_dict(
+        self, destination: state_dict.State, prefix: str, keep_vars: bool
+    ) -> None:
+        own: state_dict.State = {}
         super()._save_to_state_dict(own, prefix, keep_vars)
-        destination.update(saving.entries(self, own, destination, prefix, keep_vars))
+        destination.update(state_dict.entries(self, own, destination, prefix, keep_vars))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         with loading.accepting_dense_keys(self):
@@ -169,7 +173,7 @@ def release(module: nn.Module) -> None:
     cls = classes.plain_class(type(module))
     if quantized.was_unpacked(module):
         cls = quantized.become_floats(module, cls)
-    for attribute in (installing.SPLITS, trainers.FROZEN, "_slicenn_format"):
+    for attribute in (installing.SPLITS, trainer_checks.FROZEN, "_slicenn_format"):
         vars(module).pop(attribute, None)
     if "forward" in vars(module):  # a wrapper may have kept the split class's, which reads this
         vars(module)[installing.SPLITS] = {}

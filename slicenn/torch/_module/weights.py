@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base, model_index
-from slicenn._core.model import weights as core
-from slicenn._core.model.weights import Owner
+from slicenn._core.model.weight import Leaf, Owner, Weight
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals, zero
 from slicenn.torch._compat.distributed import (
@@ -26,19 +25,19 @@ from slicenn.torch._compat.distributed import (
     is_sharded,
     reshard,
 )
+from slicenn.torch._compat.global_hooks import check_not_replaced
 from slicenn.torch._compat.libraries import WRAPPED_NAMES, wraps
-from slicenn.torch._compat.pretrained import drawn_at_random
 from slicenn.torch._compat.quantized import Quantization, quantization_of
-from slicenn.torch._compat.stale import check_not_replaced
-from slicenn.torch._module import flattened
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.kinds import layer_kind
+from slicenn.torch._storage import flattened
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState
+from slicenn.torch._transformers.pretrained import drawn_at_random
 
 
 @dataclass(eq=False)
-class Weight(core.Weight):
+class Weight(Weight):
     """A parameter of one or more modules, split or not."""
 
     owners: list[Owner]
@@ -223,7 +222,7 @@ class Buffer(Weight):
     _table = staticmethod(internals.own_buffers)
 
 
-Leaf = core.Leaf[Weight]
+Leaf = Leaf[Weight]
 
 
 class ModelIndex(model_index.ModelIndex[Weight]):

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat import internals
-from slicenn.torch._proxy.base import Proxy, View, shell_of
 from slicenn.torch._proxy.fast_paths import FAST_PATHS, Operand
+from slicenn.torch._proxy.proxy import Proxy, View, shell_of
 from slicenn.torch._proxy.sources import PickedExperts, Slice, Source
 
 Function = Callable[..., Any]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from slicenn.torch._compat import internals
 from slicenn.torch._proxy.sources import Source
-from slicenn.torch._proxy.weight import WeightProxy
+from slicenn.torch._proxy.weight_proxy import WeightProxy
 from slicenn.torch._storage.state import Leaves, SplitState
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slicenn._core.elements import ArrayKey, Indices, Shape
-from slicenn._core.model.measuring import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.measurer import KEYS, ROW, SAMPLE_LIMIT, reduce_on_host
+from slicenn._core.model.weight import HostArray
 from slicenn.torch._storage.assemble import to_numpy
 
 # Elements at a time: few enough that a CPU reuses its memory, and enough to fill an accelerator.
@@ -24,7 +24,7 @@ _LEAST_CHUNK = 4 * ROW  # whole rows of words, even if an element is one byte
 
 
 class Measurer:
-    """torch's side of `slicenn._core.model.measuring`.
+    """torch's side of `slicenn._core.model.measurer`.
 
     `sharded` says whether the model is. `largest` is the size of its largest weight, if that is
     known: a checksum then needs no temporary of more than a sixteenth of it.

@@ -19,7 +19,7 @@ from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._compat.recomputation import Switches
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.kinds import storage_for
+from slicenn.torch._storage.rest import storage_for
 
 Leaves = Sequence[Tensor]  # in the order of `partition.names`
 # A copy of each region's initial values, or None where `rest` holds them under the region.

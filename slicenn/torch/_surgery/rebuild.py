@@ -13,12 +13,12 @@ from slicenn._core.elements import Shape
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import sharded_like
-from slicenn.torch._compat.stale import expect, retire
+from slicenn.torch._compat.global_hooks import expect, retire
 from slicenn.torch._module.kinds import layer_kind
 from slicenn.torch._module.split_module import install
 from slicenn.torch._module.weights import Leaf, Weight
 from slicenn.torch._storage.assemble import as_own_tensor
-from slicenn.torch._storage.kinds import storage_for
+from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._storage.state import InitialValues, SplitState
 from slicenn.torch._surgery.checks import is_held_elsewhere
 from slicenn.torch._surgery.optimizers import OptimizerSync

@@ -16,13 +16,8 @@ from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.elements import Shape
 from slicenn._core.errors import listing
 from slicenn._core.selector import join
-from slicenn.torch._compat.configs import (
-    Config,
-    Field,
-    Sizes,
-    config_of,
-)
 from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above, set_resized
+from slicenn.torch._transformers.configs import Config, Field, Sizes, config_of
 
 _OFFSET = 2  # a table may have this many more rows than its field says, as BART's of positions
 _TAIL = 1024  # and a table of tokens this many, as CPM-Ant's with its prompts

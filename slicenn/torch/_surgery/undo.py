@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from slicenn._core.elements import Block
 from slicenn._core.partition import REST, Partition
 from slicenn._core.selector import address
-from slicenn.torch._compat.stale import retire
+from slicenn.torch._compat.global_hooks import retire
 from slicenn.torch._module.split_module import install_plain
 from slicenn.torch._module.weights import Weight
 from slicenn.torch._storage.assemble import as_own_tensor, dense
-from slicenn.torch._storage.kinds import storage_for
+from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._surgery.optimizers import OptimizerSync
 from slicenn.torch._surgery.rebuild import makes_leaves, replace, set_grad, set_sizes, successor
 

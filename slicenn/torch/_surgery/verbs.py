@@ -18,9 +18,9 @@ from slicenn.torch._compat.internals import never_compiled
 from slicenn.torch._module.installing import splits
 from slicenn.torch._module.split_module import set_format
 from slicenn.torch._module.weights import ModelIndex, modules
-from slicenn.torch._surgery.choosing import Chooser
-from slicenn.torch._surgery.editor import Editor
 from slicenn.torch._surgery.optimizers import Optimizers
+from slicenn.torch._surgery.scoring import Chooser
+from slicenn.torch._surgery.weight_editor import Editor
 
 Init = Array | Sequence[object] | float | Callable[[Tensor], object] | None
 

@@ -11,8 +11,8 @@ from slicenn._core.model import base, refusals
 from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat import ddp
-from slicenn.torch._module.trainers import note_frozen
 from slicenn.torch._module.weights import Leaf, ModelIndex
+from slicenn.torch._transformers.trainer_checks import note_frozen
 
 
 def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn.torch._compat import internals, nodes
-from slicenn.torch._compat.nodes import Node
-from slicenn.torch._proxy.weight import WeightProxy
+from slicenn.torch._compat import autograd, internals
+from slicenn.torch._compat.autograd import Node
+from slicenn.torch._proxy.weight_proxy import WeightProxy
 
 Output = Tensor | float | None  # a loss that was skipped is often a number, or None
 
@@ -103,7 +103,7 @@ def keep_absent_gradients_absent(start: Node) -> None:
         node.metadata[_GUARDED] = True
         if hides_a_graph(node):
             node.register_prehook(functools.partial(_refuse_absent, node.name()))
-        elif nodes.is_custom(node):
+        elif autograd.is_custom(node):
             node.register_hook(_drop_if_absent)
         return True
 
@@ -198,7 +198,7 @@ def _runnable(outputs: Sequence[Tensor | None]) -> list[bool]:
     for node in walk(output.grad_fn for output in outputs if output is not None):
         for source in _inputs(node):
             users.setdefault(source, []).append(node)
-        if node.name() in _ALWAYS_FAIL or not nodes.saved_tensors_intact(node):
+        if node.name() in _ALWAYS_FAIL or not autograd.saved_tensors_intact(node):
             pending.append(node)
     failing = set()
     while pending:
@@ -217,7 +217,7 @@ def hides_a_graph(node: Node) -> bool:
 
     Reentrant checkpoints, torch's and others', are known by name. Reversible layers keep modules.
     """
-    if not nodes.is_custom(node):
+    if not autograd.is_custom(node):
         return False
     kept = internals.tree_leaves(getattr(node, "__dict__", {}))
     return (

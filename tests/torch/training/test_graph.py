@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slicenn.torch as snn
 from slicenn import SliceError, at
-from slicenn.torch._compat import nodes
+from slicenn.torch._compat import autograd
 
 
 def runs(output):
@@ -154,7 +154,7 @@ def test_a_walked_graph_is_freed_with_its_output():
 
 
 def test_many_outputs_share_one_walk(monkeypatch):
-    visits, intact = [], nodes.saved_tensors_intact
+    visits, intact = [], autograd.saved_tensors_intact
     monkeypatch.setattr(
         nodes, "saved_tensors_intact", lambda node: visits.append(1) or intact(node)
     )

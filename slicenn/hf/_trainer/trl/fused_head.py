@@ -25,7 +25,7 @@ from torch.autograd.function import once_differentiable
 from slicenn._core.elements import as_indices
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import internals
-from slicenn.torch._proxy.weight import WeightProxy, frozen_proxy
+from slicenn.torch._proxy.weight_proxy import WeightProxy, frozen_proxy
 from slicenn.torch._storage.assemble import cat, joined, without_autocast
 from slicenn.torch._storage.plans import Flags
 

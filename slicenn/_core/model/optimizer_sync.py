@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.weights import Leaf, Values, W, leaf_of
+from slicenn._core.model.weight import Leaf, Values, W, leaf_of
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slicenn._core.elements import ArrayKey, Indices, Shape, mix
-from slicenn._core.model.weights import HostArray, Values
+from slicenn._core.model.weight import HostArray, Values
 
 # A checksum reads a tensor's bytes as 32-bit words, padded with zeros to whole rows of `ROW`. Each
 # row becomes one word, `sum((word ^ (word >> 16)) * key)`, and that repeats until one word is left.

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model.choosing import Batch, Loss
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.weight import HostArray
 from slicenn.torch._compat.distributed import is_distributed
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import Weight
 from slicenn.torch._storage.assemble import dense, to_numpy
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 class Chooser(Editor):

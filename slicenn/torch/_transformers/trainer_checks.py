@@ -19,16 +19,16 @@ from torch.optim.optimizer import StateDict
 
 from slicenn._core.elements import Block, as_indices
 from slicenn._core.errors import SliceError
-from slicenn._core.model.weights import dtype_name
+from slicenn._core.model.weight import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tables.vocabulary import remembered_tokenizer
-from slicenn.torch._compat import callers, trainers
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES
-from slicenn.torch._module import flattened
 from slicenn.torch._module.installing import splits
+from slicenn.torch._storage import flattened
 from slicenn.torch._storage.state import SplitState
+from slicenn.torch._transformers import callers, trainers
 
 if TYPE_CHECKING:
     from transformers import Trainer, TrainerState

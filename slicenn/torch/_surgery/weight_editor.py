@@ -17,9 +17,9 @@ from slicenn._core.errors import about
 from slicenn._core.model import base, classes, refusals
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.model_index import is_exact
-from slicenn._core.model.weights import HostArray
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import Partition
-from slicenn.torch._compat import configs, quantized, zero
+from slicenn.torch._compat import quantized, zero
 from slicenn.torch._compat.distributed import (
     gathered,
     is_distributed,
@@ -30,13 +30,14 @@ from slicenn.torch._compat.distributed import (
 from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
 from slicenn.torch._module.installing import splits
-from slicenn.torch._module.unsaved import note_in_file
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._storage.state import switched_off
 from slicenn.torch._surgery import checks, rebuild, sizes, undo
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
+from slicenn.torch._transformers import configs
+from slicenn.torch._transformers.unsaved import note_in_file
 
 _CONTAINERS = (
     nn.Module,

@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, about
-from slicenn.torch._compat import callers
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._compat.libraries import is_exporting_to_onnx
-from slicenn.torch._module import flattened
 from slicenn.torch._module.installing import splits
-from slicenn.torch._module.unsaved import warn_if_unsaved
 from slicenn.torch._proxy.entry import StateDictEntry
+from slicenn.torch._storage import flattened
 from slicenn.torch._storage.assemble import assemble, dense
 from slicenn.torch._storage.state import Leaves, SplitState
+from slicenn.torch._transformers import callers
+from slicenn.torch._transformers.unsaved import warn_if_unsaved
 
 State = dict[str, Any]
 

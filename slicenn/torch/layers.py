@@ -11,7 +11,7 @@ from slicenn._core.model.surgery import Regions, split_layer
 from slicenn.torch._module.forwards import EmbeddingForward, LinearForward
 from slicenn.torch._module.split_module import SplitModule
 from slicenn.torch._storage.assemble import assemble
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 class SlicedLinear(SplitModule, LinearForward):

@@ -19,7 +19,7 @@ from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage import assemble
 from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._storage.locations import dotted
-from slicenn.mlx._surgery.editor import Editor
+from slicenn.mlx._surgery.weight_editor import Editor
 
 # Adds an array of zeros to a weight, so that the gradient of the zeros is that of the weight. It
 # puts them among the trainable parameters, which are all that `nn.utils.checkpoint` follows.

@@ -9,7 +9,7 @@ from torch import nn
 from slicenn._core.files import load_file, save_file
 from slicenn._core.files.encoding import FileOrStream
 from slicenn._core.files.load_file import Files
-from slicenn.torch._surgery.editor import Editor
+from slicenn.torch._surgery.weight_editor import Editor
 
 
 def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:

@@ -13,7 +13,7 @@ from slicenn._core.pickling import pickled_as
 from slicenn._core.region import RegionLike
 from slicenn._core.where import check_broadcast, check_factor, plain_key, where_mask
 from slicenn.torch._compat import internals
-from slicenn.torch._proxy.weight import WeightProxy
+from slicenn.torch._proxy.weight_proxy import WeightProxy
 from slicenn.torch._training import graph
 
 

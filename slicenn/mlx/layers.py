@@ -12,7 +12,7 @@ from slicenn.mlx._module.forwards import EmbeddingForward, LinearForward
 from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.split_module import Quantizable, SplitModule
 from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._surgery.editor import Editor
+from slicenn.mlx._surgery.weight_editor import Editor
 
 
 class SlicedLinear(Quantizable, LinearForward):

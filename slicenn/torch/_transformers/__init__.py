@@ -1,0 +1,1 @@
+"""What a split model needs to know of transformers and PEFT, without importing them."""
