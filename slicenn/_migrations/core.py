@@ -6,11 +6,13 @@ pickles fill today's classes.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from slicenn._core.elements import Block, Points
-from slicenn._core.partition import Partition
+from slicenn._core.model.weight import Values, Weight
+from slicenn._core.partition import REST, Partition
 from slicenn._core.reports.summary import Row, Summary
 
 __all__ = ["Block", "Points", "Row", "Summary"]
@@ -42,3 +44,17 @@ def converting_state(instance: T, convert: Callable[[T, State], None]) -> T:
 
     vars(instance)["__setstate__"] = set_state  # pickle looks the method up on the instance
     return instance
+
+
+def rename_packed_rest(weight: Weight, given: dict[str, Values]) -> None:
+    """Accept the key that slicenn 0.1 and 0.2 gave a quantized `rest` in MLX.
+
+    The array is the same, but its digest was that of the block which the regions leave.
+    """
+    if not (weight.packed and REST in weight.partition.elements):
+        return
+    as_blocks = dataclasses.replace(weight.partition, stays_overlay=False).merged(())
+    for path in weight.paths:
+        old_key = f"{path}:{as_blocks.tags[REST]}"
+        if old_key in given:
+            given[f"{path}:{weight.partition.tags[REST]}"] = given.pop(old_key)

@@ -20,10 +20,9 @@ from slicenn._migrations.core import State, converted_partition, converting_stat
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._module.split_module import empty_module
 from slicenn.mlx._module.weights import Weight
-from slicenn.mlx._storage.arrays import Arrays, can_train, index
-from slicenn.mlx._storage.locations import Location, flat, get_at, set_at
+from slicenn.mlx._storage.arrays import Arrays, Location, can_train, flat, get_at, index, set_at
 from slicenn.mlx._storage.measuring import Measurer
-from slicenn.mlx._storage.packed import as_packed
+from slicenn.mlx._storage.rest import as_packed
 from slicenn.mlx._storage.state import SplitState
 from slicenn.mlx._training.groups import GroupedOptimizer, Member
 

@@ -21,11 +21,10 @@ from slicenn._core.partition import REST, Partition
 from slicenn._migrations.core import State, converted_partition, converting_state
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.quantized import Quantization
-from slicenn.torch._module.installing import SPLITS
 from slicenn.torch._module.split_module import empty_module
 from slicenn.torch._module.weights import Weight
 from slicenn.torch._storage.measuring import Measurer
-from slicenn.torch._storage.state import InitialValues, SplitState
+from slicenn.torch._storage.state import SPLITS, InitialValues, SplitState
 
 __all__ = ["Layout", "Slot", "new_owner"]
 

@@ -22,10 +22,8 @@ from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 with _needs_extra("mlx"):
     from slicenn.mlx import lm as lm
     from slicenn.mlx._files import load_regions, save_regions
-    from slicenn.mlx._inspect.reach import reach
-    from slicenn.mlx._inspect.snapshot import snapshot
     from slicenn.mlx._module.checkpoints import wrap_loading as _wrap_loading
-    from slicenn.mlx._reports import plot, summary
+    from slicenn.mlx._reports import plot, reach, snapshot, summary
     from slicenn.mlx._surgery.verbs import choose, disabled, grow, merge, split, unload
     from slicenn.mlx._training.freezing import freeze, leaf, leaves, train_only, unfreeze
     from slicenn.mlx._training.groups import optimizer

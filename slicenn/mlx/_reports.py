@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import MultiOptimizer, Optimizer
 
+from slicenn._core.errors import SliceError
+from slicenn._core.model.weight import HostArray, leaves_of
+from slicenn._core.partition import REST
+from slicenn._core.pickling import pickled_as
 from slicenn._core.reports import picture
+from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
 from slicenn._core.reports.summary import Summary, summarize
+from slicenn._core.selector import Entry
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys
+from slicenn.mlx._storage.arrays import to_numpy
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 
 if TYPE_CHECKING:
@@ -78,3 +89,114 @@ def plot(model: nn.Module, path: str) -> Figure:
         SliceError: Unless `path` names exactly one weight.
     """
     return picture.plot(ModelIndex(model), path)
+
+
+def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
+    """Remember the values of the selected leaves, or of all, to compare with later.
+
+    Examples:
+        >>> from slicenn.mlx import SlicedTensor, at, snapshot
+        >>> vector = SlicedTensor(mx.zeros(4), {"first": at[0]})
+        >>> before = snapshot(vector)
+        >>> vector.weight[0] = 2.0
+        >>> before.moved()
+        {'weight:first': 2.0}
+        >>> before.assert_unchanged("rest")
+
+    It shares memory with each leaf until that leaf changes, so frozen ones cost nothing. Packed
+    rows are compared by the floats that they stand for.
+
+    Raises:
+        SliceError: If a selector matches nothing.
+    """
+    return take_snapshot(_LeafReader(model), selectors)
+
+
+@pickled_as("mlx.snapshot_reader")
+@dataclass(frozen=True)
+class _LeafReader:
+    model: nn.Module
+
+    def read(self) -> list[Entry[Part]]:
+        return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(self.model).leaves()]
+
+    def copy(self, array: mx.array | Packed) -> mx.array | Packed:
+        return array  # `read` has made a new object
+
+    def to_numpy(self, array: mx.array) -> HostArray:
+        return to_numpy(array)
+
+
+def _part(leaf: Leaf) -> Part:
+    """A leaf's values as new array objects, which a later write in place does not reach."""
+    weight = leaf.weight
+    if weight.packed and leaf.name == REST:
+        rest = copy.deepcopy(weight.values.rest)
+        return Part(
+            weight.split_partition,
+            Packed(rest.floats, weight.partition.elements[REST].shape),
+        )
+    return Part(weight.split_partition, mx.array(leaf.array))
+
+
+def reach(
+    model: nn.Module, loss_fn: Callable[..., mx.array | Sequence[object]], *args: object
+) -> dict[str, str]:
+    """For each address: `"frozen"`, `"reached"` by the loss's gradient, or `"unreached"`.
+
+    Examples:
+        >>> from slicenn.mlx import SlicedLinear, at, freeze, reach
+        >>> layer = SlicedLinear(4, 4, regions={"left": at[:, :2]})
+        >>> freeze(layer, "rest")
+        >>> reach(layer, lambda model, x: (x @ model.weight.T).sum(), mx.ones(4))
+        {'weight:rest': 'frozen', 'weight:left': 'reached', 'bias': 'unreached'}
+
+    The graphs of both passes are built, but not evaluated, and the model is left as it was. A
+    leaf that is reached may still get a gradient of zeros.
+
+    Args:
+        model: Any module, split or not.
+        loss_fn: Called as `loss_fn(model, *args)`. Of a tuple that it returns, the first is used.
+        args: Passed on to it.
+
+    Raises:
+        SliceError: If `loss_fn` is no function, or returns no array.
+    """
+    index, reached = ModelIndex(model), set[str]()
+    if not callable(loss_fn):
+        raise SliceError(
+            f"loss_fn is a {type(loss_fn).__name__}. An MLX array carries no graph, so pass the "
+            "function that computes the loss, and then its arguments after the model."
+        )
+    live = {leaf.address: leaf for leaf in index.leaves() if index.trains(leaf)}
+
+    def traced(arrays: dict[str, mx.array]) -> mx.array:
+        for address, leaf in live.items():
+            leaf.weight.substitute(leaf.name, _reporting(address, reached)(arrays[address]))
+        loss: object = loss_fn(model, *args)
+        loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
+        if not isinstance(loss, mx.array):
+            raise SliceError(f"loss_fn returned a {type(loss).__name__}. Return the loss's array.")
+        return loss.sum()
+
+    kept = [(leaf, leaf.array) for w in index.weights + index.buffers for leaf in leaves_of(w)]
+    try:
+        if live:
+            mx.grad(traced)({address: leaf.array for address, leaf in live.items()})
+    finally:
+        for leaf, array in kept:
+            leaf.weight.substitute(leaf.name, array)
+    verdicts = dict.fromkeys(live, "unreached") | dict.fromkeys(reached, "reached")
+    return {leaf.address: verdicts.get(leaf.address, "frozen") for leaf in index.leaves()}
+
+
+def _reporting(address: str, reached: set[str]) -> Callable[[mx.array], Any]:
+    """The identity, which notes `address` when a gradient is asked of it."""
+
+    def report(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        reached.add(address)
+        return cotangent
+
+    identity = mx.custom_function(lambda x: mx.array(x))
+    identity.vjp(report)
+    return identity

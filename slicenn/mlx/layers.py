@@ -9,8 +9,8 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.classes import copied_as
 from slicenn._core.model.surgery import Regions, split_layer
 from slicenn.mlx._module.forwards import EmbeddingForward, LinearForward
-from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
 from slicenn.mlx._module.split_module import Quantizable, SplitModule
+from slicenn.mlx._module.weights import EMBEDDINGS, LINEARS
 from slicenn.mlx._storage.arrays import can_train
 from slicenn.mlx._surgery.weight_editor import Editor
 

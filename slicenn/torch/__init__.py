@@ -18,9 +18,7 @@ from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
 from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 from slicenn.torch._files import load_regions, save_regions
-from slicenn.torch._inspect.reach import reach
-from slicenn.torch._inspect.snapshot import snapshot
-from slicenn.torch._reports import plot, summary
+from slicenn.torch._reports import plot, reach, snapshot, summary
 from slicenn.torch._surgery.verbs import (
     choose,
     disabled,

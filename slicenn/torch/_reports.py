@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
+from slicenn._core.errors import SliceError, listing
+from slicenn._core.model.weight import HostArray
+from slicenn._core.partition import REST
+from slicenn._core.pickling import pickled_as
 from slicenn._core.reports import picture
+from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
 from slicenn._core.reports.summary import Summary, summarize
-from slicenn.torch._module.weights import ModelIndex
+from slicenn._core.selector import Entry
+from slicenn.torch._compat import zero
+from slicenn.torch._compat.autograd import Node
+from slicenn.torch._compat.distributed import gathered, is_sharded
+from slicenn.torch._compat.quantized import Quantization
+from slicenn.torch._module.weights import Leaf, ModelIndex
+from slicenn.torch._storage.assemble import to_numpy
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
+from slicenn.torch._training.freezing import leaves as leaves_in
+from slicenn.torch._training.graph import Output, as_tensor, hides_a_graph, is_shut, listed, walk
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,3 +76,117 @@ def plot(model: nn.Module, path: str) -> Figure:
         SliceError: Unless `path` names exactly one weight.
     """
     return picture.plot(ModelIndex(model), path)
+
+
+def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
+    """Copy the selected leaves' values, to learn later which have changed. The default is all.
+
+    Examples:
+        >>> import torch
+        >>> from slicenn import SlicedTensor, at, leaf, snapshot
+        >>> vector = SlicedTensor(torch.zeros(4), {"last": at[-1]})
+        >>> before = snapshot(vector)
+        >>> _ = nn.init.constant_(leaf(vector, "last"), 0.5)
+        >>> before.moved()
+        {'weight:last': 0.5}
+        >>> before.assert_unchanged("rest")
+
+    The copies are kept on the CPU, and those of quantized weights stay packed. Buffers are not
+    included. On a sharded model, every rank must make the same calls.
+
+    It compares values, whatever their dtypes are then and now.
+
+    Raises:
+        SliceError: If a selector matches nothing, or a leaf has no values yet.
+    """
+    return take_snapshot(_LeafReader(model), selectors)
+
+
+@pickled_as("torch.snapshot_reader")
+@dataclass(frozen=True)
+class _LeafReader:
+    model: nn.Module
+
+    def read(self) -> list[Entry[Part]]:
+        leaves = ModelIndex(self.model).leaves()
+        return [Entry(x.paths, x.region, Part(x.weight.split_partition, _array(x))) for x in leaves]
+
+    def copy(self, array: Tensor | Packed) -> Tensor | Packed:
+        if isinstance(array, Packed):
+            assert isinstance(array.unpack, _Unpacking)
+            return Packed(array.unpack.quantization.copied(array.unpack.packed), array.shape)
+        if nn.parameter.is_lazy(array) or array.is_meta:
+            raise SliceError("it has no values yet. Load or run the model first.")
+        return gathered(array.detach()).to("cpu", copy=True)
+
+    def to_numpy(self, array: Tensor) -> HostArray:
+        return to_numpy(array)
+
+
+@dataclass(frozen=True)
+class _Unpacking:
+    quantization: Quantization
+    packed: Tensor
+
+    def __call__(self) -> Tensor:
+        return self.quantization.unpack(self.packed)
+
+
+def _array(leaf: Leaf) -> Tensor | Packed:
+    quantization = leaf.weight.quantization
+    if quantization is None or leaf.name != REST:
+        return zero.whole(leaf.array)
+    return Packed(_Unpacking(quantization, leaf.array), leaf.weight.partition.base)
+
+
+def reach(
+    model: nn.Module, output: Output | Iterable[Output]
+) -> dict[str, Literal["frozen", "reached", "unreached"]]:
+    """For each leaf's address, whether a backward pass from `output` would give it a gradient.
+
+    Examples:
+        >>> import torch
+        >>> from slicenn import at, freeze, reach, split
+        >>> heads = nn.ModuleList([nn.Linear(4, 2, bias=False), nn.Linear(4, 2, bias=False)])
+        >>> split(heads, "0", {"last": at[-1]})
+        >>> freeze(heads, "rest")
+        >>> reach(heads, heads[0](torch.ones(4)))
+        {'0.weight:rest': 'frozen', '0.weight:last': 'reached', '1.weight': 'unreached'}
+
+    It reads the graph, and runs no backward pass. A reached leaf's gradient may be all zeros, as
+    for embedding rows that no id hit. Where part of the graph is hidden, as by a reentrant
+    checkpoint, it raises rather than call a leaf unreached.
+
+    Raises:
+        SliceError: If part of the graph is hidden, or FSDP2 has sharded a leaf that seems
+            unreached.
+    """
+    leaves = leaves_in(model)
+    tensors = [t for t in map(as_tensor, listed(output)) if t is not None and t.requires_grad]
+    nodes = list(walk((tensor.grad_fn for tensor in tensors), lambda node: not is_shut(node)))
+    ends = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
+    reached = {id(tensor) for tensor in (*tensors, *ends)}
+    missed = {a: p for a, p in leaves.items() if p.requires_grad and id(p) not in reached}
+    if missed and nodes:
+        _check_visible(missed, nodes)
+    return {
+        address: "unreached" if address in missed else "reached" if p.requires_grad else "frozen"
+        for address, p in leaves.items()
+    }
+
+
+def _check_visible(missed: Mapping[str, Tensor], nodes: Sequence[Node]) -> None:
+    """Refuse to call leaves unreached if the graph may use them without showing it."""
+    sharded = [address for address, parameter in missed.items() if is_sharded(parameter)]
+    if sharded:
+        raise SliceError(
+            f"cannot tell whether the output reaches {listing(sharded, 3)}: FSDP computes with "
+            "gathered copies of its parameters. Call reach() before sharding the model."
+        )
+    hiding = next((node for node in nodes if hides_a_graph(node)), None)
+    if hiding is not None:
+        raise SliceError(
+            f"cannot tell whether the output reaches {listing(missed, 3)}: {hiding.name()} builds "
+            "its graph only during the backward pass. Checkpoint with use_reentrant=False, or "
+            "call reach() on a pass without checkpointing."
+        )

@@ -19,7 +19,7 @@ from slicenn.hf._folders.save_folder import Processor, write_folder, write_regio
 from slicenn.hf._model.adapters import adapter_holder, describe_adapters, is_peft_model
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.zero import is_partitioned
-from slicenn.torch._module.installing import splits
+from slicenn.torch._storage.state import splits
 
 if TYPE_CHECKING:
     from peft import PeftModel

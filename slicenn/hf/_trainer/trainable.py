@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from slicenn._core.partition import REST
 from slicenn.hf._model.adapters import adapter_holder
-from slicenn.torch._module.installing import splits
 from slicenn.torch._module.weights import Leaf, ModelIndex
+from slicenn.torch._storage.state import splits
 from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers.trainer_checks import is_frozen_on_purpose, is_unused_original
 

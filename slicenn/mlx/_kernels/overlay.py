@@ -7,14 +7,13 @@ adds its difference from `rest`, which is read afresh on each call.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from slicenn._core.elements import Block, as_indices
 from slicenn._core.plan import covering_groups
-from slicenn.mlx._kernels.column_region import times_with_columns
 from slicenn.mlx._kernels.products import columns, concatenated, times_rows, with_columns
 from slicenn.mlx._storage.arrays import Span, span
 from slicenn.mlx._storage.state import SplitState, SplitValues
@@ -107,3 +106,41 @@ def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
         return _Plan(found, None, None)
     only_columns = mx.array(covered_inputs, mx.int32) if len(found) == 1 else None
     return _Plan(found, mx.array(uncovered), only_columns)
+
+
+_Inputs = tuple[mx.array, mx.array, mx.array, mx.array]
+_Outputs = tuple[mx.array, mx.array]
+
+
+def times_with_columns(x: mx.array, base: mx.array, region: mx.array, which: mx.array) -> mx.array:
+    """`x @ weight.T`, where `weight` is `base` with `region` in the columns `which`.
+
+    The three arrays of values must have the same real dtype.
+    """
+    flat = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    out, _ = _product(flat, base, region, mx.broadcast_to(which, (len(flat), len(which))))
+    return out.reshape(*x.shape[:-1], len(base))
+
+
+def _zeroed(x: mx.array, which: mx.array) -> mx.array:
+    return mx.put_along_axis(x, which, mx.array(0, x.dtype), -1)
+
+
+def _forward(x: mx.array, base: mx.array, region: mx.array, which: mx.array) -> _Outputs:
+    """The region's inputs are an output too, so that the backward pass need not keep all of `x`."""
+    which = mx.stop_gradient(which)  # `jvp` would give every argument a tangent
+    inputs = mx.take_along_axis(x, which, -1)
+    return mx.addmm(_zeroed(x, which) @ base.T, inputs, region.T), inputs
+
+
+def _backward(primals: _Inputs, cotangents: _Outputs, outputs: _Outputs) -> _Inputs:
+    """MLX evaluates only the gradients that were asked for, so a frozen `base` costs none."""
+    x, base, region, which = primals
+    grad_out, grad_inputs = cotangents
+    grad_x = mx.put_along_axis(grad_out @ base, which, mx.addmm(grad_inputs, grad_out, region), -1)
+    transposed = grad_out.T
+    return grad_x, transposed @ _zeroed(x, which), transposed @ outputs[1], which
+
+
+_product: Any = mx.custom_function(_forward)
+_product.vjp(_backward)

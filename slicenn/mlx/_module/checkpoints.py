@@ -16,12 +16,11 @@ from slicenn._core.files.encoding import File
 from slicenn._core.model.weight import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn._migrations.checkpoint_keys import rename_packed_rest
-from slicenn.mlx._compat.patches import wrap
+from slicenn._migrations.core import rename_packed_rest
+from slicenn.mlx._compat.internals import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
-from slicenn.mlx._storage.arrays import Arrays, can_train, owned
+from slicenn.mlx._storage.arrays import Arrays, can_train, flat, owned, set_at
 from slicenn.mlx._storage.assemble import stock_arrays
-from slicenn.mlx._storage.locations import flat, set_at
 from slicenn.mlx._storage.state import splits, update_split
 
 StockMethod = Callable[..., Any]

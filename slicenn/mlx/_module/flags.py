@@ -16,9 +16,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from slicenn._core.partition import REST
-from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
-from slicenn.mlx._compat.patches import wrap
-from slicenn.mlx._storage.locations import Location, dotted
+from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys, wrap
+from slicenn.mlx._storage.arrays import Location, dotted
 from slicenn.mlx._storage.state import splits
 
 _MARK = "_slicenn_flags"

@@ -29,9 +29,8 @@ from slicenn.mlx._module.flags import set_flags, stop_watching
 from slicenn.mlx._module.forwards import forward_class
 from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._proxy.weight_proxy import PackedWeightOutline, WeightProxy
-from slicenn.mlx._storage.arrays import Arrays, can_train, owned
-from slicenn.mlx._storage.locations import Location, dotted, get_at, set_at
-from slicenn.mlx._storage.packed import PackedRest, as_packed
+from slicenn.mlx._storage.arrays import Arrays, Location, can_train, dotted, get_at, owned, set_at
+from slicenn.mlx._storage.rest import PackedRest, as_packed
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 

@@ -13,21 +13,20 @@ import mlx.nn as nn
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import model_index
-from slicenn._core.model.weight import Leaf, Owner, Weight, dtype_name
+from slicenn._core.model import weight as core
+from slicenn._core.model.weight import Owner, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags
-from slicenn.mlx._module.kinds import is_statistic, layer_axis_order
-from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.locations import Location, contents, dotted, flat, get_at, set_at
+from slicenn.mlx._storage.arrays import Location, can_train, contents, dotted, flat, get_at, set_at
 from slicenn.mlx._storage.measuring import Identity, Measurer
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits
 
 
 @dataclass(eq=False)
-class Weight(Weight):
+class Weight(core.Weight):
     """A parameter of one module, split or not. MLX ties weights only by reusing a module."""
 
     module: nn.Module
@@ -160,7 +159,7 @@ class Weight(Weight):
         return () if self.split is None else self.split.region_dtypes.keys()
 
 
-Leaf = Leaf[Weight]
+Leaf = core.Leaf[Weight]
 
 
 def own_key(leaf: Leaf) -> str:
@@ -255,3 +254,23 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
 def trainable_paths(model: nn.Module) -> set[str]:
     """The flattened keys of what trains. A module's own flags do not tell: a parent can hide it."""
     return set(flat(model.trainable_parameters()))
+
+
+EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+LINEARS = (nn.Linear, nn.QuantizedLinear)
+_AXIS_ORDERS = {
+    "OI": EMBEDDINGS + LINEARS,
+    "OWI": (nn.Conv1d, nn.ConvTranspose1d),
+    "OHWI": (nn.Conv2d, nn.ConvTranspose2d),
+    "ODHWI": (nn.Conv3d, nn.ConvTranspose3d),
+}
+
+
+def layer_axis_order(module: nn.Module) -> str | None:
+    """What the axes of a linear, convolution or embedding layer's weight mean, as in `OHWI`."""
+    return next((found for found, kinds in _AXIS_ORDERS.items() if isinstance(module, kinds)), None)
+
+
+def is_statistic(module: nn.Module, name: str) -> bool:
+    """MLX keeps running statistics among the parameters, but they never train."""
+    return isinstance(module, nn.BatchNorm) and name in ("running_mean", "running_var")

@@ -7,16 +7,19 @@ covered elements, so they are the regions' initial values. A quantized weight is
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
-from slicenn._core.elements import Elements, Shape
+from slicenn._core.elements import Block, Elements, Shape, as_axis, as_indices, is_whole
 from slicenn._core.partition import REST, Partition
-from slicenn.mlx._storage.arrays import Arrays, Span, index, refine
+from slicenn.mlx._compat.quantized import Packed
+from slicenn.mlx._storage.arrays import Arrays, Span, index, owned, refine, span
 
 
 class Divided(NamedTuple):
@@ -167,3 +170,146 @@ class OverlayRest(Rest):
 def storage_for(partition: Partition) -> type[Rest]:
     """How a weight of floats with this partition is stored."""
     return OverlayRest if partition.is_overlay else BlockRest
+
+
+class PackedRest(OverlayRest):
+    """An overlay's `rest` that is quantized. It is kept even if regions cover all of it."""
+
+    can_train = False
+
+    def __init__(self, partition: Partition, module: nn.Module, leaf: mx.array) -> None:
+        super().__init__(partition, module, leaf)
+        self.packed = Packed.of(module, leaf)
+
+    @staticmethod
+    def covered_regions(partition: Partition) -> tuple[str, ...]:
+        return partition.carved_names
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.packed.dtype
+
+    def floats(self) -> mx.array:
+        return self.rows(slice(None))
+
+    def read(self, elements: Elements) -> mx.array:
+        rows, columns = map(span, _block(elements).axes)
+        return self.rows(rows)[:, columns]
+
+    def times(self, x: mx.array) -> mx.array:
+        return self.packed.times(x)
+
+    def rows(self, ids: Span) -> mx.array:
+        return self.packed.rows(ids)
+
+    def with_values(self, values: mx.array) -> mx.array:
+        """Packed values make sense only beside their own scales, so they are taken whole."""
+        return values
+
+    def rearranged(self, after: Partition, base: Callable[[], mx.array]) -> mx.array:
+        return self.leaf
+
+    def take_rows(self, count: int) -> tuple[mx.array, Arrays, Arrays]:
+        kept = {key: owned(array[:count]) for key, array in self.packed.arrays.items()}
+        taken = {key: owned(array[count:]) for key, array in self.packed.arrays.items()}
+        return kept.pop("weight"), kept, taken
+
+    def put_rows(self, rows: Arrays) -> tuple[mx.array, Arrays]:
+        longer = {key: owned(mx.concatenate([self.packed.arrays[key], rows[key]])) for key in rows}
+        return longer.pop("weight"), longer
+
+    def stock_shapes(self, name: str) -> dict[str, Shape]:
+        rows = self.partition.shape[0]
+        return {key: (rows, array.shape[1]) for key, array in self.packed.arrays.items()}
+
+    def to_stock(self, name: str, regions: Arrays, whole: Callable[[], mx.array]) -> Arrays:
+        return self._with_regions_packed(regions)
+
+    def from_stock(self, stock: Arrays, exact: Arrays) -> Divided:
+        # Packing a region moves its neighbours too, so the base stays if the arrays came from it.
+        if self._would_save(stock, exact):
+            base, dtype = dict(self.packed.arrays), self.dtype
+            regions = {name: exact[name] for name in self._region_blocks()}
+        else:
+            loaded = Packed(stock, self.packed.options)
+            base, dtype = self._base_from(loaded), loaded.dtype
+            regions = {
+                name: _unpacked_region(loaded, block, exact.get(name))
+                for name, block in self._region_blocks().items()
+            }
+        return Divided(regions | {REST: base.pop("weight")}, base, dtype)
+
+    def _region_blocks(self) -> dict[str, Block]:
+        return {
+            name: _block(part) for name, part in self.partition.elements.items() if name != REST
+        }
+
+    def _would_save(self, stock: Arrays, regions: Arrays) -> bool:
+        """Whether `stock` is just what this base gives when `regions` are packed into it."""
+        same_dtype = Packed(stock, self.packed.options).dtype == self.dtype
+        if not (same_dtype and regions.keys() >= self._region_blocks().keys()):
+            return False
+        own = self._with_regions_packed(regions)
+        return all(mx.array_equal(own[key], array) for key, array in stock.items())
+
+    def _base_from(self, loaded: Packed) -> Arrays:
+        """The base's rows of `loaded`. Rows that a region covers whole stay as they are."""
+        height, width = self.partition.base
+        base = {key: array[:height] for key, array in loaded.arrays.items()}
+        for name in self.partition.carved_names:
+            rows, columns = _block(self.partition.elements[name]).axes
+            if is_whole(columns, width):
+                for key, array in base.items():
+                    array[span(rows)] = self.packed.arrays[key][span(rows)]
+        return base
+
+    def _with_regions_packed(self, regions: Arrays) -> Arrays:
+        """The stock layer's arrays. Only rows that are new or have changed are packed again."""
+        arrays, partition = dict(self.packed.arrays), self.partition
+        blocks = {name: _block(partition.elements[name]) for name in partition.carved_names}
+        if blocks:
+            touched = np.unique(np.concatenate([as_indices(b.axes[0]) for b in blocks.values()]))
+            rows = mx.array(touched)
+            old = self.packed.rows(rows).astype(mx.float32)
+            new = mx.array(old)
+            for name, block in blocks.items():
+                local = as_axis(np.searchsorted(touched, as_indices(block.axes[0])))
+                new[index(Block((local, block.axes[1])))] = regions[name]
+            same = (old == new).all(axis=1, keepdims=True)
+            for key, fresh in self.packed.pack(new).items():
+                arrays[key] = mx.array(arrays[key])
+                arrays[key][rows] = mx.where(same, arrays[key][rows], fresh)
+        for growth in partition.growth:
+            grown = self.packed.pack(regions[growth.name])
+            arrays = {key: mx.concatenate([array, grown[key]]) for key, array in arrays.items()}
+        return arrays
+
+
+def as_packed(partition: Partition) -> Partition:
+    """The partition of a split weight of floats once it is quantized: an overlay for good."""
+    partition = dataclasses.replace(partition, stays_overlay=True)
+    if REST not in partition.elements:
+        return partition
+    elements = {**partition.elements, REST: Block.whole(partition.base)}
+    return dataclasses.replace(partition, elements=elements, is_overlay=True)
+
+
+def _unpacked_region(loaded: Packed, block: Block, exact: mx.array | None) -> mx.array:
+    """A region's values in a packed matrix, or its `exact` ones in the rows where the two agree."""
+    rows, columns = map(span, block.axes)
+    whole_rows = loaded.rows(rows)
+    values = whole_rows[:, columns]
+    if exact is None:
+        return values
+    if exact.shape == whole_rows.shape:
+        agrees = Packed(loaded.pack(exact), loaded.options).rows(slice(None)) == whole_rows
+    else:  # the neighbours that it was packed with are lost, so a near value must do
+        step = abs(whole_rows).max(axis=1, keepdims=True) / 2 ** (loaded.options["bits"] - 2)
+        agrees = abs(exact - values) <= step
+    return mx.where(agrees.all(axis=1, keepdims=True), exact, values)
+
+
+def _block(elements: Elements) -> Block:
+    """A quantized layer has no regions of single elements."""
+    assert isinstance(elements, Block)
+    return elements

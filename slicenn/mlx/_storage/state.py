@@ -14,10 +14,8 @@ from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import pickled_as
 from slicenn.mlx._compat.internals import frozen_keys
-from slicenn.mlx._storage.arrays import Arrays
-from slicenn.mlx._storage.locations import Location, dotted, get_at
-from slicenn.mlx._storage.packed import PackedRest
-from slicenn.mlx._storage.rest import Divided, Rest, storage_for
+from slicenn.mlx._storage.arrays import Arrays, Location, dotted, get_at
+from slicenn.mlx._storage.rest import Divided, PackedRest, Rest, storage_for
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from slicenn._core.model.model_index import is_exact
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, is_held_once
 from slicenn.mlx._module.weights import ModelIndex, modules
-from slicenn.mlx._storage.locations import dotted
+from slicenn.mlx._storage.arrays import dotted
 from slicenn.mlx._storage.state import splits
 
 _DISABLED = "_slicenn_disabled"  # an attribute of a model, for the length of a `disabled` block

@@ -14,11 +14,9 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.choosing import Loss
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
-from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
-from slicenn.mlx._module.weights import Weight
+from slicenn.mlx._module.weights import EMBEDDINGS, LINEARS, Weight
 from slicenn.mlx._storage import assemble
-from slicenn.mlx._storage.arrays import to_numpy
-from slicenn.mlx._storage.locations import dotted
+from slicenn.mlx._storage.arrays import dotted, to_numpy
 from slicenn.mlx._surgery.weight_editor import Editor
 
 # Adds an array of zeros to a weight, so that the gradient of the zeros is that of the weight. It

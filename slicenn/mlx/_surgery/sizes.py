@@ -9,8 +9,7 @@ import mlx.nn as nn
 
 from slicenn._core.architectures import is_vocab_size_field
 from slicenn._core.elements import Shape
-from slicenn.mlx._module.kinds import EMBEDDINGS
-from slicenn.mlx._module.weights import ModelIndex, Weight
+from slicenn.mlx._module.weights import EMBEDDINGS, ModelIndex, Weight
 from slicenn.mlx._surgery.rollback import Rollback
 
 Settings = dict[object, object]  # the attributes of a module or config, or a dict among them

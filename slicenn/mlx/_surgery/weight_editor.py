@@ -19,10 +19,9 @@ from slicenn._core.model.editor import LeafWrite
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
-from slicenn.mlx._storage.arrays import as_index, index, owned, to_numpy
+from slicenn.mlx._storage.arrays import as_index, get_at, index, owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.locations import get_at
-from slicenn.mlx._surgery import checks, rebuild, sizes, undo
+from slicenn.mlx._surgery import checks, rebuild, sizes
 from slicenn.mlx._surgery.one_layer import index_of_one_layer
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._surgery.rollback import Rollback
@@ -125,12 +124,12 @@ class Editor:
 
     def join(self, weight: Weight) -> None:
         with self._changing(weight):
-            undo.join(weight, self.requantize, self.optimizers)
+            rebuild.join(weight, self.requantize, self.optimizers)
             split_module.release(weight.module)
 
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
         with self._changing(weight):
-            undo.dissolve(weight, after, restore, self.optimizers)
+            rebuild.dissolve(weight, after, restore, self.optimizers)
             split_module.release(weight.module)
 
     def replace(self, tensor: Weight, values: mx.array) -> None:

@@ -20,8 +20,7 @@ from slicenn.mlx._module.weights import (
     own_key,
     trainable_paths,
 )
-from slicenn.mlx._storage.arrays import can_train
-from slicenn.mlx._storage.locations import contents, dotted
+from slicenn.mlx._storage.arrays import can_train, contents, dotted
 
 
 def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:

@@ -15,9 +15,9 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.model import refusals
 from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import Groups, claim
-from slicenn.mlx._compat.patches import LEAF_STEP, counting_by_leaf
+from slicenn.mlx._compat.internals import LEAF_STEP, counting_by_leaf
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys, trainable_paths
-from slicenn.mlx._storage.locations import flat
+from slicenn.mlx._storage.arrays import flat
 
 Tree = dict[str, Any]  # nested dicts and lists, as MLX keeps parameters and optimizer state
 

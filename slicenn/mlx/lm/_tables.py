@@ -17,8 +17,7 @@ from slicenn._core.model.weight import Values
 from slicenn._core.tables.untrained import Floats, ReadRows
 from slicenn._core.tables.vocabulary import Vocabulary as BaseVocabulary
 from slicenn.mlx._kernels.lookup import lookup
-from slicenn.mlx._module.kinds import EMBEDDINGS, LINEARS
-from slicenn.mlx._module.weights import Weight
+from slicenn.mlx._module.weights import EMBEDDINGS, LINEARS, Weight
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._surgery.sizes import set_vocabulary_size, settings_of
 from slicenn.mlx._surgery.weight_editor import Editor

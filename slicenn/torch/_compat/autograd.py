@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from typing import Any
 
+import torch
 from torch.autograd.function import BackwardCFunction
+
+from slicenn._core.errors import SliceError
+from slicenn.torch._compat.internals import inside_backward
 
 Node = Any  # torch gives its kinds of node no common class
 
@@ -48,3 +53,37 @@ def _readable(node: Node, name: str, unless_hooked: str | None = None) -> bool:
 def _saved_names(kind: type) -> dict[str, str]:
     """The attributes that unpack a node's saved tensors, each with the one that does not."""
     return {name.removeprefix("_raw"): name for name in dir(kind) if name.startswith("_raw_saved_")}
+
+
+_MOST_SWITCHES = 256  # a graph that is older than so many is not checked
+
+
+class Switches:
+    """Which regions of one weight were disabled from each node number on."""
+
+    def __init__(self) -> None:
+        self._history = deque([(0, frozenset[str]())], _MOST_SWITCHES)
+
+    def note(self, disabled: frozenset[str]) -> None:
+        """Record a switch, unless it is part of a function that a checkpoint repeats."""
+        if not (inside_backward() or _inside_checkpoint()):
+            self._history.append((torch.autograd._get_sequence_nr(), disabled))
+
+    def check_recomputation(self, path: str) -> None:
+        """Raise if a backward pass is running the weight's layer on the other side of a switch."""
+        node = None if torch.compiler.is_compiling() else torch._C._current_autograd_node()
+        if node is None:
+            return
+        made, now = node._sequence_nr(), self._history[-1][1]
+        if next((names for start, names in reversed(self._history) if start <= made), now) != now:
+            raise SliceError(
+                f"{path}: a checkpoint is recomputing it with other regions disabled than in the "
+                "forward pass, so the gradient would be wrong. Call backward() on the same side "
+                "of the disabled() block as the forward pass, or turn checkpointing off."
+            )
+
+
+def _inside_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running. A reentrant one has one node, made before."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

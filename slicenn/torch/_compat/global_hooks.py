@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -157,3 +158,35 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
             stale.append(path)
     if stale:
         warnings.warn(refusals.stale_optimizer(min(stale)), stacklevel=3)
+
+
+Assignment = Callable[[nn.Module, str, Any], None]
+
+
+@functools.cache
+def intercept(cls: type, check: Assignment, store: Assignment) -> None:
+    """When a `cls` is assigned as a parameter, `check` it, then `store` it in torch's stead."""
+
+    class Diverting(dict[str, Any]):
+        """The module's parameter table until the next store. A later hook may still refuse."""
+
+        module: nn.Module
+
+        def __setitem__(self, name: str, value: object) -> None:
+            internals.set_own_parameters(self.module, dict(self))
+            if isinstance(value, cls):
+                store(self.module, name, value)
+            else:
+                internals.own_parameters(self.module)[name] = value
+
+        def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+            return dict, (dict(self),)
+
+    def hook(module: nn.Module, name: str, value: object) -> None:
+        if isinstance(value, cls):
+            check(module, name, value)
+            table = Diverting(internals.own_parameters(module))
+            table.module = module
+            internals.set_own_parameters(module, table)
+
+    register_module_parameter_registration_hook(hook)

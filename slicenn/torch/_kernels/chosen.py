@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import vectors
+from slicenn.torch._kernels import products
 from slicenn.torch._kernels.products import block_gradient, thin_product
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.state import Leaves, SplitState
@@ -30,9 +30,9 @@ def product(x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None) -
         if rest.requires_grad or not region.requires_grad:
             return None
         return _ChosenInputs.apply(x, region, bias, rest, index, plan)[0]
-    if rest.numel() >= vectors.MANY_ELEMENTS and vectors.is_one_vector(x):
+    if rest.numel() >= products.MANY_ELEMENTS and products.is_one_vector(x):
         y = F.linear(x.index_select(-1, index), region.to(rest.dtype), bias)
-        vectors.add_product(y.view(-1), rest, plan.zero_covered(x).view(-1))
+        products.add_product(y.view(-1), rest, plan.zero_covered(x).view(-1))
         return y
     return _forward(x, region, bias, rest, index, plan)[0]
 

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import chosen, overlay, vectors
-from slicenn.torch._kernels.blocks import BlockMatmul
-from slicenn.torch._kernels.products import Piece, kept_for_gradient, sum_products
+from slicenn.torch._kernels import chosen, overlay, products
+from slicenn.torch._kernels.products import (
+    Piece,
+    block_gradient,
+    kept_for_gradient,
+    sum_dtype,
+    sum_products,
+    thin_product,
+    write_columns,
+)
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, joined, stitch
-from slicenn.torch._storage.plans import Product
+from slicenn.torch._storage.assemble import assemble, joined, restrict, stitch
+from slicenn.torch._storage.plans import Product, Span
 from slicenn.torch._storage.state import Leaves, SplitState
 
 # With no more inputs than this, copying the outputs costs less than a custom autograd node.
@@ -29,7 +37,7 @@ def linear(
     # Any other input gets the stock operation, and so its errors.
     if _is_strided(x) and x.shape[-1] == split.shape[1 - out_axis]:
         if not split.is_overlay:
-            y = vectors.product_with_runs(x, split, leaves, bias, out_axis)
+            y = products.product_with_runs(x, split, leaves, bias, out_axis)
         elif out_axis == 0 and split.quantization is None:
             y = chosen.product(x, split, leaves, bias)
         if y is None:
@@ -84,3 +92,102 @@ def _with_plain_operations(x: Tensor, pieces: Sequence[Piece], plan: Product) ->
     if plan.stitch is not None:
         return stitch([F.linear(x, piece.block) for piece in pieces], plan.stitch, -1)
     return sum_products(x, pieces, plan.outputs)
+
+
+def _sum_in_place(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -> Tensor:
+    """The sum of the pieces' products with a 2-D `x`, written into one output, with no graph.
+
+    `tiled` says that each output position is written by exactly one piece.
+    """
+    dtype = x.dtype if tiled else sum_dtype(x, len(pieces))
+    out = x.new_empty((len(x), width), dtype=dtype)
+    if not tiled:  # a thin product that fills the output goes first: adding it would cost more
+        pieces = sorted(pieces, key=lambda piece: (piece.writes is not None, piece.block.numel()))
+    overwrite = tiled or pieces[0].writes is None
+    if not overwrite:
+        out.zero_()
+    for block, writes, reads in pieces:
+        source = restrict(x, 1, reads)
+        if writes is not None and writes.index is not None:
+            write_columns(out, thin_product(source, block).to(dtype), writes, overwrite)
+        else:
+            target = restrict(out, 1, writes)
+            if dtype != x.dtype or not (target.is_contiguous() or _writes_strided(target)):
+                (target.copy_ if overwrite else target.add_)(source @ block.t())
+            elif overwrite:
+                torch.mm(source, block.t(), out=target)
+            else:
+                torch.addmm(target, source, block.t(), out=target)
+        overwrite = tiled
+    return out.to(x.dtype)
+
+
+def _writes_strided(out: Tensor) -> bool:
+    """Whether a product may write to a strided `out=`. Before macOS 26, MPS gets that wrong."""
+    return out.is_cpu or out.is_cuda
+
+
+def _spans(plan: Product) -> list[tuple[Span | None, Span | None]]:
+    """Each term's outputs and inputs, after any packing."""
+    if plan.packing is None:
+        return [(term.outputs, term.inputs) for term in plan.terms]
+    return [(span, None) if plan.by_outputs else (None, span) for span in plan.packing.spans]
+
+
+def _pieces(plan: Product, blocks: Sequence[Tensor]) -> Iterator[Piece]:
+    """The terms, with those that have long runs cut into views, so that nothing is gathered."""
+    for term, block, spans in zip(plan.terms, blocks, _spans(plan), strict=True):
+        if term.runs is None or plan.packing is not None:
+            yield Piece(block, *spans)
+            continue
+        for inner, outer, length in term.runs:
+            if term.inputs is None:
+                yield Piece(block.narrow(0, inner, length), Span(outer, length), None)
+            else:
+                yield Piece(block.narrow(1, inner, length), None, Span(outer, length))
+
+
+def _packed(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
+    """Reorder the columns so that each term has a range, if they are the axis that is `shared`."""
+    return tensor.index_select(1, plan.packing.order) if shared and plan.packing else tensor
+
+
+def _unpacked(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
+    return tensor.index_select(1, plan.packing.inverse) if shared and plan.packing else tensor
+
+
+class BlockMatmul(torch.autograd.Function):
+    """Writes each block's product into its place, which spares a copy of the whole output.
+
+    The arguments after `bias` are the blocks, then for each the columns of `x` that its gradient
+    needs. Those are inputs, so that a second derivative can reach `x` through them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Product, x: Tensor, bias: Tensor | None, *tensors: Any) -> Tensor:
+        count = len(plan.terms)
+        blocks = tensors[:count] if ctx.needs_input_grad[1] else [None] * count
+        ctx.plan = plan
+        ctx.save_for_backward(*blocks, *tensors[count:])
+        pieces = list(_pieces(plan, tensors[:count]))
+        y = _sum_in_place(_packed(x, plan, plan.by_inputs), pieces, plan.outputs, plan.by_outputs)
+        y = _unpacked(y, plan, plan.by_outputs)
+        return y if bias is None else y.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, saved, count = ctx.plan, ctx.saved_tensors, len(ctx.plan.terms)
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_x, grad = None, _packed(grad, plan, plan.by_outputs)
+        if ctx.needs_input_grad[1]:
+            pieces = [piece.transposed() for piece in _pieces(plan, saved[:count])]
+            if torch.is_grad_enabled() or internals.tracing() or internals.is_batched(grad):
+                grad_x = sum_products(grad, pieces, plan.inputs)
+            else:
+                grad_x = _sum_in_place(grad, pieces, plan.inputs, plan.by_inputs)
+            grad_x = _unpacked(grad_x, plan, plan.by_inputs)
+        grad_blocks = [
+            None if kept is None else block_gradient(restrict(grad, 1, outputs), kept)
+            for (outputs, _), kept in zip(_spans(plan), saved[count:], strict=True)
+        ]
+        return None, grad_x, grad_bias, *grad_blocks, *[None] * count

@@ -14,10 +14,9 @@ from slicenn._core.errors import SliceError
 from slicenn._core.model.base import changed, mark_changed
 from slicenn._core.partition import REST
 from slicenn.torch._compat.quantized import Torchao
-from slicenn.torch._module.installing import splits
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.assemble import dense
-from slicenn.torch._storage.state import Leaves, SplitState
+from slicenn.torch._storage.state import Leaves, SplitState, splits
 
 
 def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitState, Leaves] | None:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,16 +19,15 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes
 from slicenn._core.pickling import builds, reduced
-from slicenn.torch._compat import internals, quantized, tying
+from slicenn.torch._compat import ddp, global_hooks, internals, quantized
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
-from slicenn.torch._module import installing, loading, quantizing, state_dict
+from slicenn.torch._module import quantizing, state_dict
 from slicenn.torch._module.forwards import forward_class
-from slicenn.torch._module.installing import Change, splits
 from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.weight_proxy import WeightProxy, weight_proxy
-from slicenn.torch._storage import flattened
+from slicenn.torch._storage import flattened, plans
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
-from slicenn.torch._storage.state import Leaves, SplitState
+from slicenn.torch._storage.state import SPLITS, Leaves, SplitState, splits
 from slicenn.torch._transformers import callers, trainer_checks
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class SplitModule(nn.Module):
         first_key = split.keys(name)[0]
         if first_key not in internals.own_parameters(self) and first_key not in vars(self):
             raise AttributeError(name)  # DataParallel is still making this replica
-        tying.intercept(WeightProxy, _check_tie, _tie)
+        global_hooks.intercept(WeightProxy, _check_tie, _tie)
         return weight_proxy(*split.in_use(self, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -74,7 +75,7 @@ class SplitModule(nn.Module):
 
     def __delattr__(self, name: str) -> None:
         if name in self._slicenn_splits:
-            installing.apply([Change.of(self).with_weight(name, None, {})])
+            apply([Change.of(self).with_weight(name, None, {})])
             return
         if _split_with_leaf(self, name):
             flattened.note_deleted(self, getattr(self, name))
@@ -91,7 +92,7 @@ class SplitModule(nn.Module):
         super().__setstate__(state)
         if self._slicenn_format == "regions":
             set_format(self, "regions")
-        installing.prepare(self)
+        prepare(self)
 
     def extra_repr(self) -> str:
         regions = (f"{name}=<{', '.join(split.names)}>" for name, split in splits(self).items())
@@ -128,7 +129,7 @@ class SplitModule(nn.Module):
         for attribute, split in splits(self).items():
             first_leaf, (dtype, keeps_values) = split.leaves(self, attribute)[0], effects[attribute]
             split.cast_to(dtype, first_leaf.device, keeps_values)
-        installing.prepare(self)
+        prepare(self)
         return self
 
     def _save_to_state_dict(
@@ -139,9 +140,9 @@ class SplitModule(nn.Module):
         destination.update(state_dict.entries(self, own, destination, prefix, keep_vars))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        with loading.accepting_dense_keys(self):
+        with state_dict.accepting_dense_keys(self):
             super()._load_from_state_dict(*args, **kwargs)
-        installing.prepare(self)
+        prepare(self)
 
 
 def install(owners: Iterable[Attribute], split: SplitState, leaves: Leaves) -> None:
@@ -151,7 +152,7 @@ def install(owners: Iterable[Attribute], split: SplitState, leaves: Leaves) -> N
         change = changes.get(id(module)) or Change.of(module)
         change = change.with_weight(name, split, dict(zip(split.keys(name), leaves, strict=True)))
         changes[id(module)] = change._replace(cls=split_class(change.cls))
-    installing.apply(changes.values())
+    apply(changes.values())
 
 
 def install_plain(owners: Iterable[Attribute], parameter: nn.Parameter) -> None:
@@ -160,7 +161,7 @@ def install_plain(owners: Iterable[Attribute], parameter: nn.Parameter) -> None:
     for module, name in owners:
         change = changes.get(id(module)) or Change.of(module)
         changes[id(module)] = change.with_weight(name, None, {name: parameter})
-    installing.apply(changes.values())
+    apply(changes.values())
 
 
 def release(module: nn.Module) -> None:
@@ -173,12 +174,12 @@ def release(module: nn.Module) -> None:
     cls = classes.plain_class(type(module))
     if quantized.was_unpacked(module):
         cls = quantized.become_floats(module, cls)
-    for attribute in (installing.SPLITS, trainer_checks.FROZEN, "_slicenn_format"):
+    for attribute in (SPLITS, trainer_checks.FROZEN, "_slicenn_format"):
         vars(module).pop(attribute, None)
     if "forward" in vars(module):  # a wrapper may have kept the split class's, which reads this
-        vars(module)[installing.SPLITS] = {}
+        vars(module)[SPLITS] = {}
     in_regions_format.pop(id(module), None)
-    installing.apply([Change.of(module)._replace(cls=cls)])
+    apply([Change.of(module)._replace(cls=cls)])
 
 
 def set_format(module: nn.Module, format: str) -> None:
@@ -277,3 +278,72 @@ def _tie(module: nn.Module, name: str, value: WeightProxy) -> None:
     """Make `head.weight = embedding.weight` share the leaves."""
     value.source.split.check_enabled()
     install([(module, name)], value.source.split, value.source.leaves)
+
+
+class Change(NamedTuple):
+    """What one module is to become."""
+
+    module: nn.Module
+    cls: type
+    parameters: dict[str, Tensor | None]
+    splits: Mapping[str, SplitState]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Change:
+        """A change that leaves the module as it is."""
+        return cls(module, type(module), dict(internals.own_parameters(module)), splits(module))
+
+    def with_weight(
+        self, name: str, split: SplitState | None, parameters: Mapping[str, Tensor]
+    ) -> Change:
+        """This change, with `parameters` where the weight `name` stood among the others."""
+        old_keys = self.splits[name].keys(name) if name in self.splits else (name,)
+        items, gone = list(self.parameters.items()), set(old_keys)
+        start = next((i for i, (key, _) in enumerate(items) if key in gone), len(items))
+        later = [(key, value) for key, value in items[start:] if key not in gone]
+        others = {other: each for other, each in self.splits.items() if other != name}
+        return self._replace(
+            parameters=dict([*items[:start], *parameters.items(), *later]),
+            splits=others if split is None else others | {name: split},
+        )
+
+
+def apply(changes: Iterable[Change]) -> None:
+    """Make the changes: all of them or, if a signal such as Ctrl-C comes first, none."""
+    changes = list(changes)
+    steps: list[Callable[[], object]] = []
+    for module, cls, parameters, new_splits in changes:
+        attributes = {internals.PARAMETERS: parameters, **_rebound_forwards(module, cls)}
+        if new_splits or SPLITS in vars(module):
+            attributes[SPLITS] = new_splits
+        steps.append(functools.partial(object.__setattr__, module, "__class__", cls))
+        steps.append(functools.partial(vars(module).update, attributes))
+    ddp.note_change()
+    # Python handles signals only between bytecodes, and these calls run none.
+    list(map(operator.methodcaller("__call__"), steps))
+    for change in changes:
+        prepare(change.module)
+        if isinstance(change.module, nn.RNNBase):
+            internals.refresh_flat_weights(change.module)
+
+
+def prepare(module: nn.Module) -> None:
+    """Register the module with its split weights, and build the plans that it will need."""
+    for name, split in splits(module).items():
+        split.modules[id(module)] = module
+        planners = getattr(type(module), "_slicenn_planners", ()) if name == "weight" else ()
+        split.prepare_plans((plans.assembly, *planners), split.leaves(module, name)[0].device)
+
+
+def _rebound_forwards(module: nn.Module, cls: type) -> dict[str, object]:
+    """The new class's `forward`, for each attribute in which the module keeps its old one.
+
+    accelerate's hooks keep the bound method, which would otherwise outlive the class.
+    """
+    return {
+        name: MethodType(cls.forward, module)  # type: ignore[attr-defined]
+        for name, value in vars(module).items()
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is type(module).forward
+    }

@@ -15,9 +15,9 @@ from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import pickled_as
 from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import ddp, internals
+from slicenn.torch._compat.autograd import Switches
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.quantized import Quantization
-from slicenn.torch._compat.recomputation import Switches
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.rest import storage_for
 
@@ -279,3 +279,11 @@ class SplitState:
     @internals.never_compiled
     def _build_untraced(self, planner: plans.Planner[plans.P], device: torch.device) -> plans.P:
         return planner(self.partition, device, None)
+
+
+SPLITS = "_slicenn_splits"  # the attribute that maps each split weight's name to its record
+
+
+def splits(module: nn.Module) -> Mapping[str, SplitState]:
+    """The module's own split weights, by attribute name."""
+    return vars(module).get(SPLITS, {})

@@ -15,9 +15,9 @@ from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.torch._compat.internals import never_compiled
-from slicenn.torch._module.installing import splits
 from slicenn.torch._module.split_module import set_format
 from slicenn.torch._module.weights import ModelIndex, modules
+from slicenn.torch._storage.state import splits
 from slicenn.torch._surgery.optimizers import Optimizers
 from slicenn.torch._surgery.scoring import Chooser
 from slicenn.torch._surgery.weight_editor import Editor

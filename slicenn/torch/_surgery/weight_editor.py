@@ -29,11 +29,10 @@ from slicenn.torch._compat.distributed import (
 )
 from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
-from slicenn.torch._module.installing import splits
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
-from slicenn.torch._storage.state import switched_off
-from slicenn.torch._surgery import checks, rebuild, sizes, undo
+from slicenn.torch._storage.state import splits, switched_off
+from slicenn.torch._surgery import checks, rebuild, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers import configs
@@ -152,11 +151,11 @@ class Editor:
     def join(self, weight: Weight) -> None:
         quantization = weight.quantization
         if quantization is None:
-            undo.join(weight, self.optimizers)
+            rebuild.join(weight, self.optimizers)
         elif self.requantize:
-            undo.unpack(weight, None, self.optimizers)
+            rebuild.unpack(weight, None, self.optimizers)
         else:
-            undo.unpack(weight, self._float_dtype(weight), self.optimizers)
+            rebuild.unpack(weight, self._float_dtype(weight), self.optimizers)
 
     def _float_dtype(self, weight: Weight) -> torch.dtype:
         """bitsandbytes' layers take inputs of any dtype, so the rest of the model must tell."""
@@ -170,7 +169,7 @@ class Editor:
         return next((w.dtype for w in weights if w.dtype.is_floating_point and not w.packed), None)
 
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
-        undo.dissolve(weight, after, restore, self.optimizers)
+        rebuild.dissolve(weight, after, restore, self.optimizers)
 
     def replace(self, tensor: Weight, values: Tensor) -> None:
         rebuild.set_values(tensor, values)

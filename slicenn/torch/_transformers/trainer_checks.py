@@ -25,9 +25,8 @@ from slicenn._core.selector import join
 from slicenn._core.tables.vocabulary import remembered_tokenizer
 from slicenn.torch._compat.distributed import flattened_by, gathered, is_sharded, reshard
 from slicenn.torch._compat.libraries import WRAPPED_NAMES
-from slicenn.torch._module.installing import splits
 from slicenn.torch._storage import flattened
-from slicenn.torch._storage.state import SplitState
+from slicenn.torch._storage.state import SplitState, splits
 from slicenn.torch._transformers import callers, trainers
 
 if TYPE_CHECKING:

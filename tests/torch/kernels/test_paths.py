@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 import slicenn.torch as snn
 from slicenn import at
 from slicenn._core import plan
-from slicenn.torch._kernels import blocks, lookup, overlay
+from slicenn.torch._kernels import linear, lookup, overlay
 from tests import strategies
 from tests.torch.helpers import assert_same_function, backward, bf16_autocast, grad_of
 
@@ -104,7 +104,7 @@ def test_lookup_for_accelerators(split, data, sizes, padding_idx):
 @given(data=st.data(), sizes=st.tuples(SIZES, SIZES))
 def test_products_for_devices_with_no_strided_output_and_no_sparse_kernels(split, data, sizes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_writes_strided", lambda out: False)
+        patch.setattr(linear, "_writes_strided", lambda out: False)
         patch.setattr(overlay, "has_sparse_kernels", lambda tensor: False)
         check(split, data, nn.Linear(*sizes), torch.randn(20, sizes[0], dtype=torch.float64))
 

@@ -156,7 +156,7 @@ def test_a_walked_graph_is_freed_with_its_output():
 def test_many_outputs_share_one_walk(monkeypatch):
     visits, intact = [], autograd.saved_tensors_intact
     monkeypatch.setattr(
-        nodes, "saved_tensors_intact", lambda node: visits.append(1) or intact(node)
+        autograd, "saved_tensors_intact", lambda node: visits.append(1) or intact(node)
     )
     outputs = [torch.ones((), requires_grad=True)]
     for _ in range(200):

@@ -1,1 +1,0 @@
-"""Reports on a model, which change nothing."""
