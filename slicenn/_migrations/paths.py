@@ -10,7 +10,13 @@ import importlib
 from collections.abc import Callable
 from pathlib import Path
 
-_BACKEND_FOLDERS = {"": "backend", "._storage": "storage", "._module": "module"}
+_BACKEND_FOLDERS = {
+    "": "backend",
+    "._storage": "storage",
+    "._module": "module",
+    "._surgery": "surgery",
+    "._training": "training",
+}
 # By package: the folder of stubs for itself and for its subpackages.
 _FOLDERS = {
     "slicenn._core": {"": "core"},

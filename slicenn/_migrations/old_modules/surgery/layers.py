@@ -1,4 +1,4 @@
-"""Pickles of release 0.1 name this module."""
+"""Pickles of release 0.2 name this module."""
 
 from slicenn._migrations.paths import old_names
 
