@@ -13,8 +13,8 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from slicenn._core import architectures
 from slicenn.torch._compat import internals
-from slicenn.torch._compat.configs import nested
 from slicenn.torch._training.freezing import eval_mode
+from slicenn.torch._transformers.configs import nested
 
 _SAMPLE_TOKENS = 16
 
