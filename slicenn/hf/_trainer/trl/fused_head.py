@@ -4,18 +4,12 @@ TRL gives `lm_head.weight` to an autograd function of its own, which has a gradi
 table or for none. Here that function gets the table as if it were frozen, so it still computes
 every result, and the gradient of the hidden states. A second function adds the gradient of the
 trainable rows, for which it needs only their own logits and the softmax's normalizer.
-
-TRL has no hook for this, so one name in `trl.trainer.utils` is replaced while a step runs.
 """
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import sys
-from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,84 +18,29 @@ from torch.autograd.function import once_differentiable
 
 from slicenn._core.elements import as_indices
 from slicenn._core.partition import Partition
+from slicenn.hf._trainer.trl.trl_compat import HeadApply, HeadCall, HeadResults, replacing_head
 from slicenn.torch._compat import internals
 from slicenn.torch._proxy.weight_proxy import WeightProxy, frozen_proxy
 from slicenn.torch._storage.assemble import cat, joined, without_autocast
 from slicenn.torch._storage.plans import Flags
 
-_MODULE, _NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
-_MOST_ROWS = 1 / 4  # of the table. With more, there is little to save over TRL's fused kernels
-_MOST_LOGITS = 2**24  # at a time, in the backward pass
-
-_Results = tuple[Tensor | None, ...]  # the log-probabilities, the entropy, and further metrics
-_Apply = Callable[..., _Results]
-
-
-class _Call(NamedTuple):
-    """The arguments of `trl.kernels.ChunkedLogProbFunction`."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    targets: Tensor
-    temperature: float
-    chunk_size: int
-    final_logit_softcapping: float | None
-    logit_scale: float
-    outputs: tuple[str, ...]
-    options: tuple[object, ...]  # all that follow, such as `support_ids`. None turns each off
-
-    @property
-    def arguments(self) -> tuple[object, ...]:
-        return *self[:-1], *self.options
-
-
-_NAMED = _Call._fields[:-1]
+_MAX_ROWS = 1 / 4  # of the table. With more, there is little to save over TRL's fused kernels
+_MAX_LOGITS = 2**24  # at a time, in the backward pass
 
 
 def trainable_rows_only() -> AbstractContextManager[None]:
     """A block in which TRL's fused head spares the gradient of a split head's frozen rows."""
-    return _replacing_head(_with_row_gradient)
+    return replacing_head(_with_row_gradient)
 
 
 def log_probs_only() -> AbstractContextManager[None]:
     """A block in which the head skips the metrics, as the one that TRL gives a reference does."""
-    return _replacing_head(
+    return replacing_head(
         lambda stock, call: stock(*call._replace(outputs=("log_probs",)).arguments)
     )
 
 
-@contextlib.contextmanager
-def _replacing_head(head: Callable[[_Apply, _Call], _Results]) -> Iterator[None]:
-    """It changes nothing if TRL has no fused head, or one that takes other arguments."""
-    module = sys.modules.get(_MODULE)
-    before = getattr(module, _NAME, None)
-    stock = before.stock if isinstance(before, _StandIn) else before
-    takes = () if stock is None else tuple(inspect.signature(stock.forward).parameters)[1:]
-    if stock is None or takes[: len(_NAMED)] != _NAMED:
-        yield
-        return
-    try:
-        setattr(module, _NAME, _StandIn(stock, head))
-        yield
-    finally:
-        setattr(module, _NAME, before)
-
-
-class _StandIn(NamedTuple):
-    """Takes the place of TRL's autograd function, of which TRL calls only `apply`."""
-
-    stock: type[torch.autograd.Function]
-    head: Callable[[_Apply, _Call], _Results]
-
-    def apply(self, *args: Any) -> _Results:
-        if len(args) < len(_NAMED):
-            return self.stock.apply(*args)
-        call = _Call._make([*args[: len(_NAMED)], args[len(_NAMED) :]])
-        return self.head(self.stock.apply, call)
-
-
-def _with_row_gradient(stock: _Apply, call: _Call) -> _Results:
+def _with_row_gradient(stock: HeadApply, call: HeadCall) -> HeadResults:
     if internals.tracing() or not _has_few_rows(call):
         return stock(*call.arguments)
     assert isinstance(call.weight, WeightProxy)
@@ -123,7 +62,7 @@ def _row_ids(partition: Partition, device: torch.device, flags: Flags) -> dict[i
     return {}
 
 
-def _has_few_rows(call: _Call) -> bool:
+def _has_few_rows(call: HeadCall) -> bool:
     """Whether a few whole rows of the head train, under a softmax over the whole vocabulary."""
     weight = call.weight
     if not (isinstance(weight, WeightProxy) and weight.is_whole and torch.is_grad_enabled()):
@@ -134,10 +73,10 @@ def _has_few_rows(call: _Call) -> bool:
     weight.source.check_readable()
     is_plain = all(option is None for option in call.options) and split.cut_axis == 0
     count = sum(len(leaf) for leaf in leaves if leaf.requires_grad)
-    return is_plain and 0 < count <= _MOST_ROWS * split.shape[0]
+    return is_plain and 0 < count <= _MAX_ROWS * split.shape[0]
 
 
-def _logits(products: Tensor, call: _Call) -> tuple[Tensor, Tensor | float]:
+def _logits(products: Tensor, call: HeadCall) -> tuple[Tensor, Tensor | float]:
     """The head's outputs after scaling, capping and temperature, and the derivative of that."""
     logits, cap = products.float() * call.logit_scale, call.final_logit_softcapping
     slope = call.logit_scale / call.temperature
@@ -152,7 +91,12 @@ class _RowGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: _Call, ids: Tensor, rows: Tensor, log_probs: Tensor, entropy: Tensor | None
+        ctx: Any,
+        call: HeadCall,
+        ids: Tensor,
+        rows: Tensor,
+        log_probs: Tensor,
+        entropy: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         hidden, targets, device = call.hidden, call.targets, call.hidden.device.type
         is_cast = torch.is_autocast_enabled(device)
@@ -177,7 +121,7 @@ class _RowGradient(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         hidden, ids, rows, bias, normalizer, log_probs, entropy = ctx.saved_tensors
         total, matrix = torch.zeros_like(rows, dtype=torch.float32), rows.to(ctx.dtype)
-        step = max(1, _MOST_LOGITS // len(ids))
+        step = max(1, _MAX_LOGITS // len(ids))
         with without_autocast(hidden):
             for start in range(0, len(hidden), step):
                 tokens = slice(start, start + step)

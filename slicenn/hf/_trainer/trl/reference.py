@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import operator
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,18 +21,17 @@ from slicenn._core.selector import join
 from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._trainer.checkpoint_files import has_regions, takes_part
 from slicenn.hf._trainer.following import leaves_by_key
+from slicenn.hf._trainer.trl import trl_compat
 from slicenn.hf._trainer.trl.fused_head import log_probs_only
 from slicenn.torch._compat.distributed import (
     gathered,
-    is_sharded,
-    local_part,
-    reshard,
     sharded_like,
 )
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._module.split_module import using_regions_format
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight
 from slicenn.torch._storage.assemble import dense
+from slicenn.torch._training.freezing import eval_mode
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -74,7 +71,10 @@ class Reference(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
         model = self.trainer.model
-        with torch.no_grad(), _evaluating(model), self._in_place(), log_probs_only():
+        # In eval mode, bitsandbytes may repack a weight for the processor, and end its training.
+        modules = [module for module in model.modules() if not hasattr(module, "compute_dtype")]
+        swapped = trl_compat.swapped_values(model, self._pairs())
+        with torch.no_grad(), eval_mode(modules), swapped, log_probs_only():
             return model(*args, **kwargs)
 
     def remember(self) -> None:
@@ -119,11 +119,11 @@ class Reference(nn.Module):
         leaves = leaves_by_key(index)
         changed = {self._places[key].path for key in self.values.keys() - leaves.keys()}
         for weight in (weight for weight in index.weights if weight.path in changed):
-            self._divide_again(weight, {k: x for k, x in leaves.items() if x.weight is weight})
+            self._resplit_copies(weight, {k: x for k, x in leaves.items() if x.weight is weight})
         return leaves
 
     @torch.no_grad()
-    def _divide_again(self, weight: Weight, leaves: Mapping[str, Leaf]) -> None:
+    def _resplit_copies(self, weight: Weight, leaves: Mapping[str, Leaf]) -> None:
         """Put the copies of a weight's old leaves together, and cut them as it is now cut."""
         old = [key for key, place in self._places.items() if place.path == weight.path]
         shapes = [self._places[key].shape for key in old]
@@ -142,44 +142,12 @@ class Reference(nn.Module):
 
     def _pairs(self) -> list[tuple[nn.Parameter, Tensor]]:
         leaves = self._leaves()
-        return [(leaves[key].array, own.to(leaves[key].array)) for key, own in self.values.items()]
-
-    @contextlib.contextmanager
-    def _in_place(self) -> Iterator[None]:
-        """Swap the copies in. It bumps no version, as a backward pass may still need the model."""
-        pairs = self._pairs()
-        now = [p.data.clone() if is_sharded(p) else p.data for p, _ in pairs]
-        try:
-            _put(pairs)
-            yield
-        finally:
-            reshard(self.trainer.model.modules())
-            _put([(parameter, values) for (parameter, _), values in zip(pairs, now, strict=True)])
+        return [
+            (leaves[key].array, values.to(leaves[key].array)) for key, values in self.values.items()
+        ]
 
 
-def _put(pairs: list[tuple[nn.Parameter, Tensor]]) -> None:
-    for parameter, values in pairs:
-        if is_sharded(parameter):  # FSDP2 gathers from that very memory
-            local_part(parameter).data.copy_(local_part(values))
-        else:
-            parameter.data = values
-    torch.clear_autocast_cache()  # it knows a parameter by identity
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode, bitsandbytes may repack a weight for the processor, and end its training."""
-    training = [m for m in model.modules() if m.training and not hasattr(m, "compute_dtype")]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-class _Sync(TrainerCallback):
+class _SyncCallback(TrainerCallback):
     """Does what TRL's `sync_ref_model` asks for."""
 
     def __init__(self, reference: Reference) -> None:
@@ -205,9 +173,9 @@ def with_reference(cls: type) -> type | None:
 
         _slicenn_hidden = False
         _slicenn_reference: Reference | None = None
-        ref_model = _Hidden(None)
+        ref_model = trl_compat.HiddenAttribute(None)
         if "ref_model" not in signature.parameters:
-            beta = _Hidden(0.0)
+            beta = trl_compat.HiddenAttribute(0.0)
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             call = signature.bind(self, *args, **kwargs)
@@ -226,7 +194,7 @@ def with_reference(cls: type) -> type | None:
                 with using_regions_format(explicit.modules() if has_regions(explicit) else []):
                     super().__init__(*args, **kwargs)
                 return
-            _check_version(stock)
+            trl_compat.check_version(stock)
             plugin = getattr(settings, "deepspeed_plugin", None)
             if plugin is not None and plugin.zero_stage == 3 and getattr(settings, "beta", 1) != 0:
                 raise SliceError(
@@ -238,13 +206,13 @@ def with_reference(cls: type) -> type | None:
             is_peft = given.get("peft_config") or ancestor(type(model), "peft", "PeftModel")
             if "ref_model" in signature.parameters and not is_peft:
                 given["ref_model"] = reference
-            with _hiding(self, settings):
+            with trl_compat.hiding_reference(self, settings):
                 super().__init__(*call.args[1:], **call.kwargs)
             if holder and "ref" in set(holder.peft_config) - adapters:
                 _delete_adapter(holder, "ref")  # TRL's copy, which the reference makes needless
             if "ref_model" in signature.parameters or self.beta != 0:
                 self.ref_model = self._slicenn_reference = reference
-                self.add_callback(_Sync(reference))
+                self.add_callback(_SyncCallback(reference))
 
         def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
             if self._slicenn_reference is not None:
@@ -288,50 +256,6 @@ def with_reference(cls: type) -> type | None:
     return WithReference
 
 
-class _Hidden:
-    """An attribute of a trainer that reads as `blank` while TRL's constructor runs."""
-
-    def __init__(self, blank: object) -> None:
-        self.blank = blank
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, trainer: Trainer | None, owner: type | None = None) -> object:
-        if trainer is None or self.name not in vars(trainer):
-            raise AttributeError(self.name)
-        return self.blank if trainer._slicenn_hidden else vars(trainer)[self.name]
-
-    def __set__(self, trainer: Trainer, value: object) -> None:
-        vars(trainer)[self.name] = value
-
-
-@contextlib.contextmanager
-def _hiding(trainer: Trainer, settings: TrainingArguments) -> Iterator[None]:
-    """TRL's way to sync a reference needs a second model, so `_Sync` does that instead."""
-    syncs = getattr(settings, "sync_ref_model", False)
-    # TRL refuses these two with it, and still should.
-    syncs = syncs and settings.beta != 0 and not getattr(settings, "precompute_ref_log_probs", 0)
-    trainer._slicenn_hidden = True
-    try:
-        if syncs:
-            settings.sync_ref_model = False
-        yield
-    finally:
-        trainer._slicenn_hidden = False
-        if syncs:
-            settings.sync_ref_model = True
-
-
-def _check_version(stock: type) -> None:
-    version = sys.modules["trl"].__version__
-    if version.startswith("0.") or ".experimental." in stock.__module__:
-        raise SliceError(
-            f"the {stock.__name__} of TRL {version} finds its reference model in ways that "
-            "with_regions() cannot follow. Upgrade TRL."
-        )
-
-
 def _delete_adapter(model: PeftModel, name: str) -> None:
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     model.delete_adapter(name)
@@ -339,9 +263,9 @@ def _delete_adapter(model: PeftModel, name: str) -> None:
         parameter.requires_grad = trains
 
 
-def _check_precomputed(own: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    for key in own.keys() & saved.keys():
-        if not torch.equal(own[key].cpu(), saved[key]):
+def _check_precomputed(current: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    for key in current.keys() & saved.keys():
+        if not torch.equal(current[key].cpu(), saved[key]):
             raise SliceError(
                 f"{key}: the reference's log-probabilities were precomputed from other values than "
                 "the checkpoint's run began with. Make the model as it was made for that run."
