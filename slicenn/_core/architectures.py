@@ -104,7 +104,7 @@ def has_legacy_pooling(model_type: str, end_id: object) -> bool:
 
 
 def misreadings(model_type: str, end_id: object, tokens: list[str]) -> list[str]:
-    """How a model would misread these new tokens, each as the end of a sentence about the model.
+    """How a model would misread these new tokens, each to complete "a gemma3n model ...".
 
     `end_id` is the `eos_token_id` that the model will have once they are added.
     """

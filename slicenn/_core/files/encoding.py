@@ -16,11 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import container, schema
-from slicenn._core.files.manifest import (
-    NOTICE,
-    Manifest,
-    damaged,
-)
+from slicenn._core.files.manifest import NOTICE, Manifest, damaged
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.weight import Values, W
 
@@ -36,7 +32,7 @@ def as_path(file: object) -> Path:
     return Path(file)
 
 
-def located(file: File) -> File:
+def regions_file(file: File) -> File:
     """The file itself, or the file of regions in a folder that a trainer saved."""
     path = as_path(file)
     if not path.is_dir():

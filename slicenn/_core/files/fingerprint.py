@@ -32,7 +32,7 @@ from slicenn._core.elements import (
     random_signs,
 )
 from slicenn._core.errors import SliceError
-from slicenn._core.files.load_plan import Pair, Paths, mapped
+from slicenn._core.files.load_plan import Pair, Paths, map_path
 from slicenn._core.files.manifest import SUMS, FileEntry, Fingerprint, Manifest, TensorGroup
 from slicenn._core.model import base
 from slicenn._core.model.editor import Editor
@@ -42,6 +42,8 @@ from slicenn._core.model.weight import HostArray, W, Weight, dtype_name
 from slicenn._core.partition import REST
 from slicenn._migrations import band_fingerprint
 
+_REMEDY = "Load onto that base, or pass check_base=False."
+_MAX_GROUPS = 16
 _PER_SUM = 64
 # The relative distance that is allowed, by the fewest bits that either side stores a value in.
 _TOLERANCES = {16: 0.01, 5: 0.15, 4: 0.4, 0: 0.9}
@@ -63,10 +65,10 @@ class Samples(NamedTuple):
 
     def within(self, regions: Sequence[Elements]) -> Mask:
         """Which of the samples lie in any of `regions`."""
-        found = np.zeros(self.signs.shape, bool)
+        inside = np.zeros(self.signs.shape, bool)
         for elements in regions:
-            found |= _inside(self.positions, elements)
-        return found
+            inside |= _inside(self.positions, elements)
+        return inside
 
     def without(self, dropped: Mask) -> Samples:
         if not dropped.any():
@@ -89,7 +91,7 @@ def samples_for(shape: Shape) -> Samples:
 
 
 def combined(members: Sequence[Sums]) -> Sums:
-    """The sums of several tensors together. Each has signs of its own, in case they are alike."""
+    """The sums of several tensors together. Each gets other signs, so equal ones don't cancel."""
     stacked = np.array(members, np.float64)
     signs = random_signs(np.arange(len(members) * SUMS) + 2**33).reshape(-1, SUMS)
     return np.append((stacked[:, :SUMS] * signs).sum(0), stacked[:, SUMS].sum())
@@ -103,10 +105,10 @@ def fingerprint(sums: Sums, bits: int) -> Fingerprint:
 
 
 def matches(expected: Fingerprint, sums: Sums, bits: int, elements: int, members: int = 1) -> bool:
-    """Whether `sums` could come from the values that `expected` did, stored in `bits` each."""
+    """Whether `sums` could come from `expected`'s values, rounded to `bits` bits each."""
     fewest, both = min(bits, expected.bits), (bits, expected.bits)
     tolerance = next(value for least, value in _TOLERANCES.items() if fewest >= least)
-    floor = max(_FLOORS.get(each, _FLOORS[0]) for each in both)
+    floor = max(_FLOORS.get(precision, _FLOORS[0]) for precision in both)
     limit = tolerance * expected.norm + floor * math.sqrt(min(elements, members * SUMS * _PER_SUM))
     gaps = sums[:SUMS] - np.array(expected.sums) * expected.norm / 1000
     # A norm that is unknown is NaN, which exceeds nothing.
@@ -117,15 +119,15 @@ def matches(expected: Fingerprint, sums: Sums, bits: int, elements: int, members
 def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
     if isinstance(elements, Block):
         pairs = zip(positions, elements.axes, strict=True)
-        return np.all([np.isin(own, as_indices(axis)) for own, axis in pairs], axis=0)
-    framed = np.all([own < size for own, size in zip(positions, elements.frame, strict=True)], 0)
+        return np.all(
+            [np.isin(coordinates, as_indices(axis)) for coordinates, axis in pairs], axis=0
+        )
+    framed = np.all(
+        [coordinates < size for coordinates, size in zip(positions, elements.frame, strict=True)], 0
+    )
     flat = np.ravel_multi_index(positions, elements.frame, mode="clip")
     nearest = np.searchsorted(elements.flat, flat).clip(max=elements.size - 1)
     return framed & (elements.flat[nearest] == flat)
-
-
-_MOST_GROUPS = 16
-_REMEDY = "Load onto that base, or pass check_base=False."
 
 
 def with_fingerprints(index: ModelIndex[W], entries: Mapping[W, FileEntry]) -> list[FileEntry]:
@@ -145,41 +147,42 @@ def with_fingerprints(index: ModelIndex[W], entries: Mapping[W, FileEntry]) -> l
 
 
 def base_groups(
-    index: ModelIndex[W], in_file: Collection[W], lacking: Collection[W]
+    index: ModelIndex[W], in_file: Collection[W], not_in_base: Collection[W]
 ) -> dict[str, TensorGroup]:
     """The largest groups of the tensors that the file leaves out.
 
-    A group is left out if a fresh base model is `lacking` the values of one of its members.
+    A group is skipped if one of its members is in `not_in_base`, such as a new, random head.
     """
     groups = _grouped(
-        (index.stock_path(t.path), t) for t in _identifying(index) if t not in in_file
+        (index.stock_path(t.path), t) for t in _base_tensors(index) if t not in in_file
     )
     usable = {
         name: members
         for name, members in groups.items()
-        if all(_is_readable(t) and t not in lacking for t in members)
+        if all(_is_readable(t) and t not in not_in_base for t in members)
     }
-    sizes = {name: _elements(members) for name, members in usable.items()}
-    largest = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_GROUPS]
+    sizes = {name: _element_count(members) for name, members in usable.items()}
+    largest = sorted(sizes, key=lambda name: -sizes[name])[:_MAX_GROUPS]
     chosen = {name: usable[name] for name in largest}
-    found = {}
+    result = {}
     for name, sums in _group_sums(index, chosen).items():
         members = chosen[name]
-        mark = fingerprint(sums, min(t.bits for t in members))
-        found[name] = TensorGroup(len(members), sizes[name], mark)
-    return found
+        summary = fingerprint(sums, min(t.bits for t in members))
+        result[name] = TensorGroup(len(members), sizes[name], summary)
+    return result
 
 
-def check_base(editor: Editor[W], contents: Manifest, pairs: Sequence[Pair], paths: Paths) -> None:
+def check_base(editor: Editor[W], manifest: Manifest, pairs: Sequence[Pair], paths: Paths) -> None:
     """Raise unless the model is the file's base. `pairs` say where the file's entries load."""
     for entry, info in pairs:
-        if entry.band_fingerprint and not _has_bands(editor, entry, info):
-            raise _other_rest(info)
+        if entry.band_fingerprint and not _matches_bands(editor, entry, info):
+            raise _wrong_base(info)
     _check_rests(editor.index, pairs)
-    _check_groups(editor.index, contents, pairs, paths)
+    _check_groups(editor.index, manifest, pairs, paths)
 
 
 def _check_rests(index: ModelIndex[W], pairs: Sequence[Pair]) -> None:
+    """Raise if a split weight differs, outside its saved regions, from the file's base."""
     checks = []
     for entry, info in pairs:
         weight, shape = info.weight, info.weight.base_shape
@@ -195,33 +198,42 @@ def _check_rests(index: ModelIndex[W], pairs: Sequence[Pair]) -> None:
     for (expected, info, _, spoiled), sums in zip(checks, measured, strict=True):
         sums[np.append(spoiled, spoiled.any())] = np.nan
         if not matches(expected, sums, info.weight.bits, math.prod(info.shape)):
-            raise _other_rest(info)
+            raise _wrong_base(info)
 
 
 def _check_groups(
-    index: ModelIndex[W], contents: Manifest, pairs: Sequence[Pair], paths: Paths
+    index: ModelIndex[W], manifest: Manifest, pairs: Sequence[Pair], paths: Paths
 ) -> None:
+    """Raise if the tensors that the file leaves out differ from those of the file's base."""
     renamed = paths or _prefixes(pairs)
-    back = {own: saved for saved, own in renamed.items()}
-    in_file = {path for entry in contents.weights for path in entry.paths} | {*contents.buffers}
+    back = {model_path: saved for saved, model_path in renamed.items()}
+    in_file = {path for entry in manifest.weights for path in entry.paths} | {*manifest.buffers}
     named = []
-    for tensor in _identifying(index):
-        own_paths = map(index.stock_path, tensor.paths)
-        saved = [path for own in own_paths if mapped(path := mapped(own, back), renamed) == own]
-        known = [path for path in saved if _group_name(path) in contents.base]
+    for tensor in _base_tensors(index):
+        model_paths = map(index.stock_path, tensor.paths)
+        saved = [
+            path
+            for model_path in model_paths
+            if map_path(path := map_path(model_path, back), renamed) == model_path
+        ]
+        known = [path for path in saved if _group_name(path) in manifest.base]
         if known and in_file.isdisjoint(saved):
             named.append((known[0], tensor))
     groups = _grouped(named)
-    repeated = [name for name in groups if contents.base[name].members > 1]
+    repeated = [name for name in groups if manifest.base[name].members > 1]
     # Something may wrap or replace some layers of a group, so one group's count proves nothing.
-    if repeated and not paths and all(len(groups[n]) != contents.base[n].members for n in repeated):
+    if repeated and not paths and all(len(groups[n]) != manifest.base[n].members for n in repeated):
         raise SliceError(
             f"{repeated[0]}: the model has {len(groups[repeated[0]])} of these, and the base that "
-            f"the file was trained on has {contents.base[repeated[0]].members}. {_REMEDY}"
+            f"the file was trained on has {manifest.base[repeated[0]].members}. {_REMEDY}"
         )
-    comparable = {n: own for n, own in groups.items() if _fits(index, own, contents.base[n])}
+    comparable = {
+        name: members
+        for name, members in groups.items()
+        if _fits(index, members, manifest.base[name])
+    }
     for name, sums in _group_sums(index, comparable).items():
-        members, (count, elements, expected) = comparable[name], contents.base[name]
+        members, (count, elements, expected) = comparable[name], manifest.base[name]
         same = matches(expected, sums, min(t.bits for t in members), elements, count)
         # What training or another file has changed here says nothing of the base.
         if not same and not base.changed(index, members):
@@ -232,27 +244,27 @@ def _check_groups(
 
 
 def _fits(index: ModelIndex[W], members: Sequence[W], group: TensorGroup) -> bool:
-    """Whether these tensors can be compared with a group. A lone table or head may be resized."""
+    """Whether these tensors can be compared with a group. A single one may have been resized."""
     return (
         len(members) == group.members
         and all(_is_readable(t) and base.comes_from_checkpoint(index, t) for t in members)
-        and (group.members > 1 or _elements(members) == group.elements)
+        and (group.members > 1 or _element_count(members) == group.elements)
     )
 
 
 def _prefixes(pairs: Sequence[Pair]) -> dict[str, str]:
-    """How the model's paths begin where the file's begin otherwise, as in another model class."""
+    """The saved prefix to the model's, if another model class puts the embedding elsewhere."""
     for entry, info in pairs:
-        saved, own = entry.paths[0].split("."), info.paths[0].split(".")
+        saved, current = entry.paths[0].split("."), info.paths[0].split(".")
         if "embedding" in entry.roles and set(entry.paths).isdisjoint(info.paths):
-            while saved and own and saved[-1] == own[-1]:
-                del saved[-1], own[-1]
-            return {".".join(saved): ".".join(own)}
+            while saved and current and saved[-1] == current[-1]:
+                del saved[-1], current[-1]
+            return {".".join(saved): ".".join(current)}
     return {}
 
 
-def _identifying(index: ModelIndex[W]) -> list[W]:
-    """The tensors that any copy of the base has, whatever its quantization and adapters."""
+def _base_tensors(index: ModelIndex[W]) -> list[W]:
+    """The float tensors that identify the base: not adapters, nor a quantizer's scales."""
     return [
         tensor
         for tensor in index.tensors
@@ -269,16 +281,16 @@ def _group_name(path: str) -> str:
 def _grouped(named: Iterable[tuple[str, W]]) -> dict[str, list[W]]:
     """Tensors by the group of their paths, each group in the order of the numbers in them."""
     groups: dict[str, list[W]] = {}
-    for path, tensor in sorted(named, key=lambda item: _numbers(item[0])):
+    for path, tensor in sorted(named, key=lambda item: _layer_numbers(item[0])):
         groups.setdefault(_group_name(path), []).append(tensor)
     return groups
 
 
-def _numbers(path: str) -> list[int]:
+def _layer_numbers(path: str) -> list[int]:
     return [int(part) for part in path.split(".") if part.isdecimal()]
 
 
-def _elements(members: Iterable[Weight]) -> int:
+def _element_count(members: Iterable[Weight]) -> int:
     return sum(math.prod(tensor.base_shape) for tensor in members)
 
 
@@ -308,22 +320,24 @@ def _outside_regions(entry: FileEntry) -> Samples:
 def _group_sums(index: ModelIndex[W], groups: Mapping[str, Sequence[W]]) -> dict[str, Sums]:
     def samples(tensor: W) -> Samples:
         """Both back ends must sample the same elements, so outputs come first and then inputs."""
-        shape, own = tensor.base_shape, tensor.own_axis_order
-        common = own and "".join(sorted(own, key="OIDHW".find))
-        common_shape = permuted(shape, transposition(own, common, len(shape)))
-        return samples_for(common_shape).transposed(transposition(common, own, len(shape)))
+        shape, layout = tensor.base_shape, tensor.own_axis_order
+        common = layout and "".join(sorted(layout, key="OIDHW".find))
+        common_shape = permuted(shape, transposition(layout, common, len(shape)))
+        return samples_for(common_shape).transposed(transposition(common, layout, len(shape)))
 
     sums = iter(_measure(index, [(t, samples(t)) for members in groups.values() for t in members]))
-    return {n: combined([next(sums) for _ in own]) for n, own in groups.items()}
+    return {name: combined([next(sums) for _ in members]) for name, members in groups.items()}
 
 
 def _measure(index: ModelIndex[W], wanted: Iterable[tuple[W, Samples]]) -> list[Sums]:
     measurer = index.measurer
-    results = [measurer.signed_sums(base.base_values(measurer, t), *each) for t, each in wanted]
+    results = [
+        measurer.signed_sums(base.base_values(measurer, t), *samples) for t, samples in wanted
+    ]
     return [sums.astype(np.float64).reshape(SUMS + 1) for sums in measurer.fetch(results)]
 
 
-def _has_bands(editor: Editor[W], entry: FileEntry, info: WeightInfo[W]) -> bool:
+def _matches_bands(editor: Editor[W], entry: FileEntry, info: WeightInfo[W]) -> bool:
     """Whether a weight fits a fingerprint of format 1 or 2, as far as that can tell."""
     weight, grown = info.weight, {growth.name for growth in entry.growth}
     regions = [elements for name, elements in entry.regions.items() if name not in grown]
@@ -340,7 +354,7 @@ def _has_bands(editor: Editor[W], entry: FileEntry, info: WeightInfo[W]) -> bool
     return band_fingerprint.matches(entry.band_fingerprint or [], entry.base, regions, read)
 
 
-def _other_rest(info: WeightInfo[W]) -> SliceError:
+def _wrong_base(info: WeightInfo[W]) -> SliceError:
     return SliceError(
         f"{info.paths[0]}: its values outside the saved regions differ from those of the base that "
         f"the file was trained on. {_REMEDY}"

@@ -10,14 +10,10 @@ from pathlib import Path
 from slicenn._core.errors import warn
 from slicenn._core.files import container, encoding, fingerprint, mix
 from slicenn._core.files.encoding import File, FileOrStream
-from slicenn._core.files.load_plan import LoadPlan, Paths, paired_buffers, plan_load
+from slicenn._core.files.load_plan import LoadPlan, Paths, pair_buffers, plan_load
 from slicenn._core.files.manifest import Manifest
 from slicenn._core.model.editor import Editor
-from slicenn._core.model.edits import (
-    apply_edits,
-    check_edits,
-    describe,
-)
+from slicenn._core.model.edits import apply_edits, check_edits, describe
 from slicenn._core.model.weight import W, leaf_of
 
 # One file, or several with their strengths. A mapping's key type is invariant.
@@ -31,7 +27,7 @@ def load_regions(editor: Editor[W], files: Files, paths: Paths, check_base: bool
         def on_disk(file: FileOrStream) -> File:
             if container.is_stream(file, "read"):
                 return stack.enter_context(container.spooled(file, "read"))
-            return encoding.located(file)  # type: ignore[arg-type]
+            return encoding.regions_file(file)  # type: ignore[arg-type]
 
         if isinstance(files, Mapping):
             weighted = [(on_disk(file), strength) for file, strength in files.items()]
@@ -74,7 +70,7 @@ def load(
     """
     if plan is None:
         plan = plan_load(manifest, list(map(describe, editor.index.weights)), paths)
-    buffers = paired_buffers(manifest, editor.index.buffers, paths)
+    buffers = pair_buffers(manifest, editor.index.buffers, paths)
     check_edits(editor, plan.edits)
     if check_base:
         fingerprint.check_base(editor, manifest, plan.pairs, paths)

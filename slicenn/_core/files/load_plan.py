@@ -42,52 +42,55 @@ class LoadPlan(NamedTuple):
 
 def plan_load(manifest: Manifest, model: Sequence[WeightInfo[W]], paths: Paths = None) -> LoadPlan:
     """Check the file's paths, shapes and regions against the model, and plan each weight's edit."""
-    pairs = paired(manifest, model, paths)
+    pairs = pair_entries(manifest, model, paths)
     return LoadPlan(pairs, [plan_weight(manifest, entry, info) for entry, info in pairs])
 
 
 def plan_weight(manifest: Manifest, entry: FileEntry, info: WeightInfo[W]) -> WeightEdit:
     """The edit of one weight whose regions keep the positions that they had in the file."""
     with about(info.paths[0]):
-        sized = resized(entry, info)
-        order = fitting_order(entry, sized)
+        sized = with_saved_shape(entry, info)
+        order = checked_permutation(entry, sized)
         if not entry.regions and info.split is None:
             if permuted(entry.base, order) != sized.shape:
                 raise wrong_shape(permuted(entry.base, order), info.shape)
             write = LeafWrite(REST, entry.key(REST), entry.saved[REST], order)
             return WeightEdit(info, [], [write], {}, None if sized is info else sized.shape)
-        targets = {name: in_place(entry, name, order) for name in needed(entry, sized, order)}
+        targets = {
+            name: at_saved_position(entry, name, order)
+            for name in regions_to_make(entry, sized, order)
+        }
         return plan_regions(manifest, entry, info, targets)
 
 
-def resized(entry: FileEntry, info: WeightInfo[W]) -> WeightInfo[W]:
+def with_saved_shape(entry: FileEntry, info: WeightInfo[W]) -> WeightInfo[W]:
     """The weight with the file's shape, if the saved one was resized from the shape that it has.
 
     That happens when growth is merged. Otherwise this returns `info` itself.
     """
-    order = order_for(entry, info)
+    order = axis_permutation(entry, info)
     if info.split or not entry.resized_from or permuted(entry.resized_from, order) != info.shape:
         return info
     return replace(info, shape=permuted(entry.base, order))
 
 
-def fitting_order(entry: FileEntry, info: WeightInfo[W]) -> Order:
+def checked_permutation(entry: FileEntry, info: WeightInfo[W]) -> Order:
     """The transposition from the file's axes to the model's. It raises unless the shapes fit.
 
-    The model's weight may already have some of the file's grown entries, or growth of its own.
+    The model's weight may have grown already, by the file's entries or by others.
     """
-    order = order_for(entry, info)
-    base, own = permuted(entry.base, order), info.split.base if info.split else info.shape
+    order = axis_permutation(entry, info)
+    base, model_base = permuted(entry.base, order), info.split.base if info.split else info.shape
     ends = list(base)
     for _, axis, added in entry.growth:
         ends[order.index(axis)] += added
-    if any(b > s or o > e for b, s, o, e in zip(base, info.shape, own, ends, strict=True)):
+    if any(b > s or o > e for b, s, o, e in zip(base, info.shape, model_base, ends, strict=True)):
         raise wrong_shape(permuted(entry.resized_from or entry.base, order), info.shape)
     return order
 
 
-def order_for(entry: FileEntry, info: WeightInfo[W]) -> Order:
-    """The transposition from the file's axes to the model's, if the two weights are alike."""
+def axis_permutation(entry: FileEntry, info: WeightInfo[W]) -> Order:
+    """The transposition from the file's axes to the model's. Raises for another rank or kind."""
     if len(entry.base) != len(info.shape):
         raise wrong_shape(entry.base, info.shape)
     if is_float(entry.dtype) != is_float(info.dtype):
@@ -97,7 +100,7 @@ def order_for(entry: FileEntry, info: WeightInfo[W]) -> Order:
     return transposition(entry.axis_order, info.axis_order, len(info.shape))
 
 
-def in_place(entry: FileEntry, name: str, order: Order) -> TargetRegion:
+def at_saved_position(entry: FileEntry, name: str, order: Order) -> TargetRegion:
     """A saved region at its own position, in a weight whose axes are transposed by `order`."""
     elements, picks = permuted_elements(entry.regions[name], order)
     return TargetRegion(name, elements, () if picks is None else (picks,))
@@ -115,7 +118,7 @@ def plan_regions(
     The caller has checked that the entry's base fits in the model's shape. `token_rows` are the ids
     of added tokens, whose rows a saved `rest` leaves alone.
     """
-    order, sized = order_for(entry, info), resized(entry, info)
+    order, sized = axis_permutation(entry, info), with_saved_shape(entry, info)
     saved = _saved_base(manifest, entry)
     start = sized.partition.as_overlay(entry.overlay)
     steps = steps_to(start, {name: target.elements for name, target in targets.items()})
@@ -143,7 +146,7 @@ def plan_regions(
 def region_dtype(
     manifest: Manifest, entry: FileEntry, name: str, info: WeightInfo[W]
 ) -> str | None:
-    """The dtype of its own that a saved region needs, so that loading does not narrow it."""
+    """The dtype to store a saved region in, so loading does not narrow it. None: the weight's."""
     dtype = manifest.tensors[entry.key(name)].dtype
     bits, weight_bits = REGION_BITS.get(dtype, 0), REGION_BITS.get(info.dtype, 0)
     if not bits or bits < weight_bits or info.dtype.startswith("C"):
@@ -153,13 +156,15 @@ def region_dtype(
     return dtype if bits > weight_bits else "F32"  # neither half precision holds the other
 
 
-def needed(entry: FileEntry, info: WeightInfo[W], order: Order) -> list[str]:
+def regions_to_make(entry: FileEntry, info: WeightInfo[W], order: Order) -> list[str]:
     """The regions to make. Growth that the file has no values for is left out if it came last."""
     grown = [growth.name for growth in entry.growth]
     while grown and grown[-1] not in entry.saved:
         grown.pop()
     for name in grown:
-        if name not in entry.saved and not fits(in_place(entry, name, order).elements, info.shape):
+        if name not in entry.saved and not fits(
+            at_saved_position(entry, name, order).elements, info.shape
+        ):
             raise SliceError(
                 f"it had grown by region {name!r}, which the file does not hold. First load a "
                 "file that does."
@@ -204,53 +209,59 @@ def _rest_keys(
         return target.key() if saved.is_overlay else (), source.key() if after.is_overlay else ()
     picks: list[Indices] = []
     places: list[Indices] = []
-    for axis, (theirs, ours) in enumerate(zip(source.axes, target.axes, strict=True)):
-        lost = set(np.setdiff1d(as_indices(theirs), as_indices(ours)).tolist())
+    for axis, (saved_axis, model_axis) in enumerate(zip(source.axes, target.axes, strict=True)):
+        lost = set(np.setdiff1d(as_indices(saved_axis), as_indices(model_axis)).tolist())
         if lost.difference(token_rows if axis == token_axis else ()):
             raise refusal
-        _, pick, place = np.intersect1d(as_indices(theirs), as_indices(ours), return_indices=True)
+        _, pick, place = np.intersect1d(
+            as_indices(saved_axis), as_indices(model_axis), return_indices=True
+        )
         picks.append(pick)
         places.append(place)
     return Block(tuple(map(as_axis, picks))).key(), Block(tuple(map(as_axis, places))).key()
 
 
-def paired(contents: Manifest, model: Sequence[WeightInfo[W]], paths: Paths) -> list[Pair]:
+def pair_entries(manifest: Manifest, model: Sequence[WeightInfo[W]], paths: Paths) -> list[Pair]:
     """Each entry of the file, with each weight that it loads into."""
-    _check_paths(contents, paths)
+    _check_paths(manifest, paths)
     index = path_index(model)
-    pairs = [(entry, info) for entry in contents.weights for info in by_path(entry, index, paths)]
+    pairs = [
+        (entry, info)
+        for entry in manifest.weights
+        for info in weights_for_entry(entry, index, paths)
+    ]
     check_distinct(pairs)
     return pairs
 
 
-def paired_buffers(contents: Manifest, buffers: Sequence[W], paths: Paths) -> dict[W, str]:
+def pair_buffers(manifest: Manifest, buffers: Sequence[W], paths: Paths) -> dict[W, str]:
     """The model's buffers that the file holds, each with its tensor's key."""
-    index, found = {path: buffer for buffer in buffers for path in buffer.paths}, {}
-    for key in contents.buffers:
-        path, shape = mapped(key, paths), contents.tensors[key].shape
+    index, keys = {path: buffer for buffer in buffers for path in buffer.paths}, {}
+    for key in manifest.buffers:
+        path, shape = map_path(key, paths), manifest.tensors[key].shape
         if path not in index and key.endswith("num_batches_tracked"):
             continue  # MLX keeps no such count
         if path not in index:
             raise _absent(path, index)
-        if index[path].shape != shape and key not in contents.resized_buffers:
+        if index[path].shape != shape and key not in manifest.resized_buffers:
             raise SliceError(f"{path}: {wrong_shape(shape, index[path].shape)}")
-        found[index[path]] = key
-    return found
+        keys[index[path]] = key
+    return keys
 
 
 def path_index(model: Sequence[WeightInfo[W]]) -> dict[str, WeightInfo[W]]:
     return {path: info for info in model for path in info.paths}
 
 
-def by_path(
+def weights_for_entry(
     entry: FileEntry, index: Mapping[str, WeightInfo[W]], paths: Paths = None
 ) -> list[WeightInfo[W]]:
     """The weights at an entry's paths: several, if the model does not tie what the file did."""
-    wanted = [mapped(path, paths) for path in entry.paths]
-    found = list(dict.fromkeys(index[path] for path in wanted if path in index))
-    if not found and not entry.optional:
+    wanted = [map_path(path, paths) for path in entry.paths]
+    weights = list(dict.fromkeys(index[path] for path in wanted if path in index))
+    if not weights and not entry.optional:
         raise _absent(wanted[0], index)
-    return found
+    return weights
 
 
 def check_distinct(pairs: Sequence[Pair]) -> None:
@@ -264,7 +275,7 @@ def check_distinct(pairs: Sequence[Pair]) -> None:
             )
 
 
-def mapped(path: str, paths: Paths) -> str:
+def map_path(path: str, paths: Paths) -> str:
     """`path`, with its longest beginning that is a key of `paths` replaced."""
     parts = path.split(".")
     for depth in range(len(parts), -1, -1):
@@ -273,14 +284,14 @@ def mapped(path: str, paths: Paths) -> str:
     return path
 
 
-def wrong_shape(saved: Shape, own: Shape) -> SliceError:
+def wrong_shape(saved: Shape, current: Shape) -> SliceError:
     return SliceError(
-        f"its shape is {own}, and the file's base has {saved}. Load onto the base that the file "
-        "was trained on."
+        f"its shape is {current}, and the file's base has {saved}. Load onto the base that the "
+        "file was trained on."
     )
 
 
-def _check_paths(contents: Manifest, paths: Paths) -> None:
+def _check_paths(manifest: Manifest, paths: Paths) -> None:
     if paths is None:
         return
     if not isinstance(paths, Mapping) or not all(
@@ -289,7 +300,7 @@ def _check_paths(contents: Manifest, paths: Paths) -> None:
         raise SliceError(
             "paths must be a dict of saved path to this model's, as in {'fc': 'head'}."
         )
-    known = [path for entry in contents.weights for path in entry.paths] + [*contents.buffers]
+    known = [path for entry in manifest.weights for path in entry.paths] + [*manifest.buffers]
     for key in paths:
         if key and not any(f"{path}.".startswith(f"{key}.") for path in known):
             raise SliceError(f"paths: the file has nothing at {key!r}. {suggest(key, known)}")

@@ -36,7 +36,7 @@ class _Source(NamedTuple):
     """What one file holds for one weight."""
 
     strength: float
-    contents: Manifest
+    manifest: Manifest
     entry: FileEntry
     tensors: Mapping[str, Values]
 
@@ -60,22 +60,25 @@ def load_mixture(
     combined: dict[str, Values] = {}
     buffers: dict[W, str] = {}
     checks = []
-    for each, strength in files:
-        found = encoding.read(each)
-        pairs, tensors = load_plan.paired(found, infos, paths), editor.read_tensors(os.fspath(each))
-        checks.append((found, pairs))
+    for file, strength in files:
+        manifest = encoding.read(file)
+        pairs, tensors = (
+            load_plan.pair_entries(manifest, infos, paths),
+            editor.read_tensors(os.fspath(file)),
+        )
+        checks.append((manifest, pairs))
         for entry, info in pairs:
-            sources.setdefault(info, []).append(_Source(float(strength), found, entry, tensors))
-        for buffer, key in load_plan.paired_buffers(found, editor.index.buffers, paths).items():
+            sources.setdefault(info, []).append(_Source(float(strength), manifest, entry, tensors))
+        for buffer, key in load_plan.pair_buffers(manifest, editor.index.buffers, paths).items():
             buffers[buffer], combined[buffer.path] = buffer.path, tensors[key]
     edits = []
-    for info, found_in in sources.items():
+    for info, weight_sources in sources.items():
         with about(info.paths[0]):
-            edits.append(_plan(editor, info, found_in, combined))
+            edits.append(_plan(editor, info, weight_sources, combined))
     check_edits(editor, edits)
     if check_base:
-        for found, pairs in checks:
-            fingerprint.check_base(editor, found, pairs, paths)
+        for manifest, pairs in checks:
+            fingerprint.check_base(editor, manifest, pairs, paths)
     apply_edits(editor, edits, combined, buffers)
     editor.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
@@ -86,13 +89,17 @@ def _plan(
     """The edit of one weight. The values that it writes are added to `tensors`."""
     pieces: dict[str, list[_Piece]] = {}
     grown, dtypes = set[str](), dict[str, str]()
-    for strength, contents, entry, saved in sources:
-        order = load_plan.fitting_order(entry, info)
+    for strength, manifest, entry, saved in sources:
+        order = load_plan.checked_permutation(entry, info)
         grown.update(growth.name for growth in entry.growth)
-        for name in (n for n in (REST, *load_plan.needed(entry, info, order)) if n in entry.saved):
+        for name in (
+            n for n in (REST, *load_plan.regions_to_make(entry, info, order)) if n in entry.saved
+        ):
             whole = TargetRegion(name, Block.whole(info.shape))
-            _, elements, pick = whole if name == REST else load_plan.in_place(entry, name, order)
-            if name != REST and (dtype := load_plan.region_dtype(contents, entry, name, info)):
+            _, elements, pick = (
+                whole if name == REST else load_plan.at_saved_position(entry, name, order)
+            )
+            if name != REST and (dtype := load_plan.region_dtype(manifest, entry, name, info)):
                 dtypes[name] = dtype
             values = editor.to_numpy(saved[entry.key(name)])
             values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
@@ -103,20 +110,29 @@ def _plan(
             "a file holds its 'rest', which cannot be combined with regions. Save the regions "
             "alone, or load that file by itself."
         )
-    united = {name: _united(info, name, found, name in grown) for name, found in pieces.items()}
+    united = {
+        name: _union_of_regions(info, name, versions, name in grown)
+        for name, versions in pieces.items()
+    }
     start = info.partition.as_overlay(any(source.entry.overlay for source in sources))
     steps = steps_to(start, {name: elements for name, elements in united.items() if name != REST})
     writes = []
-    for name, found in pieces.items():
+    for name, versions in pieces.items():
         key, elements = f"{info.paths[0]}:{name}", united[name]
-        total = found[-1].values if name in grown else _sum(editor, info, name, elements, found)
+        total = (
+            versions[-1].values
+            if name in grown
+            else _weighted_sum(editor, info, name, elements, versions)
+        )
         tensors[key] = editor.from_numpy(total)
-        trainable = any(piece.trainable for piece in found)
+        trainable = any(piece.trainable for piece in versions)
         writes.append(LeafWrite(name, key, trainable, tuple(range(total.ndim))))
     return WeightEdit(info, steps, writes, dtypes, widen=True)
 
 
-def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:
+def _union_of_regions(
+    info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool
+) -> Elements:
     """The elements that any of the files has in its region `name`."""
     if all(piece.elements == pieces[0].elements for piece in pieces):
         if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
@@ -130,7 +146,7 @@ def _united(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: boo
     return cover(info.shape, [piece.elements for piece in pieces])[0].elements()
 
 
-def _sum(
+def _weighted_sum(
     editor: Editor[W],
     info: WeightInfo[W],
     name: str,
@@ -138,18 +154,18 @@ def _sum(
     pieces: Sequence[_Piece],
 ) -> HostArray:
     """`base + sum(strength * (saved - base))`, as the leaf of `elements`."""
-    start = editor.to_numpy(_base_of(editor, info.weight, name, elements))
+    start = editor.to_numpy(_base_values(editor, info.weight, name, elements))
     start = start.astype(np.result_type(start, np.float64)).ravel()
     total, places = start.copy(), flat_places(elements, info.shape).ravel()
     ascending = np.argsort(places)
-    for strength, own, values, _ in pieces:
-        wanted = flat_places(own, info.shape).ravel()
+    for strength, piece_elements, values, _ in pieces:
+        wanted = flat_places(piece_elements, info.shape).ravel()
         inside = ascending[np.searchsorted(places, wanted, sorter=ascending)]
         total[inside] += strength * (values.ravel() - start[inside])
     return total.reshape(elements.shape)
 
 
-def _base_of(editor: Editor[W], weight: W, name: str, elements: Elements) -> Values | HostArray:
+def _base_values(editor: Editor[W], weight: W, name: str, elements: Elements) -> Values | HostArray:
     """The base model's values for a leaf."""
     if name != REST and weight.split is not None and name in weight.partition.elements:
         return weight.initial_values(name)

@@ -74,7 +74,7 @@ class WeightEdit(NamedTuple):
     info: WeightInfo[Any]
     steps: list[Step]
     writes: list[LeafWrite]
-    dtypes: Mapping[str, str]  # the regions to store in a dtype of their own
+    dtypes: Mapping[str, str]  # by region, where it is not the weight's dtype
     resize: Shape | None = None
     widen: bool = False  # whether regions that exist already must be as wide as `dtypes` too
 
@@ -179,13 +179,13 @@ def _apply(
 
 def _too_narrow(edit: WeightEdit) -> list[str]:
     """The regions that the weight has already, in a dtype that would round the file's values."""
-    found = []
+    narrow = []
     for name, wanted in edit.dtypes.items():
         if edit.widen and edit.info.split and name in edit.info.split.elements:
-            own = dtype_code(dtype_name(edit.info.weight.array(name).dtype))
-            if REGION_BITS.get(own, 0) < REGION_BITS[wanted]:
-                found.append(name)
-    return found
+            stored = dtype_code(dtype_name(edit.info.weight.array(name).dtype))
+            if REGION_BITS.get(stored, 0) < REGION_BITS[wanted]:
+                narrow.append(name)
+    return narrow
 
 
 def _resize(editor: Editor[W], weight: W, shape: Shape) -> None:

@@ -128,7 +128,7 @@ def adding_tokens(
     for edit in edits:
         table, name = edit.info, f"tail{size}"
         if any(write.name == name and write.key is None for write in edit.writes):
-            # The model finds its own rows by counting on from its last token, so they move up.
+            # The model indexes these rows from the end of the vocabulary, so they move up with it.
             old = range(table.row_count - (rows.length(edit) - size), table.row_count)
             tensors[table.paths[0]] = vocabulary.mean_rows(table, [[i] for i in old])
             tails.append(WeightEdit(table, [], [_row_write(table, name, range(len(old)))], {}))
@@ -148,7 +148,7 @@ def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWr
 
 
 def with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[WeightEdit]:
-    """Check the growth, and bring each table to the length that the model then gives it."""
+    """Check that the vocabulary can grow, and extend each edit to its table's new length."""
     size = rows.size_after(edits)
     if size <= vocabulary.size:
         return edits
@@ -165,13 +165,14 @@ def with_growth(vocabulary: Vocabulary[W], edits: list[WeightEdit]) -> list[Weig
 def _plan_region(
     vocabulary: Vocabulary[W], name: str, ids: Sequence[int], dtype: DType | None, *, new_rows: bool
 ) -> list[WeightEdit]:
+    """The checked edits that make `ids` the region `name` in every table that has those rows."""
     edits = []
     for table in vocabulary.tables:
         grows = new_rows and table not in vocabulary.fixed_tables
-        own = ids if grows else [i for i in ids if i < table.row_count]
-        if not own:
+        table_ids = ids if grows else [i for i in ids if i < table.row_count]
+        if not table_ids:
             continue
-        edit, weight = rows.plan_rows(table, name, own, start_as_mean=new_rows), table.weight
+        edit, weight = rows.plan_rows(table, name, table_ids, start_as_mean=new_rows), table.weight
         if dtype is not None:
             with about(weight.path):
                 vocabulary.editor.check_dtype(weight, dtype)

@@ -44,10 +44,10 @@ def existing_ids(ids: IndexLike, size: int) -> list[int]:
                 f"id {outside[0]} is out of range for a table of {size} rows. Use add_tokens() "
                 "for new tokens, with a tokenizer that does not have them yet or one that does."
             )
-    found = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
-    if not found:
+    resolved = as_indices(resolve_index(index, size, "the vocabulary")).tolist()
+    if not resolved:
         raise SliceError("tokens is empty. Give at least one.")
-    return found
+    return resolved
 
 
 def plan_rows(table: Table, name: str, ids: Sequence[int], *, start_as_mean: bool) -> WeightEdit:
@@ -68,7 +68,7 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, start_as_mean: boo
 
 
 def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
-    """Extend a load so that the table ends at `stop`, with a tail region from row `start` on."""
+    """Extend an edit so that the table ends at `stop`, with a tail region from row `start` on."""
     table, name = edit.info, f"tail{start}"
     with about(table.paths[0]):
         elements = slab(table.shape, table.token_axis or 0, range(start, stop))
@@ -81,12 +81,12 @@ def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
 def token_regions(table: Table) -> dict[str, Indices]:
     """The ids of each region of whole rows that a user made."""
     elements = {n: c for n, c in table.partition.elements.items() if n != REST}
-    found = {n: row_ids(c, table.token_axis, table.shape) for n, c in elements.items()}
-    return {n: ids for n, ids in found.items() if ids is not None and not is_automatic(n)}
+    regions = {n: row_ids(c, table.token_axis, table.shape) for n, c in elements.items()}
+    return {n: ids for n, ids in regions.items() if ids is not None and not is_automatic(n)}
 
 
 def length(edit: WeightEdit) -> int:
-    """How many rows a table has once it is loaded."""
+    """How many rows a table has after the edit."""
     assert edit.info.token_axis is not None
     return edit.shape[edit.info.token_axis]
 

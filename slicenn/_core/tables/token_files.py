@@ -16,14 +16,10 @@ from slicenn._core.model.weight import W
 from slicenn._core.partition import REST
 from slicenn._core.tables import token_plan
 from slicenn._core.tables.add import adding_tokens, with_growth
-from slicenn._core.tables.rows import (
-    Table,
-)
+from slicenn._core.tables.rows import Table
 from slicenn._core.tables.token_plan import region_rows
 from slicenn._core.tables.vocabulary import Vocabulary
-from slicenn._core.tokenizer.additions import (
-    vocabulary_of,
-)
+from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.subwords import has_subwords, subwords_of
 
@@ -40,45 +36,52 @@ def check_split(tables: Sequence[Table]) -> None:
 def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
     """A file's metadata, with the tokens, added or learned, whose rows the file holds."""
     vocabulary = vocabulary_of(tokenizer)
-    last, rows, held = max(vocabulary.values()), set[int](), set[int]()
+    last, saved_ids, in_regions = max(vocabulary.values()), set[int](), set[int]()
     added, base_rows = tokenizer.added_tokens_decoder, last + 1
     for entry in manifest.weights:
         if entry.token_axis is None:
             continue
         regions = {
-            n: found.tolist() for n in entry.regions if (found := region_rows(entry, n)) is not None
+            n: region_ids.tolist()
+            for n in entry.regions
+            if (region_ids := region_rows(entry, n)) is not None
         }
-        ids = [i for name, found in regions.items() if name in entry.saved for i in found]
+        ids = [i for name, region_ids in regions.items() if name in entry.saved for i in region_ids]
         if ids and min(ids) > last:
             raise SliceError(
                 f"{entry.paths[0]}: the tokenizer has no token for its saved rows. Pass the "
                 "tokenizer that they were added to, or use save_regions()."
             )
-        rows.update(ids)
-        held.update(*regions.values())
+        saved_ids.update(ids)
+        in_regions.update(*regions.values())
         axis = entry.token_axis
         merged = range((entry.resized_from or entry.base)[axis], entry.base[axis])
-        held.update(merged)
-        rows.update(merged)
+        in_regions.update(merged)
+        saved_ids.update(merged)
         if REST in entry.saved:  # tokens may also have been merged into spare rows
-            rows.update(number for number in added if number < merged.stop)
+            saved_ids.update(token_id for token_id in added if token_id < merged.stop)
         base_rows = min(base_rows, merged.start)
     tokens = [
-        Token(number, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
-        for number, token in added.items()
-        if number in rows
+        Token(token_id, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
+        for token_id, token in added.items()
+        if token_id in saved_ids
     ]
-    # A base's own tokens come first. So the learned ones are those after the last that no region
-    # holds.
-    own = {number: content for content, number in vocabulary.items() if number not in added}
-    end = max(own.keys() - held, default=-1)
-    learned = [number for number in rows if number > end and number in own]
+    # The base's tokens come first, so learned ones follow the last id that is in no region.
+    subword_tokens = {
+        token_id: content for content, token_id in vocabulary.items() if token_id not in added
+    }
+    end = max(subword_tokens.keys() - in_regions, default=-1)
+    learned = [token_id for token_id in saved_ids if token_id > end and token_id in subword_tokens]
     if learned and has_subwords(tokenizer):
         subwords = subwords_of(tokenizer)
-        for number in learned:
-            if (token := subwords.existing_token(own[number])) is not None:
-                tokens.append(Token(number, token.content, {}, token.parts, token.score))
-    stock = (i for i in vocabulary.values() if i < base_rows and i not in held and i not in rows)
+        for token_id in learned:
+            if (token := subwords.existing_token(subword_tokens[token_id])) is not None:
+                tokens.append(Token(token_id, token.content, {}, token.parts, token.score))
+    stock = (
+        i
+        for i in vocabulary.values()
+        if i < base_rows and i not in in_regions and i not in saved_ids
+    )
     return replace(
         manifest,
         tokens=tuple(sorted(tokens, key=lambda token: token.id)),
@@ -100,7 +103,7 @@ def save_with_tokens(
     selectors: Sequence[str] = (),
     adjust: save_file.Adjust[W] | None = None,
 ) -> None:
-    """Write a file as `saving.save` does, with the tables' roles and the tokens of their rows."""
+    """Call `save_file.save`, adding the tables' roles and the tokens of their rows."""
     save_file.save(
         vocabulary.editor,
         file,
@@ -117,20 +120,20 @@ def load_tokens(
     file: File,
     name: str | None,
     check_base: bool,
-    found: Manifest | None = None,
+    manifest: Manifest | None = None,
 ) -> list[int]:
-    """Load a token file. `found` is its manifest, or a part of it, if the caller has read it."""
-    file = encoding.located(file)
-    found = encoding.read(file) if found is None else found
+    """Load a token file. Pass its `manifest`, or a part of that, if it is read already."""
+    file = encoding.regions_file(file)
+    manifest = encoding.read(file) if manifest is None else manifest
     weights = list(map(vocabulary.describe, vocabulary.editor.index.weights))
     plan = token_plan.plan_tokens(
-        found, weights, tokenizer, name, check_base, vocabulary.fixed_tables
+        manifest, weights, tokenizer, name, check_base, vocabulary.fixed_tables
     )
     edits = with_growth(vocabulary, plan.edits)
     load_file.load(
         vocabulary.editor,
         file,
-        found,
+        manifest,
         LoadPlan(plan.pairs, edits),
         check_base=check_base,
         while_editing=adding_tokens(vocabulary, tokenizer, plan.additions, edits),

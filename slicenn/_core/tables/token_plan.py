@@ -12,14 +12,14 @@ from slicenn._core.elements import Block, Indices, as_axis, as_indices
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.load_plan import (
     Pair,
-    by_path,
+    at_saved_position,
+    axis_permutation,
     check_distinct,
-    in_place,
-    order_for,
     path_index,
     plan_regions,
     plan_weight,
-    resized,
+    weights_for_entry,
+    with_saved_shape,
 )
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.model.editor import LeafWrite
@@ -38,6 +38,9 @@ from slicenn._core.tables.rows import (
 from slicenn._core.tokenizer.additions import Additions, saved_additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.subwords import Learned
+
+# Prefixed to the role of a layer that PEFT's `modules_to_save` has replaced by a trainable copy.
+ORIGINAL = "original "
 
 
 class TokenPlan(NamedTuple):
@@ -70,25 +73,27 @@ def plan_tokens(
     ]
     vocabulary = vocabulary_of(tokenizer)
     additions = saved_additions(tokenizer, vocabulary, tokens)
-    moves = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
-    _check_moves(manifest, moves, check_base)
+    new_ids = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
+    _check_new_ids(manifest, new_ids, check_base)
     names = _renaming(manifest, name)
     rows = {
-        names.get(region, region): _moved(found, moves)
+        names.get(region, region): _renumbered(region_ids, new_ids)
         for entry in reversed(manifest.weights)
         for region in entry.regions
-        if region in entry.saved and (found := region_rows(entry, region)) is not None
+        if region in entry.saved and (region_ids := region_rows(entry, region)) is not None
     }
     taken = {*tokenizer.added_tokens_decoder, *additions.ids}
     token_count = max([*vocabulary.values(), *additions.ids]) + 1
 
-    pairs, edits = pairs_of(manifest.weights, model), []
+    pairs, edits = pair_tables(manifest.weights, model), []
     for entry, info in pairs:
         if entry.token_axis is None or info.token_axis is None:
             edits.append(plan_weight(manifest, entry, info))
             continue
         with about(info.paths[0]):
-            placed = _place_regions(entry, resized(entry, info), moves, names, token_count)
+            placed = _place_regions(
+                entry, with_saved_shape(entry, info), new_ids, names, token_count
+            )
             edit = plan_regions(manifest, entry, info, placed, taken)
         new = [name for name in placed if not info.split or name not in info.split.elements]
         edits.append(edit._replace(dtypes=fp32_dtypes(info, new) | dict(edit.dtypes)))
@@ -96,9 +101,16 @@ def plan_tokens(
         if all(edit.info is not table for edit in edits):
             edits.append(_grow_unsaved_table(table, rows, token_count))
     _check_lengths([edit for edit in edits if edit.info not in fixed])
-    ids = [i for region, found in rows.items() if not is_automatic(region) for i in found.tolist()]
+    ids = [
+        i
+        for region, region_ids in rows.items()
+        if not is_automatic(region)
+        for i in region_ids.tolist()
+    ]
     nameless = [
-        n for n, found in rows.items() if found.min() >= token_count and not is_automatic(n)
+        n
+        for n, region_ids in rows.items()
+        if region_ids.min() >= token_count and not is_automatic(n)
     ]
     if nameless:
         additions.warnings.append(
@@ -112,56 +124,58 @@ def region_rows(entry: FileEntry, name: str) -> Indices | None:
     return row_ids(entry.regions[name], entry.token_axis, entry.base)
 
 
-def _moved(rows: Indices, moves: Mapping[int, int]) -> Indices:
-    moved = np.array([moves.get(row, row) for row in rows.tolist()])
+def _renumbered(rows: Indices, new_ids: Mapping[int, int]) -> Indices:
+    moved = np.array([new_ids.get(row, row) for row in rows.tolist()])
     if len(np.unique(moved)) < len(moved):
         raise SliceError("two saved rows would get one id. Load with the base's own tokenizer.")
     return moved
 
 
-def _check_moves(manifest: Manifest, moves: Mapping[int, int], check_base: bool) -> None:
+def _check_new_ids(manifest: Manifest, new_ids: Mapping[int, int], check_base: bool) -> None:
     """Refuse new ids that would put a token's row where it does not belong."""
     tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = (region_rows(entry, name) for entry in tables for name in entry.regions)
-    in_regions = {i for rows in found if rows is not None for i in rows.tolist()}
+    regions = (region_rows(entry, name) for entry in tables for name in entry.regions)
+    in_regions = {i for rows in regions if rows is not None for i in rows.tolist()}
     for token in manifest.tokens or ():
-        if moves[token.id] == token.id:
+        if new_ids[token.id] == token.id:
             continue
-        if check_base and moves[token.id] < (manifest.base_tokens or 0):
+        if check_base and new_ids[token.id] < (manifest.base_tokens or 0):
             raise SliceError(
-                f"token {token.content!r} would get id {moves[token.id]}, whose row belongs to one "
-                "of the base's own tokens. Load with the base's tokenizer, or pass "
+                f"token {token.content!r} would get id {new_ids[token.id]}, whose row belongs to "
+                "one of the base's own tokens. Load with the base's tokenizer, or pass "
                 "check_base=False."
             )
         if token.id not in in_regions:
             raise SliceError(
-                f"token {token.content!r} would get id {moves[token.id]}, but the file has its row "
-                f"merged into the table at {token.id}. Load with the base's own tokenizer."
+                f"token {token.content!r} would get id {new_ids[token.id]}, but the file has its "
+                f"row merged into the table at {token.id}. Load with the base's own tokenizer."
             )
 
 
 def _renaming(manifest: Manifest, name: str | None) -> dict[str, str]:
+    """The file's one token region mapped to `name`, if the caller gave one."""
     if name is None:
         return {}
     check_name(name)
     tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    found = {n for entry in tables for n in entry.saved if n != REST and not is_automatic(n)}
-    if len(found) != 1:
+    regions = {n for entry in tables for n in entry.saved if n != REST and not is_automatic(n)}
+    if len(regions) != 1:
         raise SliceError(
-            f"name={name!r} renames one region, and the file's tables have {len(found)}. Leave "
+            f"name={name!r} renames one region, and the file's tables have {len(regions)}. Leave "
             "it out, or save each region in a file of its own."
         )
-    return {found.pop(): name}
+    return {regions.pop(): name}
 
 
 def _place_regions(
     entry: FileEntry,
     table: Table,
-    moves: Mapping[int, int],
+    new_ids: Mapping[int, int],
     names: Mapping[str, str],
     token_count: int,
 ) -> dict[str, TargetRegion]:
-    order, axis = order_for(entry, table), table.token_axis
+    """Where each saved region goes in the table, with its rows at their tokens' new ids."""
+    order, axis = axis_permutation(entry, table), table.token_axis
     assert axis is not None
     saved, size = permuted(entry.base, order), table.shape[axis]
     # Rows of the saved base that the table lacks can only be added tokens'.
@@ -169,7 +183,7 @@ def _place_regions(
     if (
         order[axis] != entry.token_axis
         or any(a != b for d, (a, b) in enumerate(zip(saved, table.shape, strict=True)) if d != axis)
-        or beyond > sum(size <= row < saved[axis] for row in moves)
+        or beyond > sum(size <= row < saved[axis] for row in new_ids)
     ):
         raise SliceError(
             f"its shape is {table.shape}, and the file's base has {saved}. Load onto the base that "
@@ -182,18 +196,19 @@ def _place_regions(
             continue
         rows = region_rows(entry, source)
         if rows is None:
-            placed[name] = in_place(entry, source, order)
+            placed[name] = at_saved_position(entry, source, order)
         elif source in entry.saved:
-            placed[name] = _place_rows(table, name, source, _moved(rows, moves))
+            placed[name] = _place_rows(table, name, source, _renumbered(rows, new_ids))
     return gap_region(table, [p.elements for p in placed.values()], token_count) | placed
 
 
 def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
-    axis, own = table.token_axis, table.partition.elements.get(name)
+    """The region `name` of these ids, and the order in which to take the saved rows for it."""
+    axis, existing = table.token_axis, table.partition.elements.get(name)
     assert axis is not None
     wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
-    if own is not None:
-        wanted = as_indices(own.axes[axis]) if isinstance(own, Block) else rows[:0]
+    if existing is not None:
+        wanted = as_indices(existing.axes[axis]) if isinstance(existing, Block) else rows[:0]
         if not np.array_equal(np.sort(wanted), np.sort(rows)):
             raise SliceError(
                 f"its region {name!r} holds other rows than the file's. Pass name= to give the "
@@ -228,11 +243,7 @@ def _check_lengths(edits: Sequence[WeightEdit]) -> None:
         )
 
 
-# Before a role, it marks the layer that an adapter has replaced by a copy of its own.
-ORIGINAL = "original "
-
-
-def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]:
+def pair_tables(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]:
     """Pair each of a file's entries with the weight that it loads into.
 
     A token table is matched by its name, or else by its role; any other weight by its path.
@@ -244,7 +255,7 @@ def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]
     index = path_index(model)
     for entry in entries:
         if entry.token_axis is None:
-            pairs += [(entry, info) for info in by_path(entry, index)]
+            pairs += [(entry, info) for info in weights_for_entry(entry, index)]
     check_distinct(pairs)
     return pairs
 
@@ -252,33 +263,36 @@ def pairs_of(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]
 def _entries_for(
     table: Table, saved: Sequence[FileEntry], tables: Sequence[Table]
 ) -> list[FileEntry]:
+    """The saved entries that load into a table: by the end of their path, or else by role."""
     if not any(role.startswith(ORIGINAL) for role in table.roles):
         # A layer that has no copy stands for the copy that trained, not for the one it replaced.
         replaced = {ORIGINAL + role for entry in saved for role in entry.roles}
         saved = [entry for entry in saved if not (entry.roles and replaced >= set(entry.roles))]
-    found = []
-    for own in table.paths:
-        ends = {r: max(_shared_end(own, path) for path in r.paths) for r in saved}
+    matches = []
+    for model_path in table.paths:
+        ends = {r: max(_common_suffix(model_path, path) for path in r.paths) for r in saved}
         longest = max(ends.values(), default=0)
         best = [entry for entry in ends if ends[entry] == longest]
         # An entry that another table fits better is that table's.
-        if longest > 1 and len(best) == 1 and longest >= _best_fit(best[0], own, tables):
-            found += best
+        if longest > 1 and len(best) == 1 and longest >= _best_fit(best[0], model_path, tables):
+            matches += best
     for role in table.roles:
-        met = any(role in entry.roles for entry in found)
-        if not met and not (found and role != "head"):
+        met = any(role in entry.roles for entry in matches)
+        if not met and not (matches and role != "head"):
             plain = role.removeprefix(ORIGINAL)
-            found += [r for r in saved if role in r.roles] or [r for r in saved if plain in r.roles]
-    return list(dict.fromkeys(found))
+            matches += [r for r in saved if role in r.roles] or [
+                r for r in saved if plain in r.roles
+            ]
+    return list(dict.fromkeys(matches))
 
 
-def _best_fit(entry: FileEntry, own: str, tables: Sequence[Table]) -> int:
-    """How well any table fits that path of the entry which is most like `own`."""
-    path = max(entry.paths, key=lambda path: _shared_end(own, path))
-    return max(_shared_end(path, other) for table in tables for other in table.paths)
+def _best_fit(entry: FileEntry, model_path: str, tables: Sequence[Table]) -> int:
+    """How well any table fits that path of the entry which is most like `model_path`."""
+    path = max(entry.paths, key=lambda path: _common_suffix(model_path, path))
+    return max(_common_suffix(path, other) for table in tables for other in table.paths)
 
 
-def _shared_end(one: str, other: str) -> int:
+def _common_suffix(one: str, other: str) -> int:
     """How many last parts two paths have in common. Classes differ in the first ones."""
     parts = list(zip(one.split(".")[::-1], other.split(".")[::-1], strict=False))
     return next((count for count, (a, b) in enumerate(parts) if a != b), len(parts))

@@ -35,14 +35,14 @@ _EQUAL = 1e-5  # but for rounding
 _SAME = 0.1  # two trained rows are never this close
 _NEAR = 0.3  # two may be this close, but not a whole crowd with nothing around it
 _CROWD = 16  # rows, which is more than the digits or the months
-_MOST_CROWDS = 200  # that are looked at
+_MAX_CROWDS = 200  # that are looked at
 
 _SHORT = 1 / 3  # of the usual length. Frequent tokens have short rows too, of about a half
 # In standard deviations of what a random row would show.
 _LEANS = 4.0  # a row that leans this far towards the table's main directions is not random
-_RELATED = 5.2  # nor is one that has this cosine with any of `_MOST_COMPARED` others
-_MOST_COMPARED = 2**15
-_MOST_RANDOM = 2**12  # rows that are compared with those
+_RELATED = 5.2  # nor is one that has this cosine with any of `_MAX_COMPARED` others
+_MAX_COMPARED = 2**15
+_MAX_RANDOM = 2**12  # rows that are compared with those
 
 
 def untrained_rows(read: ReadRows, count: int, added: Collection[int]) -> Mask:
@@ -57,15 +57,15 @@ def untrained_rows(read: ReadRows, count: int, added: Collection[int]) -> Mask:
     np.minimum.at(nearest, pairs.later, pairs.distances)
     usual = float(np.median(nearest))
 
-    found = lengths <= _SAME * usual
-    found |= _lengths(sketches) <= _SAME * usual  # at the table's mean, where new rows often start
-    found[_coinciding(pairs, usual, added)] = True
+    untrained = lengths <= _SAME * usual
+    untrained |= _lengths(sketches) <= _SAME * usual  # at the mean, where new rows often start
+    untrained[_coinciding(pairs, usual, added)] = True
     for crowd in _crowds(sketches, nearest, usual):
-        found[crowd] = True
+        untrained[crowd] = True
     aimless = leanings < _LEANS
-    found |= aimless & (lengths < _SHORT * np.median(lengths))
-    found[_unrelated(read, count, np.flatnonzero(aimless & ~found))] = True
-    return found
+    untrained |= aimless & (lengths < _SHORT * np.median(lengths))
+    untrained[_unrelated(read, count, np.flatnonzero(aimless & ~untrained))] = True
+    return untrained
 
 
 def mean_row(read: ReadRows, ids: Indices) -> Floats:
@@ -158,7 +158,7 @@ def _crowds(sketches: Floats, nearest: Floats, usual: float) -> Iterator[Indices
     seeds = seeds[np.argsort(nearest[seeds], kind="stable")]
     close = sketches[nearest <= _NEAR * usual]
     squares = _lengths(sketches) ** 2
-    for _ in range(_MOST_CROWDS):
+    for _ in range(_MAX_CROWDS):
         if not len(seeds):
             return
         seed = sketches[seeds[0]]
@@ -177,11 +177,11 @@ def _crowds(sketches: Floats, nearest: Floats, usual: float) -> Iterator[Indices
 
 def _unrelated(read: ReadRows, count: int, ids: Indices) -> Indices:
     """Those of `ids` that resemble no other row, in a table where every trained row does."""
-    if not 0 < len(ids) <= min(_MOST_RANDOM, count // 4):
+    if not 0 < len(ids) <= min(_MAX_RANDOM, count // 4):
         return ids[:0]
     rows = _units(read(ids))
     closest = np.zeros(len(ids), np.float32)
-    for others in _chunks(np.arange(min(count, _MOST_COMPARED))):
+    for others in _chunks(np.arange(min(count, _MAX_COMPARED))):
         cosines = rows @ _units(read(others)).T
         cosines[ids[:, None] == others] = 0
         closest = np.maximum(closest, cosines.max(1) * rows.shape[1] ** 0.5)

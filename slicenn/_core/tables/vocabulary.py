@@ -46,14 +46,14 @@ class Vocabulary(ABC, Generic[W]):
         last = {getattr(tokenizer, "eos_token_id", None)}
         frame = {getattr(tokenizer, f"{kind}_token_id", None) for kind in _FRAMING} - last
         tables = [table for table in self.tables if {"embedding", "head"} & set(table.roles)]
-        found = set[int]()
+        flagged = set[int]()
         for table in tables:
             ids = np.flatnonzero(
                 untrained.untrained_rows(self.row_reader(table), table.row_count, added)
             )
             unused = () if len(tables) == 1 else frame if "head" in table.roles else last
-            found |= set(ids.tolist()).difference(unused)
-        return sorted(found)
+            flagged |= set(ids.tolist()).difference(unused)
+        return sorted(flagged)
 
     def tokenizer_for_rows(self, given: Tokenizer | None) -> Tokenizer | None:
         """A tokenizer that has tokens for every region of rows, or None if none is known.
@@ -112,7 +112,7 @@ class Vocabulary(ABC, Generic[W]):
 _ATTRIBUTE = "_slicenn_tokenizer"
 
 
-class _Reference:
+class _TokenizerReference:
     """The tokenizer that a model's tokens were added to, kept on its embedding layer.
 
     A trainer that was given no tokenizer can then still save which string each new row belongs to.
@@ -122,7 +122,7 @@ class _Reference:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
 
-    def __deepcopy__(self, memo: object) -> _Reference:
+    def __deepcopy__(self, memo: object) -> _TokenizerReference:
         return self
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -130,7 +130,7 @@ class _Reference:
 
 
 def remember_tokenizer(embedding: object, tokenizer: Tokenizer) -> None:
-    vars(embedding)[_ATTRIBUTE] = _Reference(tokenizer)
+    vars(embedding)[_ATTRIBUTE] = _TokenizerReference(tokenizer)
 
 
 def forget_tokenizer(embedding: object) -> None:

@@ -14,8 +14,8 @@ def _plain_class(tokenizer: Tokenizer) -> type | None:
     for cls in type(tokenizer).__mro__:
         if cls.__name__ == "TokenizersBackend":
             return cls
-        own = (value for name, value in vars(cls).items() if not name.startswith("__"))
-        if any(inspect.isroutine(value) or isinstance(value, property) for value in own):
+        members = (value for name, value in vars(cls).items() if not name.startswith("__"))
+        if any(inspect.isroutine(value) or isinstance(value, property) for value in members):
             break
     return None
 
@@ -75,20 +75,24 @@ def load_in_place(backend: Backend, state: Json) -> None:
 
 def follow_new_ids(tokenizer: Tokenizer, new_ids: Mapping[int, int]) -> None:
     """Update what transformers keeps beside the Rust tokenizer, which has new ids."""
-    own = vars(tokenizer)
-    for name, value in list(own.items()):
+    attributes = vars(tokenizer)
+    for name, value in list(attributes.items()):
         if name in _IDS:
-            own[name] = new_ids.get(value, value)
+            attributes[name] = new_ids.get(value, value)
         elif name in _LISTS:
-            own[name] = [new_ids.get(old, old) for old in value]
+            attributes[name] = [new_ids.get(old, old) for old in value]
         elif name in _TO_IDS:
-            own[name] = {token: new_ids[old] for token, old in value.items() if old in new_ids}
+            attributes[name] = {
+                token: new_ids[old] for token, old in value.items() if old in new_ids
+            }
         elif name in _FROM_IDS:
-            own[name] = {new_ids[old]: token for old, token in value.items() if old in new_ids}
+            attributes[name] = {
+                new_ids[old]: token for old, token in value.items() if old in new_ids
+            }
     if hasattr(tokenizer, "timestamp_ids"):  # Whisper's
         tokenizer.timestamp_ids.cache_clear()
     # transformers 4 would save the old sentencepiece file too, and some classes would open that.
-    if "vocab_file" in own:
+    if "vocab_file" in attributes:
         tokenizer.vocab_file = None
     if hasattr(tokenizer, "slow_tokenizer_class") and tokenizer.init_kwargs.pop("from_slow", None):
         tokenizer.init_kwargs.pop("add_prefix_space", None)

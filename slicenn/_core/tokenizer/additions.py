@@ -24,7 +24,7 @@ class Additions(NamedTuple):
     """Tokens that are about to be added to a tokenizer. `commit` adds them."""
 
     tokens: list[Token]  # all that were asked for, as the vocabulary spells them
-    ids: list[int]  # theirs, in that order
+    ids: list[int]  # of `tokens`
     missing: list[Token]  # those that the tokenizer lacks, for `commit`
     warnings: list[str]
 
@@ -32,7 +32,7 @@ class Additions(NamedTuple):
 def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
     """Check a user's tokens and find the ids that they will get. The embedding has `size` rows."""
     listed, vocabulary = _as_list(tokens), vocabulary_of(tokenizer)
-    listed = _as_spelled(tokenizer, vocabulary, listed, size)
+    listed = _in_vocabulary_spelling(tokenizer, vocabulary, listed, size)
     twice = [content for content, times in Counter(map(str, listed)).items() if times > 1]
     if twice:
         raise SliceError(f"token {twice[0]!r} is listed twice. List each token once.")
@@ -103,11 +103,11 @@ def _is_token(value: object) -> TypeGuard[Token]:
     return isinstance(value, str) or hasattr(value, "content")
 
 
-def _as_spelled(
+def _in_vocabulary_spelling(
     tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Token], size: int
 ) -> list[Token]:
     """Respell text as the vocabulary does, " Haus" as "ĠHaus", for tokens that lack only a row."""
-    rowless = {number: content for content, number in vocabulary.items() if number >= size}
+    rowless = {token_id: content for content, token_id in vocabulary.items() if token_id >= size}
     if not rowless:
         return tokens
     return [
@@ -143,7 +143,7 @@ def _try_on_copy(
         after, used = trial.get_vocab(), set(vocabulary.values())
         lost = [str(t) for t in missing if str(t) not in after or after[str(t)] in used]
         if lost:
-            raise _no_own_id(lost, used)
+            raise _id_collision(lost, used)
         vocabulary = after
     ids = [vocabulary[str(token)] for token in tokens]
     return Additions(
@@ -169,8 +169,8 @@ def _already_known(
     )
 
 
-def _no_own_id(lost: Sequence[str], used: set[int]) -> SliceError:
-    hole = next((number for number in range(len(used)) if number not in used), None)
+def _id_collision(lost: Sequence[str], used: set[int]) -> SliceError:
+    hole = next((token_id for token_id in range(len(used)) if token_id not in used), None)
     if hole is not None:
         return SliceError(
             f"the tokenizer's ids skip {hole}, and it numbers a new token by its length, so "

@@ -31,11 +31,11 @@ def check_unicode(text: str) -> None:
 def round_trip_failures(trial: Tokenizer, ids: Mapping[str, int]) -> dict[str, str]:
     """For each text that does not encode to its id or decode back, what happens instead."""
     failed = {}
-    for (text, number), found in zip(ids.items(), encode_each(trial, ids), strict=True):
-        if number not in found:
-            failed[text] = f"encode to {found}, not to its id {number}"
-        elif not _decodes(trial, number, text):
-            failed[text] = f"decode to {_decoded(trial, [number])!r}"
+    for (text, token_id), encoded in zip(ids.items(), encode_each(trial, ids), strict=True):
+        if token_id not in encoded:
+            failed[text] = f"encode to {encoded}, not to its id {token_id}"
+        elif not _decodes(trial, token_id, text):
+            failed[text] = f"decode to {_decoded(trial, [token_id])!r}"
     return failed
 
 
@@ -60,9 +60,9 @@ def check_shadowing(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -
     suspects = _entries_with(before, {_normalized(before, text).strip() or text for text in texts})
     old, new = encode_each(before, suspects.values()), encode_each(trial, suspects.values())
     lost = {
-        number: word
-        for (number, word), was, now in zip(suspects.items(), old, new, strict=True)
-        if was == [number] and number not in now
+        token_id: word
+        for (token_id, word), was, now in zip(suspects.items(), old, new, strict=True)
+        if was == [token_id] and token_id not in now
     }
     taken = {
         text: ids[0]
@@ -70,11 +70,11 @@ def check_shadowing(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -
         if len(ids) == 1 and ids[0] in lost
     }
     if taken:
-        first, number = next(iter(taken.items()))
+        first, token_id = next(iter(taken.items()))
         raise SliceError(
             f"the tokenizer already has one token for {listing(taken)}: adding {first!r} would "
-            f"take {lost[number]!r} away from its trained id {number}. Leave such words out, and "
-            "train their rows with split_tokens()."
+            f"take {lost[token_id]!r} away from its trained id {token_id}. Leave such words out, "
+            "and train their rows with split_tokens()."
         )
     if not lost:
         return []
@@ -87,15 +87,15 @@ def check_shadowing(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -
 
 def _entries_with(tokenizer: Tokenizer, parts: set[str]) -> dict[int, str]:
     """By id, the text of each entry of the vocabulary that holds one of `parts`."""
-    lengths, found = sorted(set(map(len, parts))), {}
-    for piece, number in tokenizer.get_vocab().items():
+    lengths, words = sorted(set(map(len, parts))), {}
+    for piece, token_id in tokenizer.get_vocab().items():
         if len(piece.encode()) >= lengths[0]:  # no spelling is shorter than its text
             word = tokenizer.convert_tokens_to_string([piece])
             normal = _normalized(tokenizer, word)
             inner = (normal[at : at + n] for n in lengths for at in range(len(normal) - n + 1))
             if not parts.isdisjoint(inner):
-                found[number] = word
-    return dict(sorted(found.items()))
+                words[token_id] = word
+    return dict(sorted(words.items()))
 
 
 def _normalized(tokenizer: Tokenizer, text: str) -> str:
@@ -110,10 +110,10 @@ def _decoded(tokenizer: Tokenizer, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def _decodes(tokenizer: Tokenizer, number: int, text: str) -> bool:
+def _decodes(tokenizer: Tokenizer, token_id: int, text: str) -> bool:
     """Whether an id decodes to `text`, apart from what the normalizer does and a leading space."""
     if text.isspace():
-        return _decoded(tokenizer, [number, number]).endswith(text)
-    decoded, normal = _decoded(tokenizer, [number]).strip(), _normalized(tokenizer, text).strip()
+        return _decoded(tokenizer, [token_id, token_id]).endswith(text)
+    decoded, normal = _decoded(tokenizer, [token_id]).strip(), _normalized(tokenizer, text).strip()
     spaced_alike = re.findall(r"\s+", normal) == re.findall(r"\s+", text.strip())
     return decoded == text.strip() or (decoded == normal != "" and spaced_alike)

@@ -139,15 +139,15 @@ class IdSetting(NamedTuple):
 
     def needed_ids(self) -> set[int]:
         """The ids that it cannot do without. A token that is gone needs no suppressing."""
-        found = set[int]()
+        ids = set[int]()
 
-        def note(number: int) -> int:
-            found.add(number)
-            return number
+        def note(token_id: int) -> int:
+            ids.add(token_id)
+            return token_id
 
         if not self.name.endswith("suppress_tokens"):
             self._mapped(note)
-        return found
+        return ids
 
     def renumbered(self, new_ids: Mapping[int, int]) -> object:
         """Its value with the new ids. What is no token's id, such as -1, stays."""
@@ -158,10 +158,10 @@ class IdSetting(NamedTuple):
     def _mapped(self, new_id: Callable[[int], int]) -> object:
         name, value = self.name, self.value
         if name == "forced_decoder_ids" and isinstance(value, list | tuple):
-            return [[position, _each_id(old, new_id)] for position, old in value]
+            return [[position, _map_ids(old, new_id)] for position, old in value]
         if name == "sequence_bias" and isinstance(value, dict):
-            return {_each_id(old, new_id): bias for old, bias in value.items()}
-        return _each_id(value, new_id)
+            return {_map_ids(old, new_id): bias for old, bias in value.items()}
+        return _map_ids(value, new_id)
 
 
 def id_settings(holders: Iterable[object]) -> list[IdSetting]:
@@ -174,11 +174,11 @@ def id_settings(holders: Iterable[object]) -> list[IdSetting]:
     ]
 
 
-def _each_id(value: object, new_id: Callable[[int], int]) -> object:
+def _map_ids(value: object, new_id: Callable[[int], int]) -> object:
     if type(value) is int:
         return new_id(value)
     if isinstance(value, list | tuple):
-        return type(value)(_each_id(inner, new_id) for inner in value)
+        return type(value)(_map_ids(inner, new_id) for inner in value)
     if isinstance(value, dict):
-        return {key: _each_id(inner, new_id) for key, inner in value.items()}
+        return {key: _map_ids(inner, new_id) for key, inner in value.items()}
     return value

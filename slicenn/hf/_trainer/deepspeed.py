@@ -102,7 +102,7 @@ class DeepSpeedRun:
 @contextlib.contextmanager
 def _replacing(model: nn.Module, values: dict[Tensor, Tensor]) -> Iterator[None]:
     """A block in which the model has new parameters with these values in place of those."""
-    new = {old: nn.Parameter(own, old.requires_grad) for old, own in values.items()}
+    new = {old: nn.Parameter(tensor, old.requires_grad) for old, tensor in values.items()}
     with contextlib.ExitStack() as stack:
         for table in map(internals.own_parameters, model.modules()):
             for name, old in list(table.items()):

@@ -76,13 +76,13 @@ class OptimizerUpdater:
         """Take note of the model, once the trainer has prepared it and before any callback runs."""
         trainer, index = self._trainer, ModelIndex(self._trainer.model)
         if not trainer.is_deepspeed_enabled:
-            held = self._held()
+            held = self._in_optimizer()
             if self._left_out is None:
                 self._left_out = {p for p in index.model.parameters() if p.requires_grad} - held
                 self._known = set()
             if has_regions(trainer.model):
-                self._follow(index)
-        self._note(index, [])
+                self._update_optimizer(index)
+        self._record(index, [])
 
     def update(self) -> None:
         trainer = self._trainer
@@ -97,10 +97,10 @@ class OptimizerUpdater:
                 "unfrozen, moved or added in mid-run. Use DDP, or a new trainer for each phase."
             )
         index = ModelIndex(trainer.model)
-        self._follow(index)
-        unfrozen = [parameter for parameter in _training(index) if parameter not in self._trained]
+        self._update_optimizer(index)
+        unfrozen = [parameter for parameter in _trainable(index) if parameter not in self._trained]
         ddp.rewrap(trainer.model_wrapped, unfrozen)
-        self._note(index, unfrozen)
+        self._record(index, unfrozen)
 
     def state(self) -> RunState:
         leaves = leaves_by_key(ModelIndex(self._trainer.model))
@@ -118,7 +118,7 @@ class OptimizerUpdater:
         index, trains = ModelIndex(self._trainer.model), set(state.trains)
         leaves = leaves_by_key(index)
         if absent := sorted(trains - leaves.keys()):
-            raise _absent(absent)
+            raise _missing_error(absent)
         train = [leaf for key, leaf in leaves.items() if key in trains]
         set_trainable(index, train, [leaf for key, leaf in leaves.items() if key not in trains])
         self.regions.update(state.regions)
@@ -128,11 +128,13 @@ class OptimizerUpdater:
         leaves, groups = leaves_by_key(ModelIndex(self._trainer.model)), self._groups()
         saved = [key for keys in state.groups for key in keys]
         if absent := [key for key in saved if key is not None and key not in leaves]:
-            raise _absent(absent)
-        own = {leaf.array for leaf in leaves.values()} | self._known
-        others = [p for g in groups.optimizer.param_groups for p in g["params"] if p not in own]
+            raise _missing_error(absent)
+        in_model = {leaf.array for leaf in leaves.values()} | self._known
+        others = [
+            p for g in groups.optimizer.param_groups for p in g["params"] if p not in in_model
+        ]
         if len(others) != saved.count(None):
-            raise _absent(["parameters outside the model"])
+            raise _missing_error(["parameters outside the model"])
         members = [
             [others.pop(0) if key is None else leaves[key].array for key in keys]
             for keys in state.groups
@@ -151,12 +153,12 @@ class OptimizerUpdater:
         assert self.groups is not None
         return self.groups
 
-    def _held(self) -> set[Tensor]:
+    def _in_optimizer(self) -> set[Tensor]:
         return {p for group in self._groups().optimizer.param_groups for p in group["params"]}
 
-    def _follow(self, index: ModelIndex) -> None:
+    def _update_optimizer(self, index: ModelIndex) -> None:
         """Take what has left the model out of the optimizer, and put in what now trains."""
-        trainer, groups, held = self._trainer, self._groups(), self._held()
+        trainer, groups, held = self._trainer, self._groups(), self._in_optimizer()
         groups.remove((held & self._known).difference(index.model.parameters()))
         settled = held | (self._left_out or set())
         new = [x for x in index.leaves() if x.array.requires_grad and x.array not in settled]
@@ -165,7 +167,7 @@ class OptimizerUpdater:
             decaying = {p for name, p in index.model.named_parameters() if name in names}
             groups.add(index, new, decaying, trainer.lr_scheduler)
 
-    def _note(self, index: ModelIndex, unfrozen: list[Tensor]) -> None:
+    def _record(self, index: ModelIndex, unfrozen: list[Tensor]) -> None:
         trainer = self._trainer
         self._signature = _signature(index.model)
         self.regions.update(leaf.address for leaf in index.leaves() if leaf.region is not None)
@@ -173,19 +175,19 @@ class OptimizerUpdater:
             return
         if trainer.args.load_best_model_at_end:
             self.base_values.keep(index, set(unfrozen))
-        self._trained = set(_training(index))
-        self._known = self._trained | self._held().intersection(index.model.parameters())
+        self._trained = set(_trainable(index))
+        self._known = self._trained | self._in_optimizer().intersection(index.model.parameters())
 
 
 def _signature(model: nn.Module) -> list[tuple[str, int, bool]]:
     return [(name, id(p), p.requires_grad) for name, p in model.named_parameters()]
 
 
-def _training(index: ModelIndex) -> list[Tensor]:
+def _trainable(index: ModelIndex) -> list[Tensor]:
     return [parameter for parameter in index.model.parameters() if parameter.requires_grad]
 
 
-def _absent(keys: list[str]) -> SliceError:
+def _missing_error(keys: list[str]) -> SliceError:
     return SliceError(
         f"the checkpoint's run trained {listing(keys, 3)}, which this one lacks. Make the model "
         "and the trainer as they were made for that run."

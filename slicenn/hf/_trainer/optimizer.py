@@ -46,8 +46,10 @@ class OptimizerGroups:
         # The unclaimed come first, as a trainer logs the rate of the first group.
         for name in (None, *self._options):
             for group in made:
-                if share := [p for p in group["params"] if claims.get(p) == name]:
-                    self.optimizer.add_param_group({**self._claimed(group, name), "params": share})
+                if members := [p for p in group["params"] if claims.get(p) == name]:
+                    self.optimizer.add_param_group(
+                        {**self._claimed(group, name), "params": members}
+                    )
 
     def add(
         self,

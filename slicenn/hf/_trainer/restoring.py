@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files import encoding, load_file
-from slicenn._core.files.load_plan import LoadPlan, paired, plan_load
+from slicenn._core.files.load_plan import LoadPlan, pair_entries, plan_load
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.model.edits import WeightInfo, describe
 from slicenn._core.model.weight import leaves_of
@@ -111,7 +111,7 @@ def _open(checkpoint: Path) -> tuple[Path, Manifest]:
 
 
 def _entries(editor: Editor, contents: Manifest) -> dict[Weight, FileEntry]:
-    pairs = paired(contents, list(map(describe, editor.index.weights)), None)
+    pairs = pair_entries(contents, list(map(describe, editor.index.weights)), None)
     return {info.weight: entry for entry, info in pairs}
 
 

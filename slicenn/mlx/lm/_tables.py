@@ -82,8 +82,10 @@ class Vocabulary(BaseVocabulary[Weight]):
 
     def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
         rows = _rows(table, mx.array([i for group in groups for i in group]))
-        owners = mx.array([number for number, group in enumerate(groups) for _ in group])
-        sums = mx.zeros((len(groups), *table.shape[1:])).at[owners].add(rows.astype(mx.float32))
+        group_of_row = mx.array([position for position, group in enumerate(groups) for _ in group])
+        sums = (
+            mx.zeros((len(groups), *table.shape[1:])).at[group_of_row].add(rows.astype(mx.float32))
+        )
         return (sums.T / mx.array(list(map(len, groups)))).T
 
     def row_reader(self, table: WeightInfo[Weight]) -> ReadRows:

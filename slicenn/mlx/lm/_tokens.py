@@ -39,24 +39,9 @@ def add_tokens(
     slicenn.mlx.train_only(model, "new")
     ```
 
-    Their rows become a trainable region of the embedding, and of the head and its bias if those
-    are separate. A padded table gives up its spare rows before it grows. `model.args.vocab_size`
-    follows, and so does the detokenizer that `mlx_lm.generate` prints with.
-
-    Args:
-        model: From `mlx_lm.load`, quantized or not. Changed in place.
-        tokenizer: mlx-lm's, or one from transformers. Changed in place.
-        tokens: Strings or `AddedToken`s. One that already has a row is refused.
-        name: Of the region. Each later call needs a name of its own.
-        init: `"pieces"`, to average the rows that spelled each token before; token to a text, whose
-            rows are averaged; or an array with an embedding for each token. Rows that it does not
-            give start as the mean of their table.
-        dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
-
-    Raises:
-        SliceError: If a token is known, empty or listed twice, would not encode to its id and
-            decode back, or would take a word from an old id; if the name is taken or `init` does
-            not fit; or if the model's tables cannot be found or cannot grow.
+    The arguments and errors are those of `slicenn.hf.add_tokens`. The model may be quantized, and
+    the tokenizer is mlx-lm's or one from transformers. `model.args.vocab_size` follows, and so does
+    the detokenizer that `mlx_lm.generate` prints with.
     """
     vocabulary = Vocabulary(model)
     with vocabulary.editor.rollback.on_error():
@@ -75,7 +60,7 @@ def extend_vocabulary(
     dtype: mx.Dtype | None = None,
     for_gguf: bool = True,
 ) -> list[int]:
-    """Learn more tokens from some texts, and give them rows that train.
+    """Learn more tokens from some texts, give them rows that train, and return their ids.
 
     ```py
     with open("german.txt", encoding="utf-8") as lines:
@@ -83,26 +68,8 @@ def extend_vocabulary(
     train_only(model, "new")
     ```
 
-    It learns the same tokens as `slicenn.hf` does, and leaves old ids and merges alone. The rows
-    start from their old pieces, and are floats even in a quantized model.
-
-    Args:
-        model: Changed in place.
-        tokenizer: A BPE, WordPiece or Unigram tokenizer. Changed in place.
-        texts: Strings, such as a file's lines. They are read once, and in composed form (NFC).
-        count: How many tokens to add. It warns if the texts give fewer.
-        name: The region's name.
-        dtype: How the rows are stored. The default is fp32 in a half-precision model.
-        for_gguf: Whether to leave out the few merges after which llama.cpp's converter would not
-            recognize a byte-level tokenizer. They matter most for Khmer.
-
-    Returns:
-        The new ids, the most frequent token first.
-
-    Raises:
-        SliceError: If the tokenizer is of another kind; if `texts` are empty, are the names of
-            files or give no token; if `count` is below one or the name is taken; or if the
-            model's tables cannot be found or cannot grow.
+    It takes the arguments of `slicenn.hf.extend_vocabulary`, and learns the same tokens. The rows
+    are floats even in a quantized model.
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
     with vocabulary.editor.rollback.on_error():
@@ -132,20 +99,7 @@ def split_tokens(
         >>> list(leaves(model, "tokens"))
         ['embed_tokens.weight:tokens', 'lm_head.weight:tokens']
 
-    Args:
-        model: Changed in place.
-        tokens: Ids, as a list, range or array, or else strings that are one token each. The region
-            has its rows in this order.
-        tokenizer: To read strings with, here or in `init`.
-        name: Of the region, which is trainable. Nothing is frozen.
-        init: To start the rows afresh: `"mean"` for the mean of the trained rows, which repairs
-            untrained tokens, or anything that `add_tokens` takes. Rows that it does not give keep
-            their values, and `unload` brings all the old ones back.
-        dtype: To store the rows in. Half-precision models get fp32 unless this says otherwise.
-
-    Raises:
-        SliceError: If a token is unknown, listed twice or in another region, the name is taken,
-            or `init` does not fit.
+    The arguments and errors are those of `slicenn.hf.split_tokens`.
     """
     vocabulary = Vocabulary(model)
     inner = None if tokenizer is None else inner_tokenizer(tokenizer)
@@ -167,11 +121,7 @@ def save_tokens(
     save_tokens(model, tokenizer, "plural.safetensors")
     ```
 
-    Without selectors it holds every region, and whatever else differs from the base.
-
-    Raises:
-        SliceError: If the tables have no regions, or the tokenizer lacks their tokens. Also where
-            `save_regions` does.
+    The arguments, the errors and the file are those of `slicenn.hf.save_tokens`.
     """
     token_files.save_tokens(Vocabulary(model), inner_tokenizer(tokenizer), file, selectors)
 
@@ -191,20 +141,8 @@ def load_tokens(
     ids = load_tokens(model, tokenizer, "plural.safetensors")
     ```
 
-    The file may come from transformers, and the model may be a quantized form of its base: the
-    rows stay floats. A token that the tokenizer lacks gets the next free id.
-
-    Args:
-        model: From `mlx_lm.load`. Changed in place, once the whole file has been checked.
-        tokenizer: Changed in place.
-        file: Written by `save_tokens`, here or in `slicenn.hf`. A folder from `save` also restores
-            the chat template, special tokens and end tokens.
-        name: A new name for the region, to keep it apart from another file's.
-        check_base: Whether the other rows must be those that the tokens were trained beside.
-
-    Raises:
-        SliceError: If the file has no tokens, is damaged, or does not fit the model's shapes,
-            regions or base values.
+    The arguments and errors are those of `slicenn.hf.load_tokens`. The file may come from
+    transformers, and the model may be a quantized form of its base: the rows stay floats.
     """
     vocabulary, inner = Vocabulary(model), inner_tokenizer(tokenizer)
     saved = hub.open_saved(file, {}) if as_path(file).is_dir() else None

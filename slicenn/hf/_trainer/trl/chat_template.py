@@ -47,13 +47,15 @@ def cloning_chat_template(
     if args is None or source is None or tokenizer is None or pretrained is None:
         yield
         return
-    theirs, known = AutoTokenizer.from_pretrained(source), tokenizer.get_vocab()
-    template = theirs.get_chat_template()
-    if missing := [t for t in theirs.added_tokens_decoder.values() if t.content not in known]:
+    template_tokenizer, known = AutoTokenizer.from_pretrained(source), tokenizer.get_vocab()
+    template = template_tokenizer.get_chat_template()
+    if missing := [
+        t for t in template_tokenizer.added_tokens_decoder.values() if t.content not in known
+    ]:
         add_tokens(model, tokenizer, missing, name=REGION)
-    for each in (tokenizer, processor):
-        each.chat_template = template  # type: ignore[union-attr]
-    tokenizer.eos_token = theirs.eos_token
+    for holder in (tokenizer, processor):
+        holder.chat_template = template  # type: ignore[union-attr]
+    tokenizer.eos_token = template_tokenizer.eos_token
     pretrained.config.get_text_config().eos_token_id = tokenizer.eos_token_id
     if pretrained.can_generate():
         pretrained.generation_config.eos_token_id = tokenizer.eos_token_id
