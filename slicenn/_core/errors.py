@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _EXTRAS = {
-    "hf": ("transformers", "tokenizers", "accelerate", "peft"),
+    "hf": ("transformers", "tokenizers", "accelerate", "peft", "sentencepiece", "google"),
     "mlx": ("mlx", "mlx_lm"),
     "plot": ("matplotlib",),
 }

@@ -1,0 +1,178 @@
+"""Saving a tokenizer, with a SentencePiece model that agrees with it.
+
+llama.cpp's converter reads that file in place of tokenizer.json. transformers 5 does not write it,
+and transformers 4 copies the checkpoint's, whatever has become of the vocabulary.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from slicenn._core.errors import needs_extra
+from slicenn._core.tokenizer.aliases import Json, Tokenizer
+
+if TYPE_CHECKING:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from transformers import ProcessorMixin
+
+MODEL_FILES = (
+    *("tokenizer.model", "spiece.model", "spm.model"),
+    *("sentencepiece.model", "sentencepiece.bpe.model"),
+)
+_VOCABULARY_FILES = (
+    *("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tekken.json", "tokenizer.model.v*", *MODEL_FILES),
+)
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def write_tokenizer(
+    processor: Tokenizer | ProcessorMixin, folder: Path, base_folder: Path | None
+) -> set[str]:
+    """Save a tokenizer or processor into `folder`, with its vocabulary in the base's formats too.
+
+    The base's SentencePiece model is copied, or rewritten if the vocabulary has changed.
+
+    Returns:
+        The names of the base's files that would contradict the saved tokenizer.
+    """
+    processor.save_pretrained(folder)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not hasattr(tokenizer, "backend_tokenizer"):  # one written in Python saves all its files
+        return set()
+    sources = [Path(source) for source in (base_folder, tokenizer.name_or_path) if source]
+    for name in MODEL_FILES:
+        files = [source / name for source in (*sources, folder) if (source / name).is_file()]
+        if files and files[0].parent != folder and _has_vocabulary(files[0].parent, tokenizer):
+            (folder / name).write_bytes(files[0].read_bytes())
+            _list_added_tokens(tokenizer, folder)
+        elif files and (model := _parse(files[0])) is not None:
+            write_model(tokenizer, model, folder / name)
+    if base_folder is None:
+        return set()
+    names = {file.name for pattern in _VOCABULARY_FILES for file in base_folder.glob(pattern)}
+    if not names or _has_vocabulary(base_folder, tokenizer):
+        return set()
+    if names & {"vocab.txt", "merges.txt"}:
+        tokenizer.backend_tokenizer.model.save(str(folder))
+    return names
+
+
+def write_model(tokenizer: Tokenizer, model: ModelProto, file: Path) -> None:
+    """Give a SentencePiece model the tokenizer's tokens, and write it beside a saved tokenizer."""
+    state = json.loads(tokenizer.backend_tokenizer.to_str())
+    old = {piece.piece: piece for piece in model.pieces}
+    added = {token["content"]: token["special"] for token in state["added_tokens"]}
+    scores = _scores(state["model"], {content: piece.score for content, piece in old.items()})
+    tokens, Piece = _tokens_in_order(tokenizer, model), model.SentencePiece
+    pieces, known = [], set(tokens)
+    for number, content in enumerate(tokens):
+        piece = Piece(piece=content or f"<unused id {number}>", score=scores.get(content, 0.0))
+        if content in old and old[content].type != Piece.NORMAL:
+            piece = old[content]
+        elif content is None:
+            piece.type = Piece.UNUSED
+        elif content == tokenizer.unk_token and not old:
+            piece.type = Piece.UNKNOWN
+        elif model.trainer_spec.byte_fallback and _BYTE.fullmatch(content):
+            piece.type = Piece.BYTE
+        elif content in added:
+            piece.type = Piece.CONTROL if added[content] else Piece.USER_DEFINED
+            if (escaped := content.replace(" ", "▁")) not in known:
+                piece.piece = escaped
+        pieces.append(piece)
+
+    ids, spec = {piece.piece: number for number, piece in enumerate(pieces)}, model.trainer_spec
+    for field in ("unk_id", "bos_id", "eos_id", "pad_id"):
+        if 0 <= getattr(spec, field) < len(model.pieces):
+            setattr(spec, field, ids.get(model.pieces[getattr(spec, field)].piece, -1))
+    spec.vocab_size = len(pieces)
+    rewritten = type(model)(
+        pieces=pieces,
+        trainer_spec=spec,
+        normalizer_spec=model.normalizer_spec,
+        denormalizer_spec=model.denormalizer_spec,
+    )
+    file.write_bytes(rewritten.SerializeToString())
+    _list_added_tokens(tokenizer, file.parent)
+
+
+def _parse(file: Path) -> ModelProto | None:
+    """None if the file is no SentencePiece model. Llama 3's `tokenizer.model` is tiktoken's."""
+    with needs_extra("hf"):
+        from google.protobuf.message import DecodeError
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    try:
+        model = ModelProto.FromString(file.read_bytes())
+    except DecodeError:
+        return None
+    return model if model.pieces else None
+
+
+def _has_vocabulary(folder: Path, tokenizer: Tokenizer) -> bool:
+    """Whether the folder's files give the tokenizer's ids, and its roles to the special tokens."""
+    import tokenizers
+
+    file, roles_file = folder / "tokenizer.json", folder / "special_tokens_map.json"
+    roles = json.loads(roles_file.read_bytes()) if roles_file.is_file() else {}
+    for role, token in roles.items():
+        content = token["content"] if isinstance(token, dict) else token
+        if role.endswith("_token") and content != tokenizer.special_tokens_map.get(role):
+            return False
+    return file.is_file() and (
+        tokenizers.Tokenizer.from_file(str(file)).get_vocab() == tokenizer.get_vocab()
+    )
+
+
+def _tokens_in_order(tokenizer: Tokenizer, model: ModelProto) -> list[str | None]:
+    """The tokens by id, with None for an id that has no token.
+
+    XLM-R and others put special tokens of their own in place of the model's first pieces, and
+    shift all later ids. Readers of the file undo that shift, so it keeps those first pieces.
+    """
+    vocabulary = tokenizer.get_vocab()
+    by_id = {number: content for content, number in vocabulary.items()}
+    tokens = [by_id.get(number) for number in range(max(by_id) + 1)]
+    contents, unknown = [piece.piece for piece in model.pieces], model.trainer_spec.unk_id
+    if not contents or vocabulary.get(contents[unknown]) == unknown:
+        return tokens
+    count = next(n for n, piece in enumerate(model.pieces) if piece.type == piece.NORMAL)
+    head, rest = contents[:count], set(contents[count:])
+    start = next((n for n, content in enumerate(tokens) if content in rest), len(tokens))
+    return [*head, *(None if content in head else content for content in tokens[start:])]
+
+
+def _scores(model: Json, old_scores: dict[str, float]) -> dict[str | None, float]:
+    """The score of each piece, for the model in a tokenizer.json.
+
+    SentencePiece's BPE has no merges: it joins the two neighbours that make the piece with the
+    highest score. So scores must fall in the order of the merges, and the old ones stay if they do.
+    """
+    if model["type"] == "Unigram":
+        return dict(model["vocab"])
+    scores: dict[str | None, float] = dict(old_scores.items())
+    last = 0.0
+    for content in dict.fromkeys(map("".join, model.get("merges", ()))):
+        if scores.get(content, np.inf) > last:
+            # Mistral's lowest score is -1e9, where a 32-bit float cannot step by one.
+            scores[content] = last - max(1.0, float(np.spacing(np.float32(-last))))
+        last = scores[content]
+    return scores
+
+
+def _list_added_tokens(tokenizer: Tokenizer, folder: Path) -> None:
+    """List the added tokens in tokenizer_config.json, as transformers 4 does.
+
+    A converter that reads the SentencePiece model takes their ids and spelling from there.
+    """
+    file = folder / "tokenizer_config.json"
+    config = json.loads(file.read_text(encoding="utf-8"))
+    added = json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"]
+    config["added_tokens_decoder"] = {token.pop("id"): token for token in added}
+    file.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
