@@ -15,6 +15,7 @@ from slicenn._cli.export_command import export
 from slicenn._cli.extend_command import extend
 from slicenn._cli.inspect_command import inspect
 from slicenn._cli.trim_command import trim
+from slicenn._core import progress
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.card import printable
 from slicenn._core.folders.hub import first_line
@@ -56,7 +57,7 @@ class _Commands(click.Group):
         # A scheduler's SIGTERM then acts as Ctrl-C does, and a half-written folder is removed.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
-        with _one_line_errors(ctx), warnings.catch_warnings():
+        with _one_line_errors(ctx), warnings.catch_warnings(), progress.logged():
             warnings.showwarning = _show_warning
             return super().invoke(ctx)
 
