@@ -49,7 +49,7 @@ def _tables(contents: Contents) -> Iterator[str]:
         "Class": base.class_name,
         "Dtype": base.dtype,
         "Quantization": (base.quantization or {}).get("quant_method"),
-        "Tokens": _first_few(map(repr, contents.tokens)),
+        "Tokens": _first_few(f"'{text}'" for text in contents.token_texts),
         "Adapters": _first_few(contents.adapters),
         "Config": _first_few(f"{k}={v}" for k, v in contents.config.items()),
         "Generation": _first_few(f"{k}={v}" for k, v in contents.generation_config.items()),

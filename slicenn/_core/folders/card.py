@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import math
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slicenn._core.files import encoding
+from slicenn._core.files.manifest import Token
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.hub import is_hub_id
 from slicenn._core.partition import REST
 from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.readable import is_byte_level, readable
 
 FILE = "README.md"
 _MARK = "<!-- slicenn rewrites this card on each save. Remove this line to keep your own text. -->"
@@ -54,7 +57,7 @@ def render(contents: Contents) -> str:
             label = "(outside the regions)" if name == REST else _escaped(name)
             lines.append(f"| {label} | {count.weights:,} | {count.values:,} |")
     if contents.tokens:
-        first = ", ".join(map(_escaped, list(contents.tokens)[:_MOST_TOKENS]))
+        first = ", ".join(map(_escaped, contents.token_texts[:_MOST_TOKENS]))
         more = ", ..." if len(contents.tokens) > _MOST_TOKENS else ""
         lines += ["", f"Tokens ({len(contents.tokens):,}): {first}{more}"]
     if contents.adapters:
@@ -82,6 +85,7 @@ class Count:
 class Contents:
     base: Base
     tokens: dict[str, int]  # each added or learned token, with its id
+    token_texts: list[str]  # what each of them stands for
     regions: dict[str, Count]  # by name; `rest` stands for what is in no named region
     adapters: list[str]
     config: Json
@@ -105,12 +109,19 @@ def read_contents(regions: Path, description: Description) -> Contents:
     return Contents(
         description.base,
         {token.content: token.id for token in found.tokens or ()},
+        _texts_of(found.tokens or ()),
         dict(sorted(counts.items(), key=lambda item: item[0] == REST)),
         list(description.adapters),
         description.config,
         description.generation_config,
         {name: (regions.parent / name).stat().st_size for name in names},
     )
+
+
+def _texts_of(tokens: Sequence[Token]) -> list[str]:
+    """An added token is its own text, and a learned one is spelled as in the vocabulary."""
+    byte_level = is_byte_level({t.content: t.parts for t in tokens if t.parts is not None})
+    return [t.content if t.parts is None else readable(t.content, byte_level) for t in tokens]
 
 
 def printable(text: str) -> str:

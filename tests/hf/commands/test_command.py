@@ -16,6 +16,7 @@ from slicenn import hf
 from slicenn._cli import main
 from tests.hf.checkpoints import editing, files_in, from_base, trained_from
 from tests.hf.models import WORDS
+from tests.hf.vocabularies import pair
 
 
 @pytest.fixture
@@ -63,6 +64,19 @@ def test_inspect_counts_what_a_folder_or_a_file_holds(base, folder):
         assert found["files"]["regions.safetensors"] == size
     text = run("inspect", folder).stdout
     assert str(base) in text and "'<a>'" in text and re.search(r"new +1 +48 +48", text)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "clip", "t5"])
+def test_learned_tokens_are_shown_as_their_text(kind, folder):
+    model, tokenizer = pair(kind)
+    hf.add_tokens(model, tokenizer, ["<Ä>"], name="added")
+    ids = hf.extend_vocabulary(model, tokenizer, ["то то то"], 3, for_gguf=False)
+    hf.save(model, tokenizer, folder)
+    assert "то" in map(str.strip, map(tokenizer.decode, ids))
+    for source in (folder, folder / "regions.safetensors"):
+        shown = run("inspect", source).stdout
+        assert re.search("' ?то ?'", shown) and "'<Ä>'" in shown and "Ð" not in shown
+    assert "то" in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def test_a_folder_s_text_cannot_steer_the_terminal(base, folder):
