@@ -12,16 +12,11 @@ from slicenn._core.tokenizer.round_trip import check_unicode
 
 _CHUNK = 2**15  # characters that are tokenized at a time
 _WORD_END = re.compile(r"\S(?=\s)")
-_LONGEST_NAME = 255
-_FILE_NAME = re.compile(
-    r"""
-      (~|\.\.?|[A-Za-z]:)?[/\\]\S+        # it starts as a path does
-    | [\w.*-]+([/\\][\w.*-]+)+[/\\]?      # it is names with slashes between them
-    | \S+\.[A-Za-z]\w{0,6}                # it ends with a suffix
-    | .+\.(?i:txt|text|md|csv|tsv|jsonl?) # it has spaces, and the suffix of a text file
-    """,
-    re.VERBOSE | re.ASCII,
+_DATA_FILE = re.compile(
+    r".{1,255}\.(txt|text|md|csv|tsv|jsonl?|ndjson|parquet|arrow|gz|zip)", re.IGNORECASE
 )
+# It starts as a path does, or is names with slashes between them.
+_PATH = re.compile(r"(~|\.\.?|[A-Za-z]:)?[/\\]\S+|[\w.*-]+([/\\][\w.*-]+)+[/\\]?", re.ASCII)
 
 
 def each_text(texts: Iterable[str], argument: str = "texts") -> Iterator[str]:
@@ -34,6 +29,8 @@ def each_text(texts: Iterable[str], argument: str = "texts") -> Iterator[str]:
     is_table = hasattr(texts, "columns")  # iterating over a data frame gives its columns' names
     if is_table or isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
         raise _not_text(f"{argument} is a {type(texts).__name__}")
+    if isinstance(texts, str) and _PATH.fullmatch(texts):  # in a list, "km/h" is a word to learn
+        raise _only_a_name(argument, texts)
     return _checked([texts] if isinstance(texts, str) else texts, argument)
 
 
@@ -58,28 +55,27 @@ def composed(text: str) -> str:
 
 
 def _checked(texts: Iterable[object], argument: str) -> Iterator[str]:
-    file_name, found_text = None, False
+    file_name, has_text = None, False
     for text in texts:
         if not isinstance(text, str):
             raise _not_text(f"{argument} holds a {type(text).__name__}")
         check_unicode(text)
         text = text.removeprefix("\ufeff")  # a byte-order mark
-        if not found_text and text.strip():
-            if _names_a_file(text):
+        if not has_text and text.strip():
+            if os.path.exists(text) or _DATA_FILE.fullmatch(text):
                 file_name = file_name or text
             else:
-                found_text = True
+                has_text = True
         yield text
-    if found_text:
+    if has_text:
         return
     if file_name is not None:
-        raise _not_text(f"{argument} has no text, only the name of a file, such as {file_name!r}")
+        raise _only_a_name(argument, file_name)
     raise SliceError(f"{argument} is empty, or was used up already. Give some text.")
 
 
-def _names_a_file(text: str) -> bool:
-    """Whether a string is the path of a file or folder, or looks like one that was mistyped."""
-    return os.path.exists(text) or (len(text) <= _LONGEST_NAME and bool(_FILE_NAME.fullmatch(text)))
+def _only_a_name(argument: str, name: str) -> SliceError:
+    return _not_text(f"{argument} has no text, only the name of a file, such as {name!r}")
 
 
 def _not_text(cause: str) -> SliceError:
