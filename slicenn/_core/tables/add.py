@@ -55,13 +55,13 @@ def extend_vocabulary(
     known, subwords = vocabulary_of(tokenizer), subwords_of(tokenizer)
     # The texts can be read only once, so the model is checked first.
     _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
-    additions = learned_additions(known, learning.learn(subwords, texts, int(count), for_gguf))
-    if not additions.ids:
-        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
-    if len(additions.ids) < count:
+    tokens, obstacles = learning.learn(subwords, texts, int(count), for_gguf)
+    additions = learned_additions(known, tokens)
+    additions.warnings.extend(obstacles)
+    if len(tokens) < count:
         additions.warnings.append(
-            f"the texts give only {len(additions.ids)} of the {count} tokens, so fewer are added. "
-            "Give more text, or ask for fewer."
+            f"the texts give only {len(tokens):,} of the {count:,} tokens, so fewer are added. "
+            + ("Ask for fewer." if obstacles else "Give more text, or ask for fewer.")
         )
     return _add(vocabulary, tokenizer, additions, name, "pieces", dtype)
 

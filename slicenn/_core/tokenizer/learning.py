@@ -10,12 +10,15 @@ import heapq
 import itertools
 import re
 import string
+import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from tqdm.auto import tqdm
-
+from slicenn._core.errors import SliceError
+from slicenn._core.progress import progress
+from slicenn._core.tokenizer.obstacles import obstacles
 from slicenn._core.tokenizer.subwords import Learned, Subwords
 from slicenn._core.tokenizer.texts import chunks, composed, each_text
 
@@ -26,23 +29,29 @@ _WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
 # A character that becomes the unknown token is lost to the model, which is worse than a long
 # spelling. So each occurrence counts as this many of a pair.
 _WEIGHT_OF_LOSS = 30
+_SAMPLED_WORDS = 10_000  # distinct ones, on which to look for obstacles
 
 
-def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) -> list[Learned]:
-    """Up to `count` tokens, the most frequent first. Ties go by spelling, not by order."""
-    avoided = tokens_to_avoid(subwords) if for_gguf else set()
-    pairs = _Pairs(subwords, _count_words(subwords, texts), avoided)
-    tokens = itertools.islice(pairs.tokens(), count)
-    return list(tqdm(tokens, "Learning tokens", count, disable=None))
+class Learning(NamedTuple):
+    tokens: list[Learned]  # the most frequent first. Ties go by spelling, not by order
+    obstacles: list[str]  # messages that say why more tokens would not help
 
 
-def _count_words(subwords: Subwords, texts: Iterable[str]) -> Counter[str]:
-    words = Counter[str]()
-    for text in tqdm(each_text(texts), "Counting words", unit="text", disable=None):
+def learn(subwords: Subwords, texts: Iterable[str], count: int | None, for_gguf: bool) -> Learning:
+    """Learn up to `count` tokens, or all that there are. A smaller count gives the first ones."""
+    words, sample = Counter[str](), Counter[str]()
+    for text in progress(each_text(texts), "Counting words", unit="text"):
         for chunk in chunks(composed(text)):
-            found = subwords.words(chunk)
-            words.update(found if subwords.byte_level else _WORD.findall(" ".join(found)))
-    return words
+            split = subwords.words(chunk)
+            words.update(split if subwords.byte_level else _WORD.findall(" ".join(split)))
+            if len(sample) < _SAMPLED_WORDS:
+                sample.update(chunk.split())
+    pairs = _Pairs(subwords, words, tokens_to_avoid(subwords) if for_gguf else set())
+    tokens = itertools.islice(pairs.tokens(), count and min(count, sys.maxsize))
+    learned = list(progress(tokens, "Learning tokens", unit="token"))
+    if not learned:
+        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
+    return Learning(learned, obstacles(subwords, sample))
 
 
 class _Pairs:

@@ -19,7 +19,7 @@ def ids_of_descriptions(
 ) -> dict[int, list[int]]:
     """By a new token's id, the ids of the text that describes it."""
     numbers = dict(zip(map(str, additions.tokens), additions.ids, strict=True))
-    found = {}
+    described = {}
     for token, text in texts.items():
         if str(token) not in numbers:
             raise SliceError(f"init names {token!r}, which is not being added. Leave it out.")
@@ -28,8 +28,8 @@ def ids_of_descriptions(
             raise SliceError(
                 f"init gives {text!r} for {token!r}. Give some text that describes it."
             )
-        found[numbers[str(token)]] = ids
-    return found
+        described[numbers[str(token)]] = ids
+    return described
 
 
 def ids_of_old_spelling(
@@ -44,22 +44,22 @@ def ids_of_old_spelling(
     added = tokenizer.get_added_vocab()
     merges = dict(Bpe(tokenizer).merges) if kind_of(tokenizer) == "BPE" else {}
     merges |= {t.content: t.parts for t in additions.tokens if isinstance(t, Learned)}
-    found: dict[int, list[int]] = {}
+    spellings: dict[int, list[int]] = {}
     for number, token in zip(additions.ids, additions.tokens, strict=True):
         content = str(token)
         if isinstance(token, Learned) or (content in vocabulary and content not in added):
-            found[number], pending = [], [content]
+            spellings[number], pending = [], [content]
             while pending:
                 piece = pending.pop()
                 if vocabulary.get(piece, first) < first:
-                    found[number].append(vocabulary[piece])
+                    spellings[number].append(vocabulary[piece])
                 elif merges.get(piece):
                     pending += merges[piece]
                 else:
-                    found[number] += [t.id for t in before.model.tokenize(piece)]
+                    spellings[number] += [t.id for t in before.model.tokenize(piece)]
         else:
-            found[number] = before.encode(content, add_special_tokens=False).ids
-    return found
+            spellings[number] = before.encode(content, add_special_tokens=False).ids
+    return spellings
 
 
 def _old_ids_in_slow_tokenizer(tokenizer: Tokenizer, text: str, first: int) -> list[int]:

@@ -13,6 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
 
+if TYPE_CHECKING:
+    from tokenizers.models import Model
+
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+_BONUS = 2**-13  # small beside the gaps between scores, and not lost in a sum of 32-bit floats
+
 
 class Learned(NamedTuple):
     """A token of the tokenizer's own model, and not an added token, which is matched as text."""
@@ -41,16 +47,19 @@ class Subwords(ABC):
 
     def words(self, text: str) -> Iterator[str]:
         """What the model is given for a text, one word at a time. Added tokens are left out."""
-        normalizer, splitter = self._live.normalizer, self._live.pre_tokenizer
-        found = self._added_token_splitter.encode(text)
-        for number, (start, stop) in zip(found.ids, found.offsets, strict=True):
+        splitter = self._live.pre_tokenizer
+        stretches = self._added_token_splitter.encode(text)
+        for number, (start, stop) in zip(stretches.ids, stretches.offsets, strict=True):
             if number == 0:
-                part = text[start:stop]
-                part = part if normalizer is None else normalizer.normalize_str(part)
+                part = self.normalized(text[start:stop])
                 if splitter is None:
                     yield part
                 else:
                     yield from (word for word, _ in splitter.pre_tokenize_str(part))
+
+    def normalized(self, text: str) -> str:
+        normalizer = self._live.normalizer
+        return text if normalizer is None else normalizer.normalize_str(text)
 
     @abstractmethod
     def pieces(self, word: str) -> list[str]:
@@ -74,6 +83,11 @@ class Subwords(ABC):
     def extend(self, tokens: Sequence[Learned]) -> None:
         """Add tokens to the live tokenizer, at the next free ids."""
         self._live.model = backend_from({"model": self._model | self._fields_with(tokens)}).model
+
+    def backend_with(self, tokens: Sequence[Learned]) -> Backend:
+        """A copy of the tokenizer that has these tokens too, and neither pads nor truncates."""
+        model = self._model | self._fields_with(tokens)
+        return backend_from(self._state | {"model": model, "padding": None, "truncation": None})
 
     @abstractmethod
     def _fields_with(self, tokens: Sequence[Learned]) -> Json:
@@ -120,12 +134,6 @@ def backend_from(state: Json) -> Backend:
     import tokenizers
 
     return tokenizers.Tokenizer.from_str(json.dumps(state))
-
-
-if TYPE_CHECKING:
-    from tokenizers.models import Model
-
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Bpe(Subwords):
@@ -193,9 +201,6 @@ class WordPiece(Subwords):
 
     def _fields_with(self, tokens: Sequence[Learned]) -> Json:
         return {"vocab": self._numbered(tokens)}
-
-
-_BONUS = 2**-13  # small beside the gaps between scores, and not lost in a sum of 32-bit floats
 
 
 class Unigram(Subwords):

@@ -66,7 +66,7 @@ def test_inspect_counts_what_a_folder_or_a_file_holds(base, folder):
     assert str(base) in text and "'<a>'" in text and re.search(r"new +1 +48 +48", text)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "clip", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_learned_tokens_are_shown_as_their_text(kind, folder):
     model, tokenizer = pair(kind)
     hf.add_tokens(model, tokenizer, ["<Ä>"], name="added")

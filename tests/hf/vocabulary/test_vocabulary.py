@@ -169,6 +169,34 @@ def test_a_new_script_gets_its_characters_and_words(kind):
     assert tokenizer.decode(encode(tokenizer, "привет, мир 21")) == "привет, мир 21"
 
 
+HINDI = ["कुल मिलाकर कल का मौसम अच्छा था", "मैं किताब पढ़ रहा हूँ और वह घर में है"]
+
+
+@pytest.mark.parametrize("count", [10**9, 10**30])
+def test_a_pre_tokenizer_that_cuts_words_is_named_with_the_least_tokens_it_allows(count):
+    model, tokenizer = pair("gpt2")
+    with pytest.warns(UserWarning) as caught:
+        hf.extend_vocabulary(model, tokenizer, HINDI, count, for_gguf=False)
+    said, words = " ".join(str(w.message) for w in caught), " ".join(HINDI).split()
+    least = sum(len(encode(tokenizer, line)) for line in HINDI) / len(words)
+    assert "pre-tokenizer cuts" in said and f"below {least:.2f} tokens a word" in said
+    assert "Give more text" not in said
+
+
+@pytest.mark.parametrize(
+    ("lines", "example"), [(HINDI, "'कल' and 'कुल'"), (["má mà", "xa"], "'mà' and 'má'")]
+)
+def test_a_normalizer_that_drops_signs_is_named(lines, example):
+    with pytest.warns(UserWarning, match=f"normalizer drops.*{example} get the same ids"):
+        hf.extend_vocabulary(*pair("uncased"), lines, 1)
+    hf.extend_vocabulary(*pair("cased"), lines, 1)  # it keeps them, so there is no warning
+
+
+@pytest.mark.parametrize("names", [["os.path.join", "np.array"], "os.path.join", ["km/h", "/api"]])
+def test_names_with_dots_or_slashes_are_text(names):
+    assert len(hf.extend_vocabulary(*pair("gpt2"), names, 2)) == 2
+
+
 def test_texts_in_any_spelling_give_the_same_tokens(tmp_path):
     lines = [f"{line}<|endoftext|>" for line in GERMAN] * 200
     (tmp_path / "text").write_text("".join(lines), encoding="utf-8-sig")
