@@ -12,7 +12,6 @@ from tabulate import tabulate
 from slicenn._cli import options
 from slicenn._cli.held_out import HeldOut
 from slicenn._cli.text_files import TextFiles
-from slicenn._core.folders import hub
 from slicenn._core.folders.card import printable
 from slicenn._core.tokenizer.round_trip import encode_each
 
@@ -75,7 +74,9 @@ def extend(
 
     options.quiet_libraries()
     model, tokenizer = _open_for_training(name)
-    hub.check_not_base(out, hub.identify_base(model, name))
+    from slicenn.hf._folders.save_folder import check_folder
+
+    check_folder(model, tokenizer, out)
     from slicenn import hf
 
     before = _scores(model, tokenizer, held_out)

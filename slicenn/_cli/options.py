@@ -12,6 +12,7 @@ import click
 
 from slicenn._cli.opening import open_model as open_model
 from slicenn._core.errors import SliceError, needs_extra
+from slicenn._core.folders import write_folder
 
 force = click.option("--force", is_flag=True, help="Write into a folder that has files.")
 column = click.option(
@@ -47,13 +48,12 @@ trust_remote_code = click.option(
 def check_output_folder(folder: Path, force: bool, inputs: Iterable[Path | str] = ()) -> None:
     """Refuse a folder that has files or cannot be written, before any slow work is done.
 
-    `inputs` are the command's MODEL and files. Even `--force` does not write over a MODEL.
+    `inputs` are the command's MODEL and files. Even `--force` does not write over one.
     """
     if folder.is_file():
         raise SliceError(f"{folder}: it is a file. Name a folder.")
-    if folder.is_dir() and any(Path(path).is_dir() and folder.samefile(path) for path in inputs):
-        raise SliceError(f"{folder}: it is the model that is being read. Name another folder.")
-    if not force and any(not path.name.startswith("_slicenn-") for path in folder.glob("*")):
+    write_folder.check_inputs_stay(folder, map(Path, inputs))
+    if not write_folder.is_empty(folder) and not force:
         raise SliceError(f"{folder}: it has files. Name an empty folder, or pass --force.")
     nearest = next(p for p in (folder, *folder.parents) if p.exists() or p.is_symlink())
     try:

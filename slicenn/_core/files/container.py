@@ -7,14 +7,14 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from slicenn._core.errors import SliceError
+from slicenn._core.files.scratch import Scratch
 
 METADATA, CHECKSUM = "slicenn", "slicenn_crc32"  # keys in the safetensors metadata
 BLANK = "0" * 8  # stands for the checksum until the tensors are written
@@ -66,9 +66,9 @@ def replace_file(file: Path, fill: Callable[[str], object]) -> None:
     target = file.resolve()
     if target.is_dir() or not target.parent.is_dir():
         raise SliceError(f"{file}: cannot write there. Name a file in a folder that exists.")
-    # MLX adds the suffix to any name that lacks it.
-    temporary = target.with_name(f".{uuid.uuid4().hex}.partial.safetensors")
-    try:
+    with closing(Scratch(target.parent)) as scratch:
+        scratch.open()
+        temporary = scratch.path / "partial.safetensors"  # MLX would add the suffix
         temporary.touch()
         mode = (target if target.exists() else temporary).stat().st_mode
         fill(str(temporary))
@@ -76,8 +76,19 @@ def replace_file(file: Path, fill: Callable[[str], object]) -> None:
             os.fsync(written.fileno())
         temporary.chmod(mode)  # safetensors makes files that only their owner can read
         temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def check_replaceable(file: Path) -> None:
+    """Raise if the file has contents, and slicenn did not write them."""
+    if not file.is_file():
+        return
+    with file.open("rb") as opened:
+        start = opened.read(_CHUNK)
+    if start and f'"{METADATA}":'.encode() not in start:
+        raise SliceError(
+            f"{file}: it exists, and is no file of regions that slicenn wrote. Name another file, "
+            "or delete this one first."
+        )
 
 
 def is_stream(file: object, method: str) -> bool:

@@ -48,7 +48,7 @@ def save(
         with_tokens: Adds a tokenizer's tokens to the file's metadata.
     """
     if not container.is_stream(file, "write"):
-        encoding.as_path(file)
+        container.check_replaceable(encoding.as_path(file))
     index = editor.index
     index.check_enabled()
     selected = index.leaves(selectors) if selectors else []

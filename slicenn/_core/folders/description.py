@@ -6,40 +6,31 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokenizer.aliases import Json
 
 FILE = "slicenn.json"
 VERSION = 1
-PROCESSORS = ("tokenizer", "processor", "image_processor", "feature_extractor")
 
+ProcessorKind = Literal["tokenizer", "processor", "image_processor", "feature_extractor"]
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Base:
-    """The pretrained model that a folder was trained from, and how it was loaded."""
+    """The checkpoint that a folder holds the difference from, and how it was loaded."""
 
     name: str | None = None  # a Hub id or an absolute path
     revision: str | None = None  # a commit on the Hub
     class_name: str | None = None  # in transformers
     dtype: str | None = None  # such as "bfloat16"
-    quantization: Json | None = None  # its "quant_method" says whose it is
+    quantization: dict[str, Any] | None = None  # its "quant_method" says whose it is
     resized_to: int | None = None  # by `resize_token_embeddings`, before slicenn first changed it
-
-
-@dataclass(frozen=True)
-class Description:
-    """The contents of `slicenn.json`. A folder without that file has the defaults."""
-
-    base: Base = Base()
-    config: Json = field(default_factory=dict)  # the fields that differ from the base's
-    generation_config: Json = field(default_factory=dict)  # likewise
-    processor: str | None = None  # which of PROCESSORS the folder holds
-    adapters: dict[str, Adapter] = field(default_factory=dict)  # by name
-    files: tuple[str, ...] = ()  # all that loading needs, relative to the folder
+    subfolder: str | None = None
+    variant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +42,23 @@ class Adapter:
     trainable: bool = False
 
 
+@dataclass(frozen=True)
+class Description:
+    """The contents of `slicenn.json`. A folder without that file has the defaults."""
+
+    base: Base = Base()
+    config: dict[str, Any] = field(default_factory=dict)  # the fields that differ from the base's
+    generation_config: dict[str, Any] = field(default_factory=dict)  # likewise
+    processor: ProcessorKind | None = None
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by name
+    files: tuple[str, ...] = ()  # all that loading needs, relative to the folder
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    version: int
+
+
 def write(folder: Path, description: Description) -> None:
     body = {"version": VERSION, **dataclasses.asdict(description)}
     (folder / FILE).write_text(json.dumps(body, indent=2) + "\n", encoding="utf-8")
@@ -58,66 +66,38 @@ def write(folder: Path, description: Description) -> None:
 
 def read(file: Path) -> Description:
     """Read a `slicenn.json`, and check the type of each field."""
-    try:
-        body = json.loads(file.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise _damaged("it is not JSON") from error
-    version = _field(body, "version", int)
-    if version > VERSION:
+    if (version := _decode(file, _Versioned).version) > VERSION:
         raise SliceError(
             f"{FILE} has version {version}, and this slicenn reads up to {VERSION}. Upgrade "
             "slicenn."
         )
-    base = _field(body, "base", dict)
-    processor = _optional(body, "processor", str)
-    if processor not in (None, *PROCESSORS):
-        raise _damaged(f"{processor!r} is no kind of processor")
-    return Description(
-        Base(
-            _optional(base, "name", str),
-            _optional(base, "revision", str),
-            _optional(base, "class_name", str),
-            _optional(base, "dtype", str),
-            _optional(base, "quantization", dict),
-            _optional(base, "resized_to", int),
-        ),
-        _field(body, "config", dict),
-        _field(body, "generation_config", dict),
-        processor,
-        # PEFT saves an adapter to the subfolder that has its name.
-        {_inside_folder(k): _adapter(v) for k, v in _field(body, "adapters", dict).items()},
-        tuple(map(_inside_folder, _field(body, "files", list))),
-    )
+    description = _decode(file, Description)
+    # PEFT saves an adapter to the subfolder that has its name.
+    folders = [*description.adapters, *(a.folder for a in description.adapters.values())]
+    _check_inside(file, [*description.files, *folders, description.base.subfolder or ""])
+    return description
 
 
-def _adapter(entry: object) -> Adapter:
-    folder = _inside_folder(_field(entry, "folder", str))
-    return Adapter(folder, _field(entry, "active", bool), _field(entry, "trainable", bool))
+def read_names(file: Path) -> list[str]:
+    """Read a JSON list of the names of files, which must lie inside its folder."""
+    names = _decode(file, list[str])
+    _check_inside(file, names)
+    return names
 
 
-def _inside_folder(name: object) -> str:
-    if not isinstance(name, str):
-        raise _damaged("a file's name is no string")
-    if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & set("\\:\0"):
-        raise _damaged(f"it names {name!r}, which lies outside the folder")
-    return name
+def _decode(file: Path, kind: type[T]) -> T:
+    """msgspec's own parser refuses `Infinity`, which some configs have."""
+    try:
+        return msgspec.convert(json.loads(file.read_text(encoding="utf-8-sig")), kind)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise _damaged(file, str(error)) from error
 
 
-def _field(holder: object, key: str, kind: type[T]) -> T:
-    value = _optional(holder, key, kind)
-    if value is None:
-        raise _damaged(f"it lacks {key!r}")
-    return value
+def _check_inside(file: Path, names: list[str]) -> None:
+    for name in names:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & set("\\:\0"):
+            raise _damaged(file, f"it names {name!r}, which lies outside the folder")
 
 
-def _optional(holder: object, key: str, kind: type[T]) -> T | None:
-    if not isinstance(holder, dict):
-        raise _damaged(f"what should hold {key!r} is no object")
-    value = holder.get(key)
-    if value is not None and not isinstance(value, kind):
-        raise _damaged(f"{key!r} is no {kind.__name__}")
-    return value
-
-
-def _damaged(cause: str) -> SliceError:
-    return SliceError(f"{FILE} is damaged: {cause}. Copy or save the folder again.")
+def _damaged(file: Path, cause: str) -> SliceError:
+    return SliceError(f"{file.name} is damaged: {cause}. Copy or save the folder again.")

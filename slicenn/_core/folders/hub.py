@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slicenn._core.errors import SliceError, about, listing, needs_extra
+from slicenn._core.files import scratch
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders import description
-from slicenn._core.folders.description import Adapter, Base, Description
+from slicenn._core.folders.description import Adapter, Description
 
 PEFT_CONFIG, PEFT_TENSORS = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."  # before each key in PEFT_TENSORS
@@ -20,8 +21,6 @@ MLX_TENSORS = "adapters.safetensors"  # mlx-lm's own adapter, whose config has P
 # The options of `from_pretrained` that say how to reach the Hub, and not what to fetch.
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})$")
-_BASE_ATTRIBUTE = "_slicenn_base"
 
 
 class Saved(NamedTuple):
@@ -46,6 +45,7 @@ def open_saved(source: File, options: Mapping[str, object]) -> Saved:
             )
         if not path.is_dir():
             path = _download(source, hub_options(options))
+        scratch.clear_abandoned(path)
         if not (path / description.FILE).is_file():
             return Saved(path, _described_by_its_files(path))
         found = description.read(path / description.FILE)
@@ -110,59 +110,6 @@ def loading_base(name: str) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
-def identify_base(model: object, name_or_path: str | None) -> Base:
-    """The name and revision of a model's base, from the name or path that it was loaded by."""
-    if _BASE_ATTRIBUTE in vars(model):
-        return Base(*vars(model)[_BASE_ATTRIBUTE])
-    if not name_or_path:
-        return Base()
-    if not Path(name_or_path).is_dir():
-        snapshot = _cached_snapshot(name_or_path, None)
-        return Base(name_or_path, None if snapshot is None else snapshot.name)
-    path = Path(name_or_path).resolve()
-    found = _SNAPSHOT.search(path.as_posix())
-    if found is None:
-        return Base(str(path))
-    return Base(found["name"].replace("--", "/"), found["revision"])
-
-
-def remember_base(model: object, base: Base) -> None:
-    """Have a later save name this base. Neither transformers nor mlx-lm keeps the revision."""
-    vars(model)[_BASE_ATTRIBUTE] = (base.name, base.revision)
-
-
-def forget_base(model: object) -> None:
-    vars(model).pop(_BASE_ATTRIBUTE, None)
-
-
-def base_folder(base: Base) -> Path | None:
-    """Where the base's files are on this disk, if they can be found without the network."""
-    if base.name is None:
-        return None
-    if Path(base.name).is_dir():
-        return Path(base.name)
-    return _cached_snapshot(base.name, base.revision)
-
-
-def check_not_base(folder: Path, base: Base) -> None:
-    own = base_folder(base)
-    if own is not None and folder.is_dir() and folder.samefile(own):
-        raise SliceError(
-            f"{folder}: it is the model's base, whose files would be overwritten. Name another "
-            "folder."
-        )
-
-
-def _cached_snapshot(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        file = try_to_load_from_cache(name, "config.json", revision=revision)
-    except ValueError:  # it is no Hub id, but a folder that is gone
-        return None
-    return Path(file).parent if isinstance(file, str) else None
 
 
 def _download(source: File, options: Mapping[str, Any]) -> Path:

@@ -1,91 +1,87 @@
-"""Writing several files into a folder, so that a failure leaves what was there."""
+"""Writing several files into a folder that may hold others, so that nothing in it is lost.
+
+One rule says what a write may delete or overwrite: the files that slicenn wrote there before, and
+those of a model that the caller asks it to replace. Each write lists its files for the next one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shutil
-import uuid
+import filecmp
+import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, listing
+from slicenn._core.files import scratch
 from slicenn._core.files.encoding import IN_FOLDER
-from slicenn._core.folders import card, description, hub
-from slicenn._core.folders.card import read_contents
+from slicenn._core.folders import card, description
 from slicenn._core.folders.description import Description
 
-# Files that a tokenizer reads if they are there. One that an earlier tokenizer left behind would
-# change the new one: an old template would come back, and converters prefer a `tokenizer.model`.
-_TOKENIZER_FILES = (
-    "added_tokens.json",
-    "additional_chat_templates/*",
-    "chat_template.j*",
-    "merges.txt",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
+WRITTEN = ".slicenn-files.json"  # the list, in a folder that has no description to hold it
+# What a loader reads from a model's folder. Left beside another model, it would pass for its own.
+_MODEL_FILE = re.compile(
+    r"""
+      (pytorch_)?model([.-][\w-]+)*\.(safetensors|bin)(\.index(\.\w+)?\.json)?
+    | (\w+_)?config(_sentence_transformers)?\.json | modules\.json
+    | (tokenizer|added_tokens|special_tokens_map|vocab)\.json | (vocab|merges)\.txt
+    | (tokenizer|spiece|sentencepiece\.bpe)\.model
+    | chat_template\.(jinja|json) | additional_chat_templates/.*
+    """,
+    re.VERBOSE,
 )
-# In a folder with neither of these, a `vocab.txt` or the like is the user's own.
-_SIGNS_OF_A_MODEL = ("config.json", "tokenizer_config.json")
 
 
 class Staging:
     """Files are written to `path`, and `commit` then moves them all into `folder`.
 
-    `folder` may hold other files, such as a trainer's checkpoints, so it is not replaced whole.
     Nothing touches the disk before `open`, so every rank of a distributed run can make one.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # It lies inside the folder, so that a move is a rename. A trainer does not upload names
-        # that start with an underscore.
-        self._scratch = folder / f"_slicenn-{uuid.uuid4().hex}"
-        self.path = self._scratch / "new"
+        self._scratch = scratch.Scratch(folder)
+        self.path = self._scratch.path / "new"
         self._created: list[Path] = []
 
     def open(self) -> None:
         self._created = [p for p in (self.folder, *self.folder.parents) if not p.exists()]
-        self.path.mkdir(parents=True)
+        self._scratch.open()
+        self.path.mkdir()
 
     def files(self) -> list[str]:
         """What has been written so far, relative to `path`."""
-        found = (file for file in self.path.rglob("*") if file.is_file())
-        return sorted(file.relative_to(self.path).as_posix() for file in found)
+        return scratch.files_under(self.path)
 
-    def commit(self, outdated: Iterable[str] = ()) -> None:
-        """Move the files in, and remove the folder's files that match the globs `outdated`.
+    def commit(self, *, replace_model: bool = False, overwrite: bool = False) -> None:
+        """Move the files in, and delete those of slicenn's last write there.
 
-        A new tokenizer also removes all the files of an earlier model's tokenizer.
+        Args:
+            replace_model: Whether a whole model that slicenn did not write makes way too.
+            overwrite: Whether a file that slicenn did not write makes way for one of its name.
+
+        Raises:
+            SliceError: If such a model or file is in the way. Nothing has changed then.
         """
-        new, backup = self.files(), self._scratch / "old"
-        held_a_model = any((self.folder / name).is_file() for name in _SIGNS_OF_A_MODEL)
-        if held_a_model and "tokenizer_config.json" in new:
-            outdated = [*outdated, *_TOKENIZER_FILES]
-        old = {file for pattern in outdated for file in self.folder.glob(pattern)}
-        old.update(self.folder / name for name in new)
-        moves = [(file, backup / file.relative_to(self.folder)) for file in old if file.is_file()]
-        moves += [(self.path / name, self.folder / name) for name in new]
-        # safetensors makes files that only their owner can read. A folder shows the umask.
-        mode = self.path.stat().st_mode & 0o666
-        for name in new:
-            (self.path / name).chmod(mode)
-        with contextlib.ExitStack() as undo:
-            for source, target in moves:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                source.replace(target)
-                undo.callback(target.replace, source)
-            undo.pop_all()
+        outdated = set(written_files(self.folder))
+        if not replace_model:
+            check_no_other_model(self.folder)
+        elif holds_other_model(self.folder):
+            outdated.update(filter(_MODEL_FILE.fullmatch, scratch.files_under(self.folder)))
+            overwrite = True
+        if not overwrite:
+            differing = (n for n in self.files() if not _is_same(self.path / n, self.folder / n))
+            check_overwritable(self.folder, differing)
+        if not (self.path / description.FILE).is_file():
+            (self.path / WRITTEN).write_text(json.dumps(self.files(), indent=2), encoding="utf-8")
+        self._scratch.move_in(self.path, outdated)
         self._created = []
 
     def close(self) -> None:
         """Remove the scratch folder, and without a commit any folder that `open` made."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.close()
         for folder in self._created:
             with contextlib.suppress(OSError):
                 folder.rmdir()
@@ -108,21 +104,77 @@ def staged(folder: Path) -> Iterator[Staging]:
         staging.close()
 
 
+def written_files(folder: Path) -> list[str]:
+    """The files that slicenn's last write put in the folder, relative to it."""
+    names = [IN_FOLDER, description.FILE, WRITTEN]
+    # A list that is damaged vouches for no file.
+    with contextlib.suppress(OSError, SliceError):
+        names += description.read(folder / description.FILE).files
+    with contextlib.suppress(OSError, SliceError):
+        names += description.read_names(folder / WRITTEN)
+    if card.is_replaceable(folder / card.FILE):
+        names.append(card.FILE)
+    return [name for name in dict.fromkeys(names) if (folder / name).is_file()]
+
+
+def holds_other_model(folder: Path) -> bool:
+    """Whether the folder has a whole model that slicenn did not write."""
+    names = {file.name for file in folder.glob("*")}.difference(written_files(folder))
+    weights = (name for name in names if name.endswith((".safetensors", ".bin")))
+    return "config.json" in names and any(map(_MODEL_FILE.fullmatch, weights))
+
+
+def check_no_other_model(folder: Path) -> None:
+    # A trainer of sentence-transformers puts the whole model beside what it has saved.
+    if holds_other_model(folder) and not (folder / description.FILE).is_file():
+        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
+
+
+def check_overwritable(folder: Path, names: Iterable[str]) -> None:
+    """Raise if the folder has a file of one of these names that slicenn did not write."""
+    written = written_files(folder)
+    if others := [name for name in names if name not in written and (folder / name).is_file()]:
+        raise SliceError(
+            f"{folder}: it has {listing(others, 3)}, which slicenn did not write and would "
+            "overwrite. Move that away, or name another folder."
+        )
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether the folder is missing or has no files. What a killed write left is cleared first."""
+    scratch.clear_abandoned(folder)
+    return all(path.name.startswith(scratch.PREFIX) for path in folder.glob("*"))
+
+
+def check_inputs_stay(folder: Path, inputs: Iterable[Path]) -> None:
+    """Raise if a write into the folder might delete or overwrite one of these files or folders."""
+    names = scratch.files_under(folder) if holds_other_model(folder) else written_files(folder)
+    at_risk = {folder.resolve(), *((folder / name).resolve() for name in names)}
+    for path in inputs:
+        if path.resolve() in at_risk:
+            raise SliceError(
+                f"{path}: it is an input, and writing to {folder} would replace it. Name another "
+                "folder."
+            )
+
+
+def _is_same(new: Path, old: Path) -> bool:
+    return old.is_file() and filecmp.cmp(new, old, shallow=False)
+
+
 def _is_write_failure(error: Exception) -> bool:
     """safetensors and tokenizers report the system's errors only in their text, and so does MLX."""
     in_text = "(os error " in str(error) or str(error).startswith("[write]")
     return isinstance(error, OSError) or in_text
 
 
-def finish(staging: Staging, described: Description) -> None:
+def finish(staging: Staging, described: Description, **options: bool) -> None:
     """Add the description and the card to the staged files, and move all into their folder."""
     for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
         file.unlink()
     described = dataclasses.replace(described, files=tuple(staging.files()))
     description.write(staging.path, described)
     if card.is_replaceable(staging.folder / card.FILE):
-        text = card.render(read_contents(staging.path / IN_FOLDER, described))
+        text = card.render(card.read_contents(staging.path / IN_FOLDER, described))
         (staging.path / card.FILE).write_text(text, encoding="utf-8")
-    was_saved = (staging.folder / IN_FOLDER).is_file()
-    adapter = (hub.PEFT_CONFIG, hub.PEFT_TENSORS, hub.MLX_TENSORS)
-    staging.commit(adapter if was_saved else ())
+    staging.commit(**options)

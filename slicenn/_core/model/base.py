@@ -10,8 +10,9 @@ casts and wrappers, and it unpickles without slicenn.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from slicenn._core.elements import Shape
@@ -22,7 +23,8 @@ from slicenn._core.partition import REST
 from slicenn._migrations.origins import had_changed, origins_of
 
 _KEY = "_slicenn_records"  # a module's records, by the names of its tensors
-_RECORDED = "_slicenn_recorded"  # set on a module once all that it held had a record
+# Set on a module once all that it held had a record. Its value is the working directory of then.
+_RECORDED = "_slicenn_recorded"
 _PACKED = "packed"
 # The dtypes that a cast may round each dtype to. A cast is not a change.
 _CASTS = {
@@ -84,8 +86,22 @@ def record(index: ModelIndex[W]) -> None:
     _store(records)
     # A verb that was given only a layer could not tell whether its model had drawn it at random.
     mark_unknown(t for t in index.tensors if record_of(t) and not comes_from_checkpoint(index, t))
+    directory = working_directory()
     for module in (index.model, *index.modules().values()):
-        module.__dict__[_RECORDED] = True
+        module.__dict__.setdefault(_RECORDED, directory)
+
+
+def working_directory() -> str:
+    """It is empty if the directory has been deleted."""
+    with suppress(OSError):
+        return os.getcwd()
+    return ""
+
+
+def directory_at_record(model: Module) -> str:
+    """The working directory at the first verb, where a checkpoint's relative path likely starts."""
+    directory = vars(model).get(_RECORDED)
+    return directory if isinstance(directory, str) else ""
 
 
 def forget(module: Module) -> None:

@@ -36,16 +36,6 @@ from slicenn.torch._module.weights import Weight
 from slicenn.torch._surgery.weight_editor import Editor
 from slicenn.torch._transformers.configs import nested
 
-# What an earlier model may have left in the folder, which a loader would take for this one's.
-_MODEL_FILES = (
-    "generation_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-?????-of-?????.safetensors",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "pytorch_model-?????-of-?????.bin",
-)
 # PEFT keeps the stock module under these names, inside a wrapper that has taken its place.
 _WRAPPED = ("original_module", "token_adapter")
 
@@ -77,7 +67,7 @@ def export_merged(model: nn.Module, tokenizer: Processor | None, folder: File) -
 
 def check_folder(folder: Path, model: PreTrainedModel) -> None:
     """Refuse the model's base, and a folder whose files would change a whole model in it."""
-    hub.check_not_base(folder, settings.base_of(model))
+    settings.source_of(model).check_not_overwritten(folder)
     for name in (IN_FOLDER, hub.PEFT_CONFIG):
         if (folder / name).exists():
             raise SliceError(
@@ -125,7 +115,7 @@ def write_merged(
         for name, source in copies.items():
             (staging.path / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, staging.path / name)
-        staging.commit(_MODEL_FILES)
+        staging.commit(replace_model=True)
 
     with staged(target) as staging:
         on_first_rank(model, write)

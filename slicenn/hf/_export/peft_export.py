@@ -14,7 +14,6 @@ from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
 from slicenn._core.errors import SliceError
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
-from slicenn._core.folders import hub
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
 from slicenn._core.model.edits import WeightInfo
@@ -86,7 +85,7 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
         if processor is not None:
             processor.save_pretrained(staging.path)
-        staging.commit()
+        staging.commit(overwrite=True)
 
     with staged(target) as staging:
         on_first_rank(model, write)
@@ -101,7 +100,7 @@ def _origin(model: nn.Module, target: Path) -> Json:
     if pretrained is None:
         return {"base_model_name_or_path": None}
     base = settings.base_of(pretrained)
-    hub.check_not_base(target, base)
+    settings.checkpoint_of(pretrained).check_not_overwritten(target)
     return {
         "base_model_name_or_path": base.name,
         "revision": base.revision,

@@ -14,7 +14,6 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from slicenn._core.folders import hub
 from slicenn._core.model import base
 from slicenn._core.model.edits import REGION_BITS
 from slicenn.hf._model import settings
@@ -51,7 +50,7 @@ def has_other_values(index: ModelIndex) -> bool:
 def _with_stored(index: ModelIndex) -> Iterator[tuple[Weight, Any]]:
     """Each float weight that the base's files hold as floats under its name, with that slice."""
     pretrained = settings.pretrained_model(index.model)
-    folder = None if pretrained is None else hub.base_folder(settings.base_of(pretrained))
+    folder = None if pretrained is None else settings.checkpoint_of(pretrained).folder
     if pretrained is None or folder is None:
         return
     prefix = f"{pretrained.base_model_prefix}."  # a checkpoint may be of the model without its head

@@ -15,7 +15,7 @@ from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.files import encoding, load_file
 from slicenn._core.files.encoding import File
 from slicenn._core.files.manifest import Manifest
-from slicenn._core.folders import hub
+from slicenn._core.folders import checkpoint, hub
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.hub import Saved, first_line
 from slicenn._core.partition import REST
@@ -133,8 +133,8 @@ def _load_base(
     _check_complete(report, contents, name)
     if base.resized_to is not None:
         model.resize_token_embeddings(base.resized_to, mean_resizing=False)
-    found = hub.identify_base(model, name)
-    hub.remember_base(model, Base(found.name, options["revision"] or found.revision))
+    where = {key: options.get(key) for key in ("revision", "subfolder", "variant", "cache_dir")}
+    checkpoint.remember(model, settings.checkpoint_of(model, **where))
     return model
 
 

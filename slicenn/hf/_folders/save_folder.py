@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,13 +15,19 @@ from torch import nn
 from slicenn._core.errors import SliceError
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
-from slicenn._core.folders import hub
-from slicenn._core.folders.write_folder import finish, staged
+from slicenn._core.files.scratch import files_under
+from slicenn._core.folders.write_folder import (
+    check_no_other_model,
+    check_overwritable,
+    finish,
+    staged,
+)
 from slicenn._core.model import base
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import Leaf, W
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._folders import base_files
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
@@ -72,9 +79,19 @@ def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
     """
     pretrained, target = settings.pretrained_model(model), as_path(folder)
     if pretrained is not None:
-        hub.check_not_base(target, settings.base_of(pretrained))
+        settings.checkpoint_of(pretrained).check_not_overwritten(target)
     _check_can_compare(model)
     write_folder(model, tokenizer, target)
+
+
+def check_folder(model: nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
+    """Raise what `save` will of the folder once the tokenizer has changed, before any long work."""
+    if (pretrained := settings.pretrained_model(model)) is not None:
+        settings.checkpoint_of(pretrained).check_not_overwritten(folder)
+    check_no_other_model(folder)
+    with tempfile.TemporaryDirectory() as trial:
+        write_tokenizer(tokenizer, Path(trial), None)
+        check_overwritable(folder, files_under(Path(trial)))
 
 
 def _check_can_compare(model: nn.Module) -> None:
@@ -114,8 +131,8 @@ def write_folder(
             if holder is not None:
                 adapters.save_adapters(holder, state, staging.path)
             if processor is not None:
-                processor.save_pretrained(staging.path)
-            finish(staging, description)
+                write_tokenizer(processor, staging.path, None)
+            finish(staging, description, overwrite=with_trainable)
 
         on_first_rank(model, staging.open)
         write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable, unsupplied)

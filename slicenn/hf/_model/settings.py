@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
-from slicenn._core.folders import config_diff, hub
+from slicenn._core.folders import checkpoint, config_diff
+from slicenn._core.folders.checkpoint import Checkpoint
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.model.weight import dtype_name
@@ -21,9 +22,32 @@ from slicenn.torch._module.weights import ModelIndex, modules
 
 
 def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
-    """The transformers model that `model` is, or that it only wraps, as DDP and PEFT do."""
-    found = (module for path, module in modules(model) if not path)
-    return next((module for module in found if isinstance(module, PreTrainedModel)), None)
+    """The transformers model that `model` is, or that it only wraps.
+
+    DDP, `torch.compile` and PEFT wrap one, and so does a `SentenceTransformer` that has just one.
+    """
+    path = pretrained_path(model)
+    at_path = (module for module_path, module in modules(model) if module_path == path)
+    return next((module for module in at_path if isinstance(module, PreTrainedModel)), None)
+
+
+def pretrained_path(model: nn.Module) -> str:
+    """The path of `pretrained_model` in `model`. It is empty outside a `SentenceTransformer`."""
+    encoder = sentence_model(model)
+    paths = [] if encoder is None else modules(encoder)
+    inner = [path for path, module in paths if isinstance(module, PreTrainedModel)]
+    return inner[0] if inner and all(f"{p}.".startswith(f"{inner[0]}.") for p in inner) else ""
+
+
+def sentence_model(model: nn.Module) -> nn.Sequential | None:
+    """The `SentenceTransformer`, or other model of its library, that `model` is or only wraps."""
+    for path, module in modules(model):
+        if path:
+            break
+        packages = (cls.__module__.partition(".")[0] for cls in type(module).__mro__)
+        if isinstance(module, nn.Sequential) and "sentence_transformers" in packages:
+            return module
+    return None
 
 
 def model_class(model: PreTrainedModel) -> type[PreTrainedModel]:
@@ -39,16 +63,30 @@ def model_dtype(model: PreTrainedModel) -> torch.dtype:
     return next((dtype for dtype in dtypes if dtype.is_floating_point), model.dtype)
 
 
+def checkpoint_of(model: PreTrainedModel, **where: Any) -> Checkpoint:
+    """Where a model was loaded from. `where` are options of `from_pretrained` that say so."""
+    commit = getattr(model.config, "_commit_hash", None)  # only transformers 4 keeps it
+    where["revision"] = where.get("revision") or commit
+    return checkpoint.identify(model, model.name_or_path, model.config.model_type, **where)
+
+
+def source_of(model: PreTrainedModel) -> Checkpoint:
+    """The model's checkpoint, or for a trimmed model, the one that it was cut from."""
+    return checkpoint.trimmed_from(model) or checkpoint_of(model)
+
+
 def base_of(model: PreTrainedModel) -> Base:
     """Where a model was loaded from, and how."""
-    base = hub.identify_base(model, model.name_or_path)
+    name, revision, subfolder, variant, _ = checkpoint_of(model)
     # A class from a repository's own code is found again through the auto class that loaded it.
     cls = model_class(model)
     is_remote = cls.__module__.startswith("transformers_modules")
     auto_class = getattr(model, "_auto_class", None) if is_remote else None
-    return dataclasses.replace(
-        base,
-        revision=getattr(model.config, "_commit_hash", None) or base.revision,  # transformers 4
+    return Base(
+        name,
+        revision,
+        subfolder=subfolder,
+        variant=variant,
         class_name=auto_class or cls.__name__,
         dtype=dtype_name(model_dtype(model)),
         quantization=config_diff.as_json(model.config.to_dict()).get("quantization_config"),
@@ -61,7 +99,9 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
     if pretrained is None:
         return Description(Base(class_name=type(model).__name__))
     base = base_of(pretrained)
-    stock, stock_generation = _stock_settings(type(pretrained.config), hub.base_folder(base))
+    stock, stock_generation = _stock_settings(
+        type(pretrained.config), checkpoint_of(pretrained).folder
+    )
     generation = generation_config_of(pretrained, new_end_token)
     return Description(
         base,
@@ -74,13 +114,13 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
 
 def stock_vocab_size(model: PreTrainedModel) -> int | None:
     """The `vocab_size` of the model's base, if its config can be read."""
-    stock, _ = _stock_settings(type(model.config), hub.base_folder(base_of(model)))
+    stock, _ = _stock_settings(type(model.config), checkpoint_of(model).folder)
     return (stock.get("text_config") or stock).get("vocab_size")
 
 
 def stock_end_token(model: PreTrainedModel) -> str | None:
     """The end token of the base's tokenizer, if its config can be read."""
-    folder = hub.base_folder(hub.identify_base(model, model.name_or_path))
+    folder = checkpoint_of(model).folder
     if folder is None or not (file := folder / "tokenizer_config.json").is_file():
         return None
     token = json.loads(file.read_text(encoding="utf-8")).get("eos_token")

@@ -54,7 +54,7 @@ def copy_model_files(checkpoint: Path, folder: Path) -> None:
         for name in dict.fromkeys([FILE, description.FILE, *listed]):
             (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(checkpoint / name, staging.path / name)
-        staging.commit()
+        staging.commit(overwrite=True)
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:

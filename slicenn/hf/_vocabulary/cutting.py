@@ -13,13 +13,14 @@ from transformers import PretrainedConfig
 
 from slicenn._core import architectures
 from slicenn._core.errors import SliceError, about
-from slicenn._core.folders import hub
+from slicenn._core.folders import checkpoint
 from slicenn._core.model import base
 from slicenn._core.tables import vocabulary
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._model import config_fields
 from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._model.config_fields import IdSetting, id_settings
+from slicenn.hf._model.settings import checkpoint_of
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.torch._compat import global_hooks
 from slicenn.torch._compat.zero import is_partitioned
@@ -94,9 +95,9 @@ class Cutter(Vocabulary):
             global_hooks.retire(parameter, path)
         for module in self.editor.index.model.modules():
             base.forget(module)
-            hub.forget_base(module)
             vocabulary.forget_tokenizer(module)
         for model in self._models:
+            checkpoint.mark_trimmed(model, checkpoint_of(model))
             pretrained.forget_checkpoint(model)
 
     def _counts_positions(self, setting: IdSetting) -> bool:

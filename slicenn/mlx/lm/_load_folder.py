@@ -11,7 +11,7 @@ import mlx.nn as nn
 from slicenn._core.errors import SliceError, about, needs_extra
 from slicenn._core.files import encoding
 from slicenn._core.files.encoding import File
-from slicenn._core.folders import config_diff, hub
+from slicenn._core.folders import checkpoint, config_diff, hub
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.hub import Saved, first_line
 from slicenn._core.folders.special_tokens import as_ids
@@ -114,7 +114,7 @@ def _load_base(description: Description, name: str, options: Json) -> tuple[nn.M
         trust = {"trust_remote_code": bool(options.get("trust_remote_code"))}
         options["tokenizer_config"] = trust | (options.get("tokenizer_config") or {})
         model, _, config = mlx_lm.load(name, return_config=True, **options)
-    hub.remember_base(model, hub.identify_base(model, str(folder)))
+    checkpoint.remember(model, checkpoint.identify(model, str(folder)))
     _set_precision(model, description.base)
     return model, config
 

@@ -12,13 +12,14 @@ import mlx.nn as nn
 
 from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
-from slicenn._core.folders import config_diff, hub, write_folder
-from slicenn._core.folders.description import Description
+from slicenn._core.folders import checkpoint, config_diff, write_folder
+from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.special_tokens import as_ids
 from slicenn._core.folders.write_folder import staged
 from slicenn._core.model.weight import dtype_name
 from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.mlx._compat.internals import inner_tokenizer
 from slicenn.mlx._module.weights import ModelIndex, modules
 from slicenn.mlx.lm import _adapters
@@ -62,7 +63,7 @@ def save(
     with_tokens = vocabulary.tokenizer_for_rows(given)
     inner = with_tokens if given is None else given
     description = _describe(stock, inner if tokenizer is None else tokenizer)
-    hub.check_not_base(target, description.base)
+    checkpoint.identify(model, description.base.name).check_not_overwritten(target)
     with staged(target) as staging:
         staging.open()
         file = staging.path / IN_FOLDER
@@ -71,7 +72,7 @@ def save(
         else:
             token_files.save_with_tokens(vocabulary, with_tokens, file, adjust=list)
         if inner is not None:
-            inner.save_pretrained(staging.path)
+            write_tokenizer(inner, staging.path, None)
         adapters = {"default": _adapters.save_adapter(layers, staging.path)} if layers else {}
         write_folder.finish(staging, dataclasses.replace(description, adapters=adapters))
 
@@ -85,8 +86,8 @@ def float_dtype(model: nn.Module) -> str | None:
 def _describe(
     model: nn.Module, tokenizer: TokenizerWrapper | PreTrainedTokenizerBase | None
 ) -> Description:
-    base = hub.identify_base(model, getattr(tokenizer, "name_or_path", None))
-    stock = _stock_config(hub.base_folder(base))
+    source = checkpoint.identify(model, getattr(tokenizer, "name_or_path", None))
+    stock = _stock_config(source.folder)
     config, generation_config = map(dict, vars(model).get(LOADED_SETTINGS, ({}, {})))
     args = getattr(model, "args", None)
     if dataclasses.is_dataclass(args) and not isinstance(args, type):
@@ -97,8 +98,9 @@ def _describe(
         ends = {*as_ids(tokenizer.eos_token_id), *as_ids(getattr(tokenizer, "eos_token_ids", None))}
         if ends and ends != set(as_ids(stock.get("eos_token_id"))):
             generation_config["eos_token_id"] = sorted(ends)
-    base = dataclasses.replace(
-        base,
+    base = Base(
+        source.name,
+        source.revision,
         class_name=(stock.get("architectures") or ["AutoModelForCausalLM"])[0],
         dtype=float_dtype(model),
         quantization=_quantization(model, stock),

@@ -80,9 +80,9 @@ def test_a_damaged_folder_is_refused(name, harm, saved):
     ("change", "message"),
     [
         ({"version": 2}, "Upgrade slicenn"),
-        ({"base": "name"}, "'base' is no dict"),
-        ({"config": None}, "lacks 'config'"),
-        ({"processor": "pipeline"}, "no kind of processor"),
+        ({"base": "name"}, r"got `str` - at `\$.base`"),
+        ({"config": None}, r"got `null` - at `\$.config`"),
+        ({"processor": "pipeline"}, "Invalid enum value 'pipeline'"),
         ({"files": ["../base/config.json"]}, "outside the folder"),
         ({"adapters": {"a": {"folder": "/", "active": True, "trainable": True}}}, "outside"),
         ({"adapters": {"/a": {"folder": "", "active": True, "trainable": True}}}, "outside"),
