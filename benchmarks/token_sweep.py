@@ -242,7 +242,7 @@ def generates(model, ids):
 def check_trimming(stock):
     model, words = copy.deepcopy(stock), pieces()
     try:
-        kept = hf.trim_vocabulary(model, words, [TEXT])
+        kept = hf.trim_vocabulary(model, words, [TEXT], min_count=1)  # all its words are Latin
     except SliceError:
         assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
         assert model.config.to_dict() == stock.config.to_dict() and len(words) == WORDS

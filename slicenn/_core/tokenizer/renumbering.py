@@ -31,21 +31,21 @@ def state_of(tokenizer: Tokenizer) -> Json:
 def model_tokens(model: Json) -> dict[int, str]:
     """The tokens of a BPE, WordPiece or Unigram model, by id."""
     if model["type"] == "Unigram":
-        return {number: token for number, (token, _) in enumerate(model["vocab"])}
-    return {number: token for token, number in model["vocab"].items()}
+        return {token_id: token for token_id, (token, _) in enumerate(model["vocab"])}
+    return {token_id: token for token, token_id in model["vocab"].items()}
 
 
 def listed_ids(state: Json) -> set[int]:
     """The ids of the added tokens, the unknown token, and those that pad or frame a text."""
-    model, found = state["model"], set[int]()
+    model, ids = state["model"], set[int]()
 
-    def note(number: int) -> int:
-        found.add(number)
-        return number
+    def collect(token_id: int) -> int:
+        ids.add(token_id)
+        return token_id
 
-    _with_listed_ids(state, note)
+    _with_listed_ids(state, collect)
     unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
-    return found if unknown is None else found | {unknown}
+    return ids if unknown is None else ids | {unknown}
 
 
 def renumbered(state: Json, new_ids: Mapping[int, int]) -> Json:

@@ -1,4 +1,4 @@
-"""Which of a tokenizer's tokens some texts need.
+"""Choosing the tokens that stay when a vocabulary is trimmed.
 
 Removing a token that no split of a text goes through leaves that split as it is. BPE goes through
 the parents of each merge. WordPiece and Unigram pick their tokens directly.
@@ -6,28 +6,121 @@ the parents of each merge. WordPiece and Unigram pick their tokens directly.
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import operator
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 
 from tqdm.auto import tqdm
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
+from slicenn._core.tokenizer import scripts
+from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.renumbering import backend_with, listed_ids, model_tokens
 from slicenn._core.tokenizer.round_trip import check_unicode
-from slicenn._core.tokenizer.texts import chunks, composed, each_text
+from slicenn._core.tokenizer.texts import each_text
+from slicenn._core.tokenizer.token_counts import CorpusCounts, chat_texts, count_corpus
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
-_BATCH = 2**17  # characters that are tokenized at a time
-_CONTEXT = 1024  # characters on each side of a chunk
-_CHAT = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
+_PLACEHOLDER = re.compile(r"[\[<]unused\d+[\]>]")  # BERT lists these first, though no text has one
 
 
-def given_tokens(keep: Iterable[str | int] | str | int, size: int) -> tuple[set[int], list[str]]:
+class TokenSelector:
+    """Chooses the tokens to keep for a corpus.
+
+    `state` is the tokenizer's JSON. `ids` must stay, and so must the tokens that `strings` encode
+    to, or that the vocabulary spells as one of them.
+
+    Attributes:
+        required: What stays for any corpus: those, and all that is needed to encode any text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, state: Json, ids: set[int], strings: list[str]):
+        self._model = state["model"]
+        self._tokens, self._parents = model_tokens(self._model), _merge_parents(self._model)
+        plain = {"truncation": None, "padding": None, "post_processor": None}
+        self._backend = backend_with(state | plain | {"model": self._model | {"dropout": None}})
+        self._backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
+        named = {*tokenizer.all_special_ids, *map(self._backend.token_to_id, strings)} - {None}
+        encoded = count_corpus(self._backend, [*strings, *chat_texts(tokenizer)]).tokens
+        needed = {*ids, *named, *encoded, *listed_ids(state), *self._alphabet()}
+        self.required = self._missing(needed, set())
+
+    def count(self, texts: Iterable[str]) -> CorpusCounts:
+        """Read a user's texts once, and count their tokens."""
+        progress = tqdm(each_text(texts), "Counting tokens", unit="text", disable=None)
+        return count_corpus(self._backend, progress)
+
+    def check_size(self, size: int | None) -> None:
+        if size is not None and size < len(self.required):
+            raise SliceError(
+                f"a size of {size:,} is too small: the special tokens, the single characters and "
+                f"what you asked to keep must stay. The least is {len(self.required):,}."
+            )
+
+    def select(self, counts: CorpusCounts, min_count: int, size: int | None) -> set[int]:
+        """The ids that stay, with `min_count` and `size` as `trim_vocabulary` takes them."""
+        by_frequency = sorted(counts.tokens, key=lambda i: (-counts.tokens[i], i))
+        candidates = [i for i in by_frequency if counts.tokens[i] >= min_count]
+        if min_count == 0:
+            in_scripts, foreign = self._by_likelihood(scripts.script_shares(counts.letters))
+            candidates += in_scripts if size is None else in_scripts + foreign
+        kept = set(self.required)
+        for token_id in candidates:
+            if len(kept) == size:
+                break
+            missing = self._missing({token_id}, kept)
+            if size is None or len(kept) + len(missing) <= size:
+                kept |= missing
+        return kept
+
+    def _by_likelihood(self, shares: dict[str, float]) -> tuple[list[int], list[int]]:
+        """The tokens in a corpus's scripts, and the foreign ones, each with the likeliest first.
+
+        Unigram has a score for each token, and other vocabularies list frequent tokens first. A
+        token moves back as far as its script is rare in the corpus: with a share of a tenth, to
+        ten times its rank.
+        """
+        ranked = sorted(self._tokens, key=lambda i: (-self._score(i), i))
+        ranked.sort(key=lambda i: bool(_PLACEHOLDER.fullmatch(self._tokens[i])))
+        decoder, places, foreign = self._backend.decoder, dict[int, float](), list[int]()
+        for rank, token_id in enumerate(ranked, 1):
+            token = self._tokens[token_id]
+            # A byte-level token's part of a character decodes to U+FFFD, which has no script.
+            text = token if decoder is None else decoder.decode([token])
+            if share := scripts.share_of(text, shares):
+                places[token_id] = rank / share
+            else:
+                foreign.append(token_id)
+        return sorted(places, key=places.__getitem__), foreign
+
+    def _score(self, token_id: int) -> float:
+        return self._model["vocab"][token_id][1] if self._model["type"] == "Unigram" else 0
+
+    def _alphabet(self) -> set[int]:
+        """The tokens without which some text would no longer encode as well."""
+        known, ids = set(self._tokens.values()), set[int]()
+        for token_id, token in self._tokens.items():
+            letters = _letters(self._model, token)
+            # A character may be known only as a part of longer tokens, which must then stay.
+            if len(letters) <= 1 or not known.issuperset(letters) or _BYTE.fullmatch(token):
+                ids.add(token_id)
+        if self._model["type"] == "Unigram":  # the lowest score prices an unknown character
+            ids.add(min(self._tokens, key=self._score))
+        return ids
+
+    def _missing(self, ids: set[int], kept: set[int]) -> set[int]:
+        """What `kept` lacks of `ids`, of their merges' parents, of the parents' own, and so on."""
+        missing = ids - kept
+        pending = list(missing)
+        while pending:
+            parents = set(self._parents.get(pending.pop(), ())) - kept - missing
+            missing |= parents
+            pending += parents
+        return missing
+
+
+def parse_keep(keep: Iterable[str | int] | str | int, size: int) -> tuple[set[int], list[str]]:
     """The ids and the strings in a user's `keep`. Ids must lie below `size`."""
     ids, strings = set[int](), list[str]()
     for token in keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]:
@@ -36,95 +129,13 @@ def given_tokens(keep: Iterable[str | int] | str | int, size: int) -> tuple[set[
             strings.append(str(token))
             continue
         try:
-            number = operator.index(token)
+            token_id = operator.index(token)
         except TypeError:
-            number = -1
-        if not 0 <= number < size or "bool" in str(getattr(token, "dtype", type(token))):
+            token_id = -1
+        if not 0 <= token_id < size or "bool" in str(getattr(token, "dtype", type(token))):
             raise SliceError(f"keep holds {token!r}. List strings, or ids from 0 to {size - 1}.")
-        ids.add(number)
+        ids.add(token_id)
     return ids, strings
-
-
-def used_ids(
-    tokenizer: Tokenizer, state: Json, texts: Iterable[str], min_count: int, strings: list[str]
-) -> set[int]:
-    """The ids that `texts` use `min_count` times, and those that `strings` or a chat use at all.
-
-    `state` is the tokenizer's JSON. One of `strings` may also be a token, as the vocabulary spells
-    it.
-    """
-    plain = {"truncation": None, "padding": None, "post_processor": None}
-    backend = backend_with(state | plain | {"model": state["model"] | {"dropout": None}})
-    backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
-    counts = Counter[int]()
-    for batch in _batches(tqdm(each_text(texts), "Counting tokens", unit="text", disable=None)):
-        found = _count(backend, batch)
-        typed = list(map(composed, batch))  # users join the accents that a file may keep apart
-        counts.update(found if typed == batch else found | _count(backend, typed))
-    used = {number for number, count in counts.items() if count >= min_count}
-    used.update(_count(backend, [*strings, *_chat_texts(tokenizer)]))
-    return used | {number for number in map(backend.token_to_id, strings) if number is not None}
-
-
-def complete(state: Json, ids: set[int]) -> set[int]:
-    """`ids`, with all else that the tokenizer needs to make those tokens and to encode any text."""
-    model = state["model"]
-    tokens = model_tokens(model)
-    known = set(tokens.values())
-    needed = ids | listed_ids(state)
-    for number, token in tokens.items():
-        letters = _letters(model, token)
-        # A character may be known only as a part of longer tokens, which must then stay.
-        if len(letters) <= 1 or not known.issuperset(letters) or _BYTE.fullmatch(token):
-            needed.add(number)
-    if model["type"] == "Unigram":  # the lowest score sets the price of an unknown character
-        needed.add(min(tokens, key=lambda number: model["vocab"][number][1]))
-    return _with_parents(model, needed) if model["type"] == "BPE" else needed
-
-
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, length = list[str](), 0
-    for text in texts:
-        batch.append(text)
-        length += len(text) + 1
-        if length >= _BATCH:
-            yield batch
-            batch, length = [], 0
-    yield batch
-
-
-def _count(backend: Backend, texts: list[str]) -> Counter[int]:
-    """How often the texts use each id."""
-    counts = Counter[int]()
-    for found in backend.encode_batch_fast([text for text in texts if len(text) <= _BATCH]):
-        counts.update(found.ids)
-    for text in texts:
-        if len(text) > _BATCH:
-            counts.update(_ids_in_long_text(backend, text))
-    return counts
-
-
-def _ids_in_long_text(backend: Backend, text: str) -> Iterator[int]:
-    """Each chunk is read with some text around it, so that its ends split as in the whole."""
-    start = 0
-    for chunk in chunks(text):
-        before, stop = min(start, _CONTEXT), start + len(chunk)
-        found = backend.encode(text[start - before : stop + _CONTEXT])
-        inside = (before <= first < before + len(chunk) for first, _ in found.offsets)
-        yield from itertools.compress(found.ids, inside)
-        start = stop
-
-
-def _chat_texts(tokenizer: Tokenizer) -> Iterator[str]:
-    """The words that a chat template puts around every message, such as "assistant"."""
-    templates = tokenizer.chat_template or {}
-    for template in templates.values() if isinstance(templates, dict) else [templates]:
-        yield template  # for the words of branches that a plain chat does not take
-        for messages in (_CHAT, _CHAT[1:]):
-            with contextlib.suppress(Exception):  # a template may refuse a role, or need tools
-                yield tokenizer.apply_chat_template(
-                    messages, chat_template=template, tokenize=False, add_generation_prompt=True
-                )
 
 
 def _letters(model: Json, token: str) -> list[str]:
@@ -142,16 +153,11 @@ def _letters(model: Json, token: str) -> list[str]:
     ]
 
 
-def _with_parents(model: Json, ids: set[int]) -> set[int]:
-    """`ids`, with the two tokens of every merge that makes one of them, and so on down."""
-    vocabulary, prefix = model["vocab"], model["continuing_subword_prefix"] or ""
+def _merge_parents(model: Json) -> dict[int, list[int]]:
+    """By a token's id, the two tokens of every merge that makes it. Only BPE has any."""
+    vocabulary, prefix = model["vocab"], model.get("continuing_subword_prefix") or ""
     parents = defaultdict[int, list[int]](list)
-    for left, right in model["merges"]:
+    for left, right in model.get("merges", ()):
         joined = vocabulary[left + right.removeprefix(prefix)]
         parents[joined] += [vocabulary[left], vocabulary[right]]
-    found, pending = set(ids), list(ids)
-    while pending:
-        new = set(parents[pending.pop()]) - found
-        found |= new
-        pending += new
-    return found
+    return parents

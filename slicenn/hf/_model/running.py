@@ -16,7 +16,7 @@ from slicenn.torch._compat import internals
 from slicenn.torch._training.freezing import eval_mode
 from slicenn.torch._transformers.configs import nested
 
-_SAMPLE_TOKENS = 16
+SAMPLE_TOKENS = 32
 
 
 class Sample(NamedTuple):
@@ -81,7 +81,7 @@ def within_rounding(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> boo
 def sample_inputs(model: PreTrainedModel, ids: Sequence[int] = ()) -> dict[str, Tensor] | None:
     """Seeded arguments for a forward pass on text, an image or a sound; None for any other model.
 
-    A text ends with up to 16 of `ids`, after as many ordinary tokens.
+    A text has 32 tokens: ordinary ones, and then as many of `ids` as fit.
     """
     generator = torch.Generator().manual_seed(0)
     accepted = inspect.signature(model.forward).parameters
@@ -89,8 +89,8 @@ def sample_inputs(model: PreTrainedModel, ids: Sequence[int] = ()) -> dict[str, 
     inputs = {}
     if vocab_size:
         # The last ids of a vocabulary often stand for images, and need one beside them.
-        ordinary = torch.randint(max(1, vocab_size // 2), (_SAMPLE_TOKENS,), generator=generator)
-        text = torch.tensor([[*ordinary.tolist(), *ids[:_SAMPLE_TOKENS]]])
+        ordinary = torch.randint(max(1, vocab_size // 2), (SAMPLE_TOKENS,), generator=generator)
+        text = torch.tensor([[*ordinary.tolist(), *ids[:SAMPLE_TOKENS]][-SAMPLE_TOKENS:]])
         text = text[:, -(getattr(model.config, "max_position_embeddings", None) or 0) :]
         inputs = {name: text for name in ("input_ids", "decoder_input_ids") if name in accepted}
     needs_image = "pixel_values" in accepted and not model.can_generate()

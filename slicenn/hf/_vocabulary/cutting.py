@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,15 +41,17 @@ class Cutter(Vocabulary):
     def __init__(self, model: nn.Module, tokenizer: Tokenizer) -> None:
         super().__init__(model, tokenizer)
         self._lengths = {table.row_count for table in self.tables}
-        self._own_sizes = self._lengths | set(map(self._config_size_for, self._lengths))
+        self._vocab_sizes = self._lengths | set(map(self._config_size_for, self._lengths))
         self._owners = {owner.module for table in self.tables for owner in table.weight.owners}
+        with_prompts = (m for m in model.modules() if isinstance(vars(m).get("prompts"), dict))
+        self.sentence_model: Any = next(with_prompts, None)  # the SentenceTransformer around it
         self._check_is_stock(model)
         self._check_has_one_vocabulary()
         self._holders = list({id(h): h for h in self._holders_in(self.base, True)}.values())
 
     def needed_ids(self) -> set[int]:
         """The rows that the model needs, whatever the texts are."""
-        rows = range(max(self._own_sizes))
+        rows = range(max(self._vocab_sizes))
         needed = set(rows[self.size :])  # some tables end with rows that are no tokens'
         for setting in id_settings(self._holders):
             ids = {number for number in setting.needed_ids() if number in rows}
@@ -60,9 +63,23 @@ class Cutter(Vocabulary):
         return needed
 
     def prompts(self) -> list[str]:
-        """The texts that the config puts before an input, such as T5's "summarize: "."""
+        """The texts that the model puts before an input, such as T5's "summarize: "."""
         tasks = getattr(self.base.config, "task_specific_params", None) or {}
-        return [t["prefix"] for t in tasks.values() if isinstance(t, dict) and t.get("prefix")]
+        prefixes = [task.get("prefix") for task in tasks.values() if isinstance(task, dict)]
+        prompts = {} if self.sentence_model is None else self.sentence_model.prompts
+        return list(filter(None, [*prefixes, *prompts.values()]))
+
+    def check_tables(self) -> None:
+        """Refuse tables that are not whole float tensors in this process."""
+        modules = self.editor.index.model.modules()
+        is_wrapped = any(isinstance(module, DistributedDataParallel) for module in modules)
+        for weight in (table.weight for table in self.tables):
+            with about(weight.path):
+                weight.check_has_values()
+                if is_wrapped or weight.is_sharded or is_partitioned(weight.first_leaf):
+                    raise SliceError("it is distributed. Trim before you wrap or shard the model.")
+                if weight.packed or not weight.has_values:
+                    raise SliceError("it is quantized. Trim the float model, then quantize that.")
 
     def cut(self, kept: Sequence[int], undo: ExitStack) -> None:
         """Leave only the rows `kept`, which are sorted. `undo` learns how to put all back."""
@@ -83,7 +100,7 @@ class Cutter(Vocabulary):
                     if vars(owner.module).get(name) == old.shape[axis]:
                         change(owner.module, name, new.shape[axis])
         for holder, name, size in config_fields.sizes(self._holders):
-            if size in self._own_sizes or name == architectures.UNPADDED_SIZE:
+            if size in self._vocab_sizes or name == architectures.UNPADDED_SIZE:
                 change(holder, name, bisect.bisect_left(kept, size))
         new_ids = {old: new for new, old in enumerate(kept)}
         for setting in id_settings(self._holders):
@@ -109,21 +126,21 @@ class Cutter(Vocabulary):
         is_leaf = isinstance(layer, nn.Module) and next(layer.children(), None) is None
         return setting.name == "padding_idx" and is_leaf and layer not in self._owners
 
-    def _holders_in(self, module: nn.Module, is_ours: bool) -> Iterator[object]:
+    def _holders_in(self, module: nn.Module, in_vocabulary: bool) -> Iterator[object]:
         """The modules and configs in `module`, without those of a part with another vocabulary."""
         config = vars(module).get("config")
         if isinstance(config, PretrainedConfig):
-            is_ours = module is self.base or self._is_ours(config)
-            yield from (inner for _, inner in nested(config) if self._is_ours(inner))
-        if is_ours or module in self._owners:
+            in_vocabulary = module is self.base or self._has_this_vocabulary(config)
+            yield from (inner for _, inner in nested(config) if self._has_this_vocabulary(inner))
+        if in_vocabulary or module in self._owners:
             yield module
             yield from filter(None, [vars(module).get("generation_config")])
         for child in module.children():
-            yield from self._holders_in(child, is_ours)
+            yield from self._holders_in(child, in_vocabulary)
 
-    def _is_ours(self, config: PretrainedConfig) -> bool:
+    def _has_this_vocabulary(self, config: PretrainedConfig) -> bool:
         size = vars(config).get("vocab_size")
-        return size is None or size in self._own_sizes
+        return size is None or size in self._vocab_sizes
 
     def _check_is_stock(self, model: nn.Module) -> None:
         if adapter_holder(model) is not None or self._with_adapter:
@@ -134,16 +151,13 @@ class Cutter(Vocabulary):
                     f"{weight.path}: it has regions, and a trimmed model is a new base. Call "
                     "merge(model) first, or trim before you add tokens or split."
                 )
-        is_wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-        for weight in (table.weight for table in self.tables):
-            with about(weight.path):
-                weight.check_has_values()
-                if is_wrapped or weight.is_sharded or is_partitioned(weight.first_leaf):
-                    raise SliceError("it is distributed. Trim before you wrap or shard the model.")
-                if weight.packed or not weight.has_values:
-                    raise SliceError("it is quantized. Trim the float model, then quantize that.")
 
     def _check_has_one_vocabulary(self) -> None:
+        if not set(self.base.modules()).issuperset(self._models):
+            raise SliceError(
+                "the model holds several transformers models, which may each have a tokenizer. "
+                "Trim them one at a time."
+            )
         if self._cannot_grow:
             raise SliceError(
                 f"{self._cannot_grow[0]}: its size depends on the vocabulary's, but it is no table "

@@ -1,4 +1,4 @@
-"""`trim_vocabulary`: removing the tokens that some texts do not need."""
+"""`trim_vocabulary`: removing the tokens that a corpus's languages do not need."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer import renumbering, trimming
 from slicenn._core.tokenizer.additions import vocabulary_of
-from slicenn._core.tokenizer.aliases import Json
+from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn.hf._vocabulary.cutting import Cutter
 from slicenn.hf._vocabulary.trim_check import TrimCheck
 
@@ -26,9 +26,10 @@ def trim_vocabulary(
     texts: Iterable[str],
     *,
     keep: Iterable[str | int] = (),
-    min_count: int = 1,
+    min_count: int = 0,
+    size: int | None = None,
 ) -> list[int]:
-    """Remove the tokens that `texts` do not need, from the tokenizer and from every table.
+    """Remove tokens from the tokenizer, and their rows from the embedding matrix and the head.
 
     ```py
     with open("german.txt", encoding="utf-8") as lines:
@@ -36,59 +37,95 @@ def trim_vocabulary(
     export_merged(model, tokenizer, "small")
     ```
 
-    Special and added tokens stay, and so do bytes and single characters, the parents of kept
-    merges, the words of the chat template, and tokens that a config names. So whatever could be
-    encoded still can, though the model has forgotten how to use what was cut. Tokens keep their
-    order, and every id in the config, the generation config and the tokenizer follows.
+    By default it removes only the tokens of scripts that `texts` are not written in, so other text
+    in those languages splits as before. Latin always stays, since names need it. Another script
+    stays if its words have a thousandth of the letters. `size` and `min_count` cut further, and
+    then other text may split otherwise, which changes the model's outputs.
 
-    The result is a stock model, and a new base that has no name. Save it whole and open that
-    folder, before you train anything that `save` should editor. Make any optimizer, pipeline or
-    processor anew, since they hold the old tables or ids.
+    Special and added tokens stay, and so do bytes and single characters, the parents of kept
+    merges, the words of the chat template and of the model's prompts, and tokens that a config
+    names. So whatever could be encoded still can. Tokens keep their order, and every id in the
+    config, the generation config and the tokenizer follows.
+
+    The result is a stock model, and a new base that has no name. Export it and open that
+    folder before you train, so that `save` has a checkpoint to name. Make any optimizer, pipeline
+    or processor anew, since they hold the old tables or ids.
 
     Args:
-        model: A transformers model without regions or adapters. Changed in place.
+        model: A transformers model or a `SentenceTransformer`, without regions or adapters.
+            Changed in place.
         tokenizer: BPE, WordPiece or Unigram. Changed in place.
         texts: Strings, such as a file's lines. They are read once.
         keep: More tokens to keep, as ids or strings. A string keeps the token that is spelled so,
             and those that it encodes to.
-        min_count: How often the texts must use a token. With 1, they split as before, and give
-            the same logits for the tokens that stay.
+        min_count: How often the texts must use a token. With 1, they split as before: alone, as
+            the lines of a file, and after a space. With 0, unused tokens may stay too.
+        size: The most tokens to keep: first those that must stay, then the texts' by frequency,
+            and with `min_count=0` then the tokenizer's likeliest others, the texts' scripts first.
 
     Returns:
         The old id of each token that stays, in the order of the new ids.
 
     Raises:
-        SliceError: If the texts are empty; if the tokenizer is of another kind, or not the model's;
-            if the model has regions or an adapter, or its tables are quantized or distributed; or
-            if it would compute something else with the new ids.
+        SliceError: If the texts are empty; if `size` is less than what must stay; if the tokenizer
+            is of another kind, or not the model's; if the model has regions or an adapter, or its
+            tables are quantized or distributed; or if it would compute something else with the new
+            ids.
     """
-    if isinstance(min_count, bool) or not isinstance(min_count, numbers.Integral) or min_count < 1:
-        raise SliceError(f"min_count is {min_count!r}. Give a whole number, one or more.")
-    token_count = max(vocabulary_of(tokenizer).values()) + 1
-    state = renumbering.state_of(tokenizer)
-    cutter = Cutter(model, tokenizer)
-    _check_belongs(state, token_count, cutter.size)
-    size = max(token_count, cutter.size)
-    ids, strings = trimming.given_tokens(keep, size)
-    used = trimming.used_ids(tokenizer, state, texts, min_count, strings + cutter.prompts())
-    special = {number for number in tokenizer.all_special_ids if number is not None}
-    named = cutter.needed_ids()
-    kept = sorted(trimming.complete(state, used | ids | named | special))
-    new_ids = {old: new for new, old in enumerate(kept)}
-    new_state = renumbering.renumbered(state, new_ids)
+    _check_count("min_count", min_count, 0)
+    if size is not None:
+        _check_count("size", size, 1)
+    plan = TrimPlan(model, tokenizer, keep)
+    plan.cutter.check_tables()
+    plan.selector.check_size(size)
+    kept = sorted(plan.selector.select(plan.selector.count(texts), min_count, size))
+    plan.apply(kept)
+    return kept
 
-    unusual = named | renumbering.listed_ids(state)  # an image's token needs an image, for one
-    ordinary = [old for old in kept if old < cutter.size and old not in unusual]
-    check = TrimCheck(cutter.base, kept, ordinary)
-    tables = {table.weight.path: table.weight.first_leaf for table in cutter.tables}
-    is_inference = any(table.is_inference() for table in tables.values())
-    with torch.inference_mode(is_inference), contextlib.ExitStack() as undo:
-        cutter.cut(kept, undo)
-        check.verify()
-        renumbering.commit(tokenizer, new_state, new_ids)
-        undo.pop_all()
-    cutter.reset_base_record(tables)
-    return [old for old in kept if old < size]
+
+class TrimPlan:
+    """What a model and its tokenizer cannot do without. Only `apply` needs the model's weights."""
+
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer, keep: Iterable[str | int]) -> None:
+        token_count = max(vocabulary_of(tokenizer).values()) + 1
+        self.cutter = Cutter(model, tokenizer)
+        # A SentenceTransformer has a tokenizer inside, which must follow if it is another object.
+        inner = getattr(self.cutter.sentence_model, "tokenizer", tokenizer)
+        if inner is not tokenizer and vocabulary_of(inner) != vocabulary_of(tokenizer):
+            raise SliceError("the model holds another tokenizer. Pass model.tokenizer.")
+        self._states = {t: renumbering.state_of(t) for t in (tokenizer, inner)}
+        state = self._states[inner]
+        _check_belongs(state, token_count, self.cutter.size)
+        id_count = max(token_count, self.cutter.size)
+        ids, strings = trimming.parse_keep(keep, id_count)
+        needed = self.cutter.needed_ids()
+        self._extra_rows = sorted(row for row in needed if row >= id_count)  # they are no tokens
+        self._special = needed | renumbering.listed_ids(state)
+        ids |= needed.difference(self._extra_rows)
+        self.selector = trimming.TokenSelector(inner, state, ids, strings + self.cutter.prompts())
+
+    def apply(self, kept: list[int]) -> None:
+        """Cut the model and the tokenizer to the sorted ids `kept`, or fail and change nothing."""
+        cutter, rows = self.cutter, kept + self._extra_rows
+        new_ids = {old: new for new, old in enumerate(rows)}
+        states = {t: renumbering.renumbered(state, new_ids) for t, state in self._states.items()}
+        # A special token may need more than its id: an image's needs an image.
+        ordinary = [old for old in kept if old < cutter.size and old not in self._special]
+        check = TrimCheck(cutter.base, rows, ordinary)
+        tables = {table.weight.path: table.weight.first_leaf for table in cutter.tables}
+        is_inference = any(table.is_inference() for table in tables.values())
+        with torch.inference_mode(is_inference), contextlib.ExitStack() as undo:
+            cutter.cut(rows, undo)
+            check.verify()
+            for tokenizer, state in states.items():
+                renumbering.commit(tokenizer, state, new_ids)
+            undo.pop_all()
+        cutter.reset_base_record(tables)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SliceError(f"{name} is {value!r}. Give a whole number, {least} or more.")
 
 
 def _check_belongs(state: Json, token_count: int, rows: int) -> None:

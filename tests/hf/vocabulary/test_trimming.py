@@ -1,6 +1,10 @@
-"""`trim_vocabulary`. The truth is the stock model with the stock tokenizer."""
+"""`trim_vocabulary`: the model and the tokenizer follow the cut.
+
+The truth is the stock model with the stock tokenizer.
+"""
 
 import copy
+import functools
 import json
 import unicodedata
 
@@ -10,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as tf
+from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch.testing import assert_close
 
@@ -20,6 +25,7 @@ from tests.hf.vocabularies import ENGLISH, GERMAN, encode, opened, pair, reopene
 from tests.hf.vocabulary.test_packed_tables import nf4
 
 TEXT = ["w21 w47 w33 w25", "w33 w40"]
+trim_to_texts = functools.partial(hf.trim_vocabulary, min_count=1)
 
 
 def wrapped(model, **special):
@@ -49,7 +55,7 @@ def stock_again(model, folder):
 )
 def test_the_texts_split_as_before_and_any_text_still_encodes(kind, tmp_path):
     (model, tokenizer), (stock, old) = pair(kind), pair(kind)
-    kept = hf.trim_vocabulary(model, tokenizer, iter(ENGLISH[:1]))
+    kept = trim_to_texts(model, tokenizer, iter(ENGLISH[:1]))
     assert len(kept) == len(tokenizer) == model.config.vocab_size
     assert len(kept) < len(old) or kind == "clip"  # which has only characters
     both = reopened(tokenizer, tmp_path / "new"), reopened(old, tmp_path / "old")
@@ -68,7 +74,7 @@ def test_logits_stay_and_the_result_is_a_stock_model(name, tmp_path):
     model, tokenizer, stock = tiny(name), words(), tiny(name)
     stock.get_input_embeddings().requires_grad_(False)
     model.get_input_embeddings().requires_grad_(False)
-    kept = hf.trim_vocabulary(model, tokenizer, TEXT)
+    kept = trim_to_texts(model, tokenizer, TEXT)
     assert kept[-4:] == [25, 33, 40, 47] and 22 not in kept and len(kept) == len(tokenizer)
     expected = outputs(stock, words().encode(TEXT[0]))
     expected = expected if name == "clip" else expected[:, kept]
@@ -82,7 +88,7 @@ def test_logits_stay_and_the_result_is_a_stock_model(name, tmp_path):
 
 def test_min_count_and_keep():
     def kept_words(**options):
-        return [i for i in hf.trim_vocabulary(tiny("gpt2"), words(), TEXT, **options) if i > 15]
+        return [i for i in trim_to_texts(tiny("gpt2"), words(), TEXT, **options) if i > 15]
 
     assert kept_words(min_count=2) == [33]
     assert kept_words(min_count=2, keep=[30, "w31", "w41 w42"]) == [30, 31, 33, 41, 42]
@@ -96,7 +102,7 @@ def test_a_token_with_two_merges_is_still_made(ignore_merges):
     merges = [("b", "c"), ("a", "b"), ("ab", "c"), ("a", "bc"), ("c", "d")]
     tokenizer = wrapped(models.BPE(vocabulary, merges, ignore_merges=ignore_merges))
     before = tokenizer.tokenize("abcd dd")
-    hf.trim_vocabulary(llama(tokenizer), tokenizer, ["abcd dd"])
+    trim_to_texts(llama(tokenizer), tokenizer, ["abcd dd"])
     assert tokenizer.tokenize("abcd dd") == before
     assert tokenizer.tokenize("cd") == ["c", "d"]
 
@@ -109,7 +115,7 @@ def test_a_character_that_only_a_longer_token_has_still_encodes(kind):
     else:
         model = models.WordPiece({t: i for i, t in enumerate(tokens)}, unk_token="?")
     tokenizer = wrapped(model)
-    hf.trim_vocabulary(llama(tokenizer), tokenizer, ["ab"])
+    trim_to_texts(llama(tokenizer), tokenizer, ["ab"])
     assert tokenizer.tokenize("aé") == ["aé"] and "ba" not in tokenizer.get_vocab()
 
 
@@ -119,13 +125,13 @@ def test_a_long_text_counts_whole_whatever_the_tokenizer_truncates_or_drops():
     inner.enable_truncation(4)
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=inner)
     text = "a " * 16_380 + "bb" + "a" * 9 + ".\n" + "a " * 60_000  # it is cut inside ".\n"
-    assert hf.trim_vocabulary(llama(tokenizer), copy.deepcopy(tokenizer), [text])[6:] == [6, 7]
-    assert hf.trim_vocabulary(llama(tokenizer), tokenizer, [text], min_count=2)[6:] == []
+    assert trim_to_texts(llama(tokenizer), copy.deepcopy(tokenizer), [text])[6:] == [6, 7]
+    assert trim_to_texts(llama(tokenizer), tokenizer, [text], min_count=2)[6:] == []
 
 
 def test_decomposed_text_keeps_the_tokens_of_the_composed_text_too():
     tokenizer = wrapped(models.BPE({"a": 0, "b": 1, "é": 2, "aé": 3}, [("a", "é")]))
-    hf.trim_vocabulary(llama(tokenizer), tokenizer, [unicodedata.normalize("NFD", "aé b")])
+    trim_to_texts(llama(tokenizer), tokenizer, [unicodedata.normalize("NFD", "aé b")])
     assert tokenizer.tokenize("aé") == ["aé"]
 
 
@@ -140,7 +146,7 @@ def test_ids_in_the_tokenizer_follow(frame, tmp_path):
     before.backend_tokenizer.post_processor = processors.Sequence([step])
     before.backend_tokenizer.enable_padding(pad_id=44, pad_token="w44")
     tokenizer = copy.deepcopy(before)
-    kept = hf.trim_vocabulary(llama(tokenizer), tokenizer, TEXT)
+    kept = trim_to_texts(llama(tokenizer), tokenizer, TEXT)
     assert kept[tokenizer.backend_tokenizer.padding["pad_id"]] == 44
     texts = ["w21 <mask> <plain> w29", "w33"]
     for trimmed in (tokenizer, reopened(tokenizer, tmp_path)):
@@ -155,7 +161,7 @@ def test_ids_in_the_configs_follow(tmp_path):
         suppress_tokens=[21, 22], bad_words_ids=[[25, 26]], forced_eos_token_id=49
     )
     model.generation_config.sequence_bias = [[[27], 2.0]]
-    new = hf.trim_vocabulary(model, tokenizer, TEXT).index
+    new = trim_to_texts(model, tokenizer, TEXT).index
     for trimmed in (model, stock_again(model, tmp_path)):
         for config in (trimmed.config, trimmed.generation_config):
             assert (config.pad_token_id, config.bos_token_id) == (new(44), new(45))
@@ -171,7 +177,7 @@ def test_positions_that_count_from_the_padding_id_stay(tmp_path):
     config = tf.RobertaConfig(**COMMON | {"pad_token_id": 19}, vocab_size=WORDS)
     stock, tokenizer = tf.RobertaForMaskedLM(config).eval(), words()
     model = copy.deepcopy(stock)
-    kept = hf.trim_vocabulary(model, tokenizer, TEXT)
+    kept = trim_to_texts(model, tokenizer, TEXT)
     expected = outputs(stock, [21, 47, 19])[:, kept]
     assert_close(outputs(stock_again(model, tmp_path), tokenizer.encode("w21 w47 w19")), expected)
 
@@ -183,7 +189,7 @@ def test_whisper_keeps_its_timestamps_and_its_maps_follow():
     settings = model.generation_config
     settings.lang_to_id, settings.task_to_id = {"<|de|>": 42}, {"transcribe": 43}
     settings.forced_decoder_ids, settings.no_timestamps_token_id = [[1, None], [40, 43]], 49
-    kept = hf.trim_vocabulary(model, words(), TEXT)
+    kept = trim_to_texts(model, words(), TEXT)
     assert kept[settings.no_timestamps_token_id :] == list(range(49, 55))
     assert kept[settings.lang_to_id["<|de|>"]] == 42
     assert settings.forced_decoder_ids == [[1, None], [40, kept.index(43)]]
@@ -196,7 +202,7 @@ def test_whispers_tokenizer_counts_timestamps_from_their_new_place():
     tokenizer = opened("WhisperTokenizer", vocabulary, [("a", "b"), ("b", "a")])
     tokenizer.add_tokens(["<|0.00|>"])
     assert tokenizer.timestamp_ids()[0] == 5
-    hf.trim_vocabulary(llama(tokenizer), tokenizer, ["ab"])
+    trim_to_texts(llama(tokenizer), tokenizer, ["ab"])
     assert tokenizer.timestamp_ids()[0] == 4
 
 
@@ -208,7 +214,7 @@ def test_a_translation_tokenizer_keeps_its_languages_and_saves_no_old_file(tmp_p
     (tmp_path / "sentencepiece.bpe.model").write_text("the old pieces")
     tokenizer = tf.MBartTokenizerFast.from_pretrained(tmp_path, tgt_lang="de_DE")
     before = copy.deepcopy(tokenizer)
-    kept = hf.trim_vocabulary(llama(tokenizer), tokenizer, ["ba"])
+    kept = trim_to_texts(llama(tokenizer), tokenizer, ["ba"])
     assert kept[tokenizer.lang_code_to_id["de_DE"]] == before.lang_code_to_id["de_DE"]
     assert [kept[i] for i in tokenizer.suffix_tokens] == before.suffix_tokens
     for trimmed in (tokenizer, reopened(tokenizer, tmp_path / "new")):
@@ -224,7 +230,7 @@ def test_an_encoder_with_its_own_vocabulary_is_left_alone():
     config = tf.EncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
     config.decoder_start_token_id = 45
     model = tf.EncoderDecoderModel(config)
-    kept = hf.trim_vocabulary(model, words(), TEXT)
+    kept = trim_to_texts(model, words(), TEXT)
     assert (model.config.encoder.vocab_size, model.config.encoder.pad_token_id) == (90, 21)
     assert model.encoder.get_input_embeddings().padding_idx == 21
     assert kept[model.config.decoder.pad_token_id] == 44
@@ -239,7 +245,7 @@ def test_the_result_is_a_new_base(reopens, base, folder, tmp_path):
     hf.save(model, tokenizer, folder)
     model, tokenizer = hf.load(folder)
     snn.merge(model)
-    hf.trim_vocabulary(model, tokenizer, TEXT)
+    trim_to_texts(model, tokenizer, TEXT)
     hf.export_merged(model, tokenizer, small := tmp_path / "small")
     model = tf.AutoModelForCausalLM.from_pretrained(small) if reopens else model
     ids = hf.add_tokens(model, tokenizer, ["<second>"])
@@ -258,7 +264,7 @@ def test_the_result_is_a_new_base(reopens, base, folder, tmp_path):
 def test_an_optimizer_from_before_is_noticed():
     model = tiny("gpt2")
     optimizer = torch.optim.SGD(model.parameters())
-    hf.trim_vocabulary(model, words(), TEXT)
+    trim_to_texts(model, words(), TEXT)
     with pytest.warns(UserWarning, match="wte"):
         optimizer.step()
 
@@ -266,17 +272,44 @@ def test_an_optimizer_from_before_is_noticed():
 def test_the_model_keeps_its_mode_and_settings():
     """A pass on a short text makes BigBird give up its sparse attention."""
     model = tf.BigBirdForMaskedLM(tf.BigBirdConfig(**COMMON, vocab_size=WORDS))
-    hf.trim_vocabulary(model, words(), TEXT)
+    trim_to_texts(model, words(), TEXT)
     assert model.bert.attention_type == "block_sparse"
     assert all(module.training for module in model.modules())
 
 
 def test_quantized_layers_stay_and_a_quantized_table_is_refused():
     model, floats = nf4(tiny("llama-untied"), head=False)
-    kept = hf.trim_vocabulary(model, tokenizer := words(), TEXT)
+    kept = trim_to_texts(model, tokenizer := words(), TEXT)
     assert_close(outputs(model, tokenizer.encode("w47 w21")), outputs(floats, [47, 21])[:, kept])
     with pytest.raises(SliceError, match=r"lm_head\.weight: it is quantized"):
-        hf.trim_vocabulary(nf4(tiny("llama-untied"))[0], words(), TEXT)
+        trim_to_texts(nf4(tiny("llama-untied"))[0], words(), TEXT)
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_a_classifier_or_reranker_gives_the_same_scores(labels):
+    config = tf.BertConfig(**COMMON, vocab_size=WORDS, num_labels=labels)
+    stock, tokenizer = tf.BertForSequenceClassification(config).eval(), words()
+    trim_to_texts(model := copy.deepcopy(stock), tokenizer, TEXT)
+    assert_close(outputs(model, tokenizer.encode("w47 w21")), outputs(stock, [47, 21]))
+
+
+def sentence_encoder(folder):
+    """A SentenceTransformer whose prompt has a word that `TEXT` lacks."""
+    tokenizer = words()
+    tokenizer.pad_token = "w0"
+    tokenizer.save_pretrained(folder)
+    tf.BertModel(tf.BertConfig(**COMMON, vocab_size=WORDS)).save_pretrained(folder)
+    return SentenceTransformer(str(folder), device="cpu", prompts={"query": "w30 "})
+
+
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_a_sentence_transformer_embeds_as_before_with_its_prompts(is_its_own, base):
+    model = sentence_encoder(base)
+    expected = model.encode(TEXT, prompt_name="query")
+    tokenizer = model.tokenizer if is_its_own else tf.AutoTokenizer.from_pretrained(base)
+    kept = trim_to_texts(model, tokenizer, TEXT)
+    assert len(kept) == len(tokenizer) == len(model.tokenizer) < WORDS
+    assert_close(model.encode(TEXT, prompt_name="query"), expected)
 
 
 class Hashing(tf.LlamaForCausalLM):
@@ -296,7 +329,9 @@ def with_regions():
         ({"texts": []}, "empty"),
         ({"texts": ["corpus.txt"]}, "name of a file"),
         ({"texts": ["w21", None]}, "NoneType"),
-        ({"min_count": 0}, "min_count"),
+        ({"min_count": -1}, "min_count"),
+        ({"size": 20.0}, "size is 20.0"),
+        ({"size": 3}, "The least is 15"),
         ({"keep": [WORDS]}, "ids from 0 to 49"),
         ({"keep": [True]}, "keep holds"),
         ({"keep": None}, "keep holds"),
@@ -314,5 +349,5 @@ def test_a_refusal_changes_nothing(changes, message):
     model, tokenizer = arguments.pop("model")(), arguments.pop("tokenizer")()
     before = state(model, tokenizer)
     with pytest.raises(SliceError, match=message):
-        hf.trim_vocabulary(model, tokenizer, **arguments)
+        trim_to_texts(model, tokenizer, **arguments)
     assert state(model, tokenizer) == before
