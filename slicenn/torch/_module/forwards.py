@@ -43,7 +43,7 @@ class LinearForward(nn.Linear):
         split = self._slicenn_splits.get("weight")
         if split is None:
             return nn.Linear.forward(self, input)
-        split, leaves = split.in_use(self, "weight")
+        split, leaves = split.for_forward(self)
         return linear.linear(input, split, leaves, _bias(self))
 
 
@@ -58,7 +58,7 @@ class EmbeddingForward(nn.Embedding):
         options = lookup.Options(
             self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         )
-        split, leaves = split.in_use(self, "weight")
+        split, leaves = split.for_forward(self)
         return lookup.lookup(input, split, leaves, options)
 
 
@@ -83,7 +83,7 @@ class EmbeddingBagForward(nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
-        split, leaves = split.in_use(self, "weight")
+        split, leaves = split.for_forward(self)
         return bags.embedding_bag(input, split, leaves, options)
 
 
@@ -114,7 +114,7 @@ def _conv_forward(stock: Any) -> type:
             if split is None or self.groups != 1 or not internals.convolves_as(self, stock):
                 return stock.forward(self, input)
             operation = functools.partial(internals.convolve, self)
-            split, leaves = split.in_use(self, "weight")
+            split, leaves = split.for_forward(self)
             return conv.convolve(operation, input, split, leaves, _bias(self), 0)
 
     return ConvForward
@@ -127,7 +127,7 @@ def _packed_forward(stock: Any) -> type:
             split = self._slicenn_splits.get("weight")
             if split is None:
                 return (nn.Linear if was_unpacked(self) else stock).forward(self, x)
-            split, leaves = split.in_use(self, "weight")
+            split, leaves = split.for_forward(self)
             return linear.linear(x, split, leaves, _bias(self))
 
     return PackedForward
@@ -142,7 +142,7 @@ def _conv1d_forward(stock: Any) -> type:
             split = self._slicenn_splits.get("weight")
             if split is None:
                 return stock.forward(self, x)
-            split, leaves = split.in_use(self, "weight")
+            split, leaves = split.for_forward(self)
             return linear.linear(x, split, leaves, _bias(self), 1)
 
     return Conv1DForward

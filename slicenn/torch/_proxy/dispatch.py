@@ -272,6 +272,8 @@ def _fast_path(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     if func is Tensor.addmm_ and isinstance(args[0], Proxy):
         return NotImplemented
     result = FAST_PATHS[func](*map(swap, args), **{key: swap(item) for key, item in kwargs.items()})
+    if result is not NotImplemented and func is not Tensor.__getitem__:
+        weight.source.split.uses.add("product")
     if not isinstance(result, PickedExperts):
         return result
     return weight.make(result, shell_of(result.leaves[0]), (), torch.is_grad_enabled(), False)

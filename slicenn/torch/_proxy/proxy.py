@@ -79,6 +79,8 @@ class Proxy(Tensor):
     def value(self, whole: Tensor | None = None) -> Tensor:
         """The current values as an ordinary tensor, taken from `whole` if that was read already."""
         self.source.check_readable()
+        if self.tracked:
+            self.source.split.uses.add("other")
         tensor = self.source.read() if whole is None else whole
         tensor = tensor if self.tracked else tensor.detach()
         return functools.reduce(lambda viewed, view: view(viewed), self.views, tensor)

@@ -75,6 +75,9 @@ class SplitState:
         # By id, the first leaf of each module that has since been split, grown or merged again.
         # Modules that `to_empty` untied still share this record, and move on one at a time.
         self.replaced: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # How the weight has been used outside compiled code: by its layer's "forward", or through
+        # the attribute in a matrix "product" or lookup, or in some "other" operation.
+        self.uses: set[str] = set()
         self.disabled: frozenset[str] = frozenset()
         self._switches: Switches | None = None  # until the first `disabled` block
         # For `unsaved.py`: each leaf's checksum when it was last saved or loaded, and whether a
@@ -133,6 +136,12 @@ class SplitState:
             values.append(leaf if initial is None else initial.to(leaf.device, leaf.dtype))
         return state, values
 
+    def for_forward(self, layer: nn.Module) -> tuple[SplitState, Leaves]:
+        """`in_use` for the layer's `weight`, noting that the layer's `forward` ran."""
+        if not torch.compiler.is_compiling():
+            self.uses.add("forward")
+        return self.in_use(layer, "weight")
+
     def disable(self, names: frozenset[str]) -> None:
         """Have the layers compute with the initial values of exactly these regions."""
         if names and names not in self._while_disabled:
@@ -150,7 +159,7 @@ class SplitState:
         state = SplitState(
             self.path, partition, self.dtype, self.region_dtypes, {}, self.quantization
         )
-        state.disabled, state.replaced = names, self.replaced
+        state.disabled, state.replaced, state.uses = names, self.replaced, self.uses
         for device, built in self._plans_for_compilers.items():
             state.prepare_plans([getattr(plans, planner) for planner in built], device)
         return state
