@@ -16,8 +16,7 @@ import typing as _typing
 
 from slicenn._core.errors import SliceError
 from slicenn._core.pattern import Pattern, pattern
-from slicenn._core.pickling import publish as _publish
-from slicenn._core.pickling import unpickle
+from slicenn._core.pickling import rebuild as _rebuild
 from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
@@ -68,7 +67,6 @@ __all__ = [
     "unpickle",
 ]
 
-_publish(__name__, [Pattern, Region, SliceError, Snapshot, Summary, pattern, unpickle])
 _keep_old_paths("slicenn._core")
 
 if _typing.TYPE_CHECKING:
@@ -79,6 +77,24 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'slicenn' has no attribute {name!r}")
         return getattr(_importlib.import_module("slicenn.torch"), name)
+
+
+def unpickle(kind: str, version: int, *data: object) -> object:
+    """Rebuild one of slicenn's objects. Pickles call this function; programs need not.
+
+    Examples:
+        >>> import pickle
+        >>> from slicenn import at
+        >>> b"unpickle" in pickle.dumps(at[:2])
+        True
+
+    It is public so that a pickle does not depend on slicenn's internals. An unpickler that allows
+    only listed names must list this one.
+
+    Raises:
+        SliceError: If a later release of slicenn wrote the pickle.
+    """
+    return _rebuild(kind, version, *data)
 
 
 def __dir__() -> list[str]:

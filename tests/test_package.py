@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +67,15 @@ assert pickle.whichmodule(object(), "expit") == "__main__"
 assert not {name for name in set(sys.modules) - before if name.startswith(("slicenn", "torch"))}
 """
     )
+
+
+def test_files_share_a_name_only_as_twins_in_the_two_back_ends():
+    root, folders = Path(slicenn.__file__).parent, defaultdict(set)
+    for file in root.rglob("*.py"):
+        if file.stem != "__init__" and "old_modules" not in file.parts:
+            folder = file.parent.relative_to(root).as_posix()
+            folders[file.name].add(folder.replace("mlx", "torch"))
+    assert {name: places for name, places in folders.items() if len(places) > 1} == {}
 
 
 def test_every_torch_name_is_offered_at_the_top():

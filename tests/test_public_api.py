@@ -6,11 +6,15 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 from slicenn import unpickle
 from slicenn._core.reports.summary import Row
 from slicenn.torch import Pattern, Snapshot, Summary, Valve
 
 PACKAGES = ["slicenn.torch", "slicenn.hf", "slicenn.mlx", "slicenn.mlx.lm"]
+# Public, since a pickled model or callback names the module that defines its class.
+MODULES = {"lm", "layers", "gradients", "callback"}
 RETURNED = [Pattern, Snapshot, Summary, Valve]  # users hold these, but never construct them
 
 
@@ -54,4 +58,13 @@ def test_packages_show_nothing_else():
     for package in PACKAGES:
         module = importlib.import_module(package)
         shown = {name for name in vars(module) if not name.startswith("_")}
-        assert shown - {"lm"} == set(module.__all__)
+        assert shown - MODULES == set(module.__all__)
+
+
+@pytest.mark.parametrize("package", ["slicenn", *PACKAGES])
+def test_every_public_class_and_function_has_its_source(package):
+    module = importlib.import_module(package)
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert re.search(rf"^(class|def) {name}\b", inspect.getsource(value), re.MULTILINE)

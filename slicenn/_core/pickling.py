@@ -1,8 +1,8 @@
-"""How slicenn's objects are pickled, so that a pickle names nothing private.
+"""How slicenn's objects are pickled, so that a pickled model names nothing private.
 
-A public function or class is named by its public package: see `publish`. Any other object is a
-call of `slicenn.unpickle` with a kind, the format's version, and the data that rebuild it. So
-classes, attributes and files may be renamed freely.
+An object is pickled as a call of `slicenn.unpickle` with a kind, the format's version, and the data
+that rebuild it. So classes, attributes and files may be renamed freely. Only a pickled function or
+class names its module: moving a public one leaves a stub in `_migrations/old_modules`.
 
 What must stay is each kind's name and the order of its data, and the attributes that slicenn puts
 on a user's module. New data may follow the old if they have defaults. Any other change needs a new
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar
 
 from slicenn._core.errors import SliceError
@@ -27,21 +27,8 @@ C = TypeVar("C", bound=type)
 _builders: dict[str, Callable[..., object]] = {}  # by kind
 
 
-def unpickle(kind: str, version: int, *data: object) -> object:
-    """Rebuild one of slicenn's objects. Pickles call this function; programs need not.
-
-    Examples:
-        >>> import pickle
-        >>> from slicenn import at
-        >>> b"unpickle" in pickle.dumps(at[:2])
-        True
-
-    It is public so that a pickle does not depend on slicenn's internals. An unpickler that allows
-    only listed names must list this one.
-
-    Raises:
-        SliceError: If a later release of slicenn wrote the pickle.
-    """
+def rebuild(kind: str, version: int, *data: object) -> object:
+    """Call the builder of that kind. This is the body of `slicenn.unpickle`."""
     backend = kind.partition(".")[0]
     if backend in ("torch", "mlx"):
         importlib.import_module(f"slicenn.{backend}")  # which registers its kinds
@@ -55,7 +42,8 @@ def unpickle(kind: str, version: int, *data: object) -> object:
 
 def reduced(kind: str, *data: object) -> Reduced:
     """What `__reduce__` returns, to have the builder of that kind called with `data`."""
-    return unpickle, (kind, VERSION, *data)
+    # The function is defined in the top package, so that a pickle names it by its public path.
+    return importlib.import_module("slicenn").unpickle, (kind, VERSION, *data)
 
 
 def builds(kind: str) -> Callable[[F], F]:
@@ -84,22 +72,3 @@ def pickled_as(kind: str, *attributes: str) -> Callable[[C], C]:
         return builds(kind)(cls)
 
     return decorate
-
-
-def publish(package: str, values: Iterable[object]) -> None:
-    """Make `package` the `__module__` of these functions and classes, and of their methods.
-
-    Those that another package has published stay with it.
-    """
-    for value in values:
-        if not (inspect.isfunction(value) or inspect.isclass(value)):
-            continue
-        home = value.__module__
-        if "._" not in home:
-            continue
-        members = vars(value).values() if inspect.isclass(value) else ()
-        for member in members:
-            method = getattr(member, "__func__", member)
-            if inspect.isfunction(method) and method.__module__ == home:
-                method.__module__ = package
-        value.__module__ = package

@@ -10,7 +10,6 @@ model, tokenizer = hf.load("plural")
 """
 
 from slicenn._core.errors import needs_extra as _needs_extra
-from slicenn._core.pickling import publish as _publish
 from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 with _needs_extra("hf"):
@@ -52,5 +51,4 @@ __all__ = [
     "with_regions",
 ]
 
-_publish(__name__, [globals()[name] for name in __all__])
 _keep_old_paths(__name__)

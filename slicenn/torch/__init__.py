@@ -12,7 +12,6 @@ Examples:
 
 from slicenn._core.errors import SliceError
 from slicenn._core.pattern import Pattern, pattern
-from slicenn._core.pickling import publish as _publish
 from slicenn._core.region import Region, RegionLike, at
 from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
@@ -73,5 +72,4 @@ __all__ = [
     "unload",
 ]
 
-_publish(__name__, [globals()[name] for name in __all__])
 _keep_old_paths(__name__)

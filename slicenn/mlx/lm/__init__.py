@@ -9,7 +9,6 @@ lm.save(model, tokenizer, "plural")
 ```
 """
 
-from slicenn._core.pickling import publish as _publish
 from slicenn.mlx.lm._load_folder import load
 from slicenn.mlx.lm._save_folder import save
 from slicenn.mlx.lm._tokens import (
@@ -29,5 +28,3 @@ __all__ = [
     "save_tokens",
     "split_tokens",
 ]
-
-_publish(__name__, [globals()[name] for name in __all__])
