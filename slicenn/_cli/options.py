@@ -20,10 +20,12 @@ column = click.option(
 )
 out = click.option(
     "--out",
-    required=True,
     metavar="FOLDER",
     type=click.Path(path_type=Path),
-    help="Where to save the result.",
+    help="Where to save the result. Required, unless it is a dry run.",
+)
+dry_run = click.option(
+    "--dry-run", is_flag=True, help="Load no weights, and print what several choices would give."
 )
 dtype = click.option(
     "--dtype",
@@ -45,11 +47,15 @@ trust_remote_code = click.option(
 )
 
 
-def check_output_folder(folder: Path, force: bool, inputs: Iterable[Path | str] = ()) -> None:
+def check_output_folder(
+    folder: Path | None, force: bool, inputs: Iterable[Path | str] = ()
+) -> None:
     """Refuse a folder that has files or cannot be written, before any slow work is done.
 
     `inputs` are the command's MODEL and files. Even `--force` does not write over one.
     """
+    if folder is None:
+        raise click.UsageError("Missing option '--out'.", click.get_current_context())
     if folder.is_file():
         raise SliceError(f"{folder}: it is a file. Name a folder.")
     write_folder.check_inputs_stay(folder, map(Path, inputs))
