@@ -18,12 +18,6 @@ if TYPE_CHECKING:
 
 # The files' lines come without their ends, and many vocabularies join those to the last sign.
 _LINE_ENDS = [sign + end for sign in ("", *'.,:;!?)"') for end in ("\n", "\n\n")]
-# The files of a processor and of sentence-transformers, which hold no ids, and the licence.
-_OTHER_FILES = [
-    *("*processor_config.json", "chat_template.json", "normalizer.json"),
-    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[1-9]_*/*"),
-    *("LICENSE*", "NOTICE*"),
-]
 
 
 @click.command()
@@ -56,10 +50,9 @@ def trim(
     from slicenn.hf._export import merged
 
     merged.check_folder(out, model)
-    other_files = _other_files(name)
     before = _sizes(model, tokenizer)
     trim_vocabulary(model, tokenizer, texts, keep=_LINE_ENDS, min_count=min_count)
-    merged.write_merged(model, tokenizer, out, other_files)
+    merged.export_merged(model, tokenizer, out, dtype="auto")
     rows = zip(("Tokens", "Parameters", "Size"), before, _sizes(model, tokenizer), strict=True)
     aligned = ("left", "right", "right")
     click.echo(tabulate(rows, ("", "Before", "After"), colalign=aligned, disable_numparse=True))
@@ -69,13 +62,3 @@ def trim(
 def _sizes(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, str]:
     size = tqdm.format_sizeof(model.get_memory_footprint(return_buffers=False), "B")
     return f"{len(tokenizer):,}", f"{model.num_parameters():,}", size
-
-
-def _other_files(name: str) -> dict[str, Path]:
-    """The files that go with the model and stay as they are, by their paths in its folder."""
-    from huggingface_hub import snapshot_download
-
-    is_folder = Path(name).is_dir()
-    folder = Path(name if is_folder else snapshot_download(name, allow_patterns=_OTHER_FILES))
-    found = (file for pattern in _OTHER_FILES for file in folder.glob(pattern) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file for file in found}

@@ -99,7 +99,7 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
     if pretrained is None:
         return Description(Base(class_name=type(model).__name__))
     base = base_of(pretrained)
-    stock, stock_generation = _stock_settings(
+    stock, stock_generation = stock_settings(
         type(pretrained.config), checkpoint_of(pretrained).folder
     )
     generation = generation_config_of(pretrained, new_end_token)
@@ -114,7 +114,7 @@ def describe(model: nn.Module, new_end_token: int | None) -> Description:
 
 def stock_vocab_size(model: PreTrainedModel) -> int | None:
     """The `vocab_size` of the model's base, if its config can be read."""
-    stock, _ = _stock_settings(type(model.config), checkpoint_of(model).folder)
+    stock, _ = stock_settings(type(model.config), checkpoint_of(model).folder)
     return (stock.get("text_config") or stock).get("vocab_size")
 
 
@@ -165,7 +165,7 @@ def restore(model: PreTrainedModel, description: Description, given: Collection[
         model.generation_config = GenerationConfig.from_dict(fields | {"_from_model_config": False})
 
 
-def _stock_settings(config_class: type[PretrainedConfig], folder: Path | None) -> tuple[Json, Json]:
+def stock_settings(config_class: type[PretrainedConfig], folder: Path | None) -> tuple[Json, Json]:
     """The base's config and generation config. Without its files, every field counts as changed."""
     if folder is None or not (folder / "config.json").is_file():
         return {}, {}

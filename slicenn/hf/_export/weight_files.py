@@ -1,0 +1,189 @@
+"""An export's safetensors files, which have the checkpoint's tensor names and shards."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
+
+from slicenn._core.errors import SliceError
+from slicenn._core.folders.checkpoint import Checkpoint
+from slicenn.hf._export.stock_weights import StockWeights
+from slicenn.torch._transformers.key_names import to_checkpoint_names
+
+# The start of a path: its numbered block, or else the parent of its layer.
+_BLOCK = re.compile(r".*?\.\d+\.|.*\.(?=\w+\.\w+$)|")
+_NUMBER = re.compile(r"\.\d+\.")
+_DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
+
+
+class StoredWeights:
+    """The tensors in a checkpoint's files, without their values, and the file that holds each."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tensors, self.files = dict[str, Tensor](), dict[str, Path]()
+        for file in _files_of(checkpoint):
+            tensors = load_state_dict(str(file), map_location="meta")
+            self.tensors |= tensors
+            self.files |= dict.fromkeys(tensors, file)
+        floats = [t for t in self.tensors.values() if t.is_floating_point() and t.itemsize > 1]
+        self.dtype = max(floats, key=torch.numel).dtype if floats else None
+
+
+class WeightFiles:
+    """The plan of the files: the model's tensors, and the checkpoint's that it did not load.
+
+    Attributes:
+        is_complete: Whether all that the model did not load still fits, and so comes along.
+    """
+
+    def __init__(self, weights: StockWeights, stored: StoredWeights, ties: Collection[str]) -> None:
+        """`ties` are the paths that a loader fills by itself. They are stored if they were."""
+        self._weights, self._stored = weights, stored
+        prefix = f"{weights.model.base_model_prefix}."
+        bare_keys = {key.removeprefix(prefix) for key in stored.tensors}
+        tied = {path: next(iter(self._empty_tensors([path]))) for path in ties}
+        paths = [
+            p for p in weights.shapes if p not in tied or tied[p].removeprefix(prefix) in bare_keys
+        ]
+        self._blocks = _by_block(paths)
+        tensors = {k: t for block in self._blocks for k, t in self._empty_tensors(block).items()}
+
+        # A model with a head has the prefix on all its other keys, and one without has none.
+        has_head = not all(key.startswith(prefix) for key in tensors)
+        spellings = [{k: k for k in tensors}, {k: prefix + k for k in tensors}]
+        spellings.append({key: key.removeprefix(prefix) for key in tensors})
+        self._keys = max(spellings, key=lambda keys: len(stored.tensors.keys() & keys.values()))
+        self._stored_keys = {key: key for key in stored.tensors}  # by their keys in the export
+        if has_head and self._keys is spellings[2]:
+            self._keys, self._stored_keys = spellings[0], {prefix + k: k for k in stored.tensors}
+
+        self._tensors = {self._keys[key]: tensor for key, tensor in tensors.items()}
+        originals = {key: stored.tensors[old] for key, old in self._stored_keys.items()}
+        unloaded = _unloaded(originals, self._tensors)
+        self._carried = _still_fitting(unloaded, originals, self._tensors)
+        self.is_complete = len(self._carried) == len(unloaded)
+        self._tensors |= {key: originals[key] for key in self._carried}
+        for key, tensor in self._tensors.items():
+            self._tensors[key] = tensor.to(self._dtype(tensor, originals.get(key)))
+
+    def values(self) -> Iterator[tuple[str, Tensor]]:
+        """Compute the model's tensors, a block at a time. Every rank must iterate over this."""
+        for block in self._blocks:
+            tensors = to_checkpoint_names(self._weights.model, self._weights.read(block))
+            while tensors:
+                key, tensor = tensors.popitem()
+                yield self._keys[key], tensor
+
+    def write(self, folder: Path, values: Iterable[tuple[str, Tensor]]) -> None:
+        """Write each tensor as it comes. `save_file` would need a whole shard in memory."""
+        places = self._write_headers(folder)
+        for part in (values, self._carried_values()):
+            for key, tensor in part:
+                file, offset = places[key]
+                cast = tensor.to(self._tensors[key].dtype)
+                if cast.dtype == torch.float16 and (cast.isinf() & tensor.isfinite()).any():
+                    raise SliceError(f"{key}: it overflows float16. Export in bfloat16 or float32.")
+                with file.open("r+b") as stream:
+                    stream.seek(offset)
+                    stream.write(cast.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def _write_headers(self, folder: Path) -> dict[str, tuple[Path, int]]:
+        """Start the shards and write their index. Returns each tensor's file and offset."""
+        sources = {key: self._stored.files[old] for key, old in self._stored_keys.items()}
+        last, shards = max(sources.values(), default=folder), defaultdict(list)
+        for key in sorted(self._tensors, key=lambda key: (-self._tensors[key].itemsize, key)):
+            shards[sources.get(key, last)].append(key)  # the widest come first, to stay aligned
+        places = {}
+        for number, (_, keys) in enumerate(sorted(shards.items()), 1):
+            part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            file, entries, end = folder / f"model{part}.safetensors", dict[str, dict](), 0
+            for key in keys:
+                tensor, offsets = self._tensors[key], [end, end := end + self._tensors[key].nbytes]
+                dtype = _DTYPE_NAMES[tensor.dtype]
+                entries[key] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+            header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+            header += b" " * (-len(header) % 8)
+            start = file.write_bytes(len(header).to_bytes(8, "little") + header)
+            places |= {key: (file, start + entries[key]["data_offsets"][0]) for key in keys}
+        if len(shards) > 1:
+            index = {
+                "metadata": {"total_size": sum(t.nbytes for t in self._tensors.values())},
+                "weight_map": {key: file.name for key, (file, _) in sorted(places.items())},
+            }
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        return places
+
+    def _carried_values(self) -> Iterator[tuple[str, Tensor]]:
+        keys = {self._stored_keys[key]: key for key in self._carried}
+        for file in sorted({self._stored.files[key] for key in keys}):
+            yield from ((keys[k], t) for k, t in load_state_dict(str(file)).items() if k in keys)
+
+    def _empty_tensors(self, paths: Iterable[str]) -> dict[str, Tensor]:
+        shapes, dtypes = self._weights.shapes, self._weights.dtypes
+        empty = {
+            path: torch.empty(shapes[path], dtype=dtypes[path], device="meta") for path in paths
+        }
+        return to_checkpoint_names(self._weights.model, empty)
+
+    def _dtype(self, tensor: Tensor, original: Tensor | None) -> torch.dtype:
+        """The export's, unless the model or the checkpoint kept the tensor wider than the rest."""
+        if not tensor.is_floating_point():
+            return tensor.dtype
+        dtype = self._weights.export_dtype
+        if tensor is not original and tensor.itemsize > self._weights.model_dtype.itemsize:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+        if original is not None and original.itemsize > (self._stored.dtype or dtype).itemsize:
+            dtype = torch.promote_types(dtype, original.dtype)
+        return dtype
+
+
+def _unloaded(originals: Mapping[str, Tensor], exported: Mapping[str, Tensor]) -> list[str]:
+    """The checkpoint's keys in modules that the model lacks.
+
+    Another key in a module that it has is an older name of a tensor, or a quantizer's scale.
+    """
+    if 2 * len(originals.keys() & exported.keys()) <= len(exported):
+        return []  # the names do not correspond, so any key might be a stale copy
+    modules = {key[: dot.start()] for key in exported for dot in re.finditer(r"\.|$", key)}
+    others = (key for key in originals if key not in exported)
+    return [key for key in others if key.rpartition(".")[0] not in modules]
+
+
+def _still_fitting(
+    unloaded: Collection[str], originals: Mapping[str, Tensor], exported: Mapping[str, Tensor]
+) -> list[str]:
+    """Leave out what has an axis that was resized, is quantized, or is a block that was removed."""
+    shared = (key for key in exported if key in originals and originals[key].itemsize > 1)
+    pairs = ((originals[key].shape, exported[key].shape) for key in shared)
+    resized = {old for shapes in pairs for old, new in zip(*shapes, strict=False) if old != new}
+    kinds = {_NUMBER.sub(".", key) for key in exported}
+    blocks = [b for b in _by_block(unloaded) if not kinds >= {_NUMBER.sub(".", k) for k in b}]
+    floats = (block for block in blocks if all(originals[key].itemsize > 1 for key in block))
+    return [key for block in floats for key in block if resized.isdisjoint(originals[key].shape)]
+
+
+def _by_block(paths: Iterable[str]) -> list[list[str]]:
+    """Group the paths. A checkpoint may hold several tensors of one block as one."""
+    blocks = defaultdict(list)
+    for path in paths:
+        blocks[_BLOCK.findall(path)[0]].append(path)
+    return list(blocks.values())
+
+
+def _files_of(checkpoint: Checkpoint) -> list[Path]:
+    """The files that `from_pretrained` reads, if they are on this disk."""
+    folder, variant = checkpoint.folder, f".{checkpoint.variant}" if checkpoint.variant else ""
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")) if folder else ():
+        if (file := folder / f"{stem}{variant}.{suffix}").is_file():
+            return [file]
+        if (index := folder / f"{stem}.{suffix}.index{variant}.json").is_file():
+            names = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / name for name in sorted(set(names)) if (folder / name).is_file()]
+    return []
