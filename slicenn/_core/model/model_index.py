@@ -126,7 +126,8 @@ class ModelIndex(ABC, Generic[W]):
 
     def _matcher(self, path: str) -> Callable[[str], bool]:
         """A test for paths: equality if the model has something at `path`, else a glob match."""
-        if is_exact(path) or path in self.modules() or any(path in w.paths for w in self.weights):
+        is_glob = not set(path).isdisjoint("*?[")
+        if not is_glob or path in self.modules() or any(path in w.paths for w in self.weights):
             return path.__eq__
         return lambda own: fnmatchcase(own, path)
 
@@ -155,8 +156,3 @@ def check_path(path: object) -> None:
             f"a path is a dotted string, not a {type(path).__name__}. Pass a name from "
             "model.named_modules(), or the path of a parameter."
         )
-
-
-def is_exact(path: object) -> bool:
-    """Whether `path` is free of globs, so that a walk can go straight to it."""
-    return isinstance(path, str) and set(path).isdisjoint("*?[")

@@ -1,9 +1,8 @@
-"""Reads and writes of MLX's and mlx-lm's private state, and a count of references."""
+"""Reads and writes of MLX's and mlx-lm's private state."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,12 +20,6 @@ def frozen_keys(module: nn.Module) -> set[str]:
 def set_frozen_keys(module: nn.Module, keys: set[str]) -> None:
     """Replace the set in which the module keeps its frozen names."""
     vars(module)["_no_grad"] = keys
-
-
-def is_held_once(container: Any, key: str | int) -> bool:
-    """Whether nothing but `container` refers to that item, so that no other path leads to it."""
-    probe = [object()]
-    return sys.getrefcount(container[key]) == sys.getrefcount(probe[0])
 
 
 def inner_tokenizer(tokenizer: Any) -> Any:

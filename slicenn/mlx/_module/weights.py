@@ -173,15 +173,10 @@ def flat_keys(leaf: Leaf) -> list[str]:
 
 
 class ModelIndex(model_index.ModelIndex[Weight]):
-    """A model's weights, or only those of the modules in `walked`.
+    """A model's weights. MLX keeps running statistics among them; here those are `buffers`."""
 
-    Running statistics, which MLX keeps among the parameters, are its `buffers`.
-    """
-
-    def __init__(
-        self, model: nn.Module, walked: Iterable[tuple[str, nn.Module]] | None = None
-    ) -> None:
-        self._modules = dict(modules(model) if walked is None else walked)
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(modules(model))
         found = _weights(self._modules.items())
         self._statistics = [w for w in found if is_statistic(w.module, w.name)]
         super().__init__(model, [w for w in found if not is_statistic(w.module, w.name)])

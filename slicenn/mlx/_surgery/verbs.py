@@ -14,7 +14,6 @@ from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.mlx._module.weights import ModelIndex
-from slicenn.mlx._surgery.one_layer import marked_as_disabled
 from slicenn.mlx._surgery.optimizers import Optimizers
 from slicenn.mlx._surgery.scoring import Chooser
 from slicenn.mlx._surgery.weight_editor import Editor
@@ -62,7 +61,7 @@ def split(
         SliceError: If the path or a region does not fit, regions overlap, another module holds the
             same array, or an optimizer's state cannot be divided.
     """
-    surgery.split(Editor(model, optimizer, path), path, regions, dtype, overlay)
+    surgery.split(Editor(model, optimizer), path, regions, dtype, overlay)
 
 
 def choose(
@@ -138,7 +137,7 @@ def grow(
         SliceError: If the name is taken, `count`, `axis` or `init` does not fit, or the layer
             cannot grow so: a grouped convolution, a kernel axis, a norm. Also where `split` does.
     """
-    editor = Editor(model, optimizer, path)
+    editor = Editor(model, optimizer)
     with editor.rollback.on_error():
         surgery.grow(editor, path, count, name, axis, init, dtype)
 
@@ -175,7 +174,7 @@ def merge(
         SliceError: If the path matches nothing, a quantized layer lacks `requantize`, or the
             optimizer treats a weight's leaves differently.
     """
-    undoing.merge(Editor(model, optimizer, path), path, requantize)
+    undoing.merge(Editor(model, optimizer), path, requantize)
 
 
 def unload(model: nn.Module, *selectors: str) -> None:
@@ -223,5 +222,5 @@ def disabled(model: nn.Module, *selectors: str) -> Iterator[None]:
         SliceError: If a region has no initial values, or training or a merge has changed a
             parameter outside the regions. Inside the block, saving or changing regions raises it.
     """
-    with undoing.disabled(ModelIndex(model), selectors), marked_as_disabled(model):
+    with undoing.disabled(ModelIndex(model), selectors):
         yield

@@ -22,7 +22,6 @@ from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
 from slicenn.mlx._storage.arrays import as_index, get_at, index, owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
 from slicenn.mlx._surgery import checks, rebuild, sizes
-from slicenn.mlx._surgery.one_layer import index_of_one_layer
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
@@ -34,7 +33,7 @@ class Editor:
     """Changes a model's weights one at a time, as `slicenn._core.model.editor` describes.
 
     The change to each weight is made whole or not at all. To extend that to a whole verb, run it
-    inside `editor.rollback.on_error()`. Given the verb's `path`, it may index only that layer.
+    inside `editor.rollback.on_error()`.
     """
 
     dtypes = MappingProxyType(
@@ -42,10 +41,8 @@ class Editor:
     )
     requantize: bool | None = None  # for `join`
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
-    ) -> None:
-        self.index = index_of_one_layer(model, path) or ModelIndex(model)
+    def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
+        self.index = ModelIndex(model)
         self.rollback = Rollback()
         self.optimizers = OptimizerSync(optimizer, self.rollback)
 

@@ -2,7 +2,8 @@
 
 A parameter knows neither its optimizers nor its modules, so both are caught when they use it. A
 replaced parameter gets a subclass that watches for layers, and a global hook watches optimizers'
-steps. The hook is there only while something outside the model holds such a parameter.
+steps. The hook is there only while such a parameter is alive, or after a `grow` that was given no
+optimizer.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ def retire(parameter: nn.Parameter, path: str, owner: tuple[nn.Module, str] | No
 
 
 def expect(grown: Tensor, siblings: Sequence[Tensor], path: str) -> None:
-    """Note that the next optimizer to step one of `siblings` should hold `grown` too."""
+    """Warn if the next optimizer to step the older leaves `siblings` does not hold `grown` too."""
     _watch(grown, path, list(map(weakref.ref, siblings)), None)
 
 
@@ -151,13 +152,19 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     stale = []
     for key, (parameter, path, siblings, _successor) in list(_watched.items()):
         if any(id(sibling()) in held for sibling in siblings):
-            if key not in held and getattr(parameter(), "requires_grad", False):
+            # An optimizer that lacks older trainable leaves too was given a subset on purpose.
+            if _is_left_out(parameter, held) and not any(_is_left_out(s, held) for s in siblings):
                 stale.append(path)
             _watched.pop(key, None)  # the hook stays: torch is going through its hooks now
         elif key in held and not siblings:
             stale.append(path)
     if stale:
         warnings.warn(refusals.stale_optimizer(min(stale)), stacklevel=3)
+
+
+def _is_left_out(parameter: weakref.ref[Tensor], held: set[int]) -> bool:
+    """Whether the parameter trains, but its id is not among those that an optimizer holds."""
+    return getattr(parameter(), "requires_grad", False) and id(parameter()) not in held
 
 
 Assignment = Callable[[nn.Module, str, Any], None]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -86,21 +85,6 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
 def writes_arguments(operator: torch._ops.OpOverload) -> bool:
     """Whether a dispatcher operator writes into a tensor that it is given."""
     return bool(operator._schema.is_mutable or operator.namespace == "c10d")
-
-
-def count_references(table: Mapping[str, Tensor], key: str) -> int:
-    """How many Python objects refer to the parameter `table[key]`, the table among them."""
-    # Some versions of torch add a reference for as long as C++ code has one, as a view does.
-    probes = {"free": nn.Parameter(), "held": nn.Parameter()}
-    _view = probes["held"].view(-1)
-    kind = "held" if table[key]._use_count() > 1 else "free"  # type: ignore[attr-defined]
-    return sys.getrefcount(table[key]) - sys.getrefcount(probes[kind]) + 1
-
-
-def has_its_memory_to_itself(tensor: Tensor) -> bool:
-    """Whether no other tensor can read its memory. What torch cannot resize is borrowed."""
-    storage = tensor.untyped_storage()
-    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def rebuilt_from_host(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[object, ...]]:

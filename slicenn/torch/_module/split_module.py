@@ -11,7 +11,6 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +33,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Attribute = tuple[nn.Module, str]  # a module, and the name under which it has a weight
-
-# By id, the modules that are in the "regions" format, so that a split need not search for any.
-in_regions_format: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 class SplitModule(nn.Module):
@@ -90,8 +86,6 @@ class SplitModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._slicenn_format == "regions":
-            set_format(self, "regions")
         prepare(self)
 
     def extra_repr(self) -> str:
@@ -178,16 +172,12 @@ def release(module: nn.Module) -> None:
         vars(module).pop(attribute, None)
     if "forward" in vars(module):  # a wrapper may have kept the split class's, which reads this
         vars(module)[SPLITS] = {}
-    in_regions_format.pop(id(module), None)
     apply([Change.of(module)._replace(cls=cls)])
 
 
 def set_format(module: nn.Module, format: str) -> None:
     """Set the module's state dict format."""
     vars(module)["_slicenn_format"] = format
-    in_regions_format.pop(id(module), None)
-    if format == "regions":
-        in_regions_format[id(module)] = module
 
 
 @contextlib.contextmanager

@@ -228,10 +228,10 @@ Leaf = core.Leaf[Weight]
 
 
 class ModelIndex(model_index.ModelIndex[Weight]):
-    """A model's weights. With `path`, only those of the modules at, under or just above it."""
+    """A torch model's parameters and buffers."""
 
-    def __init__(self, model: nn.Module, path: str | None = None) -> None:
-        walked = list(modules(model) if path is None else _modules_at(_checked(model), "", path))
+    def __init__(self, model: nn.Module) -> None:
+        walked = list(modules(model))
         reshard(module for _, module in walked)
         super().__init__(model, _weights(walked))
 
@@ -291,18 +291,14 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         )
 
 
-def _checked(model: object) -> nn.Module:
+def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its paths. A wrapper and what it wraps share a path."""
     if not isinstance(model, nn.Module):
         raise SliceError(
             f"expected a torch.nn.Module, not a {type(model).__name__}. For a bare tensor, use "
             "SlicedTensor; for an MLX model, use slicenn.mlx."
         )
-    return model
-
-
-def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its paths. A wrapper and what it wraps share a path."""
-    pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", _checked(model), ())]
+    pending: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", model, ())]
     while pending:
         path, module, above = pending.pop()
         yield path, module
@@ -321,21 +317,6 @@ def modules_above(module: nn.Module, path: str) -> Iterator[nn.Module]:
         if child is not None and (is_wrapped or name == step):
             yield from modules_above(child, path if is_wrapped else further)
             return
-
-
-def _modules_at(module: nn.Module, path: str, below: str) -> Iterator[tuple[str, nn.Module]]:
-    """The modules at or under `below`, from `module` at `path`; or those with such a parameter."""
-    if not below:
-        yield from ((join(path, inner), found) for inner, found in modules(module))
-        return
-    children, (step, _, further) = internals.own_children(module), below.partition(".")
-    for name in WRAPPED_NAMES:
-        if (child := children.get(name)) is not None and wraps(module, name):
-            yield from _modules_at(child, path, below)
-    if (child := children.get(step)) is not None and not wraps(module, step):
-        yield from _modules_at(child, join(path, step), further)
-    elif not further:
-        yield path, module
 
 
 def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
@@ -362,7 +343,7 @@ def record_loaded(module: nn.Module, name: str) -> None:
 def set_resized(module: nn.Module, name: str, resized: Tensor) -> None:
     """Replace a buffer or plain parameter whose shape follows that of a weight which has grown."""
     kind = Weight if isinstance(resized, nn.Parameter) else Buffer
-    with base.follow_resizing(ModelIndex(module, name), kind([Owner(module, name, "")])):
+    with base.follow_resizing(ModelIndex(module), kind([Owner(module, name, "")])):
         setattr(module, name, resized)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import SupportsIndex, cast
-from weakref import WeakSet, WeakValueDictionary, ref
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +27,6 @@ InitialValues = dict[str, Tensor | None]
 
 _CPU = torch.device("cpu")
 _MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise pile them up
-
-switched_off: WeakSet[SplitState] = WeakSet()  # the weights that are inside a `disabled` block
 
 
 @pickled_as("torch.split")
@@ -149,7 +147,6 @@ class SplitState:
         self._switches = self._switches or Switches()
         self._switches.note(names)
         self.disabled = names
-        (switched_off.add if names else switched_off.discard)(self)
 
     def _without(self, names: frozenset[str]) -> SplitState:
         """The same weight with these regions lifted off `rest`, if it is an overlay."""

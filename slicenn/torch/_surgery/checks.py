@@ -17,31 +17,11 @@ from slicenn.torch._compat.ddp import check_unwrapped
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._compat.libraries import is_offloaded
 from slicenn.torch._module.weights import ModelIndex, Weight
-from slicenn.torch._surgery.optimizers import OptimizerSync
-
-
-def is_held_elsewhere(weight: Weight, sync: OptimizerSync, keys: Sequence[str] = ()) -> bool:
-    """Whether anything but its owners and these optimizers holds its first leaf, or those keys'."""
-    module, owners = weight.owners[0].module, {(id(p.module), p.name) for p in weight.owners}
-    table, keys = internals.own_parameters(module), keys or weight.keys[:1]
-    for key in keys:
-        others = internals.count_references(table, key) - len(owners)
-        if others > 0 and others > sync.references(table[key]):
-            return True
-    return False
-
-
-def may_share_memory(weight: Weight) -> bool:
-    if weight.packed:
-        return False
-    return not (
-        _is_ordinary(weight.first_leaf) and internals.has_its_memory_to_itself(weight.first_leaf)
-    )
 
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
     index.check_enabled()
-    sharing = _sharing_memory(index) if any(map(may_share_memory, changing)) else {}
+    sharing = _sharing_memory(index) if changing else {}
     for weight in changing:
         with about(weight.path):
             _check_storage(weight)

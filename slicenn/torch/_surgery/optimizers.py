@@ -36,12 +36,6 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
         pairs = zip(self.optimizers, self._groups, strict=True)
         return [(optimizer, groups[id(leaf)]) for optimizer, groups in pairs if id(leaf) in groups]
 
-    def references(self, leaf: Tensor) -> int:
-        """How many references to `leaf` the optimizers account for. Wrappers share theirs."""
-        held = self._holding(leaf)
-        states = {id(optimizer.state) for optimizer, _ in held if leaf in optimizer.state}
-        return len({id(group["params"]) for _, group in held}) + len(states)
-
     def rates(self, leaf: Leaf) -> list[float | None]:
         """The learning rate of each group that holds the leaf."""
         rates = (group.get("lr") for _, group in reversed(self._holding(leaf.array)))

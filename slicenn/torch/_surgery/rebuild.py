@@ -20,7 +20,6 @@ from slicenn.torch._module.weights import Leaf, Weight, layer_kind
 from slicenn.torch._storage.assemble import as_own_tensor, dense
 from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._storage.state import InitialValues, SplitState
-from slicenn.torch._surgery.checks import is_held_elsewhere
 from slicenn.torch._surgery.optimizers import OptimizerSync
 
 P = ParamSpec("P")
@@ -111,7 +110,6 @@ def append(
 ) -> None:
     """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
     name, split = after.names[-1], weight.split
-    unknown_holder = split is not None and is_held_elsewhere(weight, optimizers, weight.keys)
     old_rest, source = weight.first_leaf, optimizers.source_for_growth(weight).array
     made = {name: nn.Parameter(values) if weight.packed else successor(values, [source])}
     made[name].requires_grad = True
@@ -135,8 +133,8 @@ def append(
         optimizers.rename(old_rest, made[REST])
     optimizers.add(made.get(REST, source) if source is old_rest else source, name, made[name])
     optimizers.arrange(weight.leaves)
-    if unknown_holder:
-        expect(made[name], weight.leaves, weight.path)
+    if split is not None and not optimizers.optimizers:
+        expect(made[name], weight.leaves[:-1], weight.path)
 
 
 @makes_leaves

@@ -65,7 +65,7 @@ def split(
             sharded, wrapped by DDP, hooked, or tied to a module outside `model`; or if an
             optimizer's state cannot be divided.
     """
-    surgery.split(Editor(model, optimizer, path), path, regions, dtype, overlay)
+    surgery.split(Editor(model, optimizer), path, regions, dtype, overlay)
 
 
 def choose(
@@ -158,7 +158,7 @@ def grow(
         SliceError: If the name is taken, `count`, `axis` or `init` does not fit, or the layer
             cannot grow so: a grouped convolution, a kernel axis, a norm. Also where `split` does.
     """
-    surgery.grow(Editor(model, optimizer, path), path, count, name, axis, init, dtype)
+    surgery.grow(Editor(model, optimizer), path, count, name, axis, init, dtype)
 
 
 def merge(
@@ -195,7 +195,7 @@ def merge(
             `model`, a quantized layer lacks `requantize`, or the optimizer treats a weight's
             leaves differently.
     """
-    undoing.merge(Editor(model, optimizer, path), path, requantize)
+    undoing.merge(Editor(model, optimizer), path, requantize)
 
 
 def unload(model: nn.Module, *selectors: str) -> None:

@@ -14,15 +14,13 @@ from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import about
-from slicenn._core.model import base, classes, refusals
+from slicenn._core.model import classes, refusals
 from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.model_index import is_exact
 from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import quantized, zero
 from slicenn.torch._compat.distributed import (
     gathered,
-    is_distributed,
     is_sharded,
     on_first_rank,
     sharded_like,
@@ -31,7 +29,7 @@ from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
-from slicenn.torch._storage.state import splits, switched_off
+from slicenn.torch._storage.state import splits
 from slicenn.torch._surgery import checks, rebuild, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
@@ -50,39 +48,19 @@ _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is n
 
 
 class Editor:
-    """Changes a model's weights one at a time, as `slicenn._core.model.editor` describes.
-
-    Given the verb's `path`, it may index only that layer, so that a loop of splits stays linear.
-    """
+    """torch's implementation of `slicenn._core.model.editor.Editor`, which documents the methods."""
 
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
     )
     requantize: bool | None = None
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizers = None, path: str | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         self.optimizers = OptimizerSync(optimizer)
-        self.index = self._index_of_one_layer(model, path) or ModelIndex(model)
-        # Weights that are split now follow those already split, if these agree.
-        owners = (
-            [m for _, m in modules(model) if splits(m)] if split_module.in_regions_format else []
-        )
-        self._regions_format = {m._slicenn_format for m in owners} == {"regions"}
-
-    def _index_of_one_layer(self, model: nn.Module, path: str | None) -> ModelIndex | None:
-        """The weights at `path` alone, if they cannot be tied to anything elsewhere."""
-        if path is None or not is_exact(path) or is_distributed() or switched_off:
-            return None
-        index = ModelIndex(model, path)
-        if not base.is_recorded(model):  # the first verb needs all of it
-            return None
-        shared = (
-            checks.may_share_memory(weight) or checks.is_held_elsewhere(weight, self.optimizers)
-            for weight in index.weights
-        )
-        return index if index.named(path) and not any(shared) else None
+        self.index = ModelIndex(model)
+        # A newly split weight takes the state dict format of the split ones, if they all agree.
+        owners = (owner.module for w in self.index.weights if w.split for owner in w.owners)
+        self._regions_format = {module._slicenn_format for module in owners} == {"regions"}
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
         checks.check_changeable(self.index, weights)

@@ -52,18 +52,3 @@ def test_a_change_to_one_layer_follows_its_other_paths():
     assert [set(state) for state in optimizer.state["layers"]] == [
         set(model.layers[0].parameters())
     ] * 2
-
-
-def test_a_change_to_one_layer_does_not_visit_the_others():
-    class Untouchable(nn.Module):
-        def items(self):
-            assert not armed
-            return super().items()
-
-    armed = False
-    model = nn.Sequential(Untouchable(), nn.Linear(4, 6))
-    snn.unfreeze(model, "*")  # the first verb does visit them, to record the base
-    armed = True
-    snn.split(model, "layers.1", {"a": at[0]})
-    snn.grow(model, "layers.1.weight", 1)
-    assert model.layers[1].bias.shape == (7,)

@@ -105,15 +105,6 @@ def test_module_tables_are_live():
     assert list(internals.own_children(nn.Sequential(layer, layer))) == ["0", "1"]
 
 
-def test_references_are_counted_whether_or_not_a_graph_holds_the_parameter():
-    table = {"weight": nn.Parameter(torch.ones(2))}
-    assert internals.count_references(table, "weight") == 1
-    _loss = table["weight"].square()
-    assert internals.count_references(table, "weight") == 1
-    _alias = table["weight"]
-    assert internals.count_references(table, "weight") == 2
-
-
 def test_a_tensor_rebuilt_from_the_host_loads_as_weights():
     class Stored:
         def __reduce__(self):

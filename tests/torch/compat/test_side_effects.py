@@ -1,7 +1,6 @@
 """slicenn leaves alone what has no regions, and its checks ignore the rest of the heap."""
 
 import copy
-import gc
 import pickle
 import re
 import subprocess
@@ -95,7 +94,7 @@ def test_the_package_uses_none_of_the_forbidden_tricks():
         "callers.py",
         "errors.py",
     ]
-    assert not using(r"ctypes|set(trace|profile)|gc\.get_|sys\.modules\[.*\] =")
+    assert not using(r"ctypes|set(trace|profile)|gc\.get_|getrefcount|sys\.modules\[.*\] =")
 
 
 def test_an_unpickled_table_ties_to_a_new_head_in_a_new_process():
@@ -173,19 +172,11 @@ def test_an_optimizer_that_never_stepped_is_told_of_a_grown_region():
         optimizer.step()
 
 
-def test_a_change_to_one_layer_does_not_visit_the_others():
-    class Untouchable(nn.Module):
-        def __getattribute__(self, name):
-            assert not armed, name
-            return super().__getattribute__(name)
-
-    armed = False
-    gc.collect()  # of earlier tests' models in the "regions" format, which a split would look for
-    model = nn.Sequential(Untouchable(), nn.Sequential(nn.Linear(4, 6), Untouchable()))
-    snn.unfreeze(model, "*")  # the first verb does visit them, to record the base
-    armed = True
-    snn.split(model, "1.0", ROW)
-    snn.split(model, "1.0.weight", {"first": at[0]})
-    snn.grow(model, "1.0", 1, name="more")
-    armed = False
-    assert list(snn.leaves(model, "*.bias")) == ["1.0.bias:rest", "1.0.bias:new", "1.0.bias:more"]
+def test_optimizers_that_share_out_the_leaves_are_not_told_of_a_grown_region():
+    layer = snn.SlicedLinear(4, 6, bias=False, regions=ROW)
+    snn.grow(layer, "", 1, name="more")
+    before = snn.snapshot(layer)
+    layer(torch.ones(4)).sum().backward()
+    for selectors in (["rest"], ["new", "more"]):
+        torch.optim.SGD(snn.leaves(layer, *selectors).values()).step()
+    assert len(before.moved()) == 3
