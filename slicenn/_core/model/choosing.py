@@ -7,7 +7,7 @@ import numbers
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -17,34 +17,17 @@ from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
 from slicenn._core.errors import SliceError, about, listing, warn
 from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
-from slicenn._core.model.editor import Editor
+from slicenn._core.model.editor import Batch, Editor, Loss
 from slicenn._core.model.model_index import check_path
-from slicenn._core.model.weight import DType, HostArray, Leaf, Module, Values, W
+from slicenn._core.model.weight import DType, HostArray, Leaf, Values, W
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import Resolved
 from slicenn._core.selector import flatten, join
 
 Unit = Literal["inputs", "outputs", "elements"]
 By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
-Batch: TypeAlias = Any  # whatever the user's loss takes
-Loss = Callable[[Module, Batch], Values]
 
 _PASSES = 8  # gradients are taken for about this share of the weights at a time
-
-
-class Chooser(Editor[W], Protocol[W]):
-    """An editor that can also find the linear layers, and take their gradients."""
-
-    def is_linear(self, weight: W) -> bool:
-        """Whether only linear layers own it, and none of them is known to be the output head."""
-
-    def expert_axis_order(self, weight: W) -> str | None:
-        """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
-
-    def gradients(
-        self, weights: Sequence[W], loss: Loss, batches: Iterable[Batch]
-    ) -> Mapping[W, HostArray]:
-        """The gradients summed over the batches, of those weights that the loss reaches."""
 
 
 class _Quota(NamedTuple):
@@ -56,7 +39,7 @@ class _Quota(NamedTuple):
 
 
 def choose(
-    editor: Chooser[W],
+    editor: Editor[W],
     paths: Sequence[str],
     share: float,
     unit: Unit,
@@ -108,7 +91,7 @@ def _check_options(
         raise SliceError(f"seed is {seed!r}. Give an integer.")
 
 
-def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
+def _targets(editor: Editor[W], paths: Sequence[str]) -> dict[W, bool]:
     """The weights to choose from, each with whether its layer's bias follows."""
     index, found = editor.index, dict[W, bool]()
     for path in paths:
@@ -129,7 +112,7 @@ def _targets(editor: Chooser[W], paths: Sequence[str]) -> dict[W, bool]:
     return found
 
 
-def _experts_at(editor: Chooser[W], path: str) -> dict[W, bool]:
+def _experts_at(editor: Editor[W], path: str) -> dict[W, bool]:
     """The fused weights of the modules of experts that `path` names. No bias follows them."""
     check_path(path)
     fused = [weight for weight in editor.index.weights if editor.expert_axis_order(weight)]
@@ -139,7 +122,7 @@ def _experts_at(editor: Chooser[W], path: str) -> dict[W, bool]:
 
 
 def _quota(
-    editor: Chooser[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
+    editor: Editor[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
 ) -> _Quota:
     partition, first = weight.partition, weight.owners[0]
     if name in partition.elements:
@@ -178,7 +161,7 @@ def _in_regions(weight: W, axis: int | None) -> Mask | bool:
 
 
 def _scores(
-    editor: Chooser[W], weights: list[W], by: By, loss: Loss | None, batches: Iterable[Batch] | None
+    editor: Editor[W], weights: list[W], by: By, loss: Loss | None, batches: Iterable[Batch] | None
 ) -> Iterator[tuple[W, HostArray | None]]:
     """Each weight, with a score for each element; None for a random choice."""
     if by == "gradient":
@@ -198,7 +181,7 @@ def _scores(
 
 
 def _gradients(
-    editor: Chooser[W], weights: list[W], loss: Loss, batches: list[Batch]
+    editor: Editor[W], weights: list[W], loss: Loss, batches: list[Batch]
 ) -> Iterator[tuple[W, HostArray | None]]:
     if not batches:
         raise SliceError("batches is empty. Give at least one.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from slicenn._core.axes import Order
 from slicenn._core.elements import ArrayKey, Elements, Shape
@@ -11,6 +11,9 @@ from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.optimizer_sync import OptimizerSync
 from slicenn._core.model.weight import DType, HostArray, Leaf, Module, Values, W
 from slicenn._core.partition import Partition
+
+Batch: TypeAlias = Any  # whatever the user's loss takes
+Loss = Callable[[Module, Batch], Values]
 
 
 class LeafWrite(NamedTuple):
@@ -59,6 +62,17 @@ class Editor(Protocol[W]):
 
     def is_container(self, module: Module) -> bool:
         """Whether the framework gives this module no sizes that its parameters must match."""
+
+    def is_linear(self, weight: W) -> bool:
+        """Whether only linear layers own it, and none of them is known to be the output head."""
+
+    def expert_axis_order(self, weight: W) -> str | None:
+        """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
+
+    def gradients(
+        self, weights: Sequence[W], loss: Loss, batches: Iterable[Batch]
+    ) -> Mapping[W, HostArray]:
+        """The gradients summed over the batches, of those weights that the loss reaches."""
 
     def values(self, weight: W) -> Values:
         """The whole weight as floats, to be read and not written."""

@@ -1,4 +1,4 @@
-"""MLX's side of `choose`: which layers are linear, and their gradients."""
+"""The gradients that `choose(by="gradient")` scores by, taken without changing the model."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ import mlx.nn as nn
 from numpy.typing import NDArray
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.choosing import Loss
+from slicenn._core.model.editor import Loss
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
-from slicenn.mlx._module.weights import EMBEDDINGS, LINEARS, Weight
+from slicenn.mlx._module.weights import EMBEDDINGS, ModelIndex, Weight
 from slicenn.mlx._storage import assemble
 from slicenn.mlx._storage.arrays import dotted, to_numpy
-from slicenn.mlx._surgery.weight_editor import Editor
 
 # Adds an array of zeros to a weight, so that the gradient of the zeros is that of the weight. It
 # puts them among the trainable parameters, which are all that `nn.utils.checkpoint` follows.
@@ -25,43 +24,33 @@ Probe = Callable[[mx.array], None]
 _ZEROS = "slicenn_zeros"
 
 
-class Chooser(Editor):
-    """An editor that can also score weights, as `slicenn._core.model.choosing` describes."""
+def gradients(
+    index: ModelIndex, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
+) -> Mapping[Weight, NDArray[Any]]:
+    """The gradients summed over the batches and ranks, of the weights that the loss reaches."""
+    model = index.model
 
-    def is_linear(self, weight: Weight) -> bool:
-        return weight.name == "weight" and isinstance(weight.module, LINEARS)
+    def traced(zeros: list[mx.array], batch: object) -> mx.array:
+        for probe, array in zip(probes, zeros, strict=True):
+            probe(array)
+        value = loss(model, batch)
+        if not isinstance(value, mx.array) or value.size != 1:
+            given = getattr(value, "shape", f"a {type(value).__name__}")
+            raise SliceError(f"loss gave {given}. Return an array of one number.")
+        return value.sum()
 
-    def expert_axis_order(self, weight: Weight) -> str | None:
-        fused = type(weight.module).__name__.endswith("SwitchLinear") and weight.name == "weight"
-        return "EOI" if fused else None
-
-    def gradients(
-        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
-    ) -> Mapping[Weight, NDArray[Any]]:
-        model = self.index.model
-
-        def traced(zeros: list[mx.array], batch: object) -> mx.array:
-            for probe, array in zip(probes, zeros, strict=True):
-                probe(array)
-            value = loss(model, batch)
-            if not isinstance(value, mx.array) or value.size != 1:
-                given = getattr(value, "shape", f"a {type(value).__name__}")
-                raise SliceError(f"loss gave {given}. Return an array of one number.")
-            return value.sum()
-
-        zeros = [mx.zeros(w.shape if w.packed else w.array(REST).shape) for w in weights]
-        sums = zeros
-        with _in_eval_mode(self.index.modules().values()), contextlib.ExitStack() as stack:
-            probes = [
-                stack.enter_context(_probe_packed(w) if w.packed else _probe_floats(w))
-                for w in weights
-            ]
-            for batch in batches:
-                grads = mx.grad(traced)(zeros, batch)
-                sums = [total + grad for total, grad in zip(sums, grads, strict=True)]
-                mx.eval(sums)
-        pairs = zip(weights, map(mx.distributed.all_sum, sums), strict=True)
-        return {weight: to_numpy(_whole(weight, grad)) for weight, grad in pairs if grad.any()}
+    zeros = [mx.zeros(w.shape if w.packed else w.array(REST).shape) for w in weights]
+    sums = zeros
+    with _in_eval_mode(index.modules().values()), contextlib.ExitStack() as stack:
+        probes = [
+            stack.enter_context(_probe_packed(w) if w.packed else _probe_floats(w)) for w in weights
+        ]
+        for batch in batches:
+            grads = mx.grad(traced)(zeros, batch)
+            sums = [total + grad for total, grad in zip(sums, grads, strict=True)]
+            mx.eval(sums)
+    pairs = zip(weights, map(mx.distributed.all_sum, sums), strict=True)
+    return {weight: to_numpy(_whole(weight, grad)) for weight, grad in pairs if grad.any()}
 
 
 @contextlib.contextmanager

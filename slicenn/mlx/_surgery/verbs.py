@@ -15,7 +15,6 @@ from slicenn._core.model.choosing import By, Unit
 from slicenn._core.region import RegionLike
 from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._surgery.optimizers import Optimizers
-from slicenn.mlx._surgery.scoring import Chooser
 from slicenn.mlx._surgery.weight_editor import Editor
 
 Init = Array | Sequence[object] | float | Callable[[mx.array], Array] | None
@@ -95,7 +94,7 @@ def choose(
             scores have the wrong shape or are not finite, or the loss reaches no weight. Also
             where `split` does.
     """
-    editor = Chooser(model, optimizer)
+    editor = Editor(model, optimizer)
     with editor.rollback.on_error():
         choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
-from numpy.typing import NDArray
 from safetensors import safe_open
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes, refusals
-from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.editor import LeafWrite, Loss
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._module import split_module
-from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight
+from slicenn.mlx._module.weights import LINEARS, Leaf, ModelIndex, Weight
 from slicenn.mlx._storage.arrays import as_index, get_at, index, owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._surgery import checks, rebuild, sizes
+from slicenn.mlx._surgery import checks, rebuild, scoring, sizes
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
@@ -67,6 +67,18 @@ class Editor:
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "mlx.nn") in (nn.Module, nn.Sequential)
 
+    def is_linear(self, weight: Weight) -> bool:
+        return weight.name == "weight" and isinstance(weight.module, LINEARS)
+
+    def expert_axis_order(self, weight: Weight) -> str | None:
+        fused = type(weight.module).__name__.endswith("SwitchLinear") and weight.name == "weight"
+        return "EOI" if fused else None
+
+    def gradients(
+        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
+    ) -> Mapping[Weight, HostArray]:
+        return scoring.gradients(self.index, weights, loss, batches)
+
     def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
         if not self.requantize:
             checks.check_unpackable(weight, merging)
@@ -75,10 +87,10 @@ class Editor:
         values = weight.values
         return mx.array(values.rest.floats()) if weight.split is None else assemble(values)
 
-    def to_numpy(self, values: mx.array) -> NDArray[Any]:
+    def to_numpy(self, values: mx.array) -> HostArray:
         return to_numpy(mx.array(values))
 
-    def from_numpy(self, values: NDArray[Any]) -> mx.array:
+    def from_numpy(self, values: HostArray) -> mx.array:
         return mx.array(values)
 
     def mean(self, weight: Weight, axis: int) -> mx.array:

@@ -19,7 +19,6 @@ from slicenn.torch._module.split_module import set_format
 from slicenn.torch._module.weights import ModelIndex, modules
 from slicenn.torch._storage.state import splits
 from slicenn.torch._surgery.optimizers import Optimizers
-from slicenn.torch._surgery.scoring import Chooser
 from slicenn.torch._surgery.weight_editor import Editor
 
 Init = Array | Sequence[object] | float | Callable[[Tensor], object] | None
@@ -115,7 +114,7 @@ def choose(
             scores have the wrong shape or are not finite, or the loss reaches no weight. Also
             where `split` does.
     """
-    editor = Chooser(model, optimizer)
+    editor = Editor(model, optimizer)
     choosing.choose(editor, paths, share, unit, by, loss, batches, name, seed, dtype)
 
 

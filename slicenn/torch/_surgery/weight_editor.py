@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from slicenn._core.elements import Shape
 from slicenn._core.errors import about
 from slicenn._core.model import classes, refusals
-from slicenn._core.model.editor import LeafWrite
+from slicenn._core.model.editor import LeafWrite, Loss
 from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import Partition
 from slicenn.torch._compat import quantized, zero
@@ -25,12 +26,13 @@ from slicenn.torch._compat.distributed import (
     on_first_rank,
     sharded_like,
 )
+from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._storage.state import splits
-from slicenn.torch._surgery import checks, rebuild, sizes
+from slicenn.torch._surgery import checks, rebuild, scoring, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers import configs
@@ -73,6 +75,36 @@ class Editor:
 
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "torch.nn") in _CONTAINERS
+
+    @cached_property
+    def _heads(self) -> set[int]:
+        modules: Iterable[Any] = self.index.modules().values()
+        models = (m for m in modules if hasattr(type(m), "get_output_embeddings"))
+        return {id(model.get_output_embeddings()) for model in models}
+
+    def is_linear(self, weight: Weight) -> bool:
+        return all(
+            name == "weight"
+            and (isinstance(module, nn.Linear) or conv1d_class(type(module)))
+            and id(module) not in self._heads
+            for module, name, _ in weight.owners
+        )
+
+    def expert_axis_order(self, weight: Weight) -> str | None:
+        """transformers says which way round its experts are. Otherwise the model's width tells."""
+        module, name, _ = weight.owners[0]
+        if not type(module).__name__.endswith("Experts") or len(weight.shape) != 3:
+            return None
+        transposed = getattr(module, "is_transposed", None)
+        width = getattr(module, "hidden_size", None) or getattr(module, "hidden_dim", None)
+        if transposed is None and (weight.shape[1] == width) != (weight.shape[2] == width):
+            transposed = weight.shape[2 if "down" in name else 1] == width
+        return "EIO" if transposed else "EOI"
+
+    def gradients(
+        self, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
+    ) -> Mapping[Weight, HostArray]:
+        return scoring.gradients(self.index, weights, loss, batches)
 
     def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
         module, quantization = weight.owners[0].module, weight.quantization
