@@ -14,7 +14,8 @@ _EXTRAS = {
     "mlx": ("mlx", "mlx_lm"),
     "plot": ("matplotlib",),
 }
-_OWN_FRAMES = ("slicenn", "contextlib")  # the second lies between a `with` and its generator
+# A warning skips these packages' frames, which lie between the user's line and slicenn's.
+_LIBRARIES = ("slicenn", "contextlib", "torch", "mlx")
 
 
 class SliceError(ValueError):
@@ -72,8 +73,8 @@ def listing(names: Iterable[str], most: int = 6) -> str:
 
 
 def warn(message: str) -> None:
-    """Issue a `UserWarning` that points at the nearest line outside slicenn, usually the user's."""
+    """Issue a `UserWarning` that points at the user's line."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_FRAMES:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

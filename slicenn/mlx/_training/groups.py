@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import mlx.nn as nn
 from mlx.optimizers import MultiOptimizer, Optimizer
 from mlx.utils import tree_map_with_path
 
-from slicenn._core.errors import SliceError, listing
+from slicenn._core.errors import SliceError, listing, warn
 from slicenn._core.model import refusals
 from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import Groups, claim
@@ -158,7 +157,7 @@ class GroupedOptimizer(Optimizer):
         self.check_claimed(training)
         newer = sorted(training - self._members.keys())
         if newer:
-            warnings.warn(refusals.stale_optimizer(newer[0].partition("@")[0]), stacklevel=4)
+            warn(refusals.stale_optimizer(newer[0].partition("@")[0]))
         summed: dict[Member, mx.array] = {}
         for path, gradient in gradients.items():
             if path in training and path in self._members:

@@ -9,7 +9,6 @@ optimizer.
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, warn
 from slicenn._core.model import refusals
 from slicenn.torch._compat import internals
 
@@ -118,11 +117,10 @@ def _untied(parameter: Tensor) -> str:
 
 
 def _warn_of_gradient(path: str, _: Tensor) -> None:
-    warnings.warn(
+    warn(
         f"{path}: a gradient went to the parameter from before a split, grow or merge, and not to "
         "the model. Read the weight from its layer each time, tie any other layer to it again, "
-        "and run the forward pass after the change.",
-        stacklevel=2,
+        "and run the forward pass after the change."
     )
 
 
@@ -159,7 +157,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         elif key in held and not siblings:
             stale.append(path)
     if stale:
-        warnings.warn(refusals.stale_optimizer(min(stale)), stacklevel=3)
+        warn(refusals.stale_optimizer(min(stale)))
 
 
 def _is_left_out(parameter: weakref.ref[Tensor], held: set[int]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from slicenn._core.elements import Block
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, warn
 from slicenn._core.model.base import changed, mark_changed
 from slicenn._core.partition import REST
 from slicenn.torch._compat.quantized import Torchao
@@ -28,10 +27,9 @@ def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitSt
     leaves, quantization, partition = split.leaves(module, attribute), Torchao(), split.partition
     obstacle = _obstacle(split, packed, quantization)
     if obstacle is not None:
-        warnings.warn(
+        warn(
             f"{split.path}: it was left as it is, and not quantized, since {obstacle} Quantize "
-            "the model first, or merge() it.",
-            stacklevel=2,
+            "the model first, or merge() it."
         )
         return None
     named = dict(zip(split.names, leaves, strict=True))

@@ -6,11 +6,9 @@ the engine takes the model, and a piece is never saved as if it were the leaf.
 
 from __future__ import annotations
 
-import warnings
-
 from torch import Tensor, nn
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, warn
 from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import FSDP1, ZERO_3, ZERO_3_MARK, flattened_by
 from slicenn.torch._storage.state import Leaves, SplitState
@@ -31,14 +29,14 @@ def explanation(engine: str) -> str:
 def note_set(module: nn.Module, attribute: str) -> None:
     """A split module is given an attribute. ZeRO-3's engine marks each module that it takes."""
     if attribute == ZERO_3_MARK and module._slicenn_format == "dense":
-        warnings.warn(explanation(ZERO_3), stacklevel=1)
+        warn(explanation(ZERO_3))
 
 
 def note_deleted(module: nn.Module, leaf: Tensor) -> None:
     """A split module loses a leaf. FSDP1 deletes each as it wraps the model, and in every pass."""
     if _WARNED not in vars(module) and flattened_by(leaf) == FSDP1:
         vars(module)[_WARNED] = True
-        warnings.warn(explanation(FSDP1), stacklevel=1)
+        warn(explanation(FSDP1))
 
 
 def is_managed(leaf: Tensor) -> bool:

@@ -6,7 +6,6 @@ and must fit the real one better, and nowhere worse.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
 from slicenn._core.elements import Shape
-from slicenn._core.errors import listing
+from slicenn._core.errors import listing, warn
 from slicenn._core.selector import join
 from slicenn.torch._module.weights import ModelIndex, Weight, modules, modules_above, set_resized
 from slicenn.torch._transformers.configs import Config, Field, Sizes, config_of
@@ -33,11 +32,10 @@ def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
             found.setdefault(config.model, (config, []))[1].append(weight)
     for config, weights in found.values():
         if left := _follow(config, weights):
-            warnings.warn(
+            warn(
                 f"{listing(left, 3)}: no field of the {config.cls.__name__}'s config gives this "
                 "shape alone, so from_pretrained() will not load a saved copy. Grow the other "
-                "weights of that size too, or set the config yourself.",
-                stacklevel=5,
+                "weights of that size too, or set the config yourself."
             )
 
 
