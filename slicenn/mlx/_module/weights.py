@@ -225,9 +225,8 @@ def modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
             "SlicedTensor; for a torch model, use slicenn.torch."
         )
     yield path, model
-    for location, value in contents(model):
-        if isinstance(value, nn.Module):
-            yield from modules(value, join(path, dotted(location)))
+    for location, child in contents(model, nn.Module):
+        yield from modules(child, join(path, dotted(location)))
 
 
 def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
@@ -239,7 +238,7 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
             for split in splits(module).values()
             for leaf in split.locations.values()
         }
-        arrays = [where for where, value in contents(module) if isinstance(value, mx.array)]
+        arrays = [location for location, _ in contents(module, mx.array)]
         for location in dict.fromkeys(weight_of_leaf.get(where, where) for where in arrays):
             weight = found.setdefault((id(module), location), Weight(module, location, []))
             weight.owners.append(Owner(module, dotted(location), path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import UnionType
 from typing import Any
 
 import mlx.core as mx
@@ -91,19 +92,15 @@ def set_at(module: nn.Module, location: Location, value: mx.array | dict[str, mx
         get_at(module, location[:-1])[location[-1]] = value
 
 
-def contents(module: nn.Module) -> Iterator[tuple[Location, object]]:
-    """The module's public members, each container before its items. Children are not entered."""
-
-    def walk(location: Location, value: object) -> Iterator[tuple[Location, object]]:
-        yield location, value
-        if isinstance(value, dict | list) and not isinstance(value, nn.Module):
-            for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from walk((*location, step), inner)
-
-    for key, value in module.items():
-        if key.startswith("_"):
+def contents(
+    holder: dict[str, Any] | list[Any], kind: type | UnionType, above: Location = ()
+) -> Iterator[tuple[Location, Any]]:
+    """A module's public members of type `kind`, also in its lists and dicts but not in children."""
+    for step, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        is_array = type(value) is mx.array  # tested first: a weight may have thousands of leaves
+        if (is_array and kind is not mx.array) or (not above and str(step).startswith("_")):
             continue
-        if type(value) is mx.array:  # a shortcut, since a split weight can have thousands of leaves
-            yield (key,), value
-        else:
-            yield from walk((key,), value)
+        if is_array or isinstance(value, kind):
+            yield (*above, step), value
+        if not is_array and isinstance(value, dict | list) and not isinstance(value, nn.Module):
+            yield from contents(value, kind, (*above, step))

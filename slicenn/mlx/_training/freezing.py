@@ -143,7 +143,5 @@ def _with_statistics(index: ModelIndex) -> list[Leaf]:
 
 def _hidden_containers(module: nn.Module) -> set[str]:
     """The keys of the children, lists and dicts that the module has frozen as a whole."""
-    whole = (
-        dotted(location) for location, value in contents(module) if isinstance(value, dict | list)
-    )
-    return frozen_keys(module).intersection(whole) if frozen_keys(module) else set()
+    containers = (dotted(location) for location, _ in contents(module, dict | list))
+    return frozen_keys(module).intersection(containers) if frozen_keys(module) else set()

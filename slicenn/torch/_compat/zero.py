@@ -43,7 +43,7 @@ def editing(leaves: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
     A new first leaf, which has the bulk of the weight, is partitioned afterwards. DeepSpeed
     partitions the others when it takes the model.
     """
-    partitioned = [leaf for leaf in leaves() if is_partitioned(leaf)]
+    partitioned = list(filter(is_partitioned, leaves())) if "deepspeed" in sys.modules else []
     if not partitioned:
         yield
         return

@@ -65,8 +65,7 @@ class Weight(core.Weight):
     @property
     def leaves(self) -> list[nn.Parameter]:
         """In the order of `partition.names`. An unsplit weight is its own one leaf."""
-        table = self._table(self.owners[0].module)
-        return [table[key] for key in self.keys]
+        return list(map(self._table(self.owners[0].module).__getitem__, self.keys))
 
     @property
     def first_leaf(self) -> nn.Parameter:

@@ -50,7 +50,7 @@ _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is n
 
 
 class Editor:
-    """torch's implementation of `slicenn._core.model.editor.Editor`, which documents the methods."""
+    """Implements `slicenn._core.model.editor.Editor`, which documents the methods."""
 
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
