@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.model import classes
 from slicenn._core.pickling import builds, reduced
-from slicenn.torch._compat import ddp, global_hooks, internals, quantized
+from slicenn.torch._compat import ddp, dynamo, global_hooks, internals, quantized
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._module import quantizing, state_dict
 from slicenn.torch._module.forwards import forward_class
@@ -47,7 +47,7 @@ class SplitModule(nn.Module):
         if split is None:
             return super().__getattr__(name)
         if internals.tracing():
-            return assemble(*split.in_use(self, name))
+            return dynamo.read_only(assemble(*split.in_use(self, name)))
         first_key = split.keys(name)[0]
         if first_key not in internals.own_parameters(self) and first_key not in vars(self):
             raise AttributeError(name)  # DataParallel is still making this replica
