@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from tabulate import tabulate
 
-from slicenn._cli import options
+from slicenn._cli import opening, options
+from slicenn._cli.extend_plan import plan
 from slicenn._cli.held_out import HeldOut
 from slicenn._cli.text_files import TextFiles
 from slicenn._core.folders.card import printable
-from slicenn._core.tokenizer.round_trip import encode_each
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from torch import nn
 
-Scores = dict[tuple[str, str], float]  # by the held-out lines' name, and the measure's
+_ADVICE_FOR_TEXT = "Try fewer --tokens, more --steps, or more varied text."
+_ADVICE_FOR_KNOWN = "Give more of such text as --keep, or try fewer --tokens."
 
 
 @click.command()
 @click.argument("name", metavar="MODEL")
 @click.argument("files", metavar="TEXT...", nargs=-1, required=True, type=Path)
-@click.option(
-    "--tokens", required=True, type=click.IntRange(1), metavar="N", help="How many tokens to add."
-)
+@click.option("--tokens", type=click.IntRange(1), metavar="N", help="How many tokens to add.")
 @options.out
+@options.dry_run
+@options.column
 @click.option(
     "--keep",
     multiple=True,
@@ -42,82 +43,131 @@ Scores = dict[tuple[str, str], float]  # by the held-out lines' name, and the me
     help="How long to train. The default suits the number of tokens.",
 )
 @click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    default=0,
+    metavar="N",
+    help="Decides all that is drawn in training.",
+)
+@click.option(
     "--no-gguf", is_flag=True, help="Also learn merges that llama.cpp's converter would refuse."
 )
-@options.column
+@options.device
+@options.dtype
+@options.load_in_4bit
+@options.trust_remote_code
 @options.force
 def extend(
     name: str,
     files: tuple[Path, ...],
-    tokens: int,
+    tokens: int | None,
     out: Path,
+    dry_run: bool,
+    column: str | None,
     keep: tuple[Path, ...],
     steps: int | None,
+    seed: int,
     no_gguf: bool,
-    column: str | None,
+    device: str | None,
+    dtype: str,
+    load_in_4bit: bool,
+    trust_remote_code: bool,
     force: bool,
 ) -> None:
     """Teach a model new tokens for a language or field.
 
-    MODEL is a model's folder or its Hub id. TEXT are UTF-8 files: plain text, JSON Lines or CSV.
-    Only the new tokens' rows are trained, and FOLDER gets what differs from MODEL. Some lines are
-    held out, and measured before and after.
+    MODEL is a model's folder, a saved folder or a Hub id. TEXT are UTF-8 files: plain text, JSON
+    or CSV. Only the new tokens' rows are trained, and FOLDER gets what differs from the base. Some
+    lines are held out, and the model does its job on them before and after.
     """
-    options.check_output_folder(out, force)
-    reader = TextFiles([*files, *keep], column)
-    held_out = {"TEXT": HeldOut(reader.texts_in(files)), "--keep": HeldOut(reader.texts_in(keep))}
-
-    def for_training(paths: Sequence[Path]) -> Iterator[str]:
-        for text in reader.texts_in(paths):
-            if not any(text in held for held in held_out.values()):
-                yield text
-
     options.quiet_libraries()
-    model, tokenizer = _open_for_training(name)
+    if dry_run:
+        corpus = _Corpus(files, keep, column, None)
+        tokenizer = opening.open_tokenizer(name, trust_remote_code)
+        lines = corpus.held_texts.lines or list(corpus.texts())  # then there are fewer than ten
+        click.echo(plan(tokenizer, corpus.texts(), lines, tokens, not no_gguf))
+        return
+    if tokens is None:
+        raise click.UsageError("Missing option '--tokens'. --dry-run helps to choose it.")
+    options.check_output_folder(out, force, [name, *files, *keep])
+    corpus = _Corpus(files, keep, column, None)
+    model, tokenizer = opening.open_model(
+        name, dtype, device=device, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
+    )
+    from slicenn import hf
+    from slicenn.hf._evaluation.evidence import KNOWN, Baseline
     from slicenn.hf._folders.save_folder import check_folder
 
     check_folder(model, tokenizer, out)
-    from slicenn import hf
-
-    before = _scores(model, tokenizer, held_out)
-    ids = hf.extend_vocabulary(model, tokenizer, for_training(files), tokens, for_gguf=not no_gguf)
-    kept = for_training(keep) if keep else None
-    hf.train_tokens(model, tokenizer, for_training(files), keep=kept, steps=steps)
+    held_texts, held_translations = corpus.held_pairs()
+    baseline = Baseline(model, tokenizer, held_texts, corpus.held_kept.lines, held_translations)
+    region = _free_region_name(model)
+    ids = hf.extend_vocabulary(
+        model, tokenizer, corpus.texts(), tokens, name=region, for_gguf=not no_gguf
+    )
+    hf.train_tokens(
+        model,
+        tokenizer,
+        corpus.texts(),
+        name=region,
+        keep=corpus.kept() if keep else None,
+        steps=steps,
+        seed=seed,
+    )
+    # The save comes last, so that until then the same command finds no files in its folder.
+    report = baseline.compare(model, tokenizer)
     hf.save(model, tokenizer, out)
-    click.echo(_table(before, _scores(model, tokenizer, held_out)))
     click.echo(printable(f"Wrote {len(ids):,} new tokens to {out}"))
+    click.echo(report.render(_ADVICE_FOR_TEXT, _ADVICE_FOR_KNOWN))
+    if KNOWN not in report.line_counts:
+        click.echo("What it knew was not measured. For that, give ten or more lines as --keep.")
 
 
-def _open_for_training(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model on an accelerator, or else in float32, as a CPU is slow in half precision."""
-    import torch
+def _free_region_name(model: nn.Module) -> str:
+    """A saved folder's earlier tokens keep their region, and do not train again."""
+    from slicenn.torch import leaves
 
-    device = torch.accelerator.current_accelerator(check_available=True)
-    model, tokenizer = options.open_model(name, "float32" if device is None else "auto")
-    return model.to(device), tokenizer
-
-
-def _scores(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, held_out: Mapping[str, HeldOut]
-) -> Scores:
-    from slicenn.hf._evaluation.scores import bits_per_byte
-
-    scores = {}
-    for source, held in held_out.items():
-        if lines := held.lines:
-            label = f"{len(lines)} of {source}"
-            ids = [number for line in encode_each(tokenizer, lines) for number in line]
-            words = sum(len(line.split()) for line in lines)
-            scores[label, "Tokens per word"] = len(ids) / words
-            scores[label, "Unknown tokens per word"] = ids.count(tokenizer.unk_token_id) / words
-            if model.can_generate():
-                scores[label, "Bits per byte"] = bits_per_byte(model, tokenizer, lines)
-    return scores
+    taken = {address.rpartition(":")[2] for address in leaves(model)}
+    names = itertools.chain(["new"], (f"new{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
 
 
-def _table(before: Scores, after: Scores) -> str:
-    if not before:
-        return "Nothing was measured: there are too few different lines to hold some out."
-    rows = [(*key, old, after[key], after[key] / old - 1) for key, old in before.items() if old]
-    headers = ("Held-out lines", "", "Before", "After", "Change")
-    return tabulate(rows, headers, floatfmt=("", "", ".3f", ".3f", "+.1%"))
+class _Corpus:
+    """The command's files, divided into lines to train on and lines to measure on.
+
+    Making one reads every file to its end, so a fault in any shows before the model is loaded.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        keep: Sequence[Path],
+        column: str | None,
+        translations: str | None,
+    ) -> None:
+        self._reader = TextFiles([*files, *keep], column)
+        self._files, self._keep, self._translations = files, keep, translations
+        self.held_texts = HeldOut(text for text, _ in self._pairs())
+        self.held_kept = HeldOut(self._reader.texts_in(keep))
+
+    def texts(self) -> Iterator[str]:
+        return (text for text, _ in self._pairs() if self._trains(text))
+
+    def translations(self) -> Iterator[str]:
+        return (translation for text, translation in self._pairs() if self._trains(text))
+
+    def kept(self) -> Iterator[str]:
+        return filter(self._trains, self._reader.texts_in(self._keep))
+
+    def held_pairs(self) -> tuple[list[str], list[str] | None]:
+        """The held-out texts, and their translations if there are any."""
+        held = self.held_texts
+        return held.lines, held.partners(self._pairs()) if self._translations else None
+
+    def _pairs(self) -> Iterator[tuple[str, str]]:
+        if self._translations is None:
+            return ((text, "") for text in self._reader.texts_in(self._files))
+        return self._reader.pairs_in(self._files, self._translations)
+
+    def _trains(self, text: str) -> bool:
+        return text not in self.held_texts and text not in self.held_kept

@@ -34,8 +34,13 @@ class HeldOut:
         """The start of each text, in the form that tokens are learned from."""
         return list(map(composed, self._starts.values()))
 
+    def partners(self, pairs: Iterable[tuple[str, str]]) -> list[str]:
+        """For each of `lines`, the start of what `pairs` have beside its text."""
+        by_hash = {key: other for text, other in pairs if (key := _hash(text)) in self._starts}
+        return [by_hash[key].strip()[:_LONGEST] for key in self._starts]
+
     def __contains__(self, text: str) -> bool:
-        return _hash(text) in self._starts
+        return bool(self._starts) and _hash(text) in self._starts
 
 
 def _hash(text: str) -> bytes:

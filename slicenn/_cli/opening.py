@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slicenn._core.errors import SliceError, needs_extra
+from slicenn._core.errors import SliceError, needs_extra, warn
 from slicenn._core.files.encoding import IN_FOLDER
 from slicenn._core.folders import hub
 
@@ -144,15 +144,17 @@ def _is_sentence_encoder(name: str) -> bool:
         return False
     file = _file(name, "config_sentence_transformers.json")
     settings = {} if file is None else json.loads(file.read_bytes())
-    return settings.get("model_type") in (None, "SentenceTransformer")
+    if settings.get("model_type") not in (None, "SentenceTransformer"):
+        return False
+    if not (is_installed := importlib.util.find_spec("sentence_transformers") is not None):
+        warn(
+            f"{name} is a sentence encoder, but sentence-transformers is not installed. So it is "
+            "opened as a plain encoder, and measured by its mean state and not its own pooling."
+        )
+    return is_installed
 
 
 def _sentence_transformer(name: str, trust_remote_code: bool, options: dict[str, Any]) -> Any:
-    if importlib.util.find_spec("sentence_transformers") is None:
-        raise SliceError(
-            f"{name}: it is a sentence encoder, whose pooling sentence-transformers defines. "
-            "Install that package."
-        )
     from sentence_transformers import SentenceTransformer
 
     device = None if "device_map" in options else "cpu"

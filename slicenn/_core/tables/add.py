@@ -56,6 +56,8 @@ def extend_vocabulary(
     # The texts can be read only once, so the model is checked first.
     _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
     tokens, obstacles = learning.learn(subwords, texts, int(count), for_gguf)
+    if not tokens:
+        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
     additions = learned_additions(known, tokens)
     additions.warnings.extend(obstacles)
     if len(tokens) < count:

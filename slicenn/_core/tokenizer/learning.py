@@ -16,7 +16,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from slicenn._core.errors import SliceError
 from slicenn._core.progress import progress
 from slicenn._core.tokenizer.obstacles import obstacles
 from slicenn._core.tokenizer.subwords import Learned, Subwords
@@ -37,8 +36,8 @@ class Learning(NamedTuple):
     obstacles: list[str]  # messages that say why more tokens would not help
 
 
-def learn(subwords: Subwords, texts: Iterable[str], count: int | None, for_gguf: bool) -> Learning:
-    """Learn up to `count` tokens, or all that there are. A smaller count gives the first ones."""
+def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) -> Learning:
+    """Learn up to `count` tokens. A smaller count gives the first ones."""
     words, sample = Counter[str](), Counter[str]()
     for text in progress(each_text(texts), "Counting words", unit="text"):
         for chunk in chunks(composed(text)):
@@ -47,10 +46,8 @@ def learn(subwords: Subwords, texts: Iterable[str], count: int | None, for_gguf:
             if len(sample) < _SAMPLED_WORDS:
                 sample.update(chunk.split())
     pairs = _Pairs(subwords, words, tokens_to_avoid(subwords) if for_gguf else set())
-    tokens = itertools.islice(pairs.tokens(), count and min(count, sys.maxsize))
+    tokens = itertools.islice(pairs.tokens(), min(count, sys.maxsize))
     learned = list(progress(tokens, "Learning tokens", unit="token"))
-    if not learned:
-        raise SliceError("the texts give no token that the tokenizer lacks. Give other text.")
     return Learning(learned, obstacles(subwords, sample))
 
 
