@@ -36,6 +36,17 @@ def is_vocab_size_field(name: str) -> bool:
     return is_size and not any(other in name for other in _NOT_TEXT_VOCABULARIES)
 
 
+def is_set_by_caller(name: str) -> bool:
+    """Whether a config field follows the tokenizer or the task, and not how the layers compute."""
+    of_the_task = name in ("id2label", "label2id", "problem_type", "use_cache")
+    return of_the_task or is_token_id_field(name) or is_vocab_size_field(name)
+
+
+def shows_only_in_long_texts(name: str) -> bool:
+    """Whether a change to a config field may leave the outputs for a short sample as they are."""
+    return re.search("rope|window|chunk|layer_types", name) is not None
+
+
 # Layers' names
 
 LM_HEADS = ("lm_head", "embed_out", "output", "head")
@@ -73,6 +84,7 @@ PER_TOKEN_BUFFERS = (EXPERT_ROUTES, "weight_integer")  # the second is I-BERT's 
 HASHES_IDS = "ngram_vocab_size_ratio"  # LongCat hashes ids by the vocabulary's size
 EXTRA_TABLE_SIZE = "num_additional_embeddings"  # Idefics keeps its last tokens in a second table
 UNPADDED_SIZE = "unpadded_vocab_size"  # Inkling cuts its logits off after this many tokens
+LOCAL_ROPE_MODELS = "gemma3"  # these types' makers give sliding layers `rope_local_base_freq`
 RESCALES_IN_FORWARD = "layers_are_rescaled"  # a forward pass of RWKV changes its weights in place
 # With these fields, a model takes a range of ids for the codes of images or sounds.
 ID_RANGE_FIELDS = ("vocab_offset", "vocabulary_map", "additional_vocab_size")

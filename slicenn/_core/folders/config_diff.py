@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
+from slicenn._core.architectures import LOCAL_ROPE_MODELS, is_token_id_field, is_vocab_size_field
 from slicenn._core.tokenizer.aliases import Json
 
 # A folder neither records nor sets these fields. Some describe the base's files, and the others
@@ -81,10 +81,13 @@ def with_flat_rope(config: Json) -> Json:
     """
     flat = {name: with_flat_rope(v) if _is_nested(name, v) else v for name, v in config.items()}
     rope = config.get("rope_parameters") or {}
+    if str(config.get("model_type")).startswith(LOCAL_ROPE_MODELS) and "full_attention" in rope:
+        flat["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
     if "rope_theta" in rope:
         flat |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         if rope.get("rope_type", "default") != "default":
-            flat["rope_scaling"] = rope
+            flat["rope_scaling"] = {key: v for key, v in rope.items() if key != "rope_theta"}
     return flat
 
 

@@ -129,7 +129,7 @@ def commit(staging: write_folder.Staging) -> None:
     for name in set(names).difference(write_folder.written_files(staging.folder)):
         if Path(name).suffix in spare and (staging.folder / name).is_file():
             (staging.path / name).unlink()
-    staging.commit(replace_model=True)
+    staging.commit(replace_model=True, overwrite=(staging.folder / hub.PEFT_CONFIG).is_file())
 
 
 def _parse_dtype(dtype: object) -> torch.dtype | None:

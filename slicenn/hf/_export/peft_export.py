@@ -20,7 +20,9 @@ from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokenizer.aliases import Json
-from slicenn.hf._export import bypass, lora
+from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
+from slicenn.hf._export import checks, lora
+from slicenn.hf._export.merged import commit
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._folders import base_files, save_folder
 from slicenn.hf._folders.save_folder import Processor
@@ -58,12 +60,8 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
     """
     target, editor, vocabulary = as_path(folder), Editor(model), vocabulary_or_none(model)
     editor.index.check_enabled()
-    # A loader would put the adapter on top of either, and so count the training twice.
-    if (target / IN_FOLDER).exists():
-        raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
-    origin = _origin(model, target)
-    if (target / "config.json").exists() and any(target.glob("model*.safetensors")):
-        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
+    check_folder(target, model)
+    origin = _origin(model)
     if adapters.adapter_holder(model) is not None:
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
@@ -84,14 +82,24 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         safetensors.torch.save_file(tensors, staging.path / PEFT_TENSORS, {"format": "pt"})
         (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
         if processor is not None:
-            processor.save_pretrained(staging.path)
-        staging.commit(overwrite=True)
+            write_tokenizer(processor, staging.path, None)
+        commit(staging)
 
     with staged(target) as staging:
         on_first_rank(model, write)
 
 
-def _origin(model: nn.Module, target: Path) -> Json:
+def check_folder(folder: Path, model: nn.Module) -> None:
+    """A loader would put the adapter on top of a model there, and so count the training twice."""
+    if (folder / IN_FOLDER).exists():
+        raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
+    if (pretrained := settings.pretrained_model(model)) is not None:
+        settings.source_of(pretrained).check_not_overwritten(folder)
+    if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
+        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
+
+
+def _origin(model: nn.Module) -> Json:
     """The config's fields by which `AutoPeftModel` finds the base and its class.
 
     With a class and no `task_type`, both `AutoPeftModel` and the task's own class open it.
@@ -100,7 +108,6 @@ def _origin(model: nn.Module, target: Path) -> Json:
     if pretrained is None:
         return {"base_model_name_or_path": None}
     base = settings.base_of(pretrained)
-    settings.checkpoint_of(pretrained).check_not_overwritten(target)
     return {
         "base_model_name_or_path": base.name,
         "revision": base.revision,
@@ -125,7 +132,7 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
             "split_tokens() or choose() first."
         )
     layers = lora.layers_of(linear)
-    bypass.check_lora_applies(editor, layers)
+    checks.check_lora_applies(editor, layers)
     if copies and not layers:  # only a LoRA's config has `modules_to_save`, and it needs a target
         layers = _spare_layer(editor, [*copies, *(p for table in tables for p in table.paths)])
     config, tensors = lora.adapter(editor, layers, linear) if layers else ({}, {})

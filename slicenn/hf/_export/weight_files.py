@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
@@ -29,7 +30,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors, self.files = dict[str, Tensor](), dict[str, Path]()
         for file in _files_of(checkpoint):
-            tensors = load_state_dict(str(file), map_location="meta")
+            tensors = _without_values(file)
             self.tensors |= tensors
             self.files |= dict.fromkeys(tensors, file)
         floats = [t for t in self.tensors.values() if t.is_floating_point() and t.itemsize > 1]
@@ -175,6 +176,19 @@ def _by_block(paths: Iterable[str]) -> list[list[str]]:
     for path in paths:
         blocks[_BLOCK.findall(path)[0]].append(path)
     return list(blocks.values())
+
+
+def _without_values(file: Path) -> dict[str, Tensor]:
+    if file.suffix != ".safetensors":
+        return load_state_dict(str(file), map_location="meta")
+    with safe_open(file, "np") as opened:  # "pt" would reserve memory for the whole file
+        slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        dtypes = {
+            key: str_to_torch_dtype.get(s.get_dtype(), torch.uint8) for key, s in slices.items()
+        }
+        return {
+            k: torch.empty(s.get_shape(), dtype=dtypes[k], device="meta") for k, s in slices.items()
+        }
 
 
 def _files_of(checkpoint: Checkpoint) -> list[Path]:

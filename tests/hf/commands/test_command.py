@@ -16,6 +16,7 @@ from slicenn import hf
 from slicenn._cli import main
 from tests.hf.checkpoints import editing, files_in, from_base, trained_from
 from tests.hf.models import WORDS
+from tests.hf.published import stored_tensors
 from tests.hf.vocabularies import pair
 
 
@@ -98,15 +99,44 @@ def test_export_compares_the_result_with_the_trained_model(flags, saved, tmp_pat
     assert (tmp_path / "out" / "adapter_config.json").exists() == bool(flags)
 
 
-def test_the_comparison_sees_a_wrong_export(saved, tmp_path, monkeypatch):
-    export = hf.export_merged
+def test_a_wrong_export_fails_and_leaves_what_was_there(saved, tmp_path, monkeypatch):
+    difference(run("export", saved, tmp_path / "old"))
+    export, before = hf.export_merged, files_in(tmp_path)
 
-    def export_other_rows(model, tokenizer, folder):
-        torch.nn.init.ones_(snn.leaf(model, "new"))
-        export(model, tokenizer, folder)
+    def export_other_rows(model, *arguments, **options):
+        snn.leaf(model, "new").data[1] *= 2
+        export(model, *arguments, **options)
 
     monkeypatch.setattr(hf, "export_merged", export_other_rows)
-    assert difference(run("export", saved, tmp_path / "out")) > 0.01
+    for name in ("old", "new"):
+        result = run("export", saved, tmp_path / name, "--force")
+        assert result.exit_code == 1 and "differs from the trained model" in result.stderr
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype"), [([], "bfloat16"), (["--dtype", "float32"], "float32")]
+)
+def test_export_keeps_the_checkpoint_s_dtype(flags, dtype, base, folder, tmp_path):
+    from_base(base)[0].to(torch.bfloat16).save_pretrained(base)
+    hf.save(*trained_from(base, dtype=torch.float32), folder)
+    assert (difference(run("export", folder, tmp_path / "out", *flags)) < 1e-5) == bool(flags)
+    assert {t.dtype for _, t in stored_tensors(tmp_path / "out").values()} == {
+        getattr(torch, dtype)
+    }
+
+
+def test_a_model_whose_images_have_another_size_exports(base, folder, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    vision = sizes | {"image_size": 12, "patch_size": 4}
+    tf.CLIPModel(
+        tf.CLIPConfig(text_config=sizes | {"vocab_size": 9}, vision_config=vision)
+    ).save_pretrained(base)
+    model = tf.AutoModel.from_pretrained(base)
+    snn.choose(model, "*.fc1", share=0.5)
+    hf.save(model, None, folder)
+    assert difference(run("export", folder, tmp_path / "out")) < 1e-5
 
 
 def test_an_image_classifier_exports(base, folder, tmp_path):

@@ -1,7 +1,9 @@
 """`export_peft`, as `AutoPeftModel` and `pipeline` open it: the trained model, or a refusal."""
 
+import copy
 import json
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -183,8 +185,8 @@ class Squashed(nn.Linear):
     [
         (lambda: nn.TransformerEncoderLayer(8, 2, 8), "self_attn.out_proj", "without calling"),
         (lambda: nn.TransformerEncoderLayer(8, 2, 8), "linear1", "without calling"),
-        (wavlm, "*.q_proj", "WavLMAttention reads its weight"),
-        (wavlm, "*.out_proj", "WavLMAttention reads its weight"),
+        (wavlm, "*.q_proj", "without calling"),
+        (wavlm, "*.out_proj", "without calling"),
         (ReadsWeights, "layers.0", "without calling"),
         (lambda: nn.Sequential(Squashed(4, 4)), "0", "more than a linear map"),
     ],
@@ -196,6 +198,50 @@ def test_a_layer_that_a_lora_would_miss_is_refused(build, path, message, folder)
     with pytest.raises(SliceError, match=message):
         hf.export_peft(model, folder)
     assert not folder.exists()
+
+
+def project(layer, x):
+    return torch.einsum("...i,oi->...o", x, layer.weight)
+
+
+class UsesAHelper(nn.Module):
+    """It takes two arguments, so only its training can show how it uses its layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.passed, self.both = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, y):
+        return self.called(x) + project(self.passed, y) + self.both(x @ self.both.weight.T)
+
+
+@pytest.mark.parametrize("path", ["called", "passed", "both"])
+def test_training_shows_whether_a_lora_would_run(path, folder):
+    model, x = UsesAHelper(), torch.randn(3, 4)
+    stock = copy.deepcopy(model)
+    snn.choose(model, path, share=0.5)
+    snn.train_only(model, "chosen")
+    (model(x, x).sum() + model.get_submodule(path).weight.norm()).backward()
+    nudge(model)
+    if path == "called":
+        hf.export_peft(model, folder)
+        assert_close(peft.PeftModel.from_pretrained(stock, folder)(x, x), model(x, x))
+    else:
+        with pytest.raises(SliceError, match="without calling"):
+            hf.export_peft(model, folder)
+
+
+def test_a_method_that_reads_a_weight_and_never_runs_does_no_harm(folder):
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"]}
+    model = diffusers.UNet2DModel(
+        block_out_channels=[8], norm_num_groups=2, layers_per_block=1, **blocks
+    )
+    stock, x = copy.deepcopy(model), torch.randn(1, 3, 4, 4)
+    snn.choose(model, "*.to_[qv]", share=0.25)
+    snn.train_only(model, "chosen")
+    nudge(model)
+    hf.export_peft(model, folder)
+    assert_close(peft.PeftModel.from_pretrained(stock, folder)(x, 1).sample, model(x, 1).sample)
 
 
 @pytest.mark.parametrize("kind", ["t5", "bloom", "falcon"])

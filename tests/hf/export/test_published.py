@@ -1,0 +1,243 @@
+"""An export is the checkpoint's folder with what changed, and the base's clients open it."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from PIL import Image
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+import slicenn.torch as snn
+from slicenn import SliceError, hf
+from tests.hf.checkpoints import OLD_PROBE, PROBE, files_in
+from tests.hf.export.test_peft_export import nudge
+from tests.hf.models import TOKENS, WORDS, outputs
+from tests.hf.published import CONFIGS, FILES, STALE_FILES, publish, stored_tensors
+
+AUTO_CLASSES = {
+    "decoder": tf.AutoModelForCausalLM,
+    "experts": tf.AutoModelForCausalLM,
+    "vision": tf.AutoModelForImageTextToText,
+    "speech": tf.AutoModelForSpeechSeq2Seq,
+    "pretrained": tf.AutoModelForMaskedLM,
+}
+
+
+def trained(base, cls, **options):
+    model, tokenizer = cls.from_pretrained(base, **options), tf.AutoTokenizer.from_pretrained(base)
+    hf.add_tokens(model, tokenizer, TOKENS)
+    snn.choose(model, share=0.2)
+    snn.train_only(model, "new", "chosen")
+    nudge(model)
+    return model, tokenizer
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def inputs_from(folder, kind):
+    """What the folder's own processor makes of a text with a new token, and an image or a sound."""
+    text = "w9 <a> w4 <c>"
+    if kind == "vision":
+        image, processor = (
+            Image.new("RGB", (20, 12), "red"),
+            tf.AutoProcessor.from_pretrained(folder),
+        )
+        inputs = processor(images=image, text=f"w{WORDS - 1} {text}", return_tensors="pt")
+        return {name: inputs[name] for name in ("input_ids", "pixel_values")}
+    ids = tf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    assert ids.tolist() == [[9, WORDS, 4, WORDS + 2]]
+    if kind != "speech":
+        return {"input_ids": ids}
+    extractor = tf.AutoFeatureExtractor.from_pretrained(folder)
+    sound = extractor(torch.arange(800).sin().numpy(), sampling_rate=16_000, return_tensors="pt")
+    return {"decoder_input_ids": ids, **sound}
+
+
+@pytest.mark.filterwarnings("ignore:.*(timestamp|mel filter)")
+@pytest.mark.parametrize("kind", AUTO_CLASSES)
+def test_an_export_differs_from_its_checkpoint_only_in_what_changed(kind, base, folder):
+    model, tokenizer = trained(publish(kind, base, max_shard_size="8KB"), AUTO_CLASSES[kind])
+    hf.export_merged(model, tokenizer, folder)
+
+    inputs = inputs_from(folder, kind)
+    assert_close(AUTO_CLASSES[kind].from_pretrained(folder)(**inputs)[0], model(**inputs)[0])
+    expected = config_in(base)
+    expected.get("text_config", expected)["vocab_size"] += len(TOKENS)
+    assert config_in(folder) == expected
+    before, after = stored_tensors(base), stored_tensors(folder)
+    assert {k: file for k, (file, _) in after.items()} == {k: f for k, (f, _) in before.items()}
+    old, new = files_in(base), files_in(folder)
+    assert all(new[name] == old[name] for name in ["LICENSE", "README.md", *FILES.get(kind, ())])
+    assert new.get("generation_config.json") == old.get("generation_config.json")
+    assert new.keys().isdisjoint(STALE_FILES)
+
+
+def test_changed_values_keep_the_checkpoint_s_spelling(base, folder):
+    config = tf.AutoConfig.from_pretrained(publish("decoder", base), rms_norm_eps=0.1)
+    if hasattr(config, "rope_parameters"):
+        config.rope_parameters["sliding_attention"]["rope_theta"] = 3.0
+    else:
+        config.rope_local_base_freq = 3.0
+    model = tf.AutoModelForCausalLM.from_pretrained(base, config=config)
+    hf.export_merged(model, None, folder)
+    assert config_in(folder) == config_in(base) | {"rms_norm_eps": 0.1, "rope_local_base_freq": 3}
+    assert (folder / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "cls", [tf.AutoModel, tf.AutoModelForMaskedLM, tf.AutoModelForTokenClassification]
+)
+def test_tensors_that_the_class_did_not_load_come_along(cls, base, folder):
+    model = cls.from_pretrained(publish("pretrained", base))
+    snn.choose(model, "*.query", share=0.2)
+    hf.export_merged(model, None, folder)
+    ids = torch.tensor([OLD_PROBE])
+    for client in (tf.AutoModel, tf.AutoModelForPreTraining):
+        assert_close(client.from_pretrained(folder)(ids), client.from_pretrained(base)(ids))
+    assert_close(outputs(cls.from_pretrained(folder), OLD_PROBE), outputs(model, OLD_PROBE))
+    named = "BertForMaskedLM" if cls is tf.AutoModel else type(model).__name__
+    assert config_in(folder)["architectures"] == [named]
+
+
+def test_tensors_that_no_longer_fit_stay_behind(base, folder):
+    model, tokenizer = trained(publish("pretrained", base), tf.AutoModel, num_hidden_layers=1)
+    hf.export_merged(model, tokenizer, folder)
+    lost = stored_tensors(base).keys() - stored_tensors(folder).keys()
+    assert {key for key in lost if ".layer.1." not in key} == {"cls.predictions.bias"}
+    assert not any(".layer.1." in key for key in stored_tensors(folder))
+    assert config_in(folder)["architectures"] == ["BertModel"]
+    assert_close(outputs(tf.AutoModel.from_pretrained(folder), PROBE), outputs(model, PROBE))
+
+
+def test_a_head_on_a_checkpoint_without_one_keeps_its_pooler(base, folder):
+    model, tokenizer = trained(publish("encoder", base), tf.AutoModelForTokenClassification)
+    hf.export_merged(model, tokenizer, folder)
+    served = tf.AutoModelForTokenClassification.from_pretrained(folder)
+    assert_close(outputs(served, PROBE), outputs(model, PROBE))
+    pooler = tf.AutoModel.from_pretrained(folder).pooler.dense.weight
+    assert torch.equal(pooler, stored_tensors(base)["pooler.dense.weight"][1])
+
+
+def test_an_old_checkpoint_leaves_no_stale_tensor_under_an_old_name(base, folder):
+    tensors = {k: t for k, (_, t) in stored_tensors(publish("pretrained", base)).items()}
+    tensors["cls.predictions.decoder.weight"] = tensors["bert.embeddings.word_embeddings.weight"]
+    renamed = {key.replace("Norm.weight", "Norm.gamma"): t for key, t in tensors.items()}
+    torch.save(renamed, base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    model = tf.AutoModelForMaskedLM.from_pretrained(base)
+    nudge(model)
+    hf.export_merged(model, None, folder)
+    assert len(stored_tensors(folder)) == len(renamed)
+    served = tf.AutoModelForMaskedLM.from_pretrained(folder)
+    assert_close(outputs(served, OLD_PROBE), outputs(model, OLD_PROBE))
+
+
+def test_one_part_of_a_checkpoint_is_exported_in_the_whole(base, folder):
+    text = {k: v for k, v in CONFIGS["encoder"].items() if k not in ("model_type", "architectures")}
+    config = tf.CLIPConfig(
+        text_config=text | {"eos_token_id": 3}, vision_config=CONFIGS["vision"]["vision_config"]
+    )
+    publish("pretrained", base)
+    tf.CLIPModel(config).save_pretrained(base)
+    model, tokenizer = trained(base, tf.CLIPTextModel)
+    hf.export_merged(model, tokenizer, folder)
+    assert_close(outputs(tf.CLIPTextModel.from_pretrained(folder), PROBE), outputs(model, PROBE))
+    whole, report = tf.CLIPModel.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_close(whole.text_model(torch.tensor([PROBE]))[0][0], outputs(model, PROBE))
+
+
+@pytest.mark.parametrize(
+    ("loaded", "dtype", "expected"),
+    [
+        (torch.float32, None, torch.float32),
+        (torch.float32, "auto", torch.bfloat16),
+        (torch.bfloat16, "float32", torch.float32),
+        (torch.bfloat16, torch.float16, torch.float16),
+    ],
+)
+def test_the_dtype_is_the_one_asked_for(loaded, dtype, expected, base, folder):
+    tensors = {k: t for k, (_, t) in stored_tensors(publish("decoder", base, "bfloat16")).items()}
+    save_file(
+        tensors | {"model.norm.weight": torch.randn(16)},
+        base / "model.safetensors",
+        {"format": "pt"},
+    )
+    model = tf.AutoModelForCausalLM.from_pretrained(base, dtype=loaded)
+    snn.split(model, "*.up_proj", {"wide": snn.at[:2]}, dtype=torch.float32)
+    snn.train_only(model, "wide")
+    nudge(model)
+    hf.export_merged(model, None, folder, dtype=dtype)
+    tensors = {key: tensor for key, (_, tensor) in stored_tensors(folder).items()}
+    assert tensors.pop("model.norm.weight").dtype == torch.float32  # as its makers kept it
+    assert {tensor.dtype for tensor in tensors.values()} == {expected}
+    assert tf.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").dtype == expected
+    path = "model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(tensors[path][:2], snn.leaf(model, f"{path}:wide").to(expected))
+
+
+def test_a_dtype_that_cannot_hold_the_weights_is_refused(base, folder):
+    model = tf.AutoModelForCausalLM.from_pretrained(publish("decoder", base))
+    torch.nn.init.constant_(model.model.norm.weight, 1e6)
+    for dtype, message in [
+        ("float16", "overflows"),
+        (torch.int8, "expected"),
+        ("bf16", "expected"),
+    ]:
+        with pytest.raises(SliceError, match=message):
+            hf.export_merged(model, None, folder, dtype=dtype)
+    assert not folder.exists()
+
+
+def test_the_user_s_files_stay_where_the_base_has_the_same_names(base, folder):
+    model, tokenizer = trained(publish("decoder", base), tf.AutoModelForCausalLM)
+    folder.mkdir()
+    (folder / "README.md").write_text("mine")
+    for _ in range(2):
+        hf.export_merged(model, tokenizer, folder)
+    assert [(folder / name).read_text() for name in ("README.md", "LICENSE")] == ["mine", "Apache"]
+
+
+def test_a_relative_base_is_not_overwritten_after_a_change_of_directory(base, monkeypatch):
+    monkeypatch.chdir(publish("decoder", base).parent)
+    model, tokenizer = trained(base.relative_to(base.parent), tf.AutoModelForCausalLM)
+    monkeypatch.chdir(base / "onnx")
+    before = files_in(base)
+    for export in (hf.export_merged, lambda m, t, f: hf.export_peft(m, f, t)):
+        with pytest.raises(SliceError, match="is the model's base"):
+            export(model, tokenizer, "..")
+    assert files_in(base) == before
+
+
+def test_a_model_whose_base_is_gone_still_exports(base, folder):
+    model, tokenizer = trained(publish("experts", base), tf.AutoModelForCausalLM)
+    shutil.rmtree(base)
+    with pytest.warns(UserWarning, match="is gone"):
+        hf.export_merged(model, tokenizer, folder)
+    served = tf.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(outputs(served, PROBE), outputs(model, PROBE))
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_memory_holds_one_block_of_layers_at_a_time(with_lora, base, folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 8}
+    tf.LlamaForCausalLM(
+        tf.LlamaConfig(num_attention_heads=2, vocab_size=WORDS, **sizes)
+    ).save_pretrained(base)
+    model = tf.AutoModelForCausalLM.from_pretrained(base)
+    size = model.get_memory_footprint()
+    if with_lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["up_proj"]))
+    else:
+        snn.choose(model, "*.mlp.*", share=0.02)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        hf.export_merged(model, None, folder)
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    assert 0 < torch.tensor([n for _, n in changes]).cumsum(0).max() < size / 5
