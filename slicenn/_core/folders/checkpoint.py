@@ -13,6 +13,7 @@ from slicenn._core.folders.hub import is_hub_id
 from slicenn._core.model import base
 
 CONFIG = "config.json"
+OPTIONS = ("revision", "subfolder", "variant", "cache_dir")  # of `from_pretrained`, that say where
 _SNAPSHOT = re.compile(r"models--(?P<name>[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})$")
 # A file of weights or an index of shards. Either group is the variant, such as "fp16".
 _WEIGHTS = re.compile(
@@ -67,11 +68,7 @@ def identify(
     guess makes a save larger and no less right, since the model is compared with what is named.
     """
     known = Checkpoint(*vars(model).get(_ATTRIBUTE, ()))
-    if (
-        known.root
-        and revision in (None, known.revision)
-        and not (subfolder or variant or cache_dir)
-    ):
+    if known.root and not any((revision, subfolder, variant, cache_dir)):
         return known
     name = known.name or name_or_path
     if not name:
@@ -79,11 +76,15 @@ def identify(
     revision = revision or known.revision
     subfolder, variant = subfolder or known.subfolder, variant or known.variant
     if (local := _local_folder(name, base.directory_at_record(model))) is not None:
-        snapshot = _SNAPSHOT.search(local.as_posix())
+        root = next((p for p in (local, *local.parents) if _SNAPSHOT.search(p.as_posix())), local)
+        snapshot = _SNAPSHOT.search(root.as_posix())
         name = snapshot["name"].replace("--", "/") if snapshot else str(local)
-        roots = [local]
+        roots = [root]
+        if local != root:
+            subfolder = (local / (subfolder or "")).relative_to(root).as_posix()
     else:
-        roots = _cached_snapshots(name, revision, cache_dir)
+        known_cache = known.root and known.revision and Path(known.root).parents[2]
+        roots = _cached_snapshots(name, revision, cache_dir or known_cache)
     if not roots:
         is_lost = is_hub_id(name) and revision is None and not _is_on_hub(name)
         return Checkpoint(_LOST + name if is_lost else name, revision, subfolder, variant)
@@ -96,6 +97,10 @@ def identify(
 def remember(model: object, checkpoint: Checkpoint) -> None:
     """Have `identify` give this checkpoint from now on. It is kept as plain data, for pickles."""
     vars(model)[_ATTRIBUTE] = tuple(checkpoint)
+
+
+def is_remembered(model: object) -> bool:
+    return _ATTRIBUTE in vars(model)
 
 
 def mark_trimmed(model: object, checkpoint: Checkpoint) -> None:

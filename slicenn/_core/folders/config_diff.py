@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from slicenn._core.architectures import LOCAL_ROPE_MODELS, is_token_id_field, is_vocab_size_field
+from slicenn._core.elements import Shape
 from slicenn._core.tokenizer.aliases import Json
 
 # A folder neither records nor sets these fields. Some describe the base's files, and the others
@@ -104,6 +105,26 @@ def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
         for name, value in found.items()
         if not waits(name, value)
     }
+
+
+def before_growth(changes: Json, shapes: Iterable[tuple[Shape, Shape]]) -> Json:
+    """The changes, with each size that came of growth put back. `shapes` are before and after."""
+    pairs = (pair for before, after in shapes for pair in zip(before, after, strict=False))
+    first_lengths = {last: first for first, last in pairs if last != first}
+
+    def put_back(fields: Json) -> Json:
+        result = dict(fields)
+        for name, value in fields.items():
+            if name == "id2label" and len(value) in first_lengths:
+                result[name] = dict(list(value.items())[: first_lengths[len(value)]])
+                result["label2id"] = {label: int(number) for number, label in result[name].items()}
+            elif _is_nested(name, value):
+                result[name] = put_back(value)
+            elif type(value) is int:
+                result[name] = first_lengths.get(value, value)
+        return result
+
+    return put_back(changes)
 
 
 def _is_nested(name: str, value: object) -> bool:

@@ -52,6 +52,7 @@ class Description:
     processor: ProcessorKind | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by name
     files: tuple[str, ...] = ()  # all that loading needs, relative to the folder
+    wrapper: str | None = None  # the class of sentence-transformers that the model was in
 
 
 @dataclass(frozen=True)

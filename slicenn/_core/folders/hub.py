@@ -67,8 +67,8 @@ def is_hub_id(name: object) -> bool:
     return isinstance(name, str) and _HUB_ID.fullmatch(name) is not None
 
 
-def base_to_load(saved: Saved, given: File | None) -> tuple[str, str | None]:
-    """The name and revision of the base: the user's `base=`, or else the folder's."""
+def base_to_load(saved: Saved, given: File | None) -> tuple[str, dict[str, str]]:
+    """The user's `base=` or else the folder's, and the options that say where in it to look."""
     base = saved.description.base
     if given is not None:
         name = given if isinstance(given, str) else os.fspath(as_path(given))
@@ -86,7 +86,16 @@ def base_to_load(saved: Saved, given: File | None) -> tuple[str, str | None]:
         )
     if Path(name, PEFT_CONFIG).is_file() and not Path(name, "config.json").is_file():
         raise SliceError(f"the base {name!r} is an adapter. Pass base=, with a whole model.")
-    return name, base.revision if name == base.name else None
+    # A copy of the base may have the same layout, or hold only the part that is needed.
+    is_same = name == base.name
+    inside = Path(name, base.subfolder or "")
+    where = {
+        "revision": is_same and base.revision,
+        "subfolder": (is_same or inside.is_dir()) and base.subfolder,
+        "variant": (is_same or any(f".{base.variant}" in f.name for f in inside.glob("*")))
+        and base.variant,
+    }
+    return name, {option: value for option, value in where.items() if value}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ those of a model that the caller asks it to replace. Each write lists its files 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import filecmp
 import json
 import re
@@ -18,7 +17,6 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.files import scratch
 from slicenn._core.files.encoding import IN_FOLDER
 from slicenn._core.folders import card, description
-from slicenn._core.folders.description import Description
 
 WRITTEN = ".slicenn-files.json"  # the list, in a folder that has no description to hold it
 # What a loader reads from a model's folder. Left beside another model, it would pass for its own.
@@ -166,15 +164,3 @@ def _is_write_failure(error: Exception) -> bool:
     """safetensors and tokenizers report the system's errors only in their text, and so does MLX."""
     in_text = "(os error " in str(error) or str(error).startswith("[write]")
     return isinstance(error, OSError) or in_text
-
-
-def finish(staging: Staging, described: Description, **options: bool) -> None:
-    """Add the description and the card to the staged files, and move all into their folder."""
-    for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
-        file.unlink()
-    described = dataclasses.replace(described, files=tuple(staging.files()))
-    description.write(staging.path, described)
-    if card.is_replaceable(staging.folder / card.FILE):
-        text = card.render(card.read_contents(staging.path / IN_FOLDER, described))
-        (staging.path / card.FILE).write_text(text, encoding="utf-8")
-    staging.commit(**options)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from slicenn._core.elements import Shape
+from slicenn._core.elements import Block, Shape
 from slicenn._core.model.measurer import Measurer
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
@@ -75,17 +75,13 @@ def record(index: ModelIndex[W]) -> None:
     readable = [tensor for tensor in fresh if tensor.has_values and not tensor.is_sharded]
     if index.weights and not any(weight.has_values for weight in index.weights):
         readable = []  # a model on the meta device may have real buffers, yet to be loaded too
-    records = _measured(index.measurer, readable)
+    records = measure(index.measurer, readable)
     for tensor in fresh:
-        found = records.get(tensor, BaseRecord())._replace(
-            supplied=comes_from_checkpoint(index, tensor)
-        )
+        found = records.get(tensor, BaseRecord())._replace(supplied=not index.is_adapter(tensor))
         if tensor in buffers and tensor in records and is_small(tensor):
             found = found._replace(copy=index.measurer.copy(tensor.array(REST), to_host=False))
         records[tensor] = found
     _store(records)
-    # A verb that was given only a layer could not tell whether its model had drawn it at random.
-    mark_unknown(t for t in index.tensors if record_of(t) and not comes_from_checkpoint(index, t))
     directory = working_directory()
     for module in (index.model, *index.modules().values()):
         module.__dict__.setdefault(_RECORDED, directory)
@@ -112,7 +108,7 @@ def forget(module: Module) -> None:
 
 def record_again(measurer: Measurer, tensors: Sequence[W]) -> None:
     """Take these tensors' present values for the base's. Every rank must call it."""
-    records = _measured(measurer, [tensor for tensor in tensors if tensor.has_values])
+    records = measure(measurer, [tensor for tensor in tensors if tensor.has_values])
     _store({t: new._replace(supplied=_or_blank(t).supplied) for t, new in records.items()})
 
 
@@ -126,14 +122,18 @@ def follow_resizing(index: ModelIndex[W], tensor: W) -> Iterator[None]:
     was_base = before.checksums and not changed(index, [tensor])
     yield
     if was_base and tensor.has_values:
-        (after,) = _measured(index.measurer, [tensor]).values()
+        (after,) = measure(index.measurer, [tensor]).values()
         copy = None if before.copy is None else index.measurer.copy(tensor.array(REST), False)
         _store({tensor: after._replace(supplied=before.supplied, copy=copy, resized=True)})
 
 
+def has_followed_resizing(tensor: Weight) -> bool:
+    return _or_blank(tensor).resized
+
+
 def was_resized(tensor: Weight) -> bool:
     """Whether a fresh base model has another shape for it."""
-    return _or_blank(tensor).resized or shape_of(tensor) != tensor.base_shape
+    return has_followed_resizing(tensor) or shape_of(tensor) != tensor.base_shape
 
 
 def record_migrated(measurer: Measurer, weight: W, has_changed: bool) -> None:
@@ -191,10 +191,9 @@ def hand_over(floats: ModelIndex[W], quantized: ModelIndex[W]) -> None:
 
 
 def comes_from_checkpoint(index: ModelIndex[W], tensor: W) -> bool:
-    """Whether loading the base model again gives this tensor, rather than a random one."""
+    """Whether loading the base model again gives this tensor, as far as its record tells."""
     found = record_of(tensor)
-    supplied = not index.is_adapter(tensor) if found is None else found.supplied
-    return supplied and (index.is_from_checkpoint(tensor) or tensor.packed)
+    return not index.is_adapter(tensor) if found is None else found.supplied
 
 
 def is_small(buffer: Weight) -> bool:
@@ -230,39 +229,58 @@ def changed(index: ModelIndex[W], tensors: Iterable[W], quick: bool = False) -> 
         return []
     # Packed values cannot be compared with the floats that they were made from, nor can they train.
     same = {t for t, found in records.items() if t.packed and _PACKED not in found.checksums}
-    comparable = [t for t, found in records.items() if t.base_shape == found.shape]
-    for after_cast in (False, True):
-        left = {tensor: records[tensor] for tensor in comparable if tensor not in same}
-        same |= _matching(index.measurer, left, after_cast)
-        verdicts = index.measurer.agree([tensor in same for tensor in records])
-        same = {tensor for tensor, verdict in zip(records, verdicts, strict=True) if verdict}
+    same |= matching(
+        index, {t: r for t, r in records.items() if t.base_shape == r.shape and t not in same}
+    )
     if quick:
         frozen = (tensor for tensor in same if not _trains(index, tensor))
         _store({tensor: records[tensor]._replace(verified=tensor.stamp()) for tensor in frozen})
     return [tensor for tensor in records if tensor not in same]
 
 
-def tensors_to_save(index: ModelIndex[W]) -> list[W]:
-    """The parameters and buffers that a fresh base model lacks, or has other values for."""
-    found, recorded = set(changed(index, index.tensors)), _recorded_paths(index)
+def matching(index: ModelIndex[W], records: Mapping[W, BaseRecord]) -> set[W]:
+    """The tensors that have their record's values, up to a cast, as far as its shape reaches."""
+    same = set[W]()
+    for after_cast in (False, True):
+        left = {tensor: record for tensor, record in records.items() if tensor not in same}
+        same |= _matching(index.measurer, left, after_cast)
+        verdicts = index.measurer.agree([tensor in same for tensor in records])
+        same = {tensor for tensor, verdict in zip(records, verdicts, strict=True) if verdict}
+    return same
+
+
+def can_compare(tensor: Weight, checksums: Mapping[str, int]) -> bool:
+    """Whether such checksums can tell if the tensor has changed outside its regions."""
+    tensor.check_whole()
+    if not (checksums and tensor.has_rest and (tensor.has_values or tensor.is_offloaded)):
+        return False
+    dtype = _PACKED if tensor.packed else dtype_name(tensor.dtype)
+    return dtype in checksums or (dtype in _CASTS and _PACKED not in checksums)
+
+
+def is_wider(tensor: Weight, checksums: Mapping[str, int]) -> bool:
+    """Whether a tensor is stored in a wider dtype than the values that these checksums are of."""
+    return not tensor.packed and dtype_name(tensor.dtype) not in checksums
+
+
+def tensors_to_save(index: ModelIndex[W], tensors: Sequence[W]) -> list[W]:
+    """Those of `tensors` that the recorded base lacks, or has other values for."""
+    unequal, recorded = set(changed(index, tensors)), _recorded_paths(index)
     buffers = set(index.buffers)
-    for tensor in index.tensors:
-        own = record_of(tensor)
-        if not tensor.has_rest:
-            continue
-        if not comes_from_checkpoint(index, tensor):
-            found.add(tensor)
-        elif (own is not None and own.checksums) or index.is_part_of_quantized(tensor):
-            continue
-        elif (
-            own is None and _is_beneath(tensor, recorded)
-        ) or tensor.split is not None:  # it was added to the model since
-            found.add(tensor)
-        elif _trains(index, tensor) or (
-            tensor in buffers and tensor.has_values and is_small(tensor)
-        ):
-            found.add(tensor)  # there is nothing to compare it with, and it may well have changed
-    return [tensor for tensor in index.tensors if tensor in found]
+
+    def differs(tensor: W) -> bool:
+        record = record_of(tensor)
+        if tensor in unequal or not comes_from_checkpoint(index, tensor):
+            return True
+        if (record is not None and record.checksums) or index.is_part_of_quantized(tensor):
+            return False
+        if (record is None and _is_beneath(tensor, recorded)) or tensor.split is not None:
+            return True  # it was added to the model since
+        # There is nothing to compare it with, and it may well have changed.
+        is_statistic = tensor in buffers and tensor.has_values and is_small(tensor)
+        return is_statistic or _trains(index, tensor)
+
+    return [tensor for tensor in tensors if tensor.has_rest and differs(tensor)]
 
 
 def keep_copies(index: ModelIndex[W], tensors: Sequence[W], regions: Iterable[str]) -> None:
@@ -292,22 +310,31 @@ def drop_copies(tensors: Iterable[Weight]) -> None:
     _update([tensor for tensor in tensors if copy_of(tensor) is not None], copy=None)
 
 
-def _measured(measurer: Measurer, tensors: Sequence[W]) -> dict[W, BaseRecord]:
+def checksums_of(measurer: Measurer, values: Values) -> dict[str, int]:
+    """The checksums for a record of these values."""
+    results = _checksums(measurer, values)
+    return dict(zip(results, map(int, measurer.fetch([*results.values()])), strict=True))
+
+
+def _checksums(measurer: Measurer, values: Values) -> dict[str, Values]:
+    dtype = dtype_name(values.dtype)
+    casts = {cast: measurer.checksum(values, cast) for cast in _CASTS.get(dtype, ())}
+    return {dtype: measurer.checksum(values), **casts}
+
+
+def measure(measurer: Measurer, tensors: Sequence[W]) -> dict[W, BaseRecord]:
     """A record of each tensor's present values."""
-    results: dict[tuple[W, str], Values] = {}
+    results: dict[W, dict[str, Values]] = {}
     for tensor in tensors:
         if tensor.packed:
-            results[tensor, _PACKED] = measurer.checksum(tensor.packed_bits())
+            results[tensor] = {_PACKED: measurer.checksum(tensor.packed_bits())}
         elif tensor.has_rest:
-            values = base_values(measurer, tensor)
-            own = dtype_name(values.dtype)
-            results[tensor, own] = measurer.checksum(values)
-            for dtype in _CASTS.get(own, ()):
-                results[tensor, dtype] = measurer.checksum(values, dtype)
-    checksums: dict[W, dict[str, int]] = {}
-    for (tensor, dtype), number in zip(results, measurer.fetch([*results.values()]), strict=True):
-        checksums.setdefault(tensor, {})[dtype] = int(number)
-    return {tensor: BaseRecord(tensor.base_shape, own) for tensor, own in checksums.items()}
+            results[tensor] = _checksums(measurer, base_values(measurer, tensor))
+    numbers = iter(measurer.fetch([result for row in results.values() for result in row.values()]))
+    return {
+        tensor: BaseRecord(tensor.base_shape, {dtype: int(next(numbers)) for dtype in dtypes})
+        for tensor, dtypes in results.items()
+    }
 
 
 def _matching(measurer: Measurer, records: Mapping[W, BaseRecord], after_cast: bool) -> set[W]:
@@ -316,16 +343,21 @@ def _matching(measurer: Measurer, records: Mapping[W, BaseRecord], after_cast: b
     Without `after_cast`, each is compared in its present dtype. With it, each is compared in every
     other recorded dtype that holds it exactly, as it does once the model has been widened.
     """
+
+    def floats(tensor: W) -> Values:
+        values, shape = base_values(measurer, tensor), records[tensor].shape
+        return values if tensor.base_shape == shape else values[Block.whole(shape).key()]
+
     results: dict[tuple[W, str], Values] = {}
-    for tensor, found in records.items():
-        own = _PACKED if tensor.packed else dtype_name(tensor.array(REST).dtype)
-        if not after_cast and own in found.checksums:
-            values = tensor.packed_bits() if tensor.packed else base_values(measurer, tensor)
-            results[tensor, own] = measurer.checksum(values)
-        elif after_cast and own in _CASTS:
-            values = base_values(measurer, tensor)
+    for tensor, record in records.items():
+        present = _PACKED if tensor.packed else dtype_name(tensor.array(REST).dtype)
+        if not after_cast and present in record.checksums:
+            values = tensor.packed_bits() if tensor.packed else floats(tensor)
+            results[tensor, present] = measurer.checksum(values)
+        elif after_cast and present in _CASTS:
+            values = floats(tensor)
             for dtype in _CASTS:
-                if dtype != own and dtype in found.checksums:
+                if dtype != present and dtype in record.checksums:
                     results[tensor, dtype] = measurer.checksum(values, dtype, exact=True)
     numbers = zip(results, measurer.fetch([*results.values()]), strict=True)
     return {t for (t, dtype), number in numbers if records[t].checksums[dtype] == int(number)}

@@ -39,9 +39,9 @@ class ModelIndex(ABC, Generic[W]):
     @abstractmethod
     def measurer(self) -> Measurer: ...
 
-    def is_from_checkpoint(self, tensor: W) -> bool:
-        """False if it is known that the base's checkpoint did not give it these values."""
-        return True
+    def drawn_at_random(self) -> set[W]:
+        """The weights that the base's checkpoint lacks, so that each load makes them anew."""
+        return set()
 
     def stock_path(self, path: str) -> str:
         """Where the model had a tensor before an adapter library wrapped its layer."""

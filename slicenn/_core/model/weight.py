@@ -83,6 +83,11 @@ class Weight(Protocol):
         """Whether it can be read. It cannot on the meta device, under a compiler, or if sparse."""
 
     @property
+    def is_offloaded(self) -> bool:
+        """Whether it has no values here, but `rest_floats` can fetch them."""
+        return False
+
+    @property
     def is_sharded(self) -> bool:
         """Whether reading it takes every rank."""
         return False

@@ -93,25 +93,12 @@ def save_tokens(
     vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
 ) -> None:
     check_split(vocabulary.tables)
-    save_with_tokens(vocabulary, tokenizer, file, selectors)
+    save_file.save(vocabulary.editor, file, selectors, token_metadata(vocabulary, tokenizer))
 
 
-def save_with_tokens(
-    vocabulary: Vocabulary[W],
-    tokenizer: Tokenizer,
-    file: File,
-    selectors: Sequence[str] = (),
-    adjust: save_file.Adjust[W] | None = None,
-) -> None:
-    """Call `save_file.save`, adding the tables' roles and the tokens of their rows."""
-    save_file.save(
-        vocabulary.editor,
-        file,
-        selectors,
-        adjust=adjust,
-        describe=vocabulary.describe,
-        with_tokens=functools.partial(with_tokens, tokenizer),
-    )
+def token_metadata(vocabulary: Vocabulary[W], tokenizer: Tokenizer) -> save_file.TokenMetadata:
+    """What adds the tables' roles to a file, and the tokens of their rows."""
+    return save_file.TokenMetadata(vocabulary.describe, functools.partial(with_tokens, tokenizer))
 
 
 def load_tokens(

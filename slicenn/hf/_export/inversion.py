@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files import save_file
 from slicenn._core.files.container import replace_file
 from slicenn._core.files.encoding import File, as_path
+from slicenn._core.model.difference import from_record
 from slicenn._core.model.weight import Leaf
 from slicenn._core.partition import REST
 from slicenn._core.tables.rows import token_regions
@@ -75,7 +75,7 @@ def export_textual_inversion(
             f"a textual inversion holds one concept, and the model has {listing(rows)}. Name its "
             f"vectors {listing(tokens, 3)}, or use save_tokens()."
         )
-    for other in save_file.leaves_to_save(editor.index):
+    for other in from_record(editor.index).leaves:
         matters = other.region == REST or (other.region and other.array.requires_grad)
         if matters and other not in held:
             raise SliceError(

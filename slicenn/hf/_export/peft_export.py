@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
 from slicenn._core.errors import SliceError
-from slicenn._core.files import save_file
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
@@ -24,7 +23,8 @@ from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._export import checks, lora
 from slicenn.hf._export.merged import commit
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
-from slicenn.hf._folders import base_files, save_folder
+from slicenn.hf._folders import save_folder
+from slicenn.hf._folders.difference import difference_of
 from slicenn.hf._folders.save_folder import Processor
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
@@ -66,11 +66,6 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
             "export_merged(), which hold both."
-        )
-    if base_files.has_other_values(editor.index):
-        raise SliceError(
-            f"the model's weights are not those of {origin['base_model_name_or_path']!r}, on which "
-            "PEFT would put the adapter. If it was built with from_config(), use export_merged()."
         )
     processor = save_folder.processor_to_export(vocabulary, tokenizer)
     config, tensors = _adapter(editor if vocabulary is None else vocabulary.editor, vocabulary)
@@ -122,7 +117,7 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
     ids = list(
         dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
     )
-    differing = save_file.leaves_to_save(editor.index)
+    differing = difference_of(editor.index, vocabulary).leaves
     copies = _modules_to_copy(editor, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
     linear = _for_lora(editor, outside, {table.paths[0]: row_regions(table) for table in with_rows})

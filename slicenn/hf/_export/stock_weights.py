@@ -79,7 +79,7 @@ class StockWeights:
         """A weight that is neither split nor quantized shares its memory, if it is on the CPU."""
         weight, dtype = self._sources[path], self.dtypes[path]
         with about(path):
-            weight.check_has_values()
+            weight.check_readable()
         parts = [gathered(part.detach()).cpu() for part in weight.floats]
         if dtype.is_floating_point:  # a region or an adapter may be more precise than its weight
             dtype = torch.promote_types(dtype, self.export_dtype)

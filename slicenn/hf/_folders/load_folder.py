@@ -11,20 +11,23 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
-from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.files import encoding, load_file
+from slicenn._core.elements import Shape
+from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.encoding import File
-from slicenn._core.files.manifest import Manifest
-from slicenn._core.folders import checkpoint, hub
+from slicenn._core.files.manifest import FileEntry, Manifest
+from slicenn._core.folders import checkpoint, hub, saved_folder
 from slicenn._core.folders.description import Base
 from slicenn._core.folders.hub import Saved, first_line
+from slicenn._core.folders.saved_folder import Opened
 from slicenn._core.partition import REST
-from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn.hf._folders import sentence_modules
 from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
+from slicenn.torch._module.weights import Weight
 from slicenn.torch._surgery.weight_editor import Editor
+from slicenn.torch._transformers.pretrained import checkpoint_of, config_to_build, mismatched_paths
 
 _AUTO_PROCESSORS = {
     "tokenizer": "AutoTokenizer",
@@ -50,7 +53,8 @@ def load(
     ```
 
     The base is loaded by its name, in the class, dtype and quantization that it was saved in.
-    The folder can name only a class of transformers, and cannot turn on `trust_remote_code`.
+    A weight that was kept in a wider dtype than the model's stays so. The folder can name only
+    a class of transformers, and cannot turn on `trust_remote_code`.
 
     Args:
         source: The folder or its Hub id. `slicenn.mlx.lm.save` may have written it.
@@ -61,29 +65,44 @@ def load(
     Returns:
         The model in eval mode, and the tokenizer or processor, or None if none was saved. What
         was saved as trainable is trainable, and all else is frozen. With an adapter, the model
-        is a `PeftModel`.
+        is a `PeftModel`. What was saved from a `SentenceTransformer` comes back as one.
 
     Raises:
         SliceError: If the folder is missing, damaged or not slicenn's, or if the base cannot be
             loaded or is not the model that was trained.
     """
-    check_base = options.pop("check_base", True)
-    saved = hub.open_saved(source, options)
-    contents = encoding.read(saved.regions)
-    with about(str(source)), torch.inference_mode(False):
-        name, revision = hub.base_to_load(saved, base)
-        processor = load_processor(saved, options.get("trust_remote_code") or False)
-        model = _load_base(saved, contents, name, {"revision": revision} | options)
+    with saved_folder.opened(source, base, options) as folder, torch.inference_mode(False):
+        saved, description = folder.saved, folder.saved.description
+        trust = options.get("trust_remote_code") or False  # None would prompt
+        processor = load_processor(saved, trust)
+        model = pretrained = _load_base(folder, folder.options | {"trust_remote_code": trust})
+        if description.wrapper is not None:
+            model = sentence_modules.wrap(pretrained, saved, trust)
+            processor = sentence_modules.processor_of(model)
         model.requires_grad_(False)
-        with about(f"on the base {name!r}"):
-            _load_regions(model, processor, saved, contents, check_base)
-        settings.restore(model, saved.description, options)
-        if saved.description.base.class_name is None:  # such a folder lists no end tokens
-            stop_at_new_end_token(model, tokenizer_in(processor))
-        if saved.description.adapters:
-            whole = {p for entry in contents.weights if REST in entry.saved for p in entry.paths}
-            model = adapters.load_adapters(model, saved.path, saved.description.adapters, whole)
+        tokenizer = tokenizer_in(processor)
+        folder._replace(manifest=without_adapters(folder.manifest)).load_regions(
+            Editor(model), lambda: Vocabulary(model, tokenizer), tokenizer, _widen
+        )
+        settings.restore(pretrained, description, options)
+        if description.base.class_name is None:  # such a folder lists no end tokens
+            stop_at_new_end_token(pretrained, tokenizer)
+        if description.adapters:
+            model = with_adapters(model, saved, folder.manifest)
     return model.eval(), processor
+
+
+def with_adapters(model: nn.Module, saved: Saved, manifest: Manifest) -> nn.Module:
+    """The model in the folder's adapters. A `SentenceTransformer` gets them in place."""
+    path = settings.pretrained_path(model)
+    whole = (p for entry in manifest.weights if REST in entry.saved for p in entry.paths)
+    restored = {p.removeprefix(path and f"{path}.") for p in whole}
+    inner = model.get_submodule(path)
+    adapted = adapters.load_adapters(inner, saved.path, saved.description.adapters, restored)
+    if not path:
+        return adapted
+    model.set_submodule(path, adapted)
+    return model
 
 
 def load_processor(saved: Saved, trust_remote_code: bool) -> Processor | None:
@@ -113,28 +132,30 @@ def without_adapters(contents: Manifest) -> Manifest:
     return dataclasses.replace(contents, weights=tuple(own))
 
 
-def _load_base(
-    saved: Saved, contents: Manifest, name: str, options: dict[str, Any]
-) -> PreTrainedModel:
-    base = saved.description.base
-    options["trust_remote_code"] = options.get("trust_remote_code") or False  # None would prompt
+def _load_base(folder: Opened, options: dict[str, Any]) -> PreTrainedModel:
+    name, description, base = (
+        folder.base_name,
+        folder.saved.description,
+        folder.saved.description.base,
+    )
     cls = None if base.class_name is None else _model_class(base.class_name)
+    shapes = [(e.resized_from or e.base, _grown_shape(e)) for e in folder.manifest.weights]
     with hub.loading_base(name):
         config = options.pop("config", None) or _stock_config(cls, name, options)
         cls = cls or _model_class((config.architectures or ["AutoModel"])[0])
         defaults = _precision(base, config, options)
-        config = settings.config_to_build(config, saved.description.config, _growth(contents))
+        config = config_to_build(config, description.config, shapes)
         # With a config object, `from_pretrained` would hand its fields on to the constructor.
         config.update({key: options.pop(key) for key in list(options) if _is_field(config, key)})
         # Other labels or sizes give some weights another shape. The folder must hold those whole.
         defaults["ignore_mismatched_sizes"] = True
         given = {key: value for key, value in (defaults | options).items() if value is not None}
         model, report = cls.from_pretrained(name, config=config, output_loading_info=True, **given)
-    _check_complete(report, contents, name)
-    if base.resized_to is not None:
+    _check_complete(report, folder)
+    if base.resized_to not in (None, getattr(config.get_text_config(), "vocab_size", None)):
         model.resize_token_embeddings(base.resized_to, mean_resizing=False)
-    where = {key: options.get(key) for key in ("revision", "subfolder", "variant", "cache_dir")}
-    checkpoint.remember(model, settings.checkpoint_of(model, **where))
+    where = {option: options.get(option) for option in checkpoint.OPTIONS}
+    checkpoint.remember(model, checkpoint_of(model, **where))
     return model
 
 
@@ -192,39 +213,25 @@ def _precision(
     return found
 
 
-def _growth(contents: Manifest) -> dict[int, int]:
-    """For each axis that a file grows, other than by tokens, its final and its first length."""
-    found = {}
-    for entry in contents.weights:
-        for axis, first in enumerate(entry.resized_from or entry.base):  # growth may be merged
-            last = entry.base[axis] + sum(each.added for each in entry.growth if each.axis == axis)
-            if last != first and axis != entry.token_axis:
-                found[last] = first
-    return found
+def _grown_shape(entry: FileEntry) -> Shape:
+    return tuple(
+        length + sum(growth.added for growth in entry.growth if growth.axis == axis)
+        for axis, length in enumerate(entry.base)
+    )
 
 
-def _check_complete(report: Mapping[str, Any], contents: Manifest, name: str) -> None:
+def _check_complete(report: Mapping[str, Any], folder: Opened) -> None:
     """Refuse a base if `from_pretrained` left a parameter random that the folder does not hold."""
-    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    held = {*contents.buffers, *(path for entry in contents.weights for path in entry.paths)}
-    lost = sorted(set(mismatched) - held)
-    if lost:
+    manifest = folder.manifest
+    held = [*manifest.buffers, *(path for entry in manifest.weights for path in entry.paths)]
+    if folder.saved.description.wrapper is not None:  # its paths begin with two names of its own
+        held = [path.split(".", 2)[-1] for path in held]
+    if lost := sorted(mismatched_paths(report).difference(held)):
         raise SliceError(
-            f"the base {name!r} has other shapes for {listing(lost, 3)}. Pass base=, with the "
-            "model that was trained."
+            f"the base {folder.base_name!r} has other shapes for {listing(lost, 3)}. Pass base=, "
+            "with the model that was trained."
         )
 
 
-def _load_regions(
-    model: PreTrainedModel,
-    processor: Processor | None,
-    saved: Saved,
-    contents: Manifest,
-    check_base: bool,
-) -> None:
-    contents, tokenizer = without_adapters(contents), tokenizer_in(processor)
-    if contents.tokens is not None and tokenizer is not None:
-        vocabulary = Vocabulary(model, tokenizer)
-        token_files.load_tokens(vocabulary, tokenizer, saved.regions, None, check_base, contents)
-        return
-    load_file.load(Editor(model), saved.regions, contents, check_base=check_base)
+def _widen(tensor: Weight, dtype: torch.dtype) -> None:
+    tensor.first_leaf.data = tensor.first_leaf.data.to(dtype)

@@ -3,36 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import transformers
 from torch import nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import save_file
-from slicenn._core.files.encoding import IN_FOLDER, File, as_path
+from slicenn._core.files.encoding import File, as_path
 from slicenn._core.files.scratch import files_under
+from slicenn._core.folders import checkpoint, saved_folder
+from slicenn._core.folders.description import ProcessorKind
 from slicenn._core.folders.write_folder import (
     check_no_other_model,
     check_overwritable,
-    finish,
-    staged,
 )
 from slicenn._core.model import base
-from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weight import Leaf, W
-from slicenn._core.tables import token_files
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
-from slicenn.hf._folders import base_files
+from slicenn.hf._folders import sentence_modules
+from slicenn.hf._folders.difference import difference_of
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._compat.distributed import on_first_rank
+from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._surgery.weight_editor import Editor
+from slicenn.torch._transformers.pretrained import checkpoint_of
 
 if TYPE_CHECKING:
     from transformers import (
@@ -46,7 +42,7 @@ Processor: TypeAlias = (
     "PreTrainedTokenizerBase | ProcessorMixin | ImageProcessingMixin | FeatureExtractionMixin"
 )
 # The kinds of processor that a description may name, with their base classes in transformers.
-_KINDS = {
+_KINDS: dict[ProcessorKind, str] = {
     "tokenizer": "PreTrainedTokenizerBase",
     "processor": "ProcessorMixin",
     "image_processor": "ImageProcessingMixin",
@@ -54,111 +50,111 @@ _KINDS = {
 }
 
 
-def save(model: nn.Module, tokenizer: Processor | None, folder: File) -> None:
-    """Save what was trained as a small folder, which `load` opens in one line.
+def save(model: nn.Module, tokenizer: Processor | None, folder: File, **options: Any) -> None:
+    """Save the model's difference from its checkpoint as a folder, which `load` opens in one line.
 
     ```py
     save(model, tokenizer, "german")
     model, tokenizer = load("german")
     ```
 
-    The folder holds the regions and whatever else differs from the base, any PEFT adapter, the
-    tokenizer, the changes to the config and the generation config, the base's name, and a model
-    card. If the tokenizer's end token is new, or its row was trained, the saved model stops at it.
-    On a model that DDP wraps or FSDP2 shards, every rank must call this, and the first one writes.
+    The folder holds the regions and whatever else differs from the checkpoint that the model was
+    loaded from, whenever that arose. It also has any PEFT adapter, the tokenizer, the changes to
+    the config and the generation config, the checkpoint's name, and a model card. If the
+    tokenizer's end token is new, or its row was trained, the saved model stops at it.
+
+    The first save of a model reads the checkpoint again, and downloads nothing. If that fails, it
+    warns, and saves every weight. On a model that DDP wraps or FSDP2 shards, every rank must call
+    this, and the first one writes.
 
     Args:
-        model: A transformers model, which may be wrapped. It does not change.
-        tokenizer: A tokenizer or a processor. With None the folder has none, unless tokens were
-            added to the model: then it has the tokenizer that they were added to.
+        model: A transformers model, which may be wrapped, or a `SentenceTransformer`.
+        tokenizer: A tokenizer or a processor. With None the folder has none, unless the model has
+            one, or tokens were added to it: then it has the tokenizer that they were added to.
         folder: Made if it is missing. Its other files stay, and a failure leaves it as it was.
+        options: The `revision`, `subfolder`, `variant` and `cache_dir` that the model was loaded
+            with. Later saves keep to them. Without them the folder is right, but may be large.
 
     Raises:
-        SliceError: If the folder is the base's own or cannot be written, if the model is frozen
-            and slicenn has never changed it, or where `save_regions` raises it.
+        SliceError: If the folder holds a whole model, has a file in the way that slicenn did not
+            write, or cannot be written; if the model is frozen and has no checkpoint, and slicenn
+            has never changed it; or where `save_regions` raises it.
     """
+    saved_folder.check_options(options)
     pretrained, target = settings.pretrained_model(model), as_path(folder)
-    if pretrained is not None:
-        settings.checkpoint_of(pretrained).check_not_overwritten(target)
-    _check_can_compare(model)
+    if pretrained is not None and any(options.values()):
+        checkpoint.remember(pretrained, checkpoint_of(pretrained, **options))
     write_folder(model, tokenizer, target)
 
 
 def check_folder(model: nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
     """Raise what `save` will of the folder once the tokenizer has changed, before any long work."""
     if (pretrained := settings.pretrained_model(model)) is not None:
-        settings.checkpoint_of(pretrained).check_not_overwritten(folder)
+        checkpoint_of(pretrained).check_not_overwritten(folder)
     check_no_other_model(folder)
     with tempfile.TemporaryDirectory() as trial:
         write_tokenizer(tokenizer, Path(trial), None)
         check_overwritable(folder, files_under(Path(trial)))
 
 
-def _check_can_compare(model: nn.Module) -> None:
-    """Refuse to write an empty folder for a model that may have trained before slicenn saw it."""
-    index = Editor(model).index
-    is_recorded = any(map(base.is_recorded, index.modules().values()))
-    if is_recorded or adapters.adapter_holder(model) is not None or save_file.leaves_to_save(index):
-        return
-    raise SliceError(
-        "there is nothing to save: the model is frozen, and slicenn has no record of its base by "
-        "which to tell what trained. Use export_merged(), or set requires_grad on what did."
-    )
-
-
 def write_folder(
-    model: nn.Module, processor: Processor | None, folder: Path, with_trainable: bool = False
+    model: nn.Module,
+    processor: Processor | None,
+    folder: Path,
+    with_trainable: bool = False,
+    **replacing: bool,
 ) -> None:
-    """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files."""
-    vocabulary = vocabulary_or_none(model)
+    """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files.
+
+    `with_trainable` and `replacing` are as in `saved_folder`.
+    """
+    pretrained, vocabulary = settings.pretrained_model(model), vocabulary_or_none(model)
+    editor = Editor(model) if vocabulary is None else vocabulary.editor
+    encoder = None if pretrained is None else settings.sentence_model(model)
+    if pretrained is not None:
+        checkpoint_of(pretrained).check_not_overwritten(folder)
+    if processor is None and encoder is not None:
+        processor = sentence_modules.processor_of(encoder)
     processor = processor_to_save(vocabulary, processor)
-    tokenizer = tokenizer_in(processor)
-    holder = adapters.adapter_holder(model)
+    tokenizer, holder = tokenizer_in(processor), adapters.adapter_holder(model)
     state = {} if holder is None else adapters.adapter_state(holder)
-    description = settings.describe(model, new_end_token(vocabulary, tokenizer))
-    resized_to, unsupplied = (None, []) if vocabulary is None else _resized_by_hand(vocabulary)
-    tables = [] if vocabulary is None else [table.weight.path for table in vocabulary.tables]
-    unsupplied += base_files.of_another_size(model).difference(tables)
+    changes = difference_of(editor.index, vocabulary, new_end_token(vocabulary, tokenizer))
+    base_name = changes.description.base.name
+    if base_name is None and holder is None and not changes.leaves:
+        _check_is_recorded(editor.index)
+    tensors = {} if encoder is None else sentence_modules.module_tensors(editor)
     description = dataclasses.replace(
-        description,
-        base=dataclasses.replace(description.base, resized_to=resized_to),
+        changes.description,
         processor=processor_kind(processor),
         adapters={} if holder is None else adapters.describe_adapters(holder),
+        wrapper=None if encoder is None else sentence_modules.class_name(encoder),
     )
-    with staged(folder) as staging:
 
-        def write_the_rest() -> None:
-            if holder is not None:
-                adapters.save_adapters(holder, state, staging.path)
-            if processor is not None:
-                write_tokenizer(processor, staging.path, None)
-            finish(staging, description, overwrite=with_trainable)
+    def write_regions(file: Path) -> None:
+        saved_folder.write_regions(
+            editor, vocabulary, tokenizer, changes.tensors, file, with_trainable
+        )
 
-        on_first_rank(model, staging.open)
-        write_regions(model, tokenizer, staging.path / IN_FOLDER, with_trainable, unsupplied)
-        on_first_rank(model, write_the_rest)
+    def write_others(staging: Path) -> None:
+        if holder is not None:
+            adapters.save_adapters(holder, state, staging)
+        if processor is not None:
+            write_tokenizer(processor, staging, None)
+        if encoder is not None:
+            sentence_modules.write_modules(encoder, staging / sentence_modules.FOLDER, tensors)
+
+    saved_folder.write(folder, editor, description, write_regions, write_others, **replacing)
+    if pretrained is not None and base_name is not None:
+        saved_folder.explain_size(pretrained, base_name, changes.tensors, changes.failure)
 
 
-def write_regions(
-    model: nn.Module,
-    tokenizer: Tokenizer | None,
-    file: Path,
-    with_trainable: bool = False,
-    also: Collection[str] = (),
-) -> None:
-    """Write all that differs from the base and is in no adapter, with any tokens' strings.
-
-    A checkpoint also needs what is trainable but has not moved yet: it may have by the time that
-    the trainer goes back to its best checkpoint. `also` are the paths of more weights to hold.
-    """
-    vocabulary = vocabulary_or_none(model)
-    tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
-    editor = Editor(model) if vocabulary is None else vocabulary.editor
-    adjust = functools.partial(_for_folder, editor.index, with_trainable, also)
-    if vocabulary is None or tokenizer is None:
-        save_file.save(editor, file, adjust=adjust)
-    else:
-        token_files.save_with_tokens(vocabulary, tokenizer, file, adjust=adjust)
+def _check_is_recorded(index: ModelIndex) -> None:
+    """Refuse to write an empty folder for a model that may have trained before slicenn saw it."""
+    if not any(map(base.is_recorded, index.modules().values())):
+        raise SliceError(
+            "there is nothing to save: the model is frozen, and has no checkpoint by which to tell "
+            "what trained. Use export_merged(), or set requires_grad on what did."
+        )
 
 
 def processor_to_save(vocabulary: Vocabulary | None, given: Processor | None) -> Processor | None:
@@ -185,7 +181,7 @@ def processor_to_export(vocabulary: Vocabulary | None, given: Processor | None) 
     return processor
 
 
-def processor_kind(processor: object) -> str | None:
+def processor_kind(processor: object) -> ProcessorKind | None:
     kinds = (
         kind for kind, cls in _KINDS.items() if isinstance(processor, getattr(transformers, cls))
     )
@@ -206,34 +202,3 @@ def new_end_token(vocabulary: Vocabulary | None, tokenizer: Tokenizer | None) ->
     end = tokenizer.eos_token_id
     is_another = settings.stock_end_token(vocabulary.base) not in (None, tokenizer.eos_token)
     return end if is_another or end in vocabulary.ids_in_regions() else None
-
-
-def _resized_by_hand(vocabulary: Vocabulary) -> tuple[int | None, list[str]]:
-    """The size that `resize_token_embeddings` gave the base before slicenn first changed it.
-
-    The record of the base takes the rows that this drew for the checkpoint's, so the paths of the
-    tables that have such rows are returned too. If regions hold all those rows, the size is None.
-    """
-    embedding, config = vocabulary.tables[0], vocabulary.base.config.get_text_config()
-    stock = settings.stock_vocab_size(vocabulary.base)
-    if stock is None or getattr(config, "vocab_size", None) != vocabulary.size:
-        return None, []
-    size = vocabulary.size - (embedding.shape[0] - base.shape_of(embedding.weight)[0])
-    if size < stock:
-        return size, []
-    if vocabulary.ids_in_regions().issuperset(range(stock, size)):
-        return None, []
-    return size, [t.weight.path for t in vocabulary.tables if t not in vocabulary.fixed_tables]
-
-
-def _for_folder(
-    index: ModelIndex[W], with_trainable: bool, also: Collection[str], leaves: list[Leaf[W]]
-) -> list[Leaf[W]]:
-    """`leaves`, without the adapters' own parameters, which have their own files."""
-    more = (
-        leaf
-        for leaf in index.leaves()
-        if leaf.weight.path in also or (with_trainable and index.trains(leaf))
-    )
-    leaves = list(dict.fromkeys([*leaves, *more]))
-    return [leaf for leaf in leaves if leaf.region is not None or not index.is_adapter(leaf.weight)]

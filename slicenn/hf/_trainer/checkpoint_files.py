@@ -13,13 +13,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files import encoding
-from slicenn._core.folders import description, hub
+from slicenn._core.folders import description, hub, saved_folder
 from slicenn._core.folders.write_folder import staged
-from slicenn.hf._folders.save_folder import Processor, write_folder, write_regions
+from slicenn._core.model.difference import from_record
+from slicenn.hf._folders.save_folder import Processor, write_folder
 from slicenn.hf._model.adapters import adapter_holder, describe_adapters, is_peft_model
+from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._storage.state import splits
+from slicenn.torch._surgery.weight_editor import Editor
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -36,14 +39,19 @@ def takes_part(model: nn.Module, should_save: bool) -> bool:
     return should_save or any(is_sharded(p) or is_partitioned(p) for p in model.parameters())
 
 
-def save_folder(model: nn.Module, processor: Processor | None, folder: Path) -> None:
-    """Write the folder that `hf.save` writes: regions, adapters, processor and description."""
-    write_folder(model, processor, folder, with_trainable=True)
+def save_folder(
+    model: nn.Module, processor: Processor | None, folder: Path, is_checkpoint: bool
+) -> None:
+    """Write the folder of `hf.save`. As a stock trainer's does, it replaces an older run's."""
+    write_folder(model, processor, folder, True, overwrite=True, replace_model=is_checkpoint)
 
 
 def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
-    write_regions(model, tokenizer, folder / FILE, with_trainable=True)
+    vocabulary = vocabulary_or_none(model)
+    editor = Editor(model) if vocabulary is None else vocabulary.editor
+    difference = from_record(editor.index)
+    saved_folder.write_regions(editor, vocabulary, tokenizer, difference, folder / FILE, True)
 
 
 def copy_model_files(checkpoint: Path, folder: Path) -> None:

@@ -185,7 +185,8 @@ class _Inner(Trainer):
         deepspeed = self._slicenn_deepspeed
         with contextlib.nullcontext() if deepspeed is None else deepspeed.exact_values():
             if checkpoint_files.takes_part(self.model, self.args.should_save):
-                checkpoint_files.save_folder(self.model, processor, folder)
+                is_checkpoint = _internal_call and output_dir is not None and self.is_in_train
+                checkpoint_files.save_folder(self.model, processor, folder, is_checkpoint)
         if self.args.should_save:
             torch.save(self.args, folder / "training_args.bin")
         if self.args.push_to_hub and not _internal_call:

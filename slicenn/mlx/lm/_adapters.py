@@ -60,16 +60,18 @@ def _unwrapped(node: object) -> object:
     return shallow
 
 
-def save_adapter(layers: Mapping[str, nn.Module], folder: Path) -> Adapter:
-    """Write these adapter layers into `folder`, and return their entry for its description."""
+def describe_adapter(layers: Mapping[str, nn.Module]) -> dict[str, Adapter]:
+    trains = any("lora_a" in layer.trainable_parameters() for layer in layers.values())
+    return {"default": Adapter(trainable=trains)}
+
+
+def save_adapter(layers: Mapping[str, nn.Module], folder: Path) -> None:
     if all(type(layer).__name__ == "LoRALinear" for layer in layers.values()):
         name, (config, arrays) = PEFT_TENSORS, _in_peft_format(layers)
     else:
         name, (config, arrays) = MLX_TENSORS, _in_mlx_lm_format(layers)
     mx.save_safetensors(str(folder / name), arrays)
     (folder / PEFT_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
-    trains = any("lora_a" in layer.trainable_parameters() for layer in layers.values())
-    return Adapter(trainable=trains)
 
 
 def load_adapter(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter]) -> None:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.errors import SliceError, about, needs_extra
-from slicenn._core.files import encoding
+from slicenn._core.errors import SliceError, needs_extra
 from slicenn._core.files.encoding import File
-from slicenn._core.folders import checkpoint, config_diff, hub
+from slicenn._core.folders import checkpoint, hub, saved_folder
 from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.hub import Saved, first_line
 from slicenn._core.folders.special_tokens import as_ids
-from slicenn._core.tables import token_files
+from slicenn._core.partition import REST
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
-from slicenn.mlx._files import load_regions
+from slicenn.mlx._module.weights import ModelIndex, Weight
+from slicenn.mlx._surgery.weight_editor import Editor
 from slicenn.mlx.lm import _adapters
-from slicenn.mlx.lm._save_folder import LOADED_SETTINGS, float_dtype
+from slicenn.mlx.lm._save_folder import LOADED_SETTINGS, config_to_build, float_dtype
 from slicenn.mlx.lm._tables import Vocabulary
 
 if TYPE_CHECKING:
@@ -56,24 +56,17 @@ def load(
         SliceError: If the folder is missing, damaged or not slicenn's, or has an adapter that
             mlx-lm cannot run; or if the base cannot be loaded or is not the model that was trained.
     """
-    check_base = options.pop("check_base", True)
-    saved = hub.open_saved(source, {})
-    contents, description = encoding.read(saved.regions), saved.description
-    with about(str(source)):
-        name, revision = hub.base_to_load(saved, base)
-        model, config = _load_base(description, name, {"revision": revision} | options)
+    with saved_folder.opened(source, base, options) as folder:
+        saved, description = folder.saved, folder.saved.description
+        model, config = _load_base(description, folder.base_name, folder.options)
         ends = description.generation_config.get("eos_token_id", config.get("eos_token_id"))
         tokenizer = load_tokenizer(saved, as_ids(ends), options.get("tokenizer_config") or {})
         model.freeze()
-        with about(f"on the base {name!r}"):
-            if contents.tokens is None or tokenizer is None:
-                load_regions(model, saved.regions, check_base=check_base)
-            else:
-                inner = inner_tokenizer(tokenizer)
-                token_files.load_tokens(
-                    Vocabulary(model), inner, saved.regions, None, check_base, contents
-                )
-                refresh_detokenizer(tokenizer)
+        folder.load_regions(
+            Editor(model), lambda: Vocabulary(model), inner_tokenizer(tokenizer), _widen
+        )
+        if tokenizer is not None:
+            refresh_detokenizer(tokenizer)
         if description.adapters:
             _adapters.load_adapter(model, saved.path, description.adapters)
     vars(model)[LOADED_SETTINGS] = (description.config, description.generation_config)
@@ -102,33 +95,38 @@ def _load_base(description: Description, name: str, options: Json) -> tuple[nn.M
         import mlx_lm
 
     with hub.loading_base(name):
-        folder = _folder_with_config(name, options["revision"])
+        options.pop("variant", None)  # mlx-lm reads whatever weights the folder has
+        folder = _download(name, options.pop("revision", None), options.pop("subfolder", ""))
         stock = mlx_lm.utils.load_config(folder)
         if "model_file" in stock and not options.get("trust_remote_code"):
             raise ValueError("it runs code of its own, which needs trust_remote_code=True")
-        changes = config_diff.without_vocabulary_changes(
-            description.config, stock.get("vocab_size")
-        )
-        wanted = config_diff.with_flat_rope(config_diff.apply_diff(stock, changes))
+        wanted = config_to_build(stock, description.config)
         options["model_config"] = wanted | (options.get("model_config") or {})
         trust = {"trust_remote_code": bool(options.get("trust_remote_code"))}
         options["tokenizer_config"] = trust | (options.get("tokenizer_config") or {})
-        model, _, config = mlx_lm.load(name, return_config=True, **options)
+        model, _, config = mlx_lm.load(str(folder), return_config=True, **options)
     checkpoint.remember(model, checkpoint.identify(model, str(folder)))
     _set_precision(model, description.base)
     return model, config
 
 
-def _folder_with_config(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, subfolder: str) -> Path:
+    """The base's folder on this disk, with the files that mlx-lm reads."""
     if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import hf_hub_download
+        return Path(name, subfolder)
+    from huggingface_hub import snapshot_download
 
-    return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    kinds = ("*.json", "model*.safetensors", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jinja")
+    patterns = [PurePosixPath(subfolder, kind).as_posix() for kind in kinds]
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns), subfolder)
+
+
+def _widen(tensor: Weight, dtype: mx.Dtype) -> None:
+    tensor.substitute(REST, tensor.array(REST).astype(dtype))
 
 
 def _set_precision(model: nn.Module, base: Base) -> None:
-    if base.dtype in _DTYPES and base.dtype != float_dtype(model):
+    if base.dtype in _DTYPES and base.dtype != float_dtype(ModelIndex(model)):
         model.set_dtype(_DTYPES[base.dtype])
     quantization = base.quantization or {}
     if quantization.get("quant_method") == "mlx" and (layers := quantization.get("layers")):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ NO_TENSOR_PARALLELISM = (
 )
 FSDP1, ZERO_3 = "FSDP1", "DeepSpeed ZeRO-3"
 ZERO_3_MARK = "ds_id"  # set on each module and each parameter
+T = TypeVar("T")
 
 
 def is_sharded(tensor: object) -> bool:
@@ -87,23 +88,23 @@ def is_flat_piece(parameter: Tensor) -> bool:
     return getattr(parameter, "_is_flat_param", False)
 
 
-def on_first_rank(model: nn.Module, write: Callable[[], None]) -> None:
-    """For a distributed model, the other ranks wait for the first one, and share its failure."""
+def on_first_rank(model: nn.Module, function: Callable[[], T]) -> T:
+    """For a distributed model, the other ranks wait for the first one, and share its outcome."""
     wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
     if not wrappers and not any(
         is_sharded(p) or zero.is_partitioned(p) for p in model.parameters()
     ):
-        write()
-        return
+        return function()
     group = wrappers[0].process_group if wrappers else dist.group.WORLD
-    failure: list[Exception | None] = [None]
+    outcome: list[Any] = [None, None]  # a result, and a failure
     if dist.get_rank(group) == 0:
         try:
-            write()
+            outcome[0] = function()
         except Exception as error:
             # An error from safetensors cannot be sent as it is.
             sendable = isinstance(error, OSError | SliceError)
-            failure[0] = error if sendable else OSError(f"the file was not written: {error!r}")
-    dist.broadcast_object_list(failure, group=group, group_src=0)
-    if failure[0] is not None:
-        raise failure[0]
+            outcome[1] = error if sendable else OSError(f"the file was not written: {error!r}")
+    dist.broadcast_object_list(outcome, group=group, group_src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]

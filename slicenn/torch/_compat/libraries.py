@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -48,3 +49,8 @@ def is_exporting_to_onnx() -> bool:
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate keeps the module's parameters elsewhere between passes."""
     return getattr(getattr(module, "_hf_hook", None), "offload", False)
+
+
+def offloaded_values(module: Any, name: str) -> Tensor:
+    """The values of an offloaded module's parameter, from wherever accelerate keeps them."""
+    return module._hf_hook.weights_map[name]

@@ -17,6 +17,7 @@ from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base, model_index
 from slicenn._core.model import weight as core
+from slicenn._core.model.difference import StockTensor, stock_tensors
 from slicenn._core.model.weight import Owner
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals, zero
@@ -30,12 +31,18 @@ from slicenn.torch._compat.distributed import (
     reshard,
 )
 from slicenn.torch._compat.global_hooks import check_not_replaced
-from slicenn.torch._compat.libraries import WRAPPED_NAMES, conv1d_class, wraps
+from slicenn.torch._compat.libraries import (
+    WRAPPED_NAMES,
+    conv1d_class,
+    is_offloaded,
+    offloaded_values,
+    wraps,
+)
 from slicenn.torch._compat.quantized import Quantization, quantization_of
 from slicenn.torch._storage import flattened
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState, splits
-from slicenn.torch._transformers.pretrained import drawn_at_random
+from slicenn.torch._transformers import pretrained
 
 
 @dataclass(eq=False)
@@ -92,6 +99,8 @@ class Weight(core.Weight):
     @property
     def floats(self) -> list[Tensor]:
         """Its leaves, with a packed one unpacked."""
+        if self.is_offloaded:
+            return [offloaded_values(*self.attributes[0]).to(self.dtype)]
         leaves = list(map(zero.whole, self.leaves))
         if self.split is not None:
             return list(self.split.floats(leaves))
@@ -158,6 +167,11 @@ class Weight(core.Weight):
         return leaf.layout == torch.strided and not (leaf.is_quantized or is_wrapper)
 
     @property
+    def is_offloaded(self) -> bool:
+        is_plain = self.first_leaf.is_meta and self.split is None and not self.packed
+        return is_plain and is_offloaded(self.owners[0].module)
+
+    @property
     def is_sharded(self) -> bool:
         return is_sharded(self.first_leaf)
 
@@ -207,6 +221,11 @@ class Weight(core.Weight):
             if self.split is not None:
                 flattened.check_whole(self.split, self.leaves)
 
+    def check_readable(self) -> None:
+        """Raise unless `floats` gives its values."""
+        if not self.is_offloaded:
+            self.check_has_values()
+
     def check_has_values(self) -> None:
         """Raise unless its leaves can be read and written."""
         self.check_whole()
@@ -254,13 +273,37 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         sharded = is_distributed() and any(map(is_sharded, leaves))
         return Measurer(sharded, max((leaf.numel() for leaf in leaves), default=0))
 
-    @cached_property
-    def _drawn_at_random(self) -> set[int]:
-        """A recorded model has had its say: sharding or a copy may have lost the marks since."""
-        return drawn_at_random((module for _, module in modules(self.model)), base.is_recorded)
+    def read_checkpoint(
+        self, path: str, model: nn.Module, with_values: bool = True
+    ) -> tuple[pretrained.Reading, dict[Weight, StockTensor | None]]:
+        """Open the checkpoint of the transformers model at `path`, and pair the tensors."""
+        start = path and f"{path}."
+        inside = {self.stock_path(p): t for t in self.tensors for p in t.paths}
+        inside = {p.removeprefix(start): t for p, t in inside.items() if p.startswith(start)}
+        reading = pretrained.read_checkpoint(model, inside, with_values)
+        pairs = stock_tensors(self, reading.tensors, path)
+        if getattr(model, "hf_quantizer", None) is not None and reading.failure is None:
+            # A quantizer gives its layers tensors that the float model has no place for.
+            layers = {path.rpartition(".")[0] for path in reading.tensors}
+            added = {t for p, t in inside.items() if p.rpartition(".")[0] in layers}
+            pairs = {t: stock for t, stock in pairs.items() if stock or t not in added}
+        return reading, pairs
 
-    def is_from_checkpoint(self, tensor: Weight) -> bool:
-        return id(tensor.first_leaf) not in self._drawn_at_random
+    def drawn_at_random(self) -> set[Weight]:
+        drawn, seen = set[Weight](), set[nn.Module]()
+        for path, model in modules(self.model):
+            if model in seen or not pretrained.is_pretrained(model):
+                continue
+            seen.update(model.modules())
+            if not model.name_or_path:
+                continue
+            reading, pairs = self.read_checkpoint(path, model, with_values=False)
+            if reading.failure is None:
+                drawn |= {t for t, stock in pairs.items() if not (stock and stock.is_loaded)}
+            else:
+                layers = pretrained.task_layers(model)
+                drawn |= {t for t in pairs if all(o.module in layers for o in t.owners)}
+        return {weight for weight in self.weights if weight in drawn and weight.has_rest}
 
     def stock_path(self, path: str) -> str:
         """PEFT keeps a layer that it copies, or trains some rows of, inside a wrapper."""

@@ -249,6 +249,8 @@ class Editor:
                 target.copy_(sharded_like(whole, target))
 
     def values_to_save(self, leaf: Leaf) -> Tensor:
+        if leaf.weight.is_offloaded:
+            return leaf.weight.rest_floats()
         with about(leaf.weight.path):
             leaf.weight.check_has_values()
         return gathered(zero.whole(leaf.array).detach())

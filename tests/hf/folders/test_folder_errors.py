@@ -10,7 +10,6 @@ from tests.hf.checkpoints import (
     PROBE,
     editing,
     files_in,
-    from_base,
     full_disk,
     make_base,
     trained_from,
@@ -158,8 +157,8 @@ def test_a_save_that_would_do_harm_is_refused(base, folder, tmp_path):
     assert files_in(tmp_path) == before
 
 
-def test_training_that_slicenn_cannot_find_is_not_saved_as_nothing(base, folder):
-    model, tokenizer = from_base(base)
+def test_training_that_slicenn_cannot_find_is_not_saved_as_nothing(tokenizer, folder):
+    model = tiny("llama")
     model = peft.get_peft_model(model, lora_config(init_lora_weights=False)).merge_and_unload()
     with pytest.raises(SliceError, match="nothing to save"):
         hf.save(model, tokenizer, folder)

@@ -1,0 +1,173 @@
+"""Writing and loading a saved folder, for transformers and for mlx-lm."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slicenn._core.errors import SliceError, about, listing, warn
+from slicenn._core.files import encoding, load_file, save_file
+from slicenn._core.files.encoding import IN_FOLDER, File
+from slicenn._core.files.manifest import Manifest
+from slicenn._core.folders import card, checkpoint, description, hub
+from slicenn._core.folders.description import Description
+from slicenn._core.folders.write_folder import staged
+from slicenn._core.model.difference import Difference, never_trained
+from slicenn._core.model.editor import Editor
+from slicenn._core.model.edits import REGION_BITS, dtype_code
+from slicenn._core.model.weight import Leaf, Module, W, dtype_name
+from slicenn._core.partition import REST
+from slicenn._core.tables import token_files
+from slicenn._core.tables.vocabulary import Vocabulary
+from slicenn._core.tokenizer.aliases import Tokenizer
+
+_EXPLAINED = "_slicenn_explained"  # on a model, once a save has said why it is large
+_OPTIONS = "revision=, subfolder=, variant= or cache_dir="
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    if unknown := [name for name in options if name not in checkpoint.OPTIONS]:
+        raise SliceError(f"save() takes no option {listing(unknown)}. It takes {_OPTIONS}.")
+
+
+def explain_size(model: Module, name: str, difference: Difference[W], failure: str | None) -> None:
+    """Say once if the folder holds whole weights that may well be some checkpoint's."""
+    if _EXPLAINED in vars(model):
+        return
+    remedy = f"If the model was loaded with {_OPTIONS}, give save() the same."
+    if failure is not None:
+        warn(
+            f"cannot open the checkpoint {name!r} ({failure}), so every weight is saved "
+            f"whole. {remedy}"
+        )
+    elif weights := never_trained(difference):
+        warn(
+            f"{listing([weight.path for weight in weights], 2)} had other values than in "
+            f"{name!r} before slicenn's first call, and so are saved whole. {remedy}"
+        )
+    else:
+        return
+    vars(model)[_EXPLAINED] = True
+
+
+def write(
+    folder: Path,
+    editor: Editor[W],
+    described: Description,
+    write_regions: Callable[[Path], None],
+    write_others: Callable[[Path], None],
+    **replacing: bool,
+) -> None:
+    """Write a folder whole, or not at all. Every rank of a distributed model must call this.
+
+    Args:
+        folder: Where.
+        editor: The model's.
+        described: All of the description but its list of files.
+        write_regions: Called on every rank, with the path for the file of regions.
+        write_others: Called on the first rank, with a folder for the tokenizer and any adapters.
+        replacing: What may make way, as `Staging.commit` takes it.
+    """
+
+    def finish() -> None:
+        write_others(staging.path)
+        for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
+            file.unlink()
+        complete = dataclasses.replace(described, files=tuple(staging.files()))
+        description.write(staging.path, complete)
+        if card.is_replaceable(folder / card.FILE):
+            text = card.render(card.read_contents(staging.path / IN_FOLDER, complete))
+            (staging.path / card.FILE).write_text(text, encoding="utf-8")
+        staging.commit(**replacing)
+
+    with staged(folder) as staging:
+        editor.on_first_rank(staging.open)
+        write_regions(staging.path / IN_FOLDER)
+        editor.on_first_rank(finish)
+
+
+def write_regions(
+    editor: Editor[W],
+    vocabulary: Vocabulary[W] | None,
+    tokenizer: Tokenizer | None,
+    difference: Difference[W],
+    file: Path,
+    with_trainable: bool = False,
+) -> None:
+    """Write all that differs from the base and is in no adapter, with any tokens' strings.
+
+    A trainer's checkpoint also needs what is trainable but has not moved yet: it may have by the
+    time that the trainer goes back to its best checkpoint.
+    """
+    index = editor.index
+    trainable = filter(index.trains, index.leaves()) if with_trainable else ()
+    leaves: list[Leaf[W]] = [
+        leaf
+        for leaf in dict.fromkeys([*difference.leaves, *trainable])
+        if leaf.region is not None or not index.is_adapter(leaf.weight)
+    ]
+    tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
+    if vocabulary is None or tokenizer is None:
+        save_file.write(editor, file, leaves, difference)
+    else:
+        tokens = token_files.token_metadata(vocabulary, tokenizer)
+        save_file.write(editor, file, leaves, difference, tokens)
+
+
+class Opened(NamedTuple):
+    """A saved folder that is being loaded."""
+
+    saved: hub.Saved
+    manifest: Manifest
+    base_name: str
+    options: dict[str, Any]  # for loading the base: the user's, over those that were recorded
+    check_base: bool
+
+    def load_regions(
+        self,
+        editor: Editor[W],
+        find_tables: Callable[[], Vocabulary[W]],
+        tokenizer: Tokenizer | None,
+        widen: Callable[[W, Any], None],
+    ) -> None:
+        """Put the folder's file on the base. `widen` casts one of its tensors to a wider dtype."""
+        tensors = {path: tensor for tensor in editor.index.tensors for path in tensor.paths}
+        for path, dtype in self._wider_than_model():
+            tensor = tensors.get(path)
+            if tensor and not tensor.packed and _bits(dtype_name(tensor.dtype)) < _bits(dtype):
+                widen(tensor, editor.dtypes[dtype])
+        file, manifest, check_base = self.saved.regions, self.manifest, self.check_base
+        with about(f"on the base {self.base_name!r}"):
+            if manifest.tokens is None or tokenizer is None:
+                load_file.load(editor, file, manifest, check_base=check_base)
+            else:
+                token_files.load_tokens(find_tables(), tokenizer, file, None, check_base, manifest)
+
+    def _wider_than_model(self) -> list[tuple[str, str]]:
+        """The path and dtype of each whole tensor that was kept wider than the saved model."""
+        manifest, model_bits = self.manifest, _bits(self.saved.description.base.dtype or "")
+        whole = (entry for entry in manifest.weights if REST in entry.saved)
+        dtypes = [(path, entry.dtype) for entry in whole for path in entry.paths]
+        dtypes += [(path, manifest.tensors[path].dtype) for path in manifest.buffers]
+        return [(path, dtype) for path, dtype in dtypes if model_bits < _bits(dtype) < math.inf]
+
+
+def _bits(dtype: str) -> float:
+    """The width of a float dtype, in either spelling. Any other dtype counts as widest."""
+    return REGION_BITS.get(dtype_code(dtype), math.inf)
+
+
+@contextlib.contextmanager
+def opened(source: File, base: File | None, options: Mapping[str, Any]) -> Iterator[Opened]:
+    """Open the folder of `load(source, base=base, **options)`. Errors in the block name it."""
+    options = dict(options)
+    check_base = options.pop("check_base", True)
+    saved = hub.open_saved(source, options)
+    manifest = encoding.read(saved.regions)
+    with about(str(source)):
+        name, recorded = hub.base_to_load(saved, base)
+        yield Opened(saved, manifest, name, recorded | options, check_base)
