@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from benchmarks.german import sentences
 from slicenn import hf
-from slicenn._cli.options import open_model
+from slicenn._cli.opening import open_model
 
 DICTIONARY = Path("/usr/share/trans/de-en")  # Debian's trans-de-en
 FORTUNES = Path("/usr/share/games/fortunes")  # Debian's fortunes-ru and fortunes-bg

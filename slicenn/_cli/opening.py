@@ -14,8 +14,12 @@ from slicenn._core.files.encoding import IN_FOLDER
 from slicenn._core.folders import hub
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+# `device_map` puts weights straight on these kinds of device, and refuses those it does not know.
+_LOADED_DIRECTLY = ("cuda", "mps", "xpu")
 
 
 def open_model(
@@ -27,23 +31,15 @@ def open_model(
     trust_remote_code: bool = False,
 ) -> tuple[nn.Module, PreTrainedTokenizerBase]:
     """Load a model and its tokenizer from a folder or a Hub id. The arguments are the options'."""
-    options = _placement(device) | ({"quantization_config": _four_bits()} if load_in_4bit else {})
+    options: dict[str, Any] = {"quantization_config": _four_bits()} if load_in_4bit else {}
+    target = None if device == "auto" else _usable_device(device)
+    if target is None or load_in_4bit or target.type in _LOADED_DIRECTLY:
+        options["device_map"] = "auto" if target is None else {"": target}
     with _loading(name):
-        if is_saved(name):
-            from slicenn import hf
-
-            options |= {} if dtype == "auto" else {"dtype": dtype}
-            model, processor = hf.load(name, trust_remote_code=trust_remote_code, **options)
-            return model, getattr(processor, "tokenizer", processor)
-        if _is_sentence_encoder(name):
-            encoder = _sentence_transformer(name, trust_remote_code, options | {"dtype": dtype})
-            return encoder.eval(), encoder.tokenizer
-        cls = _model_class(_config(name, trust_remote_code))
-        tokenizer = open_tokenizer(name, trust_remote_code)
-        model = cls.from_pretrained(
-            name, dtype=dtype, trust_remote_code=trust_remote_code, **options
-        )
-        return model, tokenizer
+        model, tokenizer = _load(name, dtype, trust_remote_code, options)
+    if target is not None and target.type != "cpu" and "device_map" not in options:
+        _move(model, target)
+    return model, tokenizer
 
 
 def open_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -82,6 +78,24 @@ def open_without_weights(
 def is_saved(name: str) -> bool:
     """Whether MODEL is a folder from `hf.save`, which holds only what differs from its base."""
     return _file(name, IN_FOLDER) is not None
+
+
+def _load(
+    name: str, dtype: str, trust_remote_code: bool, options: dict[str, Any]
+) -> tuple[nn.Module, PreTrainedTokenizerBase]:
+    if is_saved(name):
+        from slicenn import hf
+
+        options = options if dtype == "auto" else options | {"dtype": dtype}
+        model, processor = hf.load(name, trust_remote_code=trust_remote_code, **options)
+        return model, getattr(processor, "tokenizer", processor)
+    if _is_sentence_encoder(name):
+        encoder = _sentence_transformer(name, trust_remote_code, options | {"dtype": dtype})
+        return encoder.eval(), encoder.tokenizer
+    cls = _model_class(_config(name, trust_remote_code))
+    tokenizer = open_tokenizer(name, trust_remote_code)
+    model = cls.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
+    return model, tokenizer
 
 
 @contextlib.contextmanager
@@ -163,12 +177,10 @@ def _sentence_transformer(name: str, trust_remote_code: bool, options: dict[str,
     )
 
 
-def _placement(device: str | None) -> dict[str, Any]:
-    """`from_pretrained`'s options for `--device`, so that weights go straight to their device."""
+def _usable_device(device: str | None) -> torch.device:
+    """The device that `--device` names, or by default the first accelerator."""
     import torch
 
-    if device == "auto":
-        return {"device_map": "auto"}
     try:
         chosen = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
         torch.zeros(1, device=chosen).cpu()
@@ -177,7 +189,19 @@ def _placement(device: str | None) -> dict[str, Any]:
             f"--device {device}: PyTorch cannot use it ({hub.first_line(error)[:80]}). Name cpu, "
             "auto, or a device that this machine has."
         ) from error
-    return {} if chosen.type == "cpu" else {"device_map": {"": chosen}}
+    return chosen
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """On some kinds of device `to` makes new parameters, which unties them. A swap does not."""
+    from torch import __future__ as flags
+
+    earlier = flags.get_swap_module_params_on_conversion()
+    flags.set_swap_module_params_on_conversion(True)
+    try:
+        model.to(device)
+    finally:
+        flags.set_swap_module_params_on_conversion(earlier)
 
 
 def _four_bits() -> Any:

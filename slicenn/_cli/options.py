@@ -10,7 +10,6 @@ from pathlib import Path
 
 import click
 
-from slicenn._cli.opening import open_model as open_model
 from slicenn._core.errors import SliceError, needs_extra
 from slicenn._core.folders import write_folder
 
