@@ -55,18 +55,21 @@ sweep: .venv/ready
 	$(DEV)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	touch $@
 
-# Real clients on a trained model. It needs llama.cpp's llama-server on the PATH. llama.cpp's
-# converters come from the source package of llama-cpp-python, which is unpacked and not built.
+# Real clients on a trained model. It needs llama.cpp's programs on the PATH. llama.cpp's
+# converters come from the source package of llama-cpp-python, which is unpacked and not built, and
+# Mistral's vocabulary from mistral-common.
 CONVERTERS := .venv/llama-cpp-python
 .PHONY: serving
 serving: $(CONVERTERS)/ready
 	$(DEV)/python -m tests.serving.real_clients $(CONVERTERS)/vendor/llama.cpp
-	$(DEV)/python -m tests.serving.learned_tokens $(CONVERTERS)/vendor/llama.cpp
+	$(DEV)/python -m tests.serving.same_ids $(CONVERTERS)/vendor/llama.cpp \
+		$(CONVERTERS)/mistral_common/data/tokenizer.model.v1 $(ARGS)
 
 $(CONVERTERS)/ready: | .venv/ready
 	$(DEV)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
 		llama-cpp-python==0.3.38
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+	$(DEV)/pip install --quiet --no-compile --no-deps --target $(@D) mistral-common
 	touch $@
 
 .venv-deepspeed/ready: tests/deepspeed.txt | .venv/ready

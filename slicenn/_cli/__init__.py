@@ -13,6 +13,7 @@ from click.exceptions import Exit, NoArgsIsHelpError
 from slicenn import __version__
 from slicenn._cli.export_command import export
 from slicenn._cli.extend_command import extend
+from slicenn._cli.gguf_command import gguf
 from slicenn._cli.inspect_command import inspect
 from slicenn._cli.trim_command import trim
 from slicenn._core import progress
@@ -72,3 +73,4 @@ main.add_command(inspect)
 main.add_command(export)
 main.add_command(extend)
 main.add_command(trim)
+main.add_command(gguf)

@@ -12,6 +12,7 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import decoding, round_trip
 from slicenn._core.tokenizer._compat import list_as_special
 from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.llama_cpp import remember_stock
 from slicenn._core.tokenizer.subwords import Learned, subwords_of
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ def learned_additions(vocabulary: Mapping[str, int], tokens: Sequence[Learned]) 
 
 def commit(tokenizer: Tokenizer, additions: Additions) -> None:
     """Add the tokens to the tokenizer."""
+    if additions.missing:
+        remember_stock(tokenizer)
     _apply(tokenizer, additions.tokens, additions.missing)
 
 

@@ -11,3 +11,4 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "transformers.PreTrainedTokenizerBase"
 Backend: TypeAlias = "tokenizers.Tokenizer"  # the Rust tokenizer inside a fast `Tokenizer`
 Json: TypeAlias = dict[str, Any]  # a part of tokenizer.json
+Processor: TypeAlias = "Tokenizer | transformers.ProcessorMixin"

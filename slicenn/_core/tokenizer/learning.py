@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from slicenn._core.progress import progress
+from slicenn._core.tokenizer.llama_cpp import tokens_to_avoid
 from slicenn._core.tokenizer.obstacles import obstacles
 from slicenn._core.tokenizer.subwords import Learned, Subwords
 from slicenn._core.tokenizer.texts import chunks, composed, each_text
@@ -132,28 +133,3 @@ class _Pairs:
 def _kind(character: str) -> str:
     """A letter or its accent is "L", a digit "N", and anything else "S"."""
     return {"L": "L", "M": "L", "N": "N"}.get(unicodedata.category(character or " ")[0], "S")
-
-
-# `chktxt` in llama.cpp's conversion/base.py.
-SAMPLE = (
-    "\n \n\n \n\n\n \t \t\t \t\n  \n   \n    \n     \n"
-    "🚀 (normal) 😶\u200d🌫️ (multiple emojis concatenated) ✅ 🦙🦙"
-    " 3 33 333 3333 33333 333333 3333333 33333333 3.3 3..3 3...3"
-    " កាន់តែពិសេសអាច😁 ?我想在apple工作1314151天\uff5e"
-    " ------======= нещо на Български ''''''```````\"\"\"\"......!!!!!!??????"
-    " I've been 'told he's there, 'RE you sure? 'M not sure I'll make it,"
-    " 'D you like some tea? We'Ve a'lL"
-)
-
-
-def tokens_to_avoid(subwords: Subwords) -> set[str]:
-    """The new tokens after which llama.cpp's converter would not recognize the tokenizer.
-
-    It knows a byte-level tokenizer by a hash of the ids of `SAMPLE`, and refuses an unknown hash.
-    """
-    if not subwords.byte_level:
-        return set()
-    # Some models, such as Llama 3, look for a whole word in the vocabulary before they merge.
-    words = [subwords.pieces(word) for word in subwords.words(SAMPLE)]
-    pairs = [pair for pieces in words for pair in itertools.pairwise(pieces)]
-    return {subwords.joined(parts) for parts in [*words, *pairs] if parts}

@@ -9,6 +9,7 @@ from typing import Any
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import _compat
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
+from slicenn._core.tokenizer.llama_cpp import remember_stock
 
 _KINDS = ("BPE", "WordPiece", "Unigram")
 
@@ -79,6 +80,7 @@ def backend_with(state: Json) -> Backend:
 
 def commit(tokenizer: Tokenizer, state: Json, new_ids: Mapping[int, int]) -> None:
     """Give the live tokenizer the result of `renumbered`."""
+    remember_stock(tokenizer)
     _set_state(tokenizer.backend_tokenizer, state)
     _compat.follow_new_ids(tokenizer, new_ids)
 

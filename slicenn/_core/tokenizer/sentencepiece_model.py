@@ -7,33 +7,29 @@ and transformers 4 copies the checkpoint's, whatever has become of the vocabular
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from slicenn._core.errors import needs_extra
-from slicenn._core.tokenizer.aliases import Json, Tokenizer
+from slicenn._core.tokenizer.aliases import Json, Processor, Tokenizer
+from slicenn._core.tokenizer.subwords import BYTE_TOKEN
 
 if TYPE_CHECKING:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
-    from transformers import ProcessorMixin
 
-MODEL_FILES = (
+_MODEL_FILES = (
     *("tokenizer.model", "spiece.model", "spm.model"),
     *("sentencepiece.model", "sentencepiece.bpe.model"),
 )
 _VOCABULARY_FILES = (
     *("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("tekken.json", "tokenizer.model.v*", *MODEL_FILES),
+    *("tekken.json", "tokenizer.model.v*", *_MODEL_FILES),
 )
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
-def write_tokenizer(
-    processor: Tokenizer | ProcessorMixin, folder: Path, base_folder: Path | None
-) -> set[str]:
+def write_tokenizer(processor: Processor, folder: Path, base_folder: Path | None) -> set[str]:
     """Save a tokenizer or processor into `folder`, with its vocabulary in the base's formats too.
 
     The base's SentencePiece model is copied, or rewritten if the vocabulary has changed.
@@ -46,13 +42,19 @@ def write_tokenizer(
     if not hasattr(tokenizer, "backend_tokenizer"):  # one written in Python saves all its files
         return set()
     sources = [Path(source) for source in (base_folder, tokenizer.name_or_path) if source]
-    for name in MODEL_FILES:
+    for name in _MODEL_FILES:
         files = [source / name for source in (*sources, folder) if (source / name).is_file()]
-        if files and files[0].parent != folder and _has_vocabulary(files[0].parent, tokenizer):
+        if not files or (model := _parse(files[0])) is None:
+            continue
+        if (
+            _has_pieces(model, tokenizer)
+            and files[0].parent != folder
+            and _has_vocabulary(files[0].parent, tokenizer)
+        ):
             (folder / name).write_bytes(files[0].read_bytes())
-            _list_added_tokens(tokenizer, folder)
-        elif files and (model := _parse(files[0])) is not None:
-            write_model(tokenizer, model, folder / name)
+        else:
+            (folder / name).write_bytes(_rewritten(model, tokenizer).SerializeToString())
+        _list_added_tokens(tokenizer, folder)
     if base_folder is None:
         return set()
     names = {file.name for pattern in _VOCABULARY_FILES for file in base_folder.glob(pattern)}
@@ -63,8 +65,29 @@ def write_tokenizer(
     return names
 
 
-def write_model(tokenizer: Tokenizer, model: ModelProto, file: Path) -> None:
-    """Give a SentencePiece model the tokenizer's tokens, and write it beside a saved tokenizer."""
+def lacks_model(tokenizer: Tokenizer, folder: Path) -> bool:
+    """Whether this is a BPE as Llama 2's, and the folder's SentencePiece model is lost or stale."""
+    subwords = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if not getattr(subwords, "byte_fallback", False):
+        return False
+    file = folder / _MODEL_FILES[0]
+    return not (file.is_file() and (model := _parse(file)) and _has_pieces(model, tokenizer))
+
+
+def write_missing_model(tokenizer: Tokenizer, folder: Path) -> None:
+    """Write the model that `lacks_model` asks for, beside the saved tokenizer."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    empty = ModelProto(
+        trainer_spec={"model_type": "BPE", "byte_fallback": True},
+        normalizer_spec={"remove_extra_whitespaces": False},
+    )
+    (folder / _MODEL_FILES[0]).write_bytes(_rewritten(empty, tokenizer).SerializeToString())
+    _list_added_tokens(tokenizer, folder)
+
+
+def _rewritten(model: ModelProto, tokenizer: Tokenizer) -> ModelProto:
+    """The model with the tokenizer's tokens. Old pieces keep their types."""
     state = json.loads(tokenizer.backend_tokenizer.to_str())
     old = {piece.piece: piece for piece in model.pieces}
     added = {token["content"]: token["special"] for token in state["added_tokens"]}
@@ -79,7 +102,7 @@ def write_model(tokenizer: Tokenizer, model: ModelProto, file: Path) -> None:
             piece.type = Piece.UNUSED
         elif content == tokenizer.unk_token and not old:
             piece.type = Piece.UNKNOWN
-        elif model.trainer_spec.byte_fallback and _BYTE.fullmatch(content):
+        elif model.trainer_spec.byte_fallback and BYTE_TOKEN.fullmatch(content):
             piece.type = Piece.BYTE
         elif content in added:
             piece.type = Piece.CONTROL if added[content] else Piece.USER_DEFINED
@@ -88,18 +111,19 @@ def write_model(tokenizer: Tokenizer, model: ModelProto, file: Path) -> None:
         pieces.append(piece)
 
     ids, spec = {piece.piece: number for number, piece in enumerate(pieces)}, model.trainer_spec
-    for field in ("unk_id", "bos_id", "eos_id", "pad_id"):
-        if 0 <= getattr(spec, field) < len(model.pieces):
-            setattr(spec, field, ids.get(model.pieces[getattr(spec, field)].piece, -1))
-    spec.vocab_size = len(pieces)
-    rewritten = type(model)(
+    result = type(model)(
         pieces=pieces,
         trainer_spec=spec,
         normalizer_spec=model.normalizer_spec,
         denormalizer_spec=model.denormalizer_spec,
     )
-    file.write_bytes(rewritten.SerializeToString())
-    _list_added_tokens(tokenizer, file.parent)
+    result.trainer_spec.vocab_size = len(pieces)
+    for field in ("unk_id", "bos_id", "eos_id", "pad_id"):
+        if 0 <= getattr(spec, field) < len(model.pieces):
+            setattr(
+                result.trainer_spec, field, ids.get(model.pieces[getattr(spec, field)].piece, -1)
+            )
+    return result
 
 
 def _parse(file: Path) -> ModelProto | None:
@@ -113,6 +137,12 @@ def _parse(file: Path) -> ModelProto | None:
     except DecodeError:
         return None
     return model if model.pieces else None
+
+
+def _has_pieces(model: ModelProto, tokenizer: Tokenizer) -> bool:
+    """Whether the model knows all tokens but the added ones. A stale one lacks learned tokens."""
+    pieces = (piece.piece for piece in model.pieces)
+    return tokenizer.get_vocab().keys() <= {*pieces, *tokenizer.get_added_vocab()}
 
 
 def _has_vocabulary(folder: Path, tokenizer: Tokenizer) -> bool:

@@ -16,7 +16,7 @@ from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
 if TYPE_CHECKING:
     from tokenizers.models import Model
 
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _BONUS = 2**-13  # small beside the gaps between scores, and not lost in a sum of 32-bit floats
 
 
@@ -147,7 +147,9 @@ class Bpe(Subwords):
         if self.byte_level or ("".join(pieces) == word and unknown not in pieces):
             return pieces
         if self._prefix or self._model["end_of_word_suffix"]:
-            return ["" if piece == unknown or _BYTE.fullmatch(piece) else piece for piece in pieces]
+            return [
+                "" if piece == unknown or BYTE_TOKEN.fullmatch(piece) else piece for piece in pieces
+            ]
         return self._split_at_unknown(word, self._split)
 
     def existing_token(self, content: str) -> Learned | None:

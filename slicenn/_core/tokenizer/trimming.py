@@ -18,10 +18,10 @@ from slicenn._core.tokenizer import scripts
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.renumbering import backend_with, listed_ids, model_tokens
 from slicenn._core.tokenizer.round_trip import check_unicode
+from slicenn._core.tokenizer.subwords import BYTE_TOKEN
 from slicenn._core.tokenizer.texts import each_text
 from slicenn._core.tokenizer.token_counts import CorpusCounts, chat_texts, count_corpus
 
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _PLACEHOLDER = re.compile(r"[\[<]unused\d+[\]>]")  # BERT lists these first, though no text has one
 
 
@@ -103,7 +103,7 @@ class TokenSelector:
         for token_id, token in self._tokens.items():
             letters = _letters(self._model, token)
             # A character may be known only as a part of longer tokens, which must then stay.
-            if len(letters) <= 1 or not known.issuperset(letters) or _BYTE.fullmatch(token):
+            if len(letters) <= 1 or not known.issuperset(letters) or BYTE_TOKEN.fullmatch(token):
                 ids.add(token_id)
         if self._model["type"] == "Unigram":  # the lowest score prices an unknown character
             ids.add(min(self._tokens, key=self._score))

@@ -6,9 +6,8 @@ import transformers as tf
 
 import slicenn.torch as snn
 from slicenn import hf
-from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from tests.hf.llama_cpp.sentencepiece_checkpoints import KINDS, open_checkpoint, write_checkpoint
-from tests.hf.vocabularies import ENGLISH, GERMAN, encode
+from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair
 
 LINES = [*ENGLISH, *GERMAN[:2], "Die Sängerin singt in Berlin"]
 CHANGES = {
@@ -16,12 +15,6 @@ CHANGES = {
     "extend": lambda *pair: hf.extend_vocabulary(*pair, GERMAN * 2, 30, name="german"),
     "trim": lambda *pair: hf.trim_vocabulary(*pair, [ENGLISH[1], *GERMAN], min_count=1),
 }
-
-
-def export(model, tokenizer, folder):
-    from pathlib import Path
-
-    write_tokenizer(tokenizer, folder, Path(tokenizer.name_or_path))
 
 
 def assert_same_ids(kind, tokenizer, folder):
@@ -39,7 +32,7 @@ def assert_same_ids(kind, tokenizer, folder):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_unchanged_tokenizer_keeps_its_file(kind, base, folder):
-    export(*open_checkpoint(write_checkpoint(kind, base)), folder)
+    hf.export_merged(*open_checkpoint(write_checkpoint(kind, base)), folder)
     name = KINDS[kind][0]
     assert (folder / name).read_bytes() == (base / name).read_bytes()
 
@@ -52,10 +45,31 @@ def test_a_changed_tokenizer_gives_the_same_ids(kind, changes, base, folder):
         CHANGES[change](model, tokenizer)
         if change != "trim":
             snn.merge(model)
-    export(model, tokenizer, folder)
+    hf.export_merged(model, tokenizer, folder)
     library, shift = assert_same_ids(kind, tokenizer, folder), KINDS[kind][3]
     assert len(library) + shift == len(tokenizer)
     if "add" in changes:
         tool, done = (n - shift for n in tokenizer.convert_tokens_to_ids(["<tool>", "<done>"]))
         assert library.encode("in<tool>")[-1] == tool
         assert library.is_control(done)
+
+
+def test_a_saved_folder_has_no_stale_model_and_exports_a_right_one(base, folder, tmp_path):
+    model, tokenizer = open_checkpoint(write_checkpoint("llama", base))
+    CHANGES["extend"](model, tokenizer)
+    hf.save(model, tokenizer, folder)
+    assert_same_ids("llama", tokenizer, folder)
+    hf.export_merged(*hf.load(folder), tmp_path / "export")
+    assert_same_ids("llama", tokenizer, tmp_path / "export")
+
+
+def test_a_list_of_tokens_is_written_again(base, folder):
+    model, tokenizer = pair("uncased")
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    tokenizer.backend_tokenizer.model.save(str(base))
+    model, tokenizer = open_checkpoint(base)
+    CHANGES["extend"](model, tokenizer)
+    hf.export_merged(model, tokenizer, folder)
+    listed = (folder / "vocab.txt").read_text(encoding="utf-8").splitlines()
+    assert listed == tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
-from slicenn._core.tokenizer import learning
+from slicenn._core.tokenizer import llama_cpp
 from slicenn._core.tokenizer.pieces import backend_without
 from tests.hf.models import outputs, state, train
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair, reopened
@@ -115,10 +115,10 @@ def test_llama_cpps_sample_keeps_its_ids(whole_words):
     for for_gguf in (True, False):
         model, tokenizer = pair("gpt2")
         tokenizer.backend_tokenizer.model.ignore_merges = whole_words
-        before, texts = tokenizer.encode(learning.SAMPLE), ["xbeen xtold on told, на нещото"] * 2
+        before, texts = tokenizer.encode(llama_cpp.SAMPLE), ["xbeen xtold on told, на нещото"] * 2
         with pytest.warns(UserWarning, match="give only"):
             hf.extend_vocabulary(model, tokenizer, texts, 99, for_gguf=for_gguf)
-        assert (tokenizer.encode(learning.SAMPLE) == before) == for_gguf
+        assert (tokenizer.encode(llama_cpp.SAMPLE) == before) == for_gguf
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
