@@ -9,7 +9,7 @@ import click
 from tabulate import tabulate
 from tqdm import tqdm
 
-from slicenn._cli import options
+from slicenn._cli import opening, options
 from slicenn._cli.text_files import TextFiles
 from slicenn._core.folders.card import printable
 
@@ -45,7 +45,7 @@ def trim(
     options.check_output_folder(out, force)
     texts = TextFiles(files, column)
     options.quiet_libraries()
-    model, tokenizer = options.open_model(name)
+    model, tokenizer = opening.open_model(name)
     from slicenn.hf import trim_vocabulary
     from slicenn.hf._export import merged
 
