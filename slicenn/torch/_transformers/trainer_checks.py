@@ -7,8 +7,7 @@ step when the trainer calls its `train()`.
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from slicenn._core.elements import Block, as_indices
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, warn
 from slicenn._core.model.weight import dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
@@ -122,7 +121,7 @@ def _check_first_step(trainer: Trainer) -> _Run:
             raise SliceError(flattened.explanation(engine))
     elif is_stock:
         for check in (_frozen_by_peft, _narrowed, _wrong_decay, _wrong_reference, _not_saved):
-            for message in check(trainer, leaves):
+            if message := check(trainer, leaves):
                 raise SliceError(message)
         if trainers.has_default_groups(trainer) and not trainer.is_deepspeed_enabled:
             _check_in_optimizer(trainer, leaves, set())
@@ -203,37 +202,39 @@ def _check_resumed_state(trainer: Trainer, leaves: Sequence[_Leaf]) -> None:
             )
 
 
-def _frozen_by_peft(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
+def _frozen_by_peft(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     if not trainers.has_adapter(trainer.model):
-        return
+        return None
     for leaf in leaves:
         if leaf.name == REST or leaf.parameter.requires_grad:
             continue
         is_meant = is_frozen_on_purpose(leaf.module, leaf.attribute, leaf.name)
         if not (is_meant or is_unused_original(leaf.module_path)):
-            yield (
+            return (
                 f"{leaf.label} would not train, as PEFT freezes all but its adapter. "
                 f"{_remedy(trainer)}. Or call unfreeze() once PEFT has wrapped the model, or "
                 "freeze() if the region is to stay as it is."
             )
+    return None
 
 
-def _narrowed(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
+def _narrowed(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     if trainer.is_deepspeed_enabled:  # it updates an fp32 copy
-        return
+        return None
     for leaf in leaves:
         stored, parameter = leaf.split.region_dtypes.get(leaf.name), leaf.parameter
         if stored and parameter.requires_grad and parameter.itemsize < stored.itemsize:
-            yield (
+            return (
                 f"{leaf.label} was stored in {dtype_name(stored)} and has been cast to "
                 f"{dtype_name(parameter.dtype)}, which rounds small updates away. "
                 f"{_remedy(trainer)}."
             )
+    return None
 
 
-def _wrong_decay(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
+def _wrong_decay(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     if not (trainer.args.weight_decay and trainers.has_default_groups(trainer)):
-        return
+        return None
     rule = trainer.get_decay_parameter_names
     right = set(decayed(rule, trainer.model))
     wrong = right.symmetric_difference(rule(trainer.model))
@@ -244,35 +245,37 @@ def _wrong_decay(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
         # An optimizer of the user's own may have two such groups, with the leaf in the right one.
         is_right = name not in wrong or decays.get(leaf.parameter) == (name in right)
         if leaf.parameter.requires_grad and not is_right:
-            yield (
+            return (
                 f"{leaf.label} would not get the weight decay of its weight, as the trainer goes "
                 f"by names. {_remedy(trainer)}, or give the region a name without 'bias' or 'norm'."
             )
+    return None
 
 
-def _wrong_reference(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
+def _wrong_reference(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     if not trainers.consults_a_reference(trainer):
-        return
+        return None
     reference = trainer.ref_model
     if reference is None and trainers.has_adapter(trainer.model):
         for leaf in leaves:
             if leaf.parameter.requires_grad and not _is_in_adapter(leaf):
-                yield (
+                return (
                     f"{leaf.label} trains, and the reference model would change with it, as that "
                     f"is this model with its adapter disabled. {_remedy(trainer)}, or pass a "
                     "ref_model."
                 )
     name = getattr(reference, "name_or_path", None)
     if not name or name != getattr(trainer.model, "name_or_path", None):
-        return
+        return None
     theirs = {_without_wrappers(path): weight for path, weight in reference.named_parameters()}
     for leaf in leaves:
         weight = theirs.get(_without_wrappers(join(leaf.module_path, leaf.attribute)))
         if weight is not None and _differs(weight, leaf, resumed=trainer.state.global_step > 0):
-            yield (
+            return (
                 f"{leaf.label} has values that the reference model lacks, as that was loaded from "
                 f"{name!r}. {_remedy(trainer)}, or pass a copy of this model as ref_model."
             )
+    return None
 
 
 def _is_in_adapter(leaf: _Leaf) -> bool:
@@ -297,16 +300,17 @@ def _without_wrappers(path: str) -> tuple[str, ...]:
     return tuple(step for step in path.split(".") if step not in WRAPPED_NAMES)
 
 
-def _not_saved(trainer: Trainer, leaves: Sequence[_Leaf]) -> Iterator[str]:
+def _not_saved(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     if trainer.args.save_strategy == "no" or not trainers.saves_only_an_adapter(trainer):
-        return
+        return None
     for leaf in leaves:
         is_saved = _is_in_adapter(leaf) or leaf.split.saved_with_adapters
         if leaf.parameter.requires_grad and not is_saved:
-            yield (
+            return (
                 f"{leaf.label} trains, and the trainer's checkpoints would hold only the PEFT "
                 f"adapter. {_remedy(trainer)}, or give it slicenn.hf.RegionsCallback()."
             )
+    return None
 
 
 def _check_tokenizer(trainer: Trainer, leaves: Sequence[_Leaf]) -> None:
@@ -332,5 +336,5 @@ def _check_tokenizer(trainer: Trainer, leaves: Sequence[_Leaf]) -> None:
         are_for_text = remembered_tokenizer(leaf.module) or trainers.is_from_trl(type(trainer))
         if are_for_text and not trainers.has_ids_above(trainer, last_id):
             raise SliceError(message)
-        warnings.warn(message, stacklevel=2)  # the data has, or may have, their ids already
+        warn(message)  # the data has, or may have, their ids already
         return

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from slicenn._core.errors import listing
+from slicenn._core.errors import listing, warn
 from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import local_part
 from slicenn.torch._storage.measuring import Measurer
@@ -32,11 +31,10 @@ def warn_if_unsaved(split: SplitState, leaves: Leaves) -> None:
         if name not in split.in_file or int(split.in_file[name]) != int(_checksum(leaf, measurer))
     ]
     if unsaved:
-        warnings.warn(
+        warn(
             f"{split.path}: {listing(unsaved)} is in no file, and is no part of a PEFT adapter. "
             "Call save_tokens() or save_regions() before saving the adapter. Make a Trainer from "
-            "slicenn.hf.with_regions(), or give it slicenn.hf.RegionsCallback().",
-            stacklevel=2,
+            "slicenn.hf.with_regions(), or give it slicenn.hf.RegionsCallback()."
         )
 
 
