@@ -232,6 +232,12 @@ class Partition:
         }
         return replace(after, elements=elements, taken=self.taken if base == self.base else 0)
 
+    def added_entries(self, name: str) -> tuple[slice, ...]:
+        """The index, in a grown region's leaf, of the entries that were no part of the base."""
+        axis = next(growth.axis for growth in self.growth if growth.name == name)
+        start = self.taken if name == self.growth[0].name else 0
+        return (*[slice(None)] * axis, slice(start, None))
+
     def within_rest(self, elements: Elements) -> Elements:
         """Where `elements`, which `rest` must still cover, lie in the leaf of `rest`."""
         rest = self.elements[REST]

@@ -20,8 +20,9 @@ from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
 with _needs_extra("mlx"):
     from slicenn.mlx import lm as lm
+    from slicenn.mlx._compat.internals import wrap as _wrap
     from slicenn.mlx._files import load_regions, save_regions
-    from slicenn.mlx._module.checkpoints import wrap_loading as _wrap_loading
+    from slicenn.mlx._module.checkpoints import load_weights as _load_weights
     from slicenn.mlx._reports import plot, reach, snapshot, summary
     from slicenn.mlx._surgery.verbs import choose, disabled, grow, merge, split, unload
     from slicenn.mlx._training.freezing import freeze, leaf, leaves, train_only, unfreeze
@@ -29,7 +30,7 @@ with _needs_extra("mlx"):
     from slicenn.mlx.gradients import scale_gradient, stop_gradient
     from slicenn.mlx.layers import SlicedEmbedding, SlicedLinear, SlicedTensor
 
-_wrap_loading()
+_wrap(_load_weights)  # with `strict=False`, a stock model would skip saved leaves in silence
 
 __all__ = [
     "Pattern",

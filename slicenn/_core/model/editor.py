@@ -39,8 +39,6 @@ class Editor(Protocol[W]):
     the other methods do not raise once they have passed.
     """
 
-    requantize: bool | None  # whether `join` packs a quantized weight again, or leaves floats
-
     @property
     def index(self) -> ModelIndex[W]: ...
 
@@ -94,10 +92,10 @@ class Editor(Protocol[W]):
     def append(self, weight: W, after: Partition, values: Values, dtype: DType | None) -> None:
         """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
 
-    def join(self, weight: W) -> None:
-        """Replace the leaves by one ordinary parameter."""
+    def join(self, weight: W, requantize: bool) -> None:
+        """Replace the leaves by one ordinary parameter. A quantized one may be quantized again."""
 
-    def check_unpackable(self, weight: W, merging: Sequence[W]) -> None:
+    def check_unpackable(self, weight: W, merging: Sequence[W], requantize: bool) -> None:
         """Raise unless a quantized weight can be merged in the way that `requantize` asks."""
 
     def dissolve(self, weight: W, after: Partition, restore: bool) -> None:

@@ -58,7 +58,7 @@ def describe(weight: W) -> WeightInfo[W]:
         dtype_code(dtype_name(weight.dtype)),
         weight.split_partition,
         weight.own_axis_order,
-        overlay=weight.needs_overlay,
+        overlay=weight.packed,
     )
 
 

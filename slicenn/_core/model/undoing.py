@@ -16,7 +16,7 @@ from slicenn._core.selector import flatten, select
 
 def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
     """A path merges whole weights. Any other selector returns just its regions to `rest`."""
-    index, editor.requantize = editor.index, requantize
+    index = editor.index
     whole, regions = (index.weights, {}) if path is None else _to_merge(index, path)
     joining = [weight for weight in whole if weight.split is not None]
     editor.check_changeable([*joining, *regions])
@@ -24,11 +24,12 @@ def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
     for weight in (*joining, *regions):
         with about(weight.path):
             if weight.packed:
-                _check_packed(editor, weight, weight in regions, joining)
+                _check_quantized_merge(weight in regions, requantize)
+                editor.check_unpackable(weight, joining, bool(requantize))
             editor.optimizers.check_joinable(_sharing_state(editor, weight, regions.get(weight)))
     base.mark_unknown(filter(base.is_pending, joining))
     for weight in joining:
-        editor.join(weight)
+        editor.join(weight, bool(requantize))
     for weight, after in planned.items():
         editor.dissolve(weight, after, restore=False)
     _release(editor, [*whole, *regions])
@@ -49,15 +50,14 @@ def _to_merge(index: ModelIndex[W], path: str) -> tuple[list[W], dict[W, set[str
     return whole, {weight: names for weight, names in chosen.items() if weight not in whole}
 
 
-def _check_packed(editor: Editor[W], weight: W, in_part: bool, joining: Sequence[W]) -> None:
+def _check_quantized_merge(in_part: bool, requantize: bool | None) -> None:
     if in_part:
         raise SliceError("it is quantized, so its regions merge only together. Give its path.")
-    if not isinstance(editor.requantize, bool):
+    if not isinstance(requantize, bool):
         raise SliceError(
             "it is quantized, and its regions are floats. Pass requantize=False to make the whole "
             "layer floats, or requantize=True to pack the regions' values with some loss."
         )
-    editor.check_unpackable(weight, joining)
 
 
 def _sharing_state(editor: Editor[W], weight: W, names: set[str] | None) -> list[Leaf[W]]:

@@ -54,11 +54,6 @@ class Weight(Protocol):
         """Whether it is quantized, so that its `rest` cannot train."""
 
     @property
-    def needs_overlay(self) -> bool:
-        """Whether it cannot be cut into blocks, so that any region must be an overlay."""
-        return False
-
-    @property
     def shape(self) -> Shape:
         """The whole weight's shape. For a quantized weight, that of the floats it stands for."""
 
@@ -129,7 +124,7 @@ class Weight(Protocol):
 
     @property
     def partition(self) -> Partition:
-        return self.split_partition or Partition.whole(self.shape).as_overlay(self.needs_overlay)
+        return self.split_partition or Partition.whole(self.shape).as_overlay(self.packed)
 
     @property
     def size(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -21,15 +20,10 @@ from slicenn.mlx._compat.internals import wrap
 from slicenn.mlx._module.weights import ModelIndex, Weight, modules
 from slicenn.mlx._storage.arrays import Arrays, can_train, flat, owned, set_at
 from slicenn.mlx._storage.assemble import stock_arrays
-from slicenn.mlx._storage.state import splits, update_split
+from slicenn.mlx._storage.state import splits
 
 StockMethod = Callable[..., Any]
 _LEAF_KEY = re.compile(r"[:.]\w+@[0-9a-f]{8}$")
-
-
-def wrap_loading() -> None:
-    """Called on import: with `strict=False`, a stock model would skip saved leaves in silence."""
-    wrap(load_weights)
 
 
 def wrap_saving_and_casting() -> None:
@@ -104,8 +98,7 @@ def load_weights(
         )
     stock(model, list(given.items()), strict)
     for weight, dtype in dtypes.items():
-        split = dataclasses.replace(weight.values.split, dtype=dtype_name(dtype))
-        update_split(weight.module, split)
+        weight.update_split(dtype=dtype_name(dtype))
     return model
 
 
@@ -173,13 +166,11 @@ def set_dtype(
             exact = values.named()[name].astype(split.leaf_dtype(name, new_dtype))
             set_at(weight.module, split.locations[name], exact)
         if new_dtype != values.dtype:
-            cast_split = dataclasses.replace(
-                split,
+            weight.update_split(
                 dtype=dtype_name(new_dtype),
                 initial_values=_cast_floats(split.initial_values, new_dtype),
                 taken_rows=_cast_floats(split.taken_rows, new_dtype),
             )
-            update_split(weight.module, cast_split)
 
 
 def _cast_floats(arrays: Arrays, dtype: mx.Dtype) -> Arrays:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,7 +23,7 @@ from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._storage.arrays import Location, can_train, contents, dotted, flat, get_at, set_at
 from slicenn.mlx._storage.measuring import Identity, Measurer
-from slicenn.mlx._storage.state import SplitState, SplitValues, splits
+from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 
 @dataclass(eq=False)
@@ -44,10 +45,6 @@ class Weight(core.Weight):
     @property
     def packed(self) -> bool:
         return self.name == "weight" and isinstance(self.module, QUANTIZED)
-
-    @property
-    def needs_overlay(self) -> bool:
-        return self.packed
 
     @property
     def values(self) -> SplitValues:
@@ -94,6 +91,10 @@ class Weight(core.Weight):
         """Put this very array in a leaf's position, as tracing a gradient needs."""
         set_at(self.module, self.location_of(name), array)
 
+    def update_split(self, **fields: Any) -> None:
+        """Change fields of its `SplitState`, by replacing it: copies of the module may share it."""
+        update_split(self.module, replace(self.values.split, **fields))
+
     def has_initial_values(self, name: str) -> bool:
         return self.split is not None and name not in self.split.without_initial_values
 
@@ -120,22 +121,22 @@ class Weight(core.Weight):
     @property
     def has_values(self) -> bool:
         try:
-            mx.eval(self._first_leaf)
+            mx.eval(self.first_leaf)
         except ValueError:  # it is being traced by `mx.compile`
             return False
         return True
 
     @property
-    def _first_leaf(self) -> mx.array:
-        return self._whole if self.split is None else self.split.rest(self.module).leaf
+    def first_leaf(self) -> mx.array:
+        return self.array(REST if self.split is None else next(iter(self.split.keys)))
 
     def rest_floats(self) -> mx.array:
         if self.packed:
             return self.values.rest.floats()
-        return self._with_taken_rows(self._first_leaf)
+        return self._with_taken_rows(self.first_leaf)
 
     def packed_bits(self) -> mx.array:
-        return self._with_taken_rows(self._first_leaf)
+        return self._with_taken_rows(self.first_leaf)
 
     @property
     def base_shape(self) -> Shape:
@@ -152,7 +153,7 @@ class Weight(core.Weight):
         return self.module.bits if self.packed else 16
 
     def stamp(self) -> Identity:
-        return Identity(self._first_leaf)
+        return Identity(self.first_leaf)
 
     @property
     def region_dtypes(self) -> Collection[str]:

@@ -19,7 +19,7 @@ from slicenn.mlx._storage.arrays import Arrays, index, owned
 from slicenn.mlx._storage.assemble import assemble, stock_arrays
 from slicenn.mlx._storage.assemble import join as join_arrays
 from slicenn.mlx._storage.rest import storage_for
-from slicenn.mlx._storage.state import SplitState, SplitValues, update_split
+from slicenn.mlx._storage.state import SplitState, SplitValues
 from slicenn.mlx._surgery.optimizers import OptimizerSync, Removed
 
 
@@ -68,7 +68,8 @@ def append(
     initial, made = mx.array(entries.astype(values.dtype)), {name: owned(entries)}
     takes_over = name in weight.partition.elements
     if takes_over and weight.has_initial_values(name):
-        initial[_grown_entries(after, name, 0, after.taken)] = weight.read_initial_values(name)
+        taken = weight.read_initial_values(name)
+        initial[index(Block.whole(taken.shape))] = taken
     split = repartitioned(weight, after, {name: owned(initial)}, dtype)
     source = optimizers.source_for_growth(weight)
     if takes_over and REST in split.keys:
@@ -79,41 +80,6 @@ def append(
     for old in removed:
         old.hand_over(Leaf(weight, REST), lambda states: states[0])
     optimizers.add(Leaf(weight, source.name), Leaf(weight, name))
-
-
-def keep_as_initial_values(weight: Weight, name: str) -> None:
-    """Take a grown region's values as its initial ones, except where it took over the base's."""
-    split, partition = weight.values.split, weight.partition
-    if name in split.initial_values:
-        initial = mx.array(split.initial_values[name])
-        start = partition.taken if name == partition.growth[0].name else 0
-        new = _grown_entries(partition, name, start, None)
-        initial[new] = weight.array(name)[new]
-        initial_values = split.initial_values | {name: owned(initial)}
-        update_split(weight.module, dataclasses.replace(split, initial_values=initial_values))
-
-
-def drop_initial_values(weight: Weight) -> None:
-    """Drop the initial values of all of the weight's regions."""
-    split, names = weight.values.split, frozenset(weight.values.regions())
-    forgetful = dataclasses.replace(split, initial_values={}, without_initial_values=names)
-    update_split(weight.module, forgetful)
-
-
-def widen(weight: Weight, name: str, dtype: mx.Dtype) -> None:
-    """Store a region in `dtype` from now on."""
-    split = weight.values.split
-    dtypes = {**split.region_dtypes, name: dtype_name(dtype)}
-    update_split(weight.module, dataclasses.replace(split, region_dtypes=dtypes))
-    weight.substitute(name, owned(weight.array(name).astype(dtype)))
-
-
-def _grown_entries(
-    partition: Partition, name: str, start: int, stop: int | None
-) -> tuple[slice, ...]:
-    """The index of some entries in a grown region's leaf, along the axis that it grew."""
-    axis = next(growth.axis for growth in partition.growth if growth.name == name)
-    return (*[slice(None)] * axis, slice(start, stop))
 
 
 def rest_leaf(values: SplitValues, after: Partition, merged: Collection[str] = ()) -> mx.array:

@@ -12,16 +12,18 @@ import mlx.nn as nn
 from safetensors import safe_open
 
 from slicenn._core.elements import Shape
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.model import classes, refusals
 from slicenn._core.model.editor import LeafWrite, Loss
-from slicenn._core.model.weight import HostArray
+from slicenn._core.model.weight import HostArray, dtype_name
 from slicenn._core.partition import REST, Partition
+from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import LINEARS, Leaf, ModelIndex, Weight
-from slicenn.mlx._storage.arrays import as_index, get_at, index, owned, to_numpy
+from slicenn.mlx._storage.arrays import as_index, can_train, get_at, index, owned, to_numpy
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._surgery import checks, rebuild, scoring, sizes
+from slicenn.mlx._storage.state import splits
+from slicenn.mlx._surgery import rebuild, scoring, sizes
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
@@ -39,7 +41,6 @@ class Editor:
     dtypes = MappingProxyType(
         {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32, "F64": mx.float64}
     )
-    requantize: bool | None = None  # for `join`
 
     def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         self.index = ModelIndex(model)
@@ -55,10 +56,31 @@ class Editor:
             yield
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
-        checks.check_changeable(self.index, weights)
+        self.index.check_enabled()
+        holders: dict[int, list[Weight]] = {}
+        for weight in self.index.weights:
+            holders.setdefault(id(weight.first_leaf), []).append(weight)
+        changes = set(weights)
+        for weight in weights:
+            with about(weight.path):
+                _check_storage(weight)
+                sharing = holders[id(weight.first_leaf)]
+                if not changes.issuperset(sharing):
+                    raise SliceError(
+                        f"{listing(other.path for other in sharing)} hold one array, which does not "
+                        "tie them in MLX. To tie them, use one module for both (an embedding has "
+                        "as_linear); otherwise give each its own mx.array(weight)."
+                    )
 
     def check_dtype(self, weight: Weight, dtype: mx.Dtype | None) -> None:
-        checks.check_dtype(dtype, weight.dtype)
+        if dtype is None or (isinstance(dtype, mx.Dtype) and dtype == weight.dtype):
+            return
+        if not (
+            isinstance(dtype, mx.Dtype)
+            and all(mx.issubdtype(kind, mx.floating) for kind in (dtype, weight.dtype))
+            and dtype.size > weight.dtype.size
+        ):
+            raise refusals.narrow_dtype(dtype, weight.dtype, "MLX")
 
     def check_partition(self, weight: Weight, after: Partition) -> None:
         if weight.packed:
@@ -79,9 +101,19 @@ class Editor:
     ) -> Mapping[Weight, HostArray]:
         return scoring.gradients(self.index, weights, loss, batches)
 
-    def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
-        if not self.requantize:
-            checks.check_unpackable(weight, merging)
+    def check_unpackable(self, weight: Weight, merging: Sequence[Weight], requantize: bool) -> None:
+        if requantize:
+            return
+        module = weight.module
+        if left := set(splits(module)) - {
+            other.name for other in merging if other.module is module
+        }:
+            raise refusals.still_split(left.pop())
+        if classes.plain_class(type(module)) not in QUANTIZED:
+            raise SliceError(
+                f"a {type(module).__name__} has no stock layer of floats to become. Pass "
+                "requantize=True, or leave it split."
+            )
 
     def values(self, weight: Weight) -> mx.array:
         values = weight.values
@@ -131,9 +163,9 @@ class Editor:
         with self._changing(weight):
             rebuild.append(weight, after, values, dtype, self.optimizers)
 
-    def join(self, weight: Weight) -> None:
+    def join(self, weight: Weight, requantize: bool) -> None:
         with self._changing(weight):
-            rebuild.join(weight, self.requantize, self.optimizers)
+            rebuild.join(weight, requantize, self.optimizers)
             split_module.release(weight.module)
 
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
@@ -146,14 +178,22 @@ class Editor:
             tensor.substitute(REST, owned(mx.array(values.astype(tensor.dtype))))
 
     def widen(self, leaf: Leaf, dtype: mx.Dtype) -> None:
+        dtypes = {**leaf.weight.values.split.region_dtypes, leaf.name: dtype_name(dtype)}
         with self._changing(leaf.weight):
-            rebuild.widen(leaf.weight, leaf.name, dtype)
+            leaf.weight.update_split(region_dtypes=dtypes)
+            leaf.weight.substitute(leaf.name, owned(leaf.array.astype(dtype)))
 
     def keep_as_initial_values(self, leaf: Leaf) -> None:
-        rebuild.keep_as_initial_values(leaf.weight, leaf.name)
+        known = leaf.weight.values.split.initial_values
+        if leaf.name in known:
+            initial = mx.array(known[leaf.name])
+            added = leaf.weight.partition.added_entries(leaf.name)
+            initial[added] = leaf.array[added]
+            leaf.weight.update_split(initial_values=known | {leaf.name: owned(initial)})
 
     def drop_initial_values(self, weight: Weight) -> None:
-        rebuild.drop_initial_values(weight)
+        regions = frozenset(weight.values.regions())
+        weight.update_split(initial_values={}, without_initial_values=regions)
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
         sizes.follow(self.index.model, before, self.rollback)
@@ -204,6 +244,22 @@ class Editor:
 
     def note_in_file(self, leaves: Iterable[Leaf]) -> None:
         """No adapter library for MLX asks."""
+
+
+def _check_storage(weight: Weight) -> None:
+    module, array = weight.module, weight.first_leaf
+    if isinstance(module, nn.QQLinear) or (
+        isinstance(module, QUANTIZED) and weight.name in COMPANIONS
+    ):
+        raise SliceError(
+            f"it is part of how a {type(module).__name__} is quantized. Regions need a layer of "
+            "floats, or the weight of a QuantizedLinear or QuantizedEmbedding."
+        )
+    if not weight.packed and not can_train(array):
+        raise SliceError(
+            f"it is an array of {array.dtype}, not an ordinary floating-point parameter. Change "
+            "it before it is quantized, or leave it out of that."
+        )
 
 
 def _refuse_float64(keys: Sequence[str]) -> None:

@@ -93,10 +93,6 @@ class Weight(core.Weight):
         return self.quantization is not None
 
     @property
-    def needs_overlay(self) -> bool:
-        return self.packed
-
-    @property
     def floats(self) -> list[Tensor]:
         """Its leaves, with a packed one unpacked."""
         if self.is_offloaded:

@@ -1,10 +1,9 @@
-"""Giving one weight more leaves. Every check has passed by the time anything here runs."""
+"""Replacing one weight's leaves. The editor calls these under `trainable_mode`, after its checks."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -22,28 +21,18 @@ from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._storage.state import InitialValues, SplitState
 from slicenn.torch._surgery.optimizers import OptimizerSync
 
-P = ParamSpec("P")
-R = TypeVar("R")
+
+@contextmanager
+def trainable_mode(weight: Weight) -> Iterator[None]:
+    """A block whose new tensors can become the weight's leaves, whatever the caller's grad mode."""
+    with (
+        torch.inference_mode(weight.first_leaf.is_inference()),
+        torch.no_grad(),
+        zero.editing(lambda: weight.leaves),
+    ):
+        yield
 
 
-def makes_leaves(
-    function: Callable[Concatenate[Weight, P], R],
-) -> Callable[Concatenate[Weight, P], R]:
-    """Run `function` so that the tensors that it makes can train, whatever the caller's mode."""
-
-    @functools.wraps(function)
-    def in_mode(weight: Weight, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with (
-            torch.inference_mode(weight.first_leaf.is_inference()),
-            torch.no_grad(),
-            zero.editing(lambda: weight.leaves),
-        ):
-            return function(weight, *args, **kwargs)
-
-    return in_mode
-
-
-@makes_leaves
 def carve(
     weight: Weight, after: Partition, dtype: torch.dtype | None, optimizers: OptimizerSync
 ) -> None:
@@ -100,7 +89,6 @@ def _smaller_rest(weight: Weight, after: Partition) -> nn.Parameter:
     return successor(values, [source])
 
 
-@makes_leaves
 def append(
     weight: Weight,
     after: Partition,
@@ -137,27 +125,6 @@ def append(
         expect(made[name], weight.leaves[:-1], weight.path)
 
 
-@makes_leaves
-def keep_as_initial_values(weight: Weight, name: str) -> None:
-    """Take a grown region's values as its initial ones, except for those that were the base's."""
-    if weight.has_initial_values(name):
-        growth = weight.partition.growth
-        axis = next(each.axis for each in growth if each.name == name)
-        taken = weight.partition.taken if name == growth[0].name else 0
-        initial, values = weight.read_initial_values(name), weight.array(name)
-        length = values.shape[axis] - taken
-        initial.narrow(axis, taken, length).copy_(values.narrow(axis, taken, length))
-
-
-@makes_leaves
-def widen(weight: Weight, name: str, dtype: torch.dtype) -> None:
-    """Store a region in `dtype` from now on. Its leaf stays the same parameter."""
-    leaf = weight.array(name)
-    leaf.grad, leaf.data = None, leaf.data.to(dtype)
-    replace(weight, weight.partition, {}, {name: dtype}, {})
-
-
-@makes_leaves
 def set_values(tensor: Weight, values: Tensor) -> None:
     """Give an unsplit tensor a copy of `values`, and leave its old memory to whoever shares it."""
     old = tensor.first_leaf
@@ -243,7 +210,6 @@ def set_sizes(weight: Weight, shape: Shape) -> None:
                 setattr(module, name, size)
 
 
-@makes_leaves
 def join(weight: Weight, optimizers: OptimizerSync) -> None:
     """Replace the leaves of a weight of floats by one ordinary parameter."""
     partition, dtype = weight.partition, weight.dtype
@@ -268,7 +234,6 @@ def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
     return whole
 
 
-@makes_leaves
 def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync) -> None:
     """Replace a quantized weight's leaves by floats of `dtype`, or with None by a packed whole."""
     quantization, leaves, partition = weight.quantization, weight.leaves, weight.partition
@@ -284,7 +249,6 @@ def unpack(weight: Weight, dtype: torch.dtype | None, optimizers: OptimizerSync)
         optimizers.join(leaves, whole, lambda states, kind: dense(partition, states, kind))
 
 
-@makes_leaves
 def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: OptimizerSync) -> None:
     """Remove the regions that `after` lacks. `rest` takes their values, unless `restore`."""
     before = weight.partition

@@ -55,7 +55,6 @@ class Editor:
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
     )
-    requantize: bool | None = None
 
     def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         self.optimizers = OptimizerSync(optimizer)
@@ -106,14 +105,12 @@ class Editor:
     ) -> Mapping[Weight, HostArray]:
         return scoring.gradients(self.index, weights, loss, batches)
 
-    def check_unpackable(self, weight: Weight, merging: Sequence[Weight]) -> None:
+    def check_unpackable(self, weight: Weight, merging: Sequence[Weight], requantize: bool) -> None:
         module, quantization = weight.owners[0].module, weight.quantization
         assert quantization is not None
-        quantization.check_merge(
-            weight.first_leaf, bool(self.requantize), classes.plain_class(type(module))
-        )
+        quantization.check_merge(weight.first_leaf, requantize, classes.plain_class(type(module)))
         merged = {o.name for other in merging for o in other.owners if o.module is module}
-        if not self.requantize and (left := set(splits(module)) - merged):
+        if not requantize and (left := set(splits(module)) - merged):
             raise refusals.still_split(left.pop())
 
     @torch.no_grad()
@@ -146,26 +143,34 @@ class Editor:
     def new_values(
         self, weight: Weight, shape: Shape, dtype: torch.dtype, init: object = None
     ) -> Tensor:
-        return _new_values(weight, shape, dtype, init)
+        with rebuild.trainable_mode(weight):
+            values = torch.zeros(shape, dtype=dtype, device=weight.first_leaf.device)
+            if callable(init):
+                returned = init(values)
+                # A function such as `torch.randn_like` returns its values, and fills nothing.
+                is_new = returned is not None and returned is not values
+                init = returned if is_new and (values.is_meta or not values.any()) else None
+            return values if init is None else _filled(values, init)
 
     def carve(self, weight: Weight, after: Partition, dtype: torch.dtype | None) -> None:
-        rebuild.carve(weight, after, dtype, self.optimizers)
+        with rebuild.trainable_mode(weight):
+            rebuild.carve(weight, after, dtype, self.optimizers)
         self._keep_format(weight)
 
     def append(
         self, weight: Weight, after: Partition, values: Tensor, dtype: torch.dtype | None
     ) -> None:
-        rebuild.append(weight, after, values, dtype, self.optimizers)
+        with rebuild.trainable_mode(weight):
+            rebuild.append(weight, after, values, dtype, self.optimizers)
         self._keep_format(weight)
 
-    def join(self, weight: Weight) -> None:
-        quantization = weight.quantization
-        if quantization is None:
-            rebuild.join(weight, self.optimizers)
-        elif self.requantize:
-            rebuild.unpack(weight, None, self.optimizers)
-        else:
-            rebuild.unpack(weight, self._float_dtype(weight), self.optimizers)
+    def join(self, weight: Weight, requantize: bool) -> None:
+        with rebuild.trainable_mode(weight):
+            if not weight.packed:
+                rebuild.join(weight, self.optimizers)
+            else:
+                dtype = None if requantize else self._float_dtype(weight)
+                rebuild.unpack(weight, dtype, self.optimizers)
 
     def _float_dtype(self, weight: Weight) -> torch.dtype:
         """bitsandbytes' layers take inputs of any dtype, so the rest of the model must tell."""
@@ -179,16 +184,23 @@ class Editor:
         return next((w.dtype for w in weights if w.dtype.is_floating_point and not w.packed), None)
 
     def dissolve(self, weight: Weight, after: Partition, restore: bool) -> None:
-        rebuild.dissolve(weight, after, restore, self.optimizers)
+        with rebuild.trainable_mode(weight):
+            rebuild.dissolve(weight, after, restore, self.optimizers)
 
     def replace(self, tensor: Weight, values: Tensor) -> None:
-        rebuild.set_values(tensor, values)
+        with rebuild.trainable_mode(tensor):
+            rebuild.set_values(tensor, values)
 
     def widen(self, leaf: Leaf, dtype: torch.dtype) -> None:
-        rebuild.widen(leaf.weight, leaf.name, dtype)
+        with rebuild.trainable_mode(leaf.weight):
+            leaf.array.grad, leaf.array.data = None, leaf.array.data.to(dtype)
+            rebuild.replace(leaf.weight, leaf.weight.partition, {}, {leaf.name: dtype}, {})
 
     def keep_as_initial_values(self, leaf: Leaf) -> None:
-        rebuild.keep_as_initial_values(leaf.weight, leaf.name)
+        if leaf.weight.has_initial_values(leaf.name):
+            added = leaf.weight.partition.added_entries(leaf.name)
+            with rebuild.trainable_mode(leaf.weight):
+                leaf.weight.read_initial_values(leaf.name)[added] = leaf.array[added]
 
     def drop_initial_values(self, weight: Weight) -> None:
         if weight.split is not None:
@@ -280,17 +292,6 @@ class Editor:
         if self._regions_format:
             for owner in weight.owners:
                 split_module.set_format(owner.module, "regions")
-
-
-@rebuild.makes_leaves
-def _new_values(weight: Weight, shape: Shape, dtype: torch.dtype, init: object) -> Tensor:
-    values = torch.zeros(shape, dtype=dtype, device=weight.first_leaf.device)
-    if callable(init):
-        returned = init(values)
-        # A function such as `torch.randn_like` returns its values, and fills nothing.
-        fresh = returned is not None and returned is not values
-        init = returned if fresh and (values.is_meta or not values.any()) else None
-    return values if init is None else _filled(values, init)
 
 
 def _filled(values: Tensor, init: object) -> Tensor:
