@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -156,6 +156,16 @@ ArrayKey = tuple[slice | Indices, ...]
 def slab(shape: Shape, axis: int, positions: Axis) -> Block:
     """Whole rows, columns or the like: `positions` along `axis`, and all of each other axis."""
     return Block(tuple(positions if d == axis else range(n) for d, n in enumerate(shape)))
+
+
+def only_cut_axis(regions: Iterable[Elements], shape: Shape) -> int | None:
+    """The axis along which all these regions are whole slices of a weight, if there is one."""
+    axes: set[int] = set()
+    for elements in regions:
+        if isinstance(elements, Points):
+            return None
+        axes.update(elements.cut_axes(shape))
+    return None if len(axes) > 1 else min(axes, default=0)
 
 
 def flat_places(elements: Elements, shape: Shape) -> Indices:

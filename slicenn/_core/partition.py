@@ -11,7 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.elements import Axis, Block, Elements, Points, Shape, as_axis, as_indices
+from slicenn._core.elements import (
+    Axis,
+    Block,
+    Elements,
+    Points,
+    Shape,
+    as_axis,
+    as_indices,
+    only_cut_axis,
+    slab,
+)
 from slicenn._core.errors import SliceError, about
 from slicenn._core.grid import Grid, cover
 from slicenn._core.pickling import pickled_as
@@ -91,12 +101,7 @@ class Partition:
     @cached_property
     def cut_axis(self) -> int | None:
         """The one axis that the regions cut, if there is one."""
-        cut: set[int] = set()
-        for elements in self.elements.values():
-            if isinstance(elements, Points):
-                return None
-            cut.update(elements.cut_axes(self.shape))
-        return None if len(cut) > 1 else min(cut, default=0)
+        return only_cut_axis(self.elements.values(), self.shape)
 
     @cached_property
     def leaf_axes(self) -> tuple[Axis, ...]:
@@ -195,7 +200,7 @@ class Partition:
             raise SliceError(f"cannot grow by {count!r}. Give a positive integer.")
         count, size = operator.index(count), self.shape[axis]
         shape = (*self.shape[:axis], size + count, *self.shape[axis + 1 :])
-        block = Block(tuple(range(size if d == axis else 0, n) for d, n in enumerate(shape)))
+        block = slab(shape, axis, range(size, size + count))
         growth = (*self.growth, Growth(name, axis, count))
         after = replace(self, shape=shape, elements={**self.elements, name: block}, growth=growth)
         # What is cached carries over, so that many small growths do not each visit every region.

@@ -131,20 +131,13 @@ class Term:
     inputs: Axis | None
 
 
-@dataclass(frozen=True, eq=False)
-class Product:
-    """The product of an input with a weight that is cut into blocks, as a sum of terms."""
-
-    terms: tuple[Term, ...]
-
-
 def product_plan(
     partition: Partition,
     out_axis: int = 0,
     trainable: Sequence[bool] | None = None,
     gpu: bool = False,
-) -> Product | None:
-    """Plan a product with a weight whose first two axes are outputs and inputs, in either order.
+) -> tuple[Term, ...] | None:
+    """Terms that sum to the product with a weight, whose first two axes are outputs and inputs.
 
     Only a weight whose leaves are all blocks has a plan, and an overlay has none. A weight with
     more axes, such as a convolution's, must be cut along one of the first two. On a `gpu`, more
@@ -162,11 +155,11 @@ def product_plan(
             term(leaves, [axis if d == partition.axis else range(shape[d]) for d in (0, 1)])
             for leaves, axis in _bundles(partition, thin, trainable)
         )
-        return Product(tuple(terms))
+        return tuple(terms)
     blocks = [each for each in partition.elements.values() if isinstance(each, Block)]
     if len(shape) != 2 or partition.is_overlay or len(blocks) < len(partition.elements):
         return None
-    return Product(tuple(term((i,), block.axes) for i, block in enumerate(blocks)))
+    return tuple(term((i,), block.axes) for i, block in enumerate(blocks))
 
 
 def is_worth_correcting(partition: Partition) -> bool:

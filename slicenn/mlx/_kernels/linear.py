@@ -89,12 +89,12 @@ def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
         return None
     terms = [
         _Term(term.leaves, None if term.outputs is None else span(term.outputs), span(term.inputs))
-        for term in plan.terms
+        for term in plan
     ]
     if partition.axis == 0:
-        rows = [range(partition.shape[0]) if t.outputs is None else t.outputs for t in plan.terms]
+        rows = [range(partition.shape[0]) if t.outputs is None else t.outputs for t in plan]
         return _Plan(terms, Interleaving.of(rows), None, [])
-    starts = [term.inputs.start for term in plan.terms if isinstance(term.inputs, range)]
+    starts = [term.inputs.start for term in plan if isinstance(term.inputs, range)]
     if partition.axis != 1 or len(starts) < len(terms):
         return _Plan(terms, None, None, [])
     ordered = sorted(starts)

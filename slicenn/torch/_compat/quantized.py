@@ -336,10 +336,8 @@ def _is_floats(layer: nn.Module, weight: Tensor | None) -> bool:
     """A packed weight may have lost its class, and be stored as floats, but has another shape."""
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return False
-    return not isinstance(layer, nn.Linear) or weight.shape == (
-        layer.out_features,
-        layer.in_features,
-    )
+    is_linear = isinstance(layer, nn.Linear)
+    return not is_linear or weight.shape == (layer.out_features, layer.in_features)
 
 
 def _module_of(method: object) -> str:
@@ -351,20 +349,15 @@ def is_torchao(tensor: Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao")
 
 
-def is_bitsandbytes(cls: type) -> bool:
-    return _is_bitsandbytes(cls)
-
-
 @functools.cache  # it is asked many times for each tensor in a save
-def _is_bitsandbytes(cls: type) -> bool:
+def is_bitsandbytes(cls: type) -> bool:
     return any(base.__module__.startswith("bitsandbytes") for base in cls.__mro__)
 
 
 def packed_linear_class(cls: type) -> type | None:
     """bitsandbytes' linear layer, if `cls` derives from one."""
-    return ancestor(cls, "bitsandbytes", "Linear4bit") or ancestor(
-        cls, "bitsandbytes", "Linear8bitLt"
-    )
+    four_bit = ancestor(cls, "bitsandbytes", "Linear4bit")
+    return four_bit or ancestor(cls, "bitsandbytes", "Linear8bitLt")
 
 
 def unsupported(kind: str) -> SliceError:

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 
 from slicenn._core import plan as core
-from slicenn._core.elements import Axis, Block, Elements, Indices, Points, Shape, as_indices
+from slicenn._core.elements import (
+    Axis,
+    Block,
+    Indices,
+    Points,
+    Shape,
+    as_indices,
+    only_cut_axis,
+)
 from slicenn._core.partition import Partition
 
 Flags = tuple[bool, ...] | None  # which leaves train, where the plan depends on it
@@ -168,7 +176,7 @@ def assembly(partition: Partition, device: torch.device, flags: Flags) -> Assemb
 
 def overlay(partition: Partition, device: torch.device, flags: Flags) -> OverlayPlan:
     groups, base = core.covering_groups(partition, flags), partition.base
-    axis = _only_cut_axis([elements for _, elements in groups], base)
+    axis = only_cut_axis([elements for _, elements in groups], base)
     blocks, scattered = [], []
     uncovered = np.ones(base[axis or 0], bool)
     for leaves, elements in groups:
@@ -189,15 +197,6 @@ def overlay(partition: Partition, device: torch.device, flags: Flags) -> Overlay
     is_small = core.is_worth_correcting(partition)
     only_columns = blocks[0].index if axis == 1 and len(partition.names) == 2 else None
     return OverlayPlan(tuple(blocks), tuple(scattered), axis, masks, grown, is_small, only_columns)
-
-
-def _only_cut_axis(regions: Sequence[Elements], base: Shape) -> int | None:
-    axes: set[int] = set()
-    for elements in regions:
-        if isinstance(elements, Points):
-            return None
-        axes.update(elements.cut_axes(base))
-    return min(axes, default=0) if len(axes) <= 1 else None
 
 
 def _scattered_region(
@@ -264,7 +263,7 @@ def _product(
         return None
     outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
     terms, axes = [], []
-    for term in plan.terms:
+    for term in plan:
         cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
         axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
         runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None

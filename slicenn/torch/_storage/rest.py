@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -15,46 +14,33 @@ from slicenn.torch._compat.quantized import Quantization
 _PLAUSIBLE = 256
 
 
-class Storage(ABC):
-    """How the leaf `rest` of one weight relates to its regions. It holds no values itself."""
+class Storage:
+    """How the leaf `rest` of one weight relates to its regions. It holds no values itself.
+
+    By default the weight is cut into blocks, and `rest` is the block that the regions leave.
+    """
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
 
     def floats(self, rest: Tensor) -> Tensor:
-        """The values of the leaf `rest`, unpacked if they are quantized."""
+        """The values of the leaf `rest`, dequantized if need be."""
         return rest
 
-    @abstractmethod
     def start_assembly(self, leaves: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """Return a full-size tensor, and the leaves that must still be copied into it."""
-
-    @abstractmethod
-    def keep_covered(self, new: Tensor, old: Tensor) -> Tensor:
-        """New values for `rest`, with the old ones kept wherever a region covers it."""
-
-    @abstractmethod
-    def zero_covered(self, values: Tensor) -> Tensor:
-        """A gradient or optimizer state for `rest`, with zeros wherever a region covers it."""
-
-    @abstractmethod
-    def from_earlier_rest(self, earlier: Partition, values: Tensor) -> Tensor:
-        """Convert a tensor that is shaped like the `rest` of `earlier` to this `rest`'s shape."""
-
-
-class Blocks(Storage):
-    """The leaves share out the weight's elements, so `rest` is the block that the regions leave."""
-
-    def start_assembly(self, leaves: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         return leaves[0].new_zeros(self.partition.shape), leaves
 
     def keep_covered(self, new: Tensor, old: Tensor) -> Tensor:
+        """New values for `rest`, with the old ones kept wherever a region covers it."""
         return new
 
     def zero_covered(self, values: Tensor) -> Tensor:
+        """A gradient or optimizer state for `rest`, with zeros wherever a region covers it."""
         return values
 
     def from_earlier_rest(self, earlier: Partition, values: Tensor) -> Tensor:
+        """Convert a tensor that is shaped like the `rest` of `earlier` to this `rest`'s shape."""
         return values[earlier.within_rest(self.partition.elements[REST]).key()]
 
 
@@ -113,4 +99,4 @@ def _magnitudes(values: Tensor) -> Tensor:
 
 
 def storage_for(partition: Partition, quantization: Quantization | None = None) -> Storage:
-    return Overlay(partition, quantization) if partition.is_overlay else Blocks(partition)
+    return Overlay(partition, quantization) if partition.is_overlay else Storage(partition)
