@@ -26,17 +26,8 @@ def save_regions(model: nn.Module, file: FileOrStream, *selectors: str) -> None:
         ...     os.path.getsize(f"{folder}/rows.safetensors") < 4_000
         True
 
-    Both back ends read the file. An older file of that name stays until the new one is complete.
-
-    Args:
-        model: Not changed.
-        file: A safetensors file to write, in a folder that exists, or a binary file object.
-        selectors: Which leaves to save. Without any: the named regions, and every parameter
-            that differs from what it was when slicenn first changed the model.
-
-    Raises:
-        SliceError: If there is nothing to save, a selector matches nothing, a leaf is packed or
-            float64, or the folder is missing.
+    As `slicenn.torch.save_regions`, and both back ends read the file. It refuses float64, and a
+    selector of quantized values.
     """
     save_file.save(Editor(model), file, selectors)
 
@@ -62,23 +53,9 @@ def load_regions(
         >>> base.weight.shape
         (12, 8)
 
-    Regions that the model lacks are made, and those it has are overwritten. A file that does not
-    fit changes nothing, and `unload` takes back one that does.
-    Convolutions saved from torch are transposed to MLX's axis order.
-
-    Args:
-        model: Changed in place. Its layers may be quantized where the file has whole rows, whole
-            columns or blocks.
-        file: Written by `save_regions` or `save_tokens`, in MLX or torch. A dict of file to
-            strength makes each element `base + sum(strength * (saved - base))`.
-        paths: The file's paths to this model's, as in `{"0": "layers.0"}`. A module's path
-            stands for all that is under it.
-        check_base: Whether to refuse a model that is not the file's base. The same base in
-            another precision, or quantized, is accepted.
-
-    Raises:
-        SliceError: If the file is damaged, or does not fit the model's paths, shapes, regions or
-            base values.
+    As `slicenn.torch.load_regions`. Convolutions saved from torch are transposed to MLX's axis
+    order, and `paths` bridges other names, as in `{"0": "layers.0"}`. A layer may be quantized if
+    the file has whole rows, whole columns or blocks of it.
     """
     editor = Editor(model)
     with editor.rollback.on_error():

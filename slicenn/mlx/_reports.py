@@ -39,15 +39,8 @@ def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
         >>> summary(table).trainable, summary(table).total
         (192, 64192)
 
-    Packed weights count the elements that they stand for, and their scales are listed only if
-    they train.
-
-    Args:
-        model: Any module, split or not.
-        optimizer: One or a list, for the column of learning rates.
-
-    Raises:
-        SliceError: If `optimizer` is no MLX optimizer.
+    As `slicenn.torch.summary`. A quantized weight counts the elements that it stands for, and its
+    scales are listed only if they train.
     """
     index = ModelIndex(model)
 
@@ -79,14 +72,7 @@ def plot(model: nn.Module, path: str) -> Figure:
         >>> layer = SlicedLinear(10, 4, regions={"left": at[:, :5]})
         >>> figure = plot(layer, "weight")  # a notebook shows it, and figure.savefig() writes it
 
-    An axis with more than 128 parts is sampled. Its label says when parts are widened or sampled.
-
-    Args:
-        model: Any module, split or not.
-        path: A parameter or layer, as in `split`. It must name exactly one weight.
-
-    Raises:
-        SliceError: Unless `path` names exactly one weight.
+    As `slicenn.torch.plot`.
     """
     return picture.plot(ModelIndex(model), path)
 
@@ -103,11 +89,8 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
         {'weight:first': 2.0}
         >>> before.assert_unchanged("rest")
 
-    It shares memory with each leaf until that leaf changes, so frozen ones cost nothing. Packed
-    rows are compared by the floats that they stand for.
-
-    Raises:
-        SliceError: If a selector matches nothing.
+    As `slicenn.torch.snapshot`, but it shares memory with each leaf until that leaf changes, so
+    frozen ones cost nothing.
     """
     return take_snapshot(_LeafReader(model), selectors)
 
@@ -151,16 +134,9 @@ def reach(
         >>> reach(layer, lambda model, x: (x @ model.weight.T).sum(), mx.ones(4))
         {'weight:rest': 'frozen', 'weight:left': 'reached', 'bias': 'unreached'}
 
-    The graphs of both passes are built, but not evaluated, and the model is left as it was. A
-    leaf that is reached may still get a gradient of zeros.
-
-    Args:
-        model: Any module, split or not.
-        loss_fn: Called as `loss_fn(model, *args)`. Of a tuple that it returns, the first is used.
-        args: Passed on to it.
-
-    Raises:
-        SliceError: If `loss_fn` is no function, or returns no array.
+    An MLX array carries no graph, so this takes a function, and calls `loss_fn(model, *args)`. Of a
+    tuple that it returns, the first is the loss. Nothing is evaluated, and the model is left as it
+    was. A leaf that is reached may still get a gradient of zeros.
     """
     index, reached = ModelIndex(model), set[str]()
     if not callable(loss_fn):

@@ -23,15 +23,8 @@ def stop_gradient(x: mx.array, where: RegionLike | None = None) -> mx.array:
         >>> cubes(mx.array([1.0, 2.0, 3.0])).tolist()
         [3.0, 12.0, 0.0]
 
-    Unlike with `mx.where(mask, mx.stop_gradient(x), x)`, an infinite or NaN gradient is stopped
-    too. To keep part of a parameter still, `split` and `freeze` it: decay would move it here.
-
-    Args:
-        x: An array of floats or complex numbers.
-        where: A region of `x`, or booleans that broadcast to it. The default is everywhere.
-
-    Raises:
-        SliceError: If `x` holds integers, or `where` does not fit it.
+    As `slicenn.torch.stop_gradient`. Unlike `mx.where(mask, mx.stop_gradient(x), x)`, it stops an
+    infinite or NaN gradient too.
     """
     _check_differentiable(x)
     return mx.stop_gradient(x) if where is None else scale_gradient(x, 0.0, where)
@@ -47,15 +40,7 @@ def scale_gradient(
         >>> mx.grad(lambda x: scale_gradient(x, -2, at[:1]).sum())(mx.ones(3)).tolist()
         [-2.0, 1.0, 1.0]
 
-    Args:
-        x: An array of floats or complex numbers.
-        factor: A number, or a real array that broadcasts to `x` and gets no gradient itself. A
-            negative one reverses the gradient.
-        where: A region of `x`, or booleans that broadcast to it. The default is everywhere.
-
-    Raises:
-        SliceError: If `x` holds integers, `factor` is not finite and real, or it or `where` does
-            not fit.
+    As `slicenn.torch.scale_gradient`.
     """
     _check_differentiable(x)
     dtype = mx.float64 if x.dtype == mx.float64 else mx.float32

@@ -23,11 +23,7 @@ class SlicedLinear(Quantizable, LinearForward):
         >>> SlicedLinear(10, 4, regions={"left": at[:, :5]})
         SlicedLinear(input_dims=10, output_dims=4, bias=True, weight=<rest, left>)
 
-    The weight is `(output_dims, input_dims)`, and starts as a stock layer's would from the same
-    seed. When all regions are whole rows, the bias has the same regions.
-
-    Raises:
-        SliceError: If a region does not fit the weight, or regions overlap.
+    As `slicenn.torch.SlicedLinear`, with the arguments of MLX's `nn.Linear`.
     """
 
     _slicenn_plain = nn.Linear
@@ -52,9 +48,6 @@ class SlicedLinear(Quantizable, LinearForward):
             >>> layer = SlicedLinear.from_module(nn.Linear(10, 4), {"left": at[:, :5]})
             >>> leaf(layer, "left").shape
             (4, 5)
-
-        Raises:
-            SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
         return split_layer(Editor, copied_as(cls, LINEARS, layer), regions, fresh=False)
 
@@ -68,10 +61,7 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
         >>> table.as_linear(table(mx.array([5, 999]))).shape
         (2, 1000)
 
-    The table is `(num_embeddings, dims)`. An id out of range gives a row of NaN.
-
-    Raises:
-        SliceError: If a region does not fit the weight, or regions overlap.
+    As `slicenn.torch.SlicedEmbedding`, but an id out of range gives a row of NaN.
     """
 
     _slicenn_plain = nn.Embedding
@@ -91,9 +81,6 @@ class SlicedEmbedding(Quantizable, EmbeddingForward):
             >>> table = SlicedEmbedding.from_module(nn.Embedding(100, 8), {"last": at[-3:]})
             >>> leaf(table, "last").shape
             (3, 8)
-
-        Raises:
-            SliceError: If `layer` is of another kind, or the regions do not fit it.
         """
         return split_layer(Editor, copied_as(cls, EMBEDDINGS, layer), regions, fresh=False)
 
@@ -107,10 +94,7 @@ class SlicedTensor(SplitModule):
         >>> leaf(vector, "middle").tolist(), vector().shape
         ([2.0, 3.0], (6,))
 
-    The parameter is called `weight`, and all of its leaves start trainable.
-
-    Raises:
-        SliceError: If the array holds integers, or the regions do not fit it.
+    As `slicenn.torch.SlicedTensor`.
     """
 
     def __init__(self, tensor: mx.array, regions: Regions) -> None:

@@ -38,27 +38,9 @@ def split(
         >>> {address: array.shape for address, array in leaves(model).items()}
         {'layers.0.weight:rest': (90, 8), 'layers.0.weight:digits': (10, 8)}
 
-    Outputs and gradients stay as they were, and the leaves are frozen if the parameter was. A
-    second split takes its regions from `rest`. On a quantized layer the regions must be whole
-    rows, whole columns or blocks: they become trainable floats, and `rest` stays packed.
-
-    Args:
-        model: Changed in place.
-        path: The dotted path of a parameter, or of a linear, convolution or embedding layer
-            (`""` for the model itself); globs are allowed. For a layer, regions of whole output
-            units take their bias entries with them.
-        regions: Name to region, in MLX's order of axes, or to a function of the weight that
-            returns one.
-        overlay: Whether `rest` is the weight's own array, untouched, with the regions over it. That
-            is always so if the layer is quantized, or the regions leave no block. A later split
-            follows the first.
-        dtype: A wider dtype to store these regions in. The layer computes as before. The default
-            is fp32 for an overlay on a half-precision weight.
-        optimizer: One or a list, to carry the parameter's group and state over to its leaves.
-
-    Raises:
-        SliceError: If the path or a region does not fit, regions overlap, another module holds the
-            same array, or an optimizer's state cannot be divided.
+    As `slicenn.torch.split`, with regions in MLX's order of axes. On a quantized layer they must be
+    whole rows, whole columns or blocks, and become trainable floats. It refuses an array that
+    another module holds too, since that is no tie in MLX.
     """
     surgery.split(Editor(model, optimizer), path, regions, dtype, overlay)
 
@@ -86,13 +68,8 @@ def choose(
         >>> summary(model).trainable
         74
 
-    The arguments are those of `slicenn.torch.choose`, and one seed makes one choice in both. The
-    default paths are all linear layers and mlx-lm's `SwitchLinear`, but for the output head.
-
-    Raises:
-        SliceError: If `share` is not in (0, 1], there is no linear layer, the name is taken,
-            scores have the wrong shape or are not finite, or the loss reaches no weight. Also
-            where `split` does.
+    As `slicenn.torch.choose`, and one seed makes one choice in both. The default paths are all
+    linear layers and mlx-lm's `SwitchLinear`, but for the output head.
     """
     editor = Editor(model, optimizer)
     with editor.rollback.on_error():
@@ -119,22 +96,9 @@ def grow(
         >>> head(mx.ones(8)).shape
         (12,)
 
-    A layer's bias gains zeros when its outputs grow. A quantized layer can grow only by rows.
-
-    Args:
-        model: Changed in place.
-        path: A parameter or layer, as in `split`.
-        count: The number of new classes, rows or channels.
-        name: The region that holds them; each growth of one weight needs its own.
-        axis: An axis in MLX's order, where a convolution's input channels are `-1`.
-        init: An array that broadcasts to the new entries, or an initializer such as those of
-            `nn.init`. Without one, entries along axis 0 are the mean of the old, others zero.
-        dtype: How the region is stored. The default is fp32 in a half-precision weight.
-        optimizer: One or a list, in which the region joins its weight's group with fresh state.
-
-    Raises:
-        SliceError: If the name is taken, `count`, `axis` or `init` does not fit, or the layer
-            cannot grow so: a grouped convolution, a kernel axis, a norm. Also where `split` does.
+    As `slicenn.torch.grow`. `axis` is in MLX's order, where a convolution's input channels are
+    `-1`. `init` is an array, or an initializer that returns one, like those of `nn.init`. A
+    quantized layer can grow only by rows.
     """
     editor = Editor(model, optimizer)
     with editor.rollback.on_error():
@@ -157,21 +121,8 @@ def merge(
         >>> type(table) is nn.Embedding, list(table.parameters())
         (True, ['weight'])
 
-    A weight trains afterwards if any of its leaves did. Wider regions are rounded to its dtype.
-    If the call is interrupted, the model still works, and calling again finishes the merge.
-
-    Args:
-        model: Changed in place.
-        path: Merge only this parameter, or what is under this module; globs are allowed. Given a
-            selector of regions, only those return to `rest`, which keeps its flag.
-        optimizer: One or a list. A weight's leaves that train must be in one group, equally far
-            along.
-        requantize: Required for a quantized layer. `False` makes it a layer of floats. `True`
-            packs the rows that regions have changed, which loses precision, and leaves the others.
-
-    Raises:
-        SliceError: If the path matches nothing, a quantized layer lacks `requantize`, or the
-            optimizer treats a weight's leaves differently.
+    As `slicenn.torch.merge`. `requantize=True` quantizes again only the rows that regions have
+    changed. If the call is interrupted, the model still works, and calling again finishes it.
     """
     undoing.merge(Editor(model, optimizer), path, requantize)
 
@@ -187,12 +138,7 @@ def unload(model: nn.Module, *selectors: str) -> None:
         >>> type(table) is nn.QuantizedEmbedding, table.num_embeddings
         (True, 100)
 
-    Grown entries go, last first, and a model's `vocab_size` follows. A tokenizer is not touched.
-    Whole parameters that a file overwrote go back to the base too, and so do running statistics.
-
-    Raises:
-        SliceError: If a region has no initial values, a later growth stays, or training or a merge
-            has changed a parameter outside the regions.
+    As `slicenn.torch.unload`. The model's `vocab_size` follows.
     """
     editor = Editor(model)
     with editor.rollback.on_error():
@@ -213,13 +159,8 @@ def disabled(model: nn.Module, *selectors: str) -> Iterator[None]:
         ...     mx.array_equal(layer.weight, stock).item()
         True
 
-    Running statistics, and unsplit parameters that a file overwrote, are the base's in the block.
-    Blocks nest, and may stand inside a loss function. A step that was compiled outside the block
-    notices it, provided that it captures `model.state`.
-
-    Raises:
-        SliceError: If a region has no initial values, or training or a merge has changed a
-            parameter outside the regions. Inside the block, saving or changing regions raises it.
+    As `slicenn.torch.disabled`. The block may stand inside a loss function. A step that was
+    compiled outside it notices it, provided that it captures `model.state`.
     """
     with undoing.disabled(ModelIndex(model), selectors):
         yield

@@ -31,11 +31,8 @@ def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
         >>> list(leaves(SlicedLinear(4, 10, regions={"top": at[:2]}), "top"))
         ['weight:top', 'bias:top']
 
-    A selector is `path:region`, a region's name or a path, with globs if you like. These are the
-    arrays of this moment: an optimizer step replaces them, so call again after one.
-
-    Raises:
-        SliceError: If a selector matches nothing, or is both a region and a path.
+    As `slicenn.torch.leaves`, but an optimizer's step replaces these arrays, so call again after
+    one.
     """
     return {found.address: found.array for found in ModelIndex(model).leaves(selectors)}
 
@@ -48,8 +45,7 @@ def leaf(model: nn.Module, selector: str) -> mx.array:
         >>> leaf(SlicedLinear(4, 10, regions={"top": at[:2]}), "weight:top").shape
         (2, 4)
 
-    Raises:
-        SliceError: Unless exactly one leaf matches.
+    As `slicenn.torch.leaf`.
     """
     return select_one(ModelIndex(model).leaves(), selector).array
 
@@ -65,11 +61,8 @@ def freeze(model: nn.Module, *selectors: str) -> None:
         >>> [array.shape for _, array in tree_flatten(table.trainable_parameters())]
         [(3, 8)]
 
-    They get no gradient, so no optimizer moves them. This holds for a step that was compiled
-    earlier too, provided that it captures `model.state`.
-
-    Raises:
-        SliceError: If a selector matches nothing.
+    As `slicenn.torch.freeze`. It holds for a step that was compiled earlier too, provided that the
+    step captures `model.state`.
     """
     index = ModelIndex(model)
     set_trainable(index, [], select_some(index.leaves(), selectors, "freeze"))
@@ -86,8 +79,7 @@ def unfreeze(model: nn.Module, *selectors: str) -> None:
         >>> summary(table).trainable
         24
 
-    Raises:
-        SliceError: If a selector matches nothing, or a leaf is packed or holds integers.
+    As `slicenn.torch.unfreeze`.
     """
     index = ModelIndex(model)
     set_trainable(index, select_some(index.leaves(), selectors, "unfreeze"), [])
@@ -104,8 +96,7 @@ def train_only(model: nn.Module, *selectors: str) -> None:
         >>> [array.shape for array in head.trainable_parameters().values()]
         [(2, 8), (2,)]
 
-    Raises:
-        SliceError: As `unfreeze` does.
+    As `slicenn.torch.train_only`.
     """
     index = ModelIndex(model)
     chosen = select_some(index.leaves(), selectors, "train_only")
