@@ -136,4 +136,4 @@ def test_stitch_and_lookup_plans_rebuild_the_rows(data, rows):
 def test_many_thin_leaves_make_one_frozen_and_one_trainable_product():
     partition = Partition.whole((200, 8)).carved({f"r{i}": at[i] for i in range(20)})
     plan = product_plan(partition, trainable=[False] + [i < 5 for i in range(20)])
-    assert [term.outputs for term in plan.terms] == [range(20, 200), range(5, 20), range(5)]
+    assert [term.outputs for term in plan] == [range(20, 200), range(5, 20), range(5)]

@@ -67,9 +67,9 @@ class Editor:
                 sharing = holders[id(weight.first_leaf)]
                 if not changes.issuperset(sharing):
                     raise SliceError(
-                        f"{listing(other.path for other in sharing)} hold one array, which does not "
-                        "tie them in MLX. To tie them, use one module for both (an embedding has "
-                        "as_linear); otherwise give each its own mx.array(weight)."
+                        f"{listing(other.path for other in sharing)} hold one array, which does "
+                        "not tie them in MLX. To tie them, use one module for both (an embedding "
+                        "has as_linear); otherwise give each its own mx.array(weight)."
                     )
 
     def check_dtype(self, weight: Weight, dtype: mx.Dtype | None) -> None:
@@ -105,9 +105,8 @@ class Editor:
         if requantize:
             return
         module = weight.module
-        if left := set(splits(module)) - {
-            other.name for other in merging if other.module is module
-        }:
+        merged = {other.name for other in merging if other.module is module}
+        if left := set(splits(module)) - merged:
             raise refusals.still_split(left.pop())
         if classes.plain_class(type(module)) not in QUANTIZED:
             raise SliceError(

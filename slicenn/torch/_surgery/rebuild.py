@@ -1,4 +1,4 @@
-"""Replacing one weight's leaves. The editor calls these under `trainable_mode`, after its checks."""
+"""Replacing one weight's leaves. The editor calls these after its checks, in `trainable_mode`."""
 
 from __future__ import annotations
 
