@@ -47,7 +47,7 @@ def _strides(shape: Shape) -> list[int]:
 
 
 class _Comparable:
-    """Elements are equal when they put the same elements in the same places of a leaf."""
+    """Two selections are equal if they hold the same elements, in the same order."""
 
     def _identity(self) -> bytes:
         raise NotImplementedError
@@ -169,13 +169,13 @@ def only_cut_axis(regions: Iterable[Elements], shape: Shape) -> int | None:
 
 
 def flat_places(elements: Elements, shape: Shape) -> Indices:
-    """Each entry's place in a flattened weight of `shape`, as an array of the leaf's shape."""
+    """Each element's offset in a flattened weight of `shape`, as an array of the leaf's shape."""
     first, *others = elements.offsets(shape)
     return sum(others, first)
 
 
 def mix(numbers: Indices) -> NDArray[np.uint64]:
-    """The output function of SplitMix64: random bits that are the same everywhere, for good."""
+    """Hash integers with SplitMix64's finalizer. Files depend on it, so it must never change."""
     x = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -194,5 +194,5 @@ def _describe_axis(axis: Axis, size: int) -> str:
 
 
 def random_signs(numbers: Indices) -> NDArray[np.float64]:
-    """1 or -1 for each number, the same everywhere and for good."""
+    """A pseudorandom 1 or -1 for each number. Files depend on it, so it must never change."""
     return 1.0 - 2.0 * (mix(numbers) >> np.uint64(63))

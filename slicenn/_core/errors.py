@@ -35,7 +35,7 @@ class SliceError(ValueError):
 
 @contextmanager
 def about(subject: str) -> Iterator[None]:
-    """Put `subject`, usually a parameter's path, in front of any `SliceError` raised inside."""
+    """Prefix the message of any `SliceError` in this block with `subject`, usually a path."""
     try:
         yield
     except SliceError as error:

@@ -23,8 +23,8 @@ from slicenn._core.elements import (
 class Grid:
     """A compressed boolean mask: positions that behave alike along an axis share one class.
 
-    Element `(i, j)` is selected when `table[classes[0][i], classes[1][j]]` is. Three rows of a
-    vocabulary table need a 2 x 1 table. Every class has at least one position.
+    Element `(i, j)` is selected when `table[classes[0][i], classes[1][j]]` is. So selecting three
+    rows of an embedding matrix needs only a 2 x 1 table. Every class has at least one position.
     """
 
     classes: tuple[Indices, ...]
@@ -43,13 +43,13 @@ class Grid:
 
     def combined(self, other: Grid, operation: Callable[[Mask, Mask], Mask]) -> Grid:
         """The elementwise `operation`, such as `np.logical_or`, of two grids of one shape."""
-        classes, mine, theirs = [], [], []
+        classes, left, right = [], [], []
         for a, b, count in zip(self.classes, other.classes, other.table.shape, strict=True):
             pairs, joint = np.unique(a * count + b, return_inverse=True)
             classes.append(joint)
-            mine.append(pairs // count)
-            theirs.append(pairs % count)
-        table = operation(_expand(self.table, mine), _expand(other.table, theirs))
+            left.append(pairs // count)
+            right.append(pairs % count)
+        table = operation(_expand(self.table, left), _expand(other.table, right))
         return Grid(tuple(classes), table)
 
     def block(self) -> Block | None:
@@ -91,7 +91,7 @@ def cover(shape: Shape, pieces: Sequence[Elements]) -> tuple[Grid, int | None]:
 
 
 def _classes(size: int, dim: int, blocks: Sequence[Block]) -> Indices:
-    """Classes of positions that no block tells apart along `dim`."""
+    """Label the positions along `dim`, so that those in the same set of blocks share a label."""
     labels, count = np.zeros(size, dtype=np.int64), 1
     for block in blocks:
         if len(block.axes[dim]) < size:
@@ -105,6 +105,7 @@ def _classes(size: int, dim: int, blocks: Sequence[Block]) -> Indices:
 def _table_key(
     block: Block, classes: Sequence[Indices], counts: Shape
 ) -> tuple[slice | Indices, ...]:
+    """The index of the cells of a grid's table that the block covers."""
     axes = (
         range(count) if len(axis) == len(labels) else as_axis(np.unique(labels[as_indices(axis)]))
         for axis, labels, count in zip(block.axes, classes, counts, strict=True)

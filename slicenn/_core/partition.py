@@ -136,7 +136,7 @@ class Partition:
         return self.names != (REST,)
 
     def count(self, name: str) -> int:
-        """How many of the weight's elements a leaf holds. An overlay's `rest` stores more."""
+        """How many of the weight's elements a leaf supplies: for `rest`, those no region covers."""
         size = self.elements[name].size
         if name == REST:
             size -= sum(self.elements[region].size for region in self.covering)
@@ -185,7 +185,7 @@ class Partition:
         return replace(self, elements={REST: rest} | named, is_overlay=block is None)
 
     def _covered(self) -> Grid:
-        """The elements of all regions. If `rest` is a block, its complement is quicker to find."""
+        """The elements of all regions. If `rest` is a block, it is quicker to invert that."""
         if REST in self.elements and not self.is_overlay:
             return cover(self.shape, [self.elements[REST]])[0].inverted()
         return cover(self.shape, [c for name, c in self.elements.items() if name != REST])[0]
@@ -219,14 +219,15 @@ class Partition:
 
     def unloaded(self, names: Collection[str]) -> Partition:
         """Without these regions. What was carved returns to `rest`, and what was grown goes."""
-        growth = tuple(each for each in self.growth if each.name not in names)
+        growth = tuple(step for step in self.growth if step.name not in names)
         if growth != self.growth[: len(growth)]:
             later = growth[-1].name
             raise SliceError(f"it has since grown by region {later!r}. Unload that one too.")
         return self._rebuilt(self.base if growth else self.ungrown_shape, names, growth)
 
     def _rebuilt(self, base: Shape, gone: Collection[str], growth: Sequence[Growth]) -> Partition:
-        skipped = {REST, *gone, *(each.name for each in growth)}
+        """The partition of `base` without the regions `gone`, after the growth steps that stay."""
+        skipped = {REST, *gone, *(step.name for step in growth)}
         carved = {name: Resolved(c) for name, c in self.elements.items() if name not in skipped}
         after = Partition.whole(base).as_overlay(self.stays_overlay)
         after = after.carved(carved) if carved else after
@@ -257,7 +258,7 @@ class Partition:
         return Points(np.ravel_multi_index(local, rest.shape), rest.shape)
 
     def whole_units(self, names: Iterable[str], axis: int) -> dict[str, Resolved]:
-        """Of `names`, the regions made of whole slices along `axis`, as regions of a bias."""
+        """Of `names`, those that are whole slices along `axis`, as regions of the layer's bias."""
         units = {}
         for name in names:
             elements = self.elements[name]
@@ -295,6 +296,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _overlap(shape: Shape, named: Mapping[str, Elements]) -> SliceError:
+    """The error that names the first two regions which overlap."""
     name = list(named)[cover(shape, list(named.values()))[1] or 0]
     other = next(n for n, elements in named.items() if cover(shape, [elements, named[name]])[1])
     return SliceError(

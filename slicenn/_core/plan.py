@@ -65,7 +65,7 @@ def long_runs(axis: Axis) -> tuple[Run, ...] | None:
 
 @dataclass(frozen=True, eq=False)
 class Stitch:
-    """How to join parts that share out one axis.
+    """How to interleave parts that each hold some positions of one axis.
 
     Cut part `i` into pieces of `sizes[i]`, and concatenate the pieces `(part, piece)` of `order`.
     Then, if there is a `gather`, take those positions of the result.
@@ -92,10 +92,10 @@ def stitch_plan(axes: Sequence[Axis]) -> Stitch:
 
 
 def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None:
-    """For parts that share out an axis in short runs: one reordering that makes each a range.
+    """A permutation of an axis that makes each part contiguous, for parts in many short runs.
 
-    Returns the reordering, its inverse and the ranges; or None if most positions lie in long
-    runs, so that gathering the few others is cheaper.
+    Returns the permutation, its inverse and each part's range; or None if most positions lie in
+    long runs, so that gathering the few others is cheaper.
     """
     short = sum(len(axis) for axis in axes if not long_runs(axis))
     if 2 * short <= sum(map(len, axes)):
@@ -106,7 +106,10 @@ def packing(axes: Sequence[Axis]) -> tuple[Indices, Indices, list[range]] | None
 
 
 def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
-    """If the leaves are runs along one axis, few of them thin: their order, and their sizes."""
+    """The leaves' order and sizes, if concatenating them along one axis gives the weight.
+
+    None if it does not, or if many leaves are thin, since those are quicker in bundles.
+    """
     if partition.axis is None:
         return None
     axes = partition.leaf_axes
@@ -156,7 +159,7 @@ def product_plan(
             for leaves, axis in _bundles(partition, thin, trainable)
         )
         return tuple(terms)
-    blocks = [each for each in partition.elements.values() if isinstance(each, Block)]
+    blocks = [part for part in partition.elements.values() if isinstance(part, Block)]
     if len(shape) != 2 or partition.is_overlay or len(blocks) < len(partition.elements):
         return None
     return tuple(term((i,), block.axes) for i, block in enumerate(blocks))
@@ -224,7 +227,11 @@ def covering_groups(
 def _bundles(
     partition: Partition, thin: int, trainable: Sequence[bool] | None
 ) -> list[tuple[tuple[int, ...], Axis]]:
-    """Leaves to treat as one, with their positions. Frozen and trainable ones are kept apart."""
+    """Groups of leaves to concatenate, each with its positions along the cut axis.
+
+    Leaves narrower than `thin` form two groups, the frozen and the trainable, so that the frozen
+    need no gradient. Any other leaf is a group of its own.
+    """
     axes = partition.leaf_axes
     small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.is_overlay]
     if len(small) <= FEW_LEAVES:

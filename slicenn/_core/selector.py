@@ -61,13 +61,13 @@ def select(entries: Sequence[E], selectors: Iterable[Selectors]) -> list[E]:
 
 def select_one(entries: Sequence[E], selector: str) -> E:
     """The entry that `selector` picks. It must pick exactly one."""
-    found = select(entries, [selector])
-    if len(found) != 1:
+    hits = select(entries, [selector])
+    if len(hits) != 1:
         raise SliceError(
-            f"{selector!r} selects {len(found)} leaves: {listing(e.address for e in found)}. Use "
+            f"{selector!r} selects {len(hits)} leaves: {listing(e.address for e in hits)}. Use "
             "one of those addresses, or leaves() for all of them."
         )
-    return found[0]
+    return hits[0]
 
 
 def select_some(entries: Sequence[E], selectors: Iterable[Selectors], verb: str) -> list[E]:
@@ -79,9 +79,9 @@ def select_some(entries: Sequence[E], selectors: Iterable[Selectors], verb: str)
 
 
 def claim(entries: Sequence[E], keys: Iterable[Selectors]) -> tuple[list[list[E]], list[E]]:
-    """The entries that each key picks, and those that none does. No entry may go to two keys.
+    """Assign entries to optimizer groups: those that each key selects, and the remainder.
 
-    A key is a selector, or a tuple of them.
+    A key is a selector, or a tuple of them. It raises if two keys select one entry.
     """
     keys = list(keys)
     selectors = [flatten([key]) for key in keys]
@@ -117,6 +117,7 @@ def flatten(selectors: Iterable[Selectors]) -> list[str]:
 
 
 def _pick_each(entries: Sequence[E], selectors: list[str]) -> Iterator[set[E]]:
+    """Each selector's matches, in turn. It raises for a selector that has none."""
     by_path: dict[str, set[E]] = {}
     by_region: dict[str, set[E]] = {}
     for entry in entries:
@@ -134,6 +135,7 @@ def _pick_each(entries: Sequence[E], selectors: list[str]) -> Iterator[set[E]]:
 
 
 def _pick(selector: str, by_path: dict[str, set[E]], by_region: dict[str, set[E]]) -> set[E]:
+    """One selector's matches. `by_path` has every prefix of every path."""
     path, colon, region = selector.rpartition(":")
     if colon and selector not in by_path:
         beneath = _look_up(by_path, path)
@@ -151,4 +153,4 @@ def _pick(selector: str, by_path: dict[str, set[E]], by_region: dict[str, set[E]
 def _look_up(index: dict[str, set[E]], glob: str) -> set[E]:
     if glob in index:
         return index[glob]
-    return set().union(*(found for name, found in index.items() if fnmatchcase(name, glob)))
+    return set().union(*(entries for name, entries in index.items() if fnmatchcase(name, glob)))

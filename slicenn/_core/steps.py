@@ -55,6 +55,7 @@ def _ends(elements: Elements) -> Shape:
 
 
 def _carving(partition: Partition, regions: Mapping[str, Elements]) -> list[Step]:
+    """The split that makes those of `regions` which the partition lacks, if it lacks any."""
     if not regions:
         return []
     after = partition.carved({name: Resolved(elements) for name, elements in regions.items()})
@@ -63,6 +64,7 @@ def _carving(partition: Partition, regions: Mapping[str, Elements]) -> list[Step
 
 
 def _growing(partition: Partition, name: str, elements: Elements) -> list[Step]:
+    """The steps that append a region. Any part of it inside the weight is split off first."""
     shape = partition.shape
     axis = next(d for d, end in enumerate(_ends(elements)) if end > shape[d])
     run = elements.axes[axis] if isinstance(elements, Block) else None

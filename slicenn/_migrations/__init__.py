@@ -2,6 +2,6 @@
 
 Such a pickle names private modules and classes, and `paths` makes those names resolve. `core`,
 `torch` and `mlx` convert the state that it holds; each is imported only when a pickle asks for one
-of its names. The back ends call `origins` and `checkpoints`. The samples that must keep opening are
-in `tests/data`.
+of its names. `origins` and `band_fingerprint` check old checksums. The samples that must keep
+opening are in `tests/data`.
 """

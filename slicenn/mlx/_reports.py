@@ -1,4 +1,4 @@
-"""Seeing what trains: a table of the model, and a picture of one weight."""
+"""Reports on an MLX model: `summary`, `plot`, `snapshot` and `reach`."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
     index = ModelIndex(model)
 
     def rates(leaf: Leaf) -> list[float | None]:
-        found = (group.state.get("learning_rate") for group in _groups(optimizer, leaf))
-        return [None if r is None else float(f"{r.item():.7g}") for r in found]  # from float32
+        arrays = (group.state.get("learning_rate") for group in _groups(optimizer, leaf))
+        return [None if r is None else float(f"{r.item():.7g}") for r in arrays]  # from float32
 
     def is_scale(leaf: Leaf) -> bool:
         return isinstance(leaf.weight.module, QUANTIZED) and leaf.weight.name in COMPANIONS
@@ -56,8 +56,9 @@ def summary(model: nn.Module, optimizer: Optimizers = None) -> Summary:
 
 
 def _groups(optimizer: Optimizers, leaf: Leaf) -> list[Optimizer]:
+    """The inner optimizers that hold the leaf."""
     if isinstance(optimizer, list | tuple):
-        return [group for each in optimizer for group in _groups(each, leaf)]
+        return [group for one in optimizer for group in _groups(one, leaf)]
     if isinstance(optimizer, MultiOptimizer):
         pairs = zip(optimizer.optimizers, optimizer.filters, strict=True)
         return [inner for inner, takes in pairs if takes(flat_keys(leaf)[0], leaf.array)]
@@ -167,7 +168,7 @@ def reach(
 
 
 def _reporting(address: str, reached: set[str]) -> Callable[[mx.array], Any]:
-    """The identity, which notes `address` when a gradient is asked of it."""
+    """An identity function whose backward pass adds `address` to `reached`."""
 
     def report(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
         reached.add(address)

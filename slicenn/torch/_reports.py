@@ -1,4 +1,4 @@
-"""Seeing what trains: a table of the model, and a picture of one weight."""
+"""Reports on a torch model: `summary`, `plot`, `snapshot` and `reach`."""
 
 from __future__ import annotations
 

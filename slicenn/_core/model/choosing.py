@@ -30,8 +30,8 @@ By = Literal["random", "magnitude", "gradient"] | Callable[[Values], Values]
 _PASSES = 8  # gradients are taken for about this share of the weights at a time
 
 
-class _Quota(NamedTuple):
-    """How much to choose of one weight, and from where."""
+class _Budget(NamedTuple):
+    """How many units to choose from one weight, and along which axis."""
 
     axis: int | None  # None for single elements
     order: list[int]  # the weight's axes in an order that does not depend on the back end
@@ -54,14 +54,14 @@ def choose(
     check_name(name)
     targets = _targets(editor, flatten(paths))
     editor.check_changeable(list(targets))
-    quotas = {}
+    budgets = {}
     for weight in targets:
         with about(weight.path):
-            quotas[weight] = _quota(editor, weight, share, unit, name, dtype)
+            budgets[weight] = _budget(editor, weight, share, unit, name, dtype)
     cuts = []
     for weight, scores in _scores(editor, list(targets), by, loss, batches):
         with about(weight.path):
-            elements = _best(weight, quotas[weight], scores, operator.index(seed))
+            elements = _top_elements(weight, budgets[weight], scores, operator.index(seed))
         default = surgery.training_dtype(editor, weight, through_casts=True)
         regions = {name: Resolved(elements)}
         cuts.append(surgery.Cut(weight, targets[weight], regions, dtype, default))
@@ -93,23 +93,23 @@ def _check_options(
 
 def _targets(editor: Editor[W], paths: Sequence[str]) -> dict[W, bool]:
     """The weights to choose from, each with whether its layer's bias follows."""
-    index, found = editor.index, dict[W, bool]()
+    index, targets = editor.index, dict[W, bool]()
     for path in paths:
         experts = _experts_at(editor, path)
-        found |= (index.named(path) | experts) if experts else index.targets(path)
+        targets |= (index.named(path) | experts) if experts else index.targets(path)
     if paths:
-        return found
+        return targets
     for weight in index.weights:
         is_head = architectures.is_head(weight.owners[0].module_path)
         is_linear = editor.is_linear(weight) and not (is_head or index.is_adapter(weight))
         if is_linear or editor.expert_axis_order(weight):
-            found[weight] = is_linear
-    if not found:
+            targets[weight] = is_linear
+    if not targets:
         raise SliceError(
             "the model has no linear layer but its output head, or those tied to an embedding. "
             "Pass the paths of the weights to choose from."
         )
-    return found
+    return targets
 
 
 def _experts_at(editor: Editor[W], path: str) -> dict[W, bool]:
@@ -121,9 +121,10 @@ def _experts_at(editor: Editor[W], path: str) -> dict[W, bool]:
     return {weight: False for weight in fused if weight in named}
 
 
-def _quota(
+def _budget(
     editor: Editor[W], weight: W, share: float, unit: Unit, name: str, dtype: DType | None
-) -> _Quota:
+) -> _Budget:
+    """Check that the weight can take the region, and work out its size."""
     partition, first = weight.partition, weight.owners[0]
     if name in partition.elements:
         raise SliceError(f"it has a region {name!r} already. Pass name=, or merge() that first.")
@@ -145,7 +146,7 @@ def _quota(
     free = size - np.count_nonzero(_in_regions(weight, axis))
     if free < count:
         raise SliceError(f"only {free:,} of its {unit} are in no region. Give a smaller share.")
-    return _Quota(axis, order, count)
+    return _Budget(axis, order, count)
 
 
 def _in_regions(weight: W, axis: int | None) -> Mask | bool:
@@ -166,7 +167,7 @@ def _scores(
     """Each weight, with a score for each element; None for a random choice."""
     if by == "gradient":
         assert loss is not None and batches is not None
-        yield from _gradients(editor, weights, loss, list(batches))
+        yield from _gradient_scores(editor, weights, loss, list(batches))
         return
     for weight in weights:
         with about(weight.path):
@@ -180,19 +181,22 @@ def _scores(
         yield weight, np.abs(scores) if by == "magnitude" and scores is not None else scores
 
 
-def _gradients(
+def _gradient_scores(
     editor: Editor[W], weights: list[W], loss: Loss, batches: list[Batch]
 ) -> Iterator[tuple[W, HostArray | None]]:
+    """Each weight's absolute gradient, in several passes so that few are held at once."""
     if not batches:
         raise SliceError("batches is empty. Give at least one.")
     sizes = np.array([math.prod(weight.shape) for weight in weights])
     passes = (np.cumsum(sizes) - sizes // 2) * _PASSES // (sizes.sum() + 1)
     unreached = []
     for number in tqdm(np.unique(passes), "Taking gradients", leave=False, disable=None):
-        share = [weight for weight, own in zip(weights, passes, strict=True) if own == number]
-        found = dict(editor.gradients(share, loss, batches))
-        unreached += [weight.path for weight in share if weight not in found]
-        yield from ((w, np.abs(found.pop(w)) if w in found else None) for w in share)
+        in_pass = [
+            weight for weight, its_pass in zip(weights, passes, strict=True) if its_pass == number
+        ]
+        gradients = dict(editor.gradients(in_pass, loss, batches))
+        unreached += [weight.path for weight in in_pass if weight not in gradients]
+        yield from ((w, np.abs(gradients.pop(w)) if w in gradients else None) for w in in_pass)
     if len(unreached) == len(weights):
         raise SliceError("the loss reaches none of the weights. Compute it from the model given.")
     if unreached:
@@ -202,9 +206,9 @@ def _gradients(
         )
 
 
-def _best(weight: W, quota: _Quota, scores: HostArray | None, seed: int) -> Elements:
+def _top_elements(weight: W, budget: _Budget, scores: HostArray | None, seed: int) -> Elements:
     """The elements with the highest scores, or a seeded random choice if there are none."""
-    axis, order, count = quota
+    axis, order, count = budget
     shape = weight.shape
     if scores is None:
         # MLX's `Sequential` puts "layers" into a path, where torch's has nothing.

@@ -26,7 +26,7 @@ def split_module_class(mixin: type, plain: type, fast_path: type | None) -> type
 
 
 def plain_class(cls: type) -> type:
-    """What a module of this class becomes when it has no split weight left."""
+    """The original class of a split module, which it gets back after its last merge."""
     return vars(cls).get("_slicenn_plain", cls)
 
 
@@ -36,7 +36,7 @@ def importable_class(cls: type) -> type:
 
 
 def stock_class(cls: type, package: str) -> type:
-    """The nearest base that the framework itself defines."""
+    """The nearest base class that `package`, torch.nn or mlx.nn, defines."""
     bases = (c for c in cls.__mro__ if "_slicenn_made" not in vars(c))
     return next(c for c in bases if c.__module__.startswith(package))
 

@@ -1,4 +1,4 @@
-"""What a back end does to single weights, so that the core can run whole verbs."""
+"""`Editor`: the interface through which the core changes a back end's model."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ class Editor(Protocol[W]):
         """Raise unless the weight's layers can compute with the regions of `after`."""
 
     def is_container(self, module: Module) -> bool:
-        """Whether the framework gives this module no sizes that its parameters must match."""
+        """Whether it is a plain module or container, with no sizes that a weight must match."""
 
     def is_linear(self, weight: W) -> bool:
-        """Whether only linear layers own it, and none of them is known to be the output head."""
+        """Whether it is the weight of linear layers only, none of them known to be the head."""
 
     def expert_axis_order(self, weight: W) -> str | None:
         """`EOI` or `EIO`, if it is the fused weight of a mixture of experts."""
@@ -87,7 +87,7 @@ class Editor(Protocol[W]):
         """Values for a new leaf, from an array or an initializer. The default is zeros."""
 
     def carve(self, weight: W, after: Partition, dtype: DType | None) -> None:
-        """Cut the regions that are new in `after` out of `rest`."""
+        """Split the regions that are new in `after` off `rest`."""
 
     def append(self, weight: W, after: Partition, values: Values, dtype: DType | None) -> None:
         """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
@@ -120,7 +120,7 @@ class Editor(Protocol[W]):
         """Drop the initial values of the weight's regions."""
 
     def follow_sizes(self, before: Mapping[W, Shape]) -> None:
-        """Update the configs that record these weights' sizes. `before` has their old shapes."""
+        """Update the configs after these weights were resized. `before` has their old shapes."""
 
     def release(self, module: Module) -> None:
         """Give a module that has no split weight left its original class back."""

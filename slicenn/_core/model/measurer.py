@@ -1,4 +1,4 @@
-"""Reducing a model's tensors to a few numbers, on the device where they lie."""
+"""`Measurer`: the interface for checksums and fingerprints, computed on a tensor's device."""
 
 from __future__ import annotations
 
@@ -71,4 +71,4 @@ class Measurer(Protocol):
         """A copy that later changes to `values` do not reach."""
 
     def agree(self, verdicts: list[bool]) -> list[bool]:
-        """The first rank's verdicts, if the model is sharded: all ranks must gather alike."""
+        """Broadcast rank 0's results of a comparison, so that all ranks gather alike."""

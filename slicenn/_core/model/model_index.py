@@ -48,7 +48,7 @@ class ModelIndex(ABC, Generic[W]):
         return path
 
     def is_part_of_quantized(self, tensor: W) -> bool:
-        """Whether it is a packed weight, or holds the scales of one."""
+        """Whether it is a quantized weight, or holds the scales of one."""
         return tensor.packed
 
     @abstractmethod
@@ -56,7 +56,7 @@ class ModelIndex(ABC, Generic[W]):
 
     @abstractmethod
     def why_no_parameter(self, path: str) -> str | None:
-        """The cause and remedy, if the model has a tensor at `path` that is no parameter."""
+        """An error message, if `path` names a tensor that is no parameter, such as a buffer."""
 
     @abstractmethod
     def is_adapter(self, weight: W) -> bool:
@@ -70,8 +70,8 @@ class ModelIndex(ABC, Generic[W]):
 
     def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
         """The selected leaves and unsplit parameters, each once. Without selectors, all."""
-        found = [leaf for weight in self.weights for leaf in leaves_of(weight)]
-        return select(found, selectors) if selectors else found
+        all_leaves = [leaf for weight in self.weights for leaf in leaves_of(weight)]
+        return select(all_leaves, selectors) if selectors else all_leaves
 
     def at(self, module: Module, name: str) -> W | None:
         """The weight that `module` holds as its attribute `name`, if any."""
@@ -97,23 +97,26 @@ class ModelIndex(ABC, Generic[W]):
                     )
 
     def named(self, path: str) -> dict[W, bool]:
-        """The weights that `path` names, each with whether it named the weight's layer."""
+        """The weights that `path` matches, each with whether it matched the weight's layer.
+
+        If it did, the layer's bias follows a split.
+        """
         check_path(path)
-        found, matches = {}, self._matcher(path)
+        weights, matches = {}, self._matcher(path)
         for weight in self.weights:
             layers = [o for o in weight.owners if matches(o.module_path) and weight.axis_order(o)]
             if any(owner.name == "weight" for owner in layers):
-                found[weight] = True
-            elif not layers and any(matches(own) for own in weight.paths):
-                found[weight] = False
-        return found
+                weights[weight] = True
+            elif not layers and any(matches(weight_path) for weight_path in weight.paths):
+                weights[weight] = False
+        return weights
 
     def targets(self, path: str) -> dict[W, bool]:
-        """The weights that `path` names, each with whether it named the layer. Raises if none."""
-        found = self.named(path)
-        if not found:
+        """`named`, but it raises if nothing matches."""
+        weights = self.named(path)
+        if not weights:
             raise self._no_match(path)
-        return found
+        return weights
 
     def beneath(self, path: str) -> list[W]:
         """The weights at or under `path`, with the biases of the layers among their owners."""
@@ -129,14 +132,14 @@ class ModelIndex(ABC, Generic[W]):
         is_glob = not set(path).isdisjoint("*?[")
         if not is_glob or path in self.modules() or any(path in w.paths for w in self.weights):
             return path.__eq__
-        return lambda own: fnmatchcase(own, path)
+        return lambda candidate: fnmatchcase(candidate, path)
 
     def _no_match(self, path: str) -> SliceError:
         modules = self.modules()
         for meant in (path, join(path, "weight")):
             if cause := self.why_no_parameter(meant):
                 return SliceError(f"{meant}: {cause}")
-        paths = [own for weight in self.weights for own in weight.paths]
+        paths = [weight_path for weight in self.weights for weight_path in weight.paths]
         if path in modules:
             inside = [p for p in paths if p.startswith(join(path, "*")[:-1])]
             return SliceError(

@@ -24,17 +24,18 @@ class Membership(NamedTuple):
 
 
 class OptimizerSync(ABC, Generic[W]):
-    """The optimizers given to `split`, `grow` or `merge`. Checks come first, then changes."""
+    """Updates the optimizers given to `split`, `grow` or `merge`. This base has the checks."""
 
     def __init__(self, given: object, attribute: str) -> None:
         """`given` is the verb's argument. An optimizer is recognized by having `attribute`."""
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-        self.optimizers: list[Any] = list({id(each): each for each in listed}.values())
-        for each in self.optimizers:
-            if not hasattr(each, attribute):
-                raise SliceError(
-                    f"optimizer= takes an optimizer or a list of them, not a {type(each).__name__}."
-                )
+        self.optimizers: list[Any] = list(
+            {id(optimizer): optimizer for optimizer in listed}.values()
+        )
+        for optimizer in self.optimizers:
+            if not hasattr(optimizer, attribute):
+                kind = type(optimizer).__name__
+                raise SliceError(f"optimizer= takes an optimizer or a list of them, not a {kind}.")
 
     @abstractmethod
     def memberships(self, leaf: Leaf[W]) -> list[Membership]:
@@ -42,10 +43,10 @@ class OptimizerSync(ABC, Generic[W]):
 
     @abstractmethod
     def has_vacancy(self, leaf: Leaf[W]) -> bool:
-        """Whether a merged region had this address, so that its successor takes its group."""
+        """Whether a merged region at this address left its group reserved for a new one."""
 
     def check_divisible(self, leaf: Leaf[W]) -> None:
-        """Raise unless the leaf's optimizer state can be cut as its values are."""
+        """Raise unless the leaf's optimizer state is elementwise, and so can be split with it."""
         for optimizer, _, state in self.memberships(leaf):
             if not all(is_shared(v) or is_per_element(v, leaf.array) for v in state.values()):
                 raise SliceError(
@@ -54,26 +55,29 @@ class OptimizerSync(ABC, Generic[W]):
                 )
 
     def active(self, leaves: Sequence[Leaf[W]], trains: Callable[[Leaf[W]], bool]) -> list[Leaf[W]]:
-        """The leaves whose group a merged weight joins: those that train or have state.
+        """The leaves that train or have optimizer state, or else the first leaf.
 
-        If there are none, it is the first leaf.
+        A merged weight joins their parameter group.
         """
-        found = [
+        active = [
             x
             for x in leaves
             if trains(x) or any(membership.state for membership in self.memberships(x))
         ]
-        return found or list(leaves[:1])
+        return active or list(leaves[:1])
 
     def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
         """Raise unless the leaves' optimizer state can be joined into one parameter's."""
         memberships = list(map(self.memberships, leaves))
-        if len({tuple(id(membership.group) for membership in each) for each in memberships}) > 1:
+        if (
+            len({tuple(id(membership.group) for membership in of_leaf) for of_leaf in memberships})
+            > 1
+        ):
             raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
         for leaf in leaves:
             self.check_divisible(leaf)
-        progress = [list(map(self.progress, each)) for each in memberships]
-        if any(each != progress[0] for each in progress):
+        progress = [list(map(self.progress, of_leaf)) for of_leaf in memberships]
+        if any(of_leaf != progress[0] for of_leaf in progress):
             raise SliceError(f"its leaves have different step counts. {_WITHOUT}")
 
     def progress(self, membership: Membership) -> dict[str, float | None]:
@@ -81,7 +85,7 @@ class OptimizerSync(ABC, Generic[W]):
         return {k: float(v) for k, v in membership.state.items() if v is not None and is_shared(v)}
 
     def source_for_growth(self, weight: W) -> Leaf[W]:
-        """The leaf whose group a grown region joins."""
+        """The leaf whose parameter group a new region joins. Raises if no optimizer has one."""
         leaves = (leaf_of(weight, name) for name in weight.partition.names)
         for leaf in filter(self.memberships, leaves) if self.optimizers else leaves:
             if any(JOINT in membership.state for membership in self.memberships(leaf)):

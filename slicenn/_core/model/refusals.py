@@ -1,4 +1,4 @@
-"""Refusals of `split`, `grow` and `merge` that read the same in every back end."""
+"""Error messages that both back ends raise."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def bad_init(fault: str, shape: Shape) -> SliceError:
 
 
 def check_init_shape(given: Shape, shape: Shape) -> None:
-    """`given` must broadcast to `shape`."""
+    """Raise unless the shape `given` broadcasts to `shape`."""
     trailing = zip(given[::-1], shape[::-1], strict=False)
     if len(given) > len(shape) or any(size not in (1, full) for size, full in trailing):
         raise bad_init(f"has shape {given}", shape)
@@ -60,7 +60,7 @@ def inside_disabled(path: str) -> SliceError:
 
 
 def check_packable(partition: Partition) -> None:
-    """Whether these regions can lie over a quantized weight."""
+    """Raise unless these regions can overlay a quantized weight."""
     if any(isinstance(elements, Points) for elements in partition.elements.values()):
         raise SliceError(
             "on a quantized layer, regions must be whole rows, whole columns or blocks. Choose "

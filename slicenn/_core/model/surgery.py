@@ -1,4 +1,4 @@
-"""`split` and `grow`, for any back end. Each checks all, then changes the model."""
+"""`split` and `grow`, for any back end. Each runs all its checks before it changes the model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def split(
     targets = editor.index.targets(path)
     editor.check_changeable(list(targets))
     cuts = (
-        Cut(w, as_layer, _applied(editor, w, regions), dtype) for w, as_layer in targets.items()
+        Cut(w, as_layer, _evaluated_regions(editor, w, regions), dtype)
+        for w, as_layer in targets.items()
     )
     carve(editor, cuts, overlay)
 
@@ -53,7 +54,7 @@ def training_dtype(editor: Editor[W], weight: W, through_casts: bool = False) ->
     return editor.dtypes["F32"] if narrow or (through_casts and name == "float32") else None
 
 
-def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
+def _evaluated_regions(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
     """`regions`, with each function replaced by what it returns for the weight's values."""
     if not isinstance(regions, Mapping) or not any(map(callable, regions.values())):
         return regions  # type: ignore[return-value]
@@ -63,7 +64,7 @@ def _applied(editor: Editor[W], weight: W, regions: RegionsOrRules) -> Regions:
 
 
 def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
-    """Check, then make the regions. Returns the weights and biases that have them.
+    """Check the cuts, then make their regions. Returns the weights and biases that have them.
 
     The caller has run `check_changeable` on the weights.
     """
@@ -139,13 +140,13 @@ def split_layer(
     editor = edit(layer)
     (weight,) = editor.index.targets("weight")
     editor.check_changeable([weight])
-    found = _applied(editor, weight, regions)
+    resolved = _evaluated_regions(editor, weight, regions)
     with about("weight"):
-        all_rows = len(weight.partition.carved(found).whole_units(found, 0)) == len(found)
-    made = carve(editor, [Cut(weight, all_rows, found, None)], overlay=False)
+        all_rows = len(weight.partition.carved(resolved).whole_units(resolved, 0)) == len(resolved)
+    made = carve(editor, [Cut(weight, all_rows, resolved, None)], overlay=False)
     if fresh:
-        for each in made:
-            editor.drop_initial_values(each)
+        for tensor in made:
+            editor.drop_initial_values(tensor)
         base.record_again(editor.index.measurer, made)
     return layer
 
@@ -185,14 +186,14 @@ def grow(
                 start = editor.mean(weight, along) if init is None and is_output else init
             elif any(weight.axis_order(o) and id(o.module) not in growing for o in weight.owners):
                 raise SliceError("another layer shares this bias. Grow both layers in one call.")
-            own = training_dtype(editor, weight) if dtype is None else dtype
-            stored = weight.dtype if own is None else own
+            region_dtype = training_dtype(editor, weight) if dtype is None else dtype
+            stored = weight.dtype if region_dtype is None else region_dtype
             values = editor.new_values(weight, after.elements[name].shape, stored, start)
-            planned[weight] = (after, values, own)
+            planned[weight] = (after, values, region_dtype)
     shapes = {weight: weight.shape for weight in planned}
     base.record(editor.index)
-    for weight, (after, values, own) in planned.items():
-        editor.append(weight, after, values, own)
+    for weight, (after, values, region_dtype) in planned.items():
+        editor.append(weight, after, values, region_dtype)
     editor.set_trainable([Leaf(weight, name) for weight in planned], [])
     editor.follow_sizes(shapes)
 

@@ -1,4 +1,4 @@
-"""`merge`, `unload` and `disabled`, for any back end. Each checks all, then changes the model."""
+"""`merge`, `unload` and `disabled`, for any back end. Each checks before it changes the model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
             if weight.packed:
                 _check_quantized_merge(weight in regions, requantize)
                 editor.check_unpackable(weight, joining, bool(requantize))
-            editor.optimizers.check_joinable(_sharing_state(editor, weight, regions.get(weight)))
+            editor.optimizers.check_joinable(
+                _leaves_with_state(editor, weight, regions.get(weight))
+            )
     base.mark_unknown(filter(base.is_pending, joining))
     for weight in joining:
         editor.join(weight, bool(requantize))
@@ -60,8 +62,8 @@ def _check_quantized_merge(in_part: bool, requantize: bool | None) -> None:
         )
 
 
-def _sharing_state(editor: Editor[W], weight: W, names: set[str] | None) -> list[Leaf[W]]:
-    """The leaves whose optimizer state is to be joined. A frozen `rest` takes none."""
+def _leaves_with_state(editor: Editor[W], weight: W, names: set[str] | None) -> list[Leaf[W]]:
+    """The leaves whose optimizer state a merge joins. A frozen `rest` takes none."""
     leaves, trains = leaves_of(weight), editor.index.trains
     if not editor.optimizers.optimizers:
         return leaves[:1]
@@ -74,7 +76,7 @@ def _sharing_state(editor: Editor[W], weight: W, names: set[str] | None) -> list
 
 def unload(editor: Editor[W], selectors: Sequence[str]) -> None:
     index = editor.index
-    regions, copied = _undoable(index, selectors, quick=False)
+    regions, copied = _plan_undo(index, selectors, quick=False)
     planned = {}
     for weight, names in regions.items():
         with about(weight.path):
@@ -101,9 +103,9 @@ def unload(editor: Editor[W], selectors: Sequence[str]) -> None:
 
 @contextmanager
 def disabled(index: ModelIndex[W], selectors: Sequence[str]) -> Iterator[None]:
-    regions, copied = _undoable(index, selectors, quick=True)
-    awkward = [t for t in copied if t.split or t.is_sharded or t.shape != base.shape_of(t)]
-    for tensor in base.changed(index, awkward, quick=True):
+    regions, copied = _plan_undo(index, selectors, quick=True)
+    not_swappable = [t for t in copied if t.split or t.is_sharded or t.shape != base.shape_of(t)]
+    for tensor in base.changed(index, not_swappable, quick=True):
         raise SliceError(
             f"{tensor.path}: a file has changed it outside any region, and it is split, sharded or "
             "resized, so it cannot be disabled. Use unload(), or a second model."
@@ -113,25 +115,25 @@ def disabled(index: ModelIndex[W], selectors: Sequence[str]) -> Iterator[None]:
         for weight, names in regions.items():
             stack.callback(weight.disable, before[weight])
             weight.disable(before[weight] | names)
-        for tensor in set(copied).difference(awkward):
+        for tensor in set(copied).difference(not_swappable):
             stack.enter_context(tensor.substituted(base.copy_of(tensor)))
         yield
 
 
-def _undoable(
+def _plan_undo(
     index: ModelIndex[W], selectors: Sequence[str], quick: bool
 ) -> tuple[dict[W, set[str]], list[W]]:
-    """The selected regions by weight, and the whole tensors that go back to the base with them.
+    """The selected regions by weight, and the whole tensors to restore along with them.
 
     It raises if a region has no initial values, or if the base's values are lost anywhere else.
     """
     every_leaf = index.leaves()
     leaves = [] if selectors else every_leaf
     for selector in flatten(selectors):
-        found = select(every_leaf, [selector])
-        if all(leaf.name == REST and base.copy_of(leaf.weight) is None for leaf in found):
+        matches = select(every_leaf, [selector])
+        if all(leaf.name == REST and base.copy_of(leaf.weight) is None for leaf in matches):
             raise SliceError(f"{selector!r} selects no region. Name one, or a path that has some.")
-        leaves += found
+        leaves += matches
     regions = _by_weight(leaf for leaf in leaves if leaf.name != REST)
     for weight, names in regions.items():
         with about(weight.path):
@@ -143,34 +145,34 @@ def _undoable(
             f"{tensor.path}: training or a merge has changed it outside any region, which cannot "
             "be undone. Load the base model again, and train only regions."
         )
-    return regions, _going_back(index, every_leaf, set(leaves))
+    return regions, _tensors_to_restore(index, every_leaf, set(leaves))
 
 
-def _going_back(
+def _tensors_to_restore(
     index: ModelIndex[W], every_leaf: Sequence[Leaf[W]], selected: set[Leaf[W]]
 ) -> list[W]:
-    """Of the tensors whose base values were kept, those that go with the selected leaves.
+    """Of the tensors whose base values were copied, those to restore with the selected leaves.
 
-    A tensor goes if it is selected, or if the regions that a file brought with it all are. Buffers
-    also go with the model's last region.
+    A tensor is restored if it is selected, or if all the regions of the file that overwrote it are.
+    Buffers are also restored when the model's last region goes.
     """
     staying = {leaf.name for leaf in every_leaf if leaf.name != REST and leaf not in selected}
     named, buffers = {leaf.weight for leaf in selected if leaf.name == REST}, set(index.buffers)
-    found = []
+    to_restore = []
     for tensor in index.tensors:
         record = base.record_of(tensor)
         if record is not None and record.copy is not None:
             with_file = record.loaded_with and staying.isdisjoint(record.loaded_with)
             if tensor in named or with_file or (tensor in buffers and not staying):
-                found.append(tensor)
-    return found
+                to_restore.append(tensor)
+    return to_restore
 
 
 def _by_weight(leaves: Iterable[Leaf[W]]) -> dict[W, set[str]]:
-    found: dict[W, set[str]] = {}
+    names: dict[W, set[str]] = {}
     for leaf in leaves:
-        found.setdefault(leaf.weight, set()).add(leaf.name)
-    return found
+        names.setdefault(leaf.weight, set()).add(leaf.name)
+    return names
 
 
 def _release(editor: Editor[W], weights: Iterable[W]) -> None:

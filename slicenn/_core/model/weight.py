@@ -1,4 +1,4 @@
-"""What the core needs to know of a back end's weight."""
+"""`Weight`: the interface to one parameter of a back end's model. `Leaf`: one of its leaves."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ class Owner(NamedTuple):
 class Weight(Protocol):
     """A parameter, split or not, or a buffer.
 
-    It reads its owners each time, so it keeps no memory alive.
+    It looks its tensors up in their modules at each use, so it stays valid through a split, grow or
+    merge, and keeps no memory alive.
     """
 
     owners: list[Owner]
@@ -68,10 +69,10 @@ class Weight(Protocol):
         """The meaning of each axis, such as `OI`, if the owner is a stock layer. See `axes`."""
 
     def disable(self, names: frozenset[str]) -> None:
-        """Have the layers compute with the initial values of just these regions."""
+        """Disable exactly these regions: the layers then compute with their initial values."""
 
     def substituted(self, values: Values) -> AbstractContextManager[None]:
-        """A block in which the owners of an unsplit tensor compute with a copy of `values`."""
+        """Temporarily replace an unsplit tensor, in all its owners, by a copy of `values`."""
 
     @property
     def has_values(self) -> bool:
@@ -88,21 +89,21 @@ class Weight(Protocol):
         return False
 
     def check_whole(self) -> None:
-        """Raise if a training engine has left only a flat piece of it here."""
+        """Raise if FSDP1 has flattened it, so that this rank holds only a shard."""
         return
 
     def rest_floats(self) -> Values:
-        """The leaf of `rest`, gathered and unpacked if need be. It may be no copy."""
+        """The leaf `rest` as floats: gathered and dequantized if need be. Do not write to it."""
 
     def packed_bits(self) -> Values:
-        """The integers of a quantized weight's base. A cast of the model leaves them alone."""
+        """A quantized weight's integer codes, which a cast of the model does not change."""
 
     @property
     def bits(self) -> int:
-        """How many bits it stores a value in, up to 16."""
+        """The bits for each stored value, counting any wider dtype as 16."""
 
     def stamp(self) -> object:
-        """A cheap value that is unequal to an earlier one after most changes to `rest`."""
+        """A cheap version mark of `rest`: most changes to it give one that compares unequal."""
 
     @property
     def region_dtypes(self) -> Collection[str]:
@@ -139,7 +140,7 @@ class Weight(Protocol):
 
     @property
     def has_rest(self) -> bool:
-        """False only if regions hold all of it."""
+        """Whether it has a leaf `rest`. It has none if regions hold all its elements."""
         return self.split is None or REST in self.partition.elements
 
     @property
@@ -185,7 +186,7 @@ class Weight(Protocol):
         return self.read_initial_values(name)
 
     def out_axis(self, owner: Owner) -> int | None:
-        """Where that owner's weight has its outputs or rows; None unless it is a layer."""
+        """The axis of that layer's outputs or embedding rows. None if it is no stock layer."""
         axis_order = self.axis_order(owner)
         return None if axis_order is None else axis_order.index("O")
 

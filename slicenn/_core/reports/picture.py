@@ -27,8 +27,8 @@ _MOST_LEGEND = 14
 _HATCH: dict[str, Any] = {"hatch": "///", "edgecolor": "0.6", "linewidth": 0}
 
 
-class _Spots(NamedTuple):
-    """A leaf's rows and columns in the picture: every combination, or pairs if it is points."""
+class _Footprint(NamedTuple):
+    """A leaf's rows and columns in the picture: all combinations, or `paired` for points."""
 
     rows: Indices
     columns: Indices
@@ -47,10 +47,10 @@ class _Bands(NamedTuple):
 
 
 def plot(index: ModelIndex[W], path: str) -> Figure:
-    weight, *others = found = index.targets(path)
+    weight, *others = named = index.targets(path)
     if others:
         raise SliceError(
-            f"{path!r} names {len(found)} weights: {listing(w.path for w in found)}. Plot one at "
+            f"{path!r} names {len(named)} weights: {listing(w.path for w in named)}. Plot one at "
             "a time."
         )
     with about(weight.path):
@@ -65,10 +65,17 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
 
     shape = partition.shape
     height, width = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
-    spots = {name: _spots(elements, shape) for name, elements in partition.elements.items()}
-    down = _bands([_cuts(spot.rows, spot.paired) for spot in spots.values()], height)
-    across = _bands([_cuts(spot.columns, spot.paired) for spot in spots.values()], width)
-    tiles = _tiles(partition, spots, down, across)
+    footprints = {
+        name: _footprint(elements, shape) for name, elements in partition.elements.items()
+    }
+    down = _bands(
+        [_boundaries(footprint.rows, footprint.paired) for footprint in footprints.values()], height
+    )
+    across = _bands(
+        [_boundaries(footprint.columns, footprint.paired) for footprint in footprints.values()],
+        width,
+    )
+    tiles = _tiles(partition, footprints, down, across)
     flags = np.array([bool(trainable[name]) for name in partition.names])
     colors = _colors(partition, flags, colormaps["tab20"](np.arange(20))[:, :3])
 
@@ -81,14 +88,16 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
         axes.pcolormesh(across.places, down.places, over[tiles], zorder=2)
     axes.set(xlim=(0, 1), ylim=(1, 0))
     axes.set_title(f"{path}  ({' x '.join(map(str, shape))})", parse_math=False, fontsize=11)
-    _label(axes.xaxis, across, _TICK_GAP[1], _across_name(shape))
+    _set_ticks(axes.xaxis, across, _TICK_GAP[1], _x_label(shape))
     if len(shape) == 1:
         axes.set_yticks([])
     else:
-        _label(axes.yaxis, down, _TICK_GAP[0], "axis 0")
+        _set_ticks(axes.yaxis, down, _TICK_GAP[0], "axis 0")
 
     keys = [
-        patches.Patch(facecolor=color, label=_key(partition, name, flag), **{} if flag else _HATCH)
+        patches.Patch(
+            facecolor=color, label=_legend_label(partition, name, flag), **{} if flag else _HATCH
+        )
         for name, color, flag in zip(partition.names, colors, flags, strict=True)
     ]
     if len(keys) > _MOST_LEGEND:
@@ -99,17 +108,17 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
     return figure
 
 
-def _spots(elements: Elements, shape: Shape) -> _Spots:
+def _footprint(elements: Elements, shape: Shape) -> _Footprint:
     width = shape[0] if len(shape) == 1 else math.prod(shape[1:])
     if isinstance(elements, Points):
-        return _Spots(*np.divmod(elements.reframed(shape).flat, width), paired=True)
+        return _Footprint(*np.divmod(elements.reframed(shape).flat, width), paired=True)
     if len(shape) == 1:
-        return _Spots(np.zeros(1, np.int64), as_indices(elements.axes[0]), paired=False)
+        return _Footprint(np.zeros(1, np.int64), as_indices(elements.axes[0]), paired=False)
     first, *others = Block(elements.axes[1:]).offsets(shape[1:])
-    return _Spots(as_indices(elements.axes[0]), sum(others, first).ravel(), paired=False)
+    return _Footprint(as_indices(elements.axes[0]), sum(others, first).ravel(), paired=False)
 
 
-def _cuts(positions: Indices, paired: bool) -> Indices:
+def _boundaries(positions: Indices, paired: bool) -> Indices:
     """Where a leaf may change along an axis: at the ends of a block's runs, or at any point."""
     held = np.unique(positions)
     return np.union1d(held, held + 1) if paired else np.setxor1d(held, held + 1)
@@ -127,7 +136,7 @@ def _bands(cuts: list[Indices], size: int) -> _Bands:
 
 
 def _tiles(
-    partition: Partition, spots: Mapping[str, _Spots], down: _Bands, across: _Bands
+    partition: Partition, footprints: Mapping[str, _Footprint], down: _Bands, across: _Bands
 ) -> Indices:
     """The number of the leaf that each tile shows. Smaller leaves are painted over larger ones.
 
@@ -138,8 +147,8 @@ def _tiles(
     tiles, chance = np.full(areas.shape, -1), np.random.default_rng(0)
     leaves = sorted(enumerate(partition.names), key=lambda leaf: -partition.elements[leaf[1]].size)
     for number, name in leaves:
-        rows, columns = down.of(spots[name].rows), across.of(spots[name].columns)
-        if spots[name].paired:
+        rows, columns = down.of(footprints[name].rows), across.of(footprints[name].columns)
+        if footprints[name].paired:
             counts = np.bincount(rows * areas.shape[1] + columns, minlength=areas.size)
         else:
             counts = np.outer(
@@ -163,11 +172,11 @@ def _colors(
     return np.where(flags[:, None], colors, 0.75 + 0.25 * colors)
 
 
-def _across_name(shape: Shape) -> str:
+def _x_label(shape: Shape) -> str:
     return f"axes 1 to {len(shape) - 1}, flattened" if len(shape) > 2 else f"axis {len(shape) - 1}"
 
 
-def _label(axis: Axis, bands: _Bands, gap: float, name: str) -> None:
+def _set_ticks(axis: Axis, bands: _Bands, gap: float, name: str) -> None:
     """Mark both ends, and the edges between that have room for a label."""
     if bands.note == "sampled":
         marked = list(range(0, _MOST_BANDS + 1, _MOST_BANDS // 4))
@@ -181,7 +190,7 @@ def _label(axis: Axis, bands: _Bands, gap: float, name: str) -> None:
     axis.set_label_text(f"{name} ({bands.note})" if bands.note else name, fontsize=9)
 
 
-def _key(partition: Partition, name: str, trainable: bool) -> str:
+def _legend_label(partition: Partition, name: str, trainable: bool) -> str:
     state = "trainable" if trainable else "frozen"
     if partition.names == (REST,):
         return f"whole weight ({state})"

@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Stands in for a quantized leaf, whose floats are made each time and not kept."""
+    """A quantized leaf in a snapshot. It is dequantized for each comparison, to save memory."""
 
     unpack: Callable[[], Values]
     shape: Shape
@@ -127,12 +127,16 @@ class Snapshot:
         live = self._reader.read()
         both = [*live, *self._saved]
         picked = set(select(both, [selector]))
-        now = [entry for entry in live if entry in picked]
-        # The snapshot's own names stand for the weights in which the selector now finds nothing.
-        found = {path for entry in now for path in entry.paths}
-        then = [e for e in self._saved if e in picked and found.isdisjoint(e.paths)]
-        changes = self._changes(now, self._saved, forward=False)
-        changes |= dict.fromkeys(then, math.inf) | self._changes(then, live, forward=True)
+        live_matches = [entry for entry in live if entry in picked]
+        # Where the selector matches nothing now, use the regions' names at the snapshot.
+        matched_paths = {path for entry in live_matches for path in entry.paths}
+        saved_matches = [
+            e for e in self._saved if e in picked and matched_paths.isdisjoint(e.paths)
+        ]
+        changes = self._changes(live_matches, self._saved, forward=False)
+        changes |= dict.fromkeys(saved_matches, math.inf) | self._changes(
+            saved_matches, live, forward=True
+        )
         if not changes:
             raise SliceError(
                 f"the snapshot holds nothing of {selector!r}, which was left out or added later. "
@@ -148,40 +152,40 @@ class Snapshot:
         weights = _by_weight(others)
         owners = {path: paths for paths in weights for path in paths}
         changes: dict[Entry[Part], float] = {}
-        for paths, mine in _by_weight(leaves).items():
+        for paths, weight_leaves in _by_weight(leaves).items():
             # There are several if weights were tied or untied in between.
             for other in dict.fromkeys(owners[path] for path in paths if path in owners):
-                for entry, change in self._compare(mine, weights[other], forward):
+                for entry, change in self._compare(weight_leaves, weights[other], forward):
                     changes[entry] = max(change, changes.get(entry, 0.0))
         return changes
 
     def _compare(
-        self, mine: Parts, theirs: Parts, forward: bool
+        self, leaves: Parts, others: Parts, forward: bool
     ) -> Iterator[tuple[Entry[Part], float]]:
         """Compare some leaves of one weight with some that it had at another time."""
-        shapes = _shape(mine[0]), _shape(theirs[0])
+        shapes = _shape(leaves[0]), _shape(others[0])
         old, new = shapes if forward else shapes[::-1]
         if len(old) != len(new) or any(a > b for a, b in zip(old, new, strict=True)):
-            yield from ((entry, math.inf) for entry in mine)
-        elif old == new and mine[0].value.partition == theirs[0].value.partition:
-            twins = {entry.region: entry for entry in theirs}
-            for entry in (entry for entry in mine if entry.region in twins):
-                pair = self._values(entry), self._values(twins[entry.region])
-                yield entry, _largest_change(*pair, _elements(entry))
+            yield from ((entry, math.inf) for entry in leaves)
+        elif old == new and leaves[0].value.partition == others[0].value.partition:
+            by_region = {entry.region: entry for entry in others}
+            for entry in (entry for entry in leaves if entry.region in by_region):
+                pair = self._values(entry), self._values(by_region[entry.region])
+                yield entry, _largest_change(*pair, _uncovered(entry))
         else:
-            whole, known = self._assembled(theirs, new)
-            for entry in mine:
-                shared = known[_key(entry)] & _elements(entry)
+            whole, known = self._assembled(others, new)
+            for entry in leaves:
+                shared = known[_key(entry)] & _uncovered(entry)
                 if shared.any():
                     yield entry, _largest_change(self._values(entry), whole[_key(entry)], shared)
 
     def _assembled(self, leaves: Parts, shape: Shape) -> tuple[HostArray, Mask]:
-        """A weight of `shape` that holds the leaves' values, and where it does."""
+        """A weight of `shape` made from the leaves, and a mask of the elements that they hold."""
         values = [self._values(entry) for entry in leaves]
         whole = np.zeros(shape, np.result_type(*{array.dtype for array in values}))
         known = np.zeros(shape, bool)
         for entry, array in zip(leaves, values, strict=True):  # an overlay's `rest` comes first
-            whole[_key(entry)], known[_key(entry)] = array, _elements(entry)
+            whole[_key(entry)], known[_key(entry)] = array, _uncovered(entry)
         return whole, known
 
     def _values(self, entry: Entry[Part]) -> HostArray:
@@ -234,8 +238,8 @@ def _key(entry: Entry[Part]) -> ArrayKey:
     return partition.elements[entry.region].key()
 
 
-def _elements(entry: Entry[Part]) -> Mask | bool:
-    """A mask of the leaf's entries that the model uses: all but what regions cover of `rest`."""
+def _uncovered(entry: Entry[Part]) -> Mask | bool:
+    """A mask of the leaf's elements that the model uses: for `rest`, those no region covers."""
     partition = entry.value.partition
     if partition is None or entry.region != REST or not partition.covering:
         return True

@@ -18,7 +18,7 @@ from slicenn._core.partition import REST
 from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import join
 
-_SCREEN = 30  # in a table with more lines than this, repeated layers share theirs
+_SCREEN = 30  # in a table with more lines than this, repeated layers are folded
 _MISSING = "NOT IN OPTIMIZER"
 _HALVES = ("bfloat16", "float16")
 _HEADERS = ("address", "selection", "shape", "dtype", "count", "trainable", "lr")
@@ -79,9 +79,9 @@ class Summary:
 
     def _table(self, style: str) -> str:
         named = [(row.address, row) for row in self.rows]
-        lines = _lines(named, share=False)
+        lines = _lines(named, fold=False)
         if len(lines) > _SCREEN:
-            lines = _lines(named, share=True)
+            lines = _lines(named, fold=True)
         width = len(_HEADERS) - all(row.in_optimizer is None for row in self.rows)
         return tabulate(
             [line._replace(elements=f"{line.elements:,}")[:width] for line in lines],
@@ -127,7 +127,7 @@ def summarize(
     rows = []
     for leaf in leaves:
         partition = leaf.weight.split_partition
-        found = () if rates is None else rates(leaf)
+        leaf_rates = () if rates is None else rates(leaf)
         with about(leaf.address):
             count = (
                 math.prod(leaf.weight.shape) if partition is None else partition.count(leaf.name)
@@ -142,8 +142,8 @@ def summarize(
                 dtype=dtype_name(leaf.array.dtype),
                 count=count,
                 trainable=index.trains(leaf),
-                lr=found[0] if found else None,
-                in_optimizer=None if rates is None else bool(found),
+                lr=leaf_rates[0] if leaf_rates else None,
+                in_optimizer=None if rates is None else bool(leaf_rates),
                 tied=leaf.paths[1:],
             )
         )
@@ -151,7 +151,7 @@ def summarize(
 
 
 class _Line(NamedTuple):
-    """A line of the table. Its name starts from the module that is being laid out."""
+    """A line of the table. Its name is relative to the module that is being laid out."""
 
     name: str
     selection: str
@@ -165,39 +165,40 @@ class _Line(NamedTuple):
 _Named = Sequence[tuple[str, Row]]
 
 
-def _lines(named: _Named, share: bool) -> list[_Line]:
-    """The lines of one module, whose rows are named from it."""
+def _lines(named: _Named, fold: bool) -> list[_Line]:
+    """The table's lines for one module. `named` has its rows, by paths relative to it."""
     children: dict[str, list[tuple[str, Row]]] = {}
     for name, row in named:
         child, _, below = name.partition(".")
         children.setdefault(child, []).append((below, row))
-    blocks = [(child, _child_lines(rows, share)) for child, rows in children.items()]
+    blocks = [(child, _child_lines(rows, fold)) for child, rows in children.items()]
     return [
         line._replace(name=join(child, line.name))
-        for child, lines in (_shared(blocks) if share else blocks)
+        for child, lines in (_fold_repeats(blocks) if fold else blocks)
         for line in lines
     ]
 
 
-def _child_lines(named: _Named, share: bool) -> list[_Line]:
+def _child_lines(named: _Named, fold: bool) -> list[_Line]:
+    """The lines of one child module. A wholly frozen one gets a single line."""
     rows = [row for _, row in named]
     if len(rows) == 1:
         return [_line(*named[0])]
     if any(row.trainable for row in rows):
-        return _lines(named, share)
+        return _lines(named, fold)
     dtype, rate = _common(row.dtype for row in rows), _common(map(_rate, rows))
     count = sum(row.count for row in rows)
     return [_Line("*", f"{len(rows):,} leaves", "", dtype, count, "no", rate)]
 
 
-def _shared(blocks: Sequence[tuple[str, list[_Line]]]) -> Iterator[tuple[str, list[_Line]]]:
-    """The blocks, with each run of like layers in a list, such as 0 to 11, as one: `{0..11}`."""
+def _fold_repeats(blocks: Sequence[tuple[str, list[_Line]]]) -> Iterator[tuple[str, list[_Line]]]:
+    """Fold each run of consecutive layers that have equal lines into one, as `{0..11}`."""
 
-    def likeness(place: int) -> object:
+    def repeat_key(place: int) -> object:
         child, lines = blocks[place]
         return (int(child) - place, lines) if child.isdecimal() else child
 
-    for _, places in itertools.groupby(range(len(blocks)), likeness):
+    for _, places in itertools.groupby(range(len(blocks)), repeat_key):
         run = [blocks[place] for place in places]
         (first, lines), (last, _) = run[0], run[-1]
         name = first if len(run) == 1 else f"{{{first}..{last}}}"

@@ -57,10 +57,10 @@ LEAF_STEP = "leaf_step"  # in a leaf's optimizer state: how many updates it has 
 
 @functools.cache
 def wrap(method: Callable[..., object]) -> None:
-    """From now on, `nn.Module`'s method of that name calls `method(stock, module, ...)`.
+    """Patch `nn.Module`'s method of that name to call `method(stock, module, ...)`.
 
-    MLX runs such methods on the outermost module, which reads its children without asking them,
-    so a split layer cannot override them. `method` must leave other models to `stock`.
+    MLX runs such methods on the outermost module, which reads its children without asking them, so
+    a split layer cannot override them. `method` must leave other models to `stock`.
     """
     stock = getattr(nn.Module, method.__name__)
 

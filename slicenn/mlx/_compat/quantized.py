@@ -20,7 +20,7 @@ class Options(TypedDict):
 
 
 class Packed(NamedTuple):
-    """A quantized matrix. Each row is packed on its own."""
+    """A quantized matrix: its packed integers, scales and biases. Rows are independent."""
 
     arrays: dict[str, mx.array]  # `weight`, `scales`, and in the affine mode `biases`
     options: Options
@@ -58,7 +58,7 @@ class Packed(NamedTuple):
         return mx.quantized_matmul(x, weight, scales, self.arrays.get("biases"), **self.options)
 
     def pack(self, rows: mx.array) -> dict[str, mx.array]:
-        """Other rows, packed as these are."""
+        """Quantize other rows with this matrix's options."""
         packed = mx.quantize(rows.astype(self.dtype), **self.options)
         return dict(zip(self.arrays, packed, strict=True))
 

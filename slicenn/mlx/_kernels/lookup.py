@@ -1,4 +1,4 @@
-"""An embedding lookup in a split table, with no copy of the table."""
+"""An embedding lookup in a split embedding matrix, with no copy of the matrix."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ def lookup(ids: mx.array, values: SplitValues) -> mx.array:
     ids = mx.where(ids < 0, ids + rows, ids)
     safe = mx.clip(ids, 0, rows - 1)
     if partition.cut_axis == 0:
-        found = _in_rows(safe, values, dtype)
+        out = _in_rows(safe, values, dtype)
     elif partition.axis == 1:
-        found = interleaving(values.split)([leaf[safe].astype(dtype) for leaf in values.leaves], -1)
+        out = interleaving(values.split)([leaf[safe].astype(dtype) for leaf in values.leaves], -1)
     elif partition.cut_axis == 1 and not partition.growth:
-        found = _in_overlaid_columns(safe, values, dtype)
+        out = _in_overlaid_columns(safe, values, dtype)
     else:
-        found = assemble(values)[safe]
-    return mx.where((safe == ids)[..., None], found, math.nan)
+        out = assemble(values)[safe]
+    return mx.where((safe == ids)[..., None], out, math.nan)
 
 
 def _in_rows(ids: mx.array, values: SplitValues, dtype: mx.Dtype) -> mx.array:
@@ -51,12 +51,12 @@ def _in_rows(ids: mx.array, values: SplitValues, dtype: mx.Dtype) -> mx.array:
     for number, leaves in enumerate(groups):
         hit = group == number
         if len(leaves) > 1:
-            found = concatenated(values, leaves, dtype)[row * hit]
+            group_rows = concatenated(values, leaves, dtype)[row * hit]
         elif partition.names[leaves[0]] == REST:
-            found = values.rest.rows(row * hit)
+            group_rows = values.rest.rows(row * hit)
         else:  # casting what was read is cheaper than casting the leaf
-            found = values.leaves[leaves[0]][row * hit].astype(dtype)
-        out = found if out is None else mx.where(hit[..., None], found, out)
+            group_rows = values.leaves[leaves[0]][row * hit].astype(dtype)
+        out = group_rows if out is None else mx.where(hit[..., None], group_rows, out)
     assert out is not None
     return out
 
@@ -65,7 +65,7 @@ def _in_overlaid_columns(ids: mx.array, values: SplitValues, dtype: mx.Dtype) ->
     """Read the rows of `rest`, and overwrite the columns that regions cover."""
     split = values.split
     spans = split.cached("columns", lambda: [span(axis) for axis in split.partition.leaf_axes[1:]])
-    found = values.rest.rows(ids)
+    out = values.rest.rows(ids)
     for columns, leaf in zip(spans, values.leaves[1:], strict=True):
-        found[..., columns] = leaf[ids].astype(dtype)
-    return found
+        out[..., columns] = leaf[ids].astype(dtype)
+    return out

@@ -83,7 +83,7 @@ def _first_columns(x: mx.array, count: int) -> mx.array:
 
 def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
     """Leave out disabled regions, so that with all of them disabled this is the stock product."""
-    partition, found, covered_inputs = split.partition, [], None
+    partition, patches, covered_inputs = split.partition, [], None
     uncovered = np.ones(partition.base[1], bool)
     for leaves, elements in covering_groups(partition, trainable):
         if split.disabled.issuperset(partition.names[number] for number in leaves):
@@ -93,53 +93,57 @@ def _plan(split: SplitState, trainable: tuple[bool, ...]) -> _Plan | None:
         rows, inputs = elements.axes
         cut_axes = elements.cut_axes(partition.base)
         if 1 not in cut_axes:
-            found.append(_Patch(leaves, span(rows), None))
+            patches.append(_Patch(leaves, span(rows), None))
         elif 0 not in cut_axes:
-            found.append(_Patch(leaves, None, span(inputs)))
+            patches.append(_Patch(leaves, None, span(inputs)))
             covered_inputs = as_indices(inputs)
             uncovered[covered_inputs] = False
         elif trainable[0]:  # a difference would leave rounding errors in the gradient of `rest`
             return None
         else:
-            found.append(_Patch(leaves, span(rows), span(inputs)))
+            patches.append(_Patch(leaves, span(rows), span(inputs)))
     if covered_inputs is None:
-        return _Plan(found, None, None)
-    only_columns = mx.array(covered_inputs, mx.int32) if len(found) == 1 else None
-    return _Plan(found, mx.array(uncovered), only_columns)
+        return _Plan(patches, None, None)
+    only_columns = mx.array(covered_inputs, mx.int32) if len(patches) == 1 else None
+    return _Plan(patches, mx.array(uncovered), only_columns)
 
 
 _Inputs = tuple[mx.array, mx.array, mx.array, mx.array]
 _Outputs = tuple[mx.array, mx.array]
 
 
-def times_with_columns(x: mx.array, base: mx.array, region: mx.array, which: mx.array) -> mx.array:
-    """`x @ weight.T`, where `weight` is `base` with `region` in the columns `which`.
+def times_with_columns(
+    x: mx.array, base: mx.array, region: mx.array, indices: mx.array
+) -> mx.array:
+    """`x @ weight.T`, where `weight` is `base` with `region` in the columns `indices`.
 
     The three arrays of values must have the same real dtype.
     """
     flat = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    out, _ = _product(flat, base, region, mx.broadcast_to(which, (len(flat), len(which))))
+    out, _ = _product(flat, base, region, mx.broadcast_to(indices, (len(flat), len(indices))))
     return out.reshape(*x.shape[:-1], len(base))
 
 
-def _zeroed(x: mx.array, which: mx.array) -> mx.array:
-    return mx.put_along_axis(x, which, mx.array(0, x.dtype), -1)
+def _zeroed(x: mx.array, indices: mx.array) -> mx.array:
+    return mx.put_along_axis(x, indices, mx.array(0, x.dtype), -1)
 
 
-def _forward(x: mx.array, base: mx.array, region: mx.array, which: mx.array) -> _Outputs:
+def _forward(x: mx.array, base: mx.array, region: mx.array, indices: mx.array) -> _Outputs:
     """The region's inputs are an output too, so that the backward pass need not keep all of `x`."""
-    which = mx.stop_gradient(which)  # `jvp` would give every argument a tangent
-    inputs = mx.take_along_axis(x, which, -1)
-    return mx.addmm(_zeroed(x, which) @ base.T, inputs, region.T), inputs
+    indices = mx.stop_gradient(indices)  # `jvp` would give every argument a tangent
+    inputs = mx.take_along_axis(x, indices, -1)
+    return mx.addmm(_zeroed(x, indices) @ base.T, inputs, region.T), inputs
 
 
 def _backward(primals: _Inputs, cotangents: _Outputs, outputs: _Outputs) -> _Inputs:
     """MLX evaluates only the gradients that were asked for, so a frozen `base` costs none."""
-    x, base, region, which = primals
+    x, base, region, indices = primals
     grad_out, grad_inputs = cotangents
-    grad_x = mx.put_along_axis(grad_out @ base, which, mx.addmm(grad_inputs, grad_out, region), -1)
+    grad_x = mx.put_along_axis(
+        grad_out @ base, indices, mx.addmm(grad_inputs, grad_out, region), -1
+    )
     transposed = grad_out.T
-    return grad_x, transposed @ _zeroed(x, which), transposed @ outputs[1], which
+    return grad_x, transposed @ _zeroed(x, indices), transposed @ outputs[1], indices
 
 
 _product: Any = mx.custom_function(_forward)

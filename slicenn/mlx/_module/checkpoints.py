@@ -85,7 +85,7 @@ def load_weights(
         for owner in weight.owners:
             keys = {name: join(owner.module_path, key) for name, key in values.split.keys.items()}
             if owner.path in given:
-                dtypes[weight] = _divide(weight, owner.module_path, given)
+                dtypes[weight] = _split_stock_entries(weight, owner.module_path, given)
                 continue
             if REST in keys and keys[REST] in given:
                 given[keys[REST]] = values.rest.with_values(given[keys[REST]])
@@ -128,10 +128,10 @@ def _check_shape(key: str, value: object, shape: tuple[int, ...]) -> None:
         )
 
 
-def _divide(weight: Weight, prefix: str, given: Arrays) -> mx.Dtype:
+def _split_stock_entries(weight: Weight, prefix: str, given: Arrays) -> mx.Dtype:
     """Replace the stock layer's entries in `given` by the leaves'. Returns the weight's dtype.
 
-    The stock entries prevail. A leaf's own entry only adds the bits that they lack.
+    The stock entries prevail. A leaf's own entry only adds precision.
     """
     values, split = weight.values, weight.values.split
     keys = {name: join(prefix, key) for name, key in split.keys.items()}

@@ -59,7 +59,7 @@ class _FrozenKeys(set[str]):
         return names.difference(own_splits).union(*leaves)
 
     def _mark(self) -> None:
-        """Put the empty array in the module, and keep a packed `rest` frozen."""
+        """Update the empty marker array, and keep a quantized `rest` frozen."""
         module = self._module()
         if module is None:
             return
@@ -73,7 +73,7 @@ class _FrozenKeys(set[str]):
 
 
 def set_flags(module: nn.Module, train: Iterable[str] = (), freeze: Iterable[str] = ()) -> None:
-    """Unfreeze and freeze some of the module's own parameters, and watch its flags from now on."""
+    """Unfreeze and freeze some of the module's parameters, in a way that `mx.compile` sees."""
     flags = _FrozenKeys(module)
     set_frozen_keys(module, flags)
     flags.change(train, freeze)
@@ -109,6 +109,6 @@ def _with_gaps_filled(given: object, held: object, owner: nn.Module, location: L
 
 
 def stop_watching(module: nn.Module) -> None:
-    """Give the module a plain set of frozen keys again, and remove the empty array."""
+    """Give the module a plain set of frozen keys again, and remove the marker array."""
     set_frozen_keys(module, set(frozen_keys(module)))
     dict.pop(module, _MARK, None)

@@ -121,7 +121,7 @@ class Quantizable(SplitModule):
 
     def to_quantized(self, *args: object, **kwargs: object) -> nn.Module:
         """A quantized layer in which `rest` is packed and the regions are still floats."""
-        layer = super(Quantizable, _as_the_base(self)).to_quantized(*args, **kwargs)  # type: ignore[misc]
+        layer = super(Quantizable, _with_regions_disabled(self)).to_quantized(*args, **kwargs)  # type: ignore[misc]
         for name, split in splits(self).items():
             values = split.read(self)
             with about(split.path):
@@ -138,7 +138,7 @@ class Quantizable(SplitModule):
         return layer
 
 
-def _as_the_base(module: nn.Module) -> nn.Module:
+def _with_regions_disabled(module: nn.Module) -> nn.Module:
     """A shallow copy of the module whose `weight` has its regions' initial values."""
     base = copy.copy(module)
     if "weight" in splits(module):
@@ -150,7 +150,7 @@ def _as_the_base(module: nn.Module) -> nn.Module:
 
 
 def _install_packed(layer: nn.Module, values: SplitValues) -> None:
-    """Lay the regions in `values` over a stock layer that was quantized from their base."""
+    """Overlay the regions in `values` on a stock layer that was quantized from their base."""
     old, partition = values.split, as_packed(values.split.partition)
     refusals.check_packable(partition)
     rest = layer["weight"]

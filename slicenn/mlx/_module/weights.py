@@ -1,4 +1,4 @@
-"""A model's weights, each with all the paths that lead to it."""
+"""MLX's `Weight` and `ModelIndex`."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Weight(core.Weight):
         self.substitute(name, array)
 
     def substitute(self, name: str, array: mx.array) -> None:
-        """Put this very array in a leaf's position, as tracing a gradient needs."""
+        """Put this array object in a leaf's place, with no copy or check, as `mx.grad` needs."""
         set_at(self.module, self.location_of(name), array)
 
     def update_split(self, **fields: Any) -> None:
@@ -111,12 +111,12 @@ class Weight(core.Weight):
 
     @contextmanager
     def substituted(self, values: mx.array) -> Iterator[None]:
-        own = self._whole
+        original = self._whole
         try:
-            self.substitute(REST, mx.array(values.astype(own.dtype)))
+            self.substitute(REST, mx.array(values.astype(original.dtype)))
             yield
         finally:
-            self.substitute(REST, own)
+            self.substitute(REST, original)
 
     @property
     def has_values(self) -> bool:
@@ -143,7 +143,7 @@ class Weight(core.Weight):
         return super().base_shape if self.packed or self.split else self.rest_floats().shape
 
     def _with_taken_rows(self, array: mx.array) -> mx.array:
-        """A quantized layer's packed matrix or scales, with the rows that tokens took from it."""
+        """A quantized matrix or its scales, with the spare rows that new tokens took."""
         split = splits(self.module).get("weight")
         rows = None if split is None else split.taken_rows.get(self.name)
         return array if rows is None else mx.concatenate([array, rows])
@@ -178,9 +178,9 @@ class ModelIndex(model_index.ModelIndex[Weight]):
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(modules(model))
-        found = _weights(self._modules.items())
-        self._statistics = [w for w in found if is_statistic(w.module, w.name)]
-        super().__init__(model, [w for w in found if not is_statistic(w.module, w.name)])
+        tensors = _weights(self._modules.items())
+        self._statistics = [w for w in tensors if is_statistic(w.module, w.name)]
+        super().__init__(model, [w for w in tensors if not is_statistic(w.module, w.name)])
 
     def modules(self) -> dict[str, nn.Module]:
         return self._modules
@@ -214,8 +214,10 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         return not self._training.isdisjoint(flat_keys(leaf)) and can_train(leaf.array)
 
     def why_no_parameter(self, path: str) -> str | None:
-        found = any(weight.path == path for weight in self._statistics)
-        return "it is a running statistic, which never trains. Leave it out." if found else None
+        is_statistic = any(weight.path == path for weight in self._statistics)
+        return (
+            "it is a running statistic, which never trains. Leave it out." if is_statistic else None
+        )
 
 
 def modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -232,7 +234,7 @@ def modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
 
 def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, a module's own before its children's."""
-    found: dict[tuple[int, Location], Weight] = {}
+    weights: dict[tuple[int, Location], Weight] = {}
     for path, module in walked:
         weight_of_leaf = {
             leaf: split.location
@@ -241,9 +243,9 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
         }
         arrays = [location for location, _ in contents(module, mx.array)]
         for location in dict.fromkeys(weight_of_leaf.get(where, where) for where in arrays):
-            weight = found.setdefault((id(module), location), Weight(module, location, []))
+            weight = weights.setdefault((id(module), location), Weight(module, location, []))
             weight.owners.append(Owner(module, dotted(location), path))
-    return list(found.values())
+    return list(weights.values())
 
 
 def trainable_paths(model: nn.Module) -> set[str]:
@@ -263,7 +265,7 @@ _AXIS_ORDERS = {
 
 def layer_axis_order(module: nn.Module) -> str | None:
     """What the axes of a linear, convolution or embedding layer's weight mean, as in `OHWI`."""
-    return next((found for found, kinds in _AXIS_ORDERS.items() if isinstance(module, kinds)), None)
+    return next((order for order, kinds in _AXIS_ORDERS.items() if isinstance(module, kinds)), None)
 
 
 def is_statistic(module: nn.Module, name: str) -> bool:

@@ -94,7 +94,7 @@ class _Transposed(_SplitArray):
 
 
 class PackedWeightOutline:
-    """`layer.weight` of a split quantized layer. It has only the sizes, which mlx-lm reads."""
+    """`layer.weight` of a split quantized layer: only the shape and dtype, which mlx-lm reads."""
 
     def __init__(self, values: SplitValues) -> None:
         packed = values.rest.leaf

@@ -1,4 +1,4 @@
-"""Indexing and copying arrays as leaves need it."""
+"""Indexing and copying MLX arrays, and finding them in a module's lists and dicts."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def owned(part: mx.array) -> mx.array:
 
 
 def refine(values: mx.array, exact: mx.array) -> mx.array:
-    """`values` in the dtype of `exact`, with its further bits wherever it rounds to them."""
+    """`values` in the precision of `exact`, taken from `exact` wherever that rounds to them."""
     if exact.dtype.size <= values.dtype.size:
         return values
     return mx.where(exact.astype(values.dtype) == values, exact, values.astype(exact.dtype))
@@ -71,17 +71,17 @@ def dotted(location: Location) -> str:
 
 def flat(tree: object) -> dict[str, mx.array]:
     """A tree's arrays by dotted path."""
-    found: dict[str, mx.array] = {}
-    tree_flatten(tree, destination=found)
-    return found
+    arrays: dict[str, mx.array] = {}
+    tree_flatten(tree, destination=arrays)
+    return arrays
 
 
 def get_at(module: nn.Module, location: Location) -> Any:
     """The array, container or child module at `location`."""
-    found = module
+    node = module
     for step in location:
-        found = found[step]
-    return found
+        node = node[step]
+    return node
 
 
 def set_at(module: nn.Module, location: Location, value: mx.array | dict[str, mx.array]) -> None:

@@ -60,7 +60,7 @@ def join(split: SplitState, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.a
 def leaf_indices(split: SplitState) -> list[tuple[Span, ...]]:
     """For each leaf, the index that writes it into the whole weight."""
     elements = split.partition.elements.values()
-    return split.cached("indices", lambda: [_differentiable_index(each) for each in elements])
+    return split.cached("indices", lambda: [_differentiable_index(part) for part in elements])
 
 
 def _differentiable_index(elements: Elements) -> tuple[Span, ...]:

@@ -75,16 +75,14 @@ class Measurer:
         return whole
 
     def copy(self, values: mx.array, to_host: bool) -> mx.array:
-        return _evaluated(
-            mx.array(values)
-        )  # a new object, which shares memory until one is written
+        return _evaluated(mx.array(values))  # the two share memory until one is written to
 
     def agree(self, verdicts: list[bool]) -> list[bool]:
         return verdicts
 
 
 class Identity:
-    """Equal to another that was made of the same array object. It keeps no array alive."""
+    """Compares equal only for the same array object, which it refers to weakly."""
 
     def __init__(self, array: mx.array) -> None:
         self._array = weakref.ref(array)

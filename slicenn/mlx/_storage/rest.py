@@ -23,7 +23,7 @@ from slicenn.mlx._storage.arrays import Arrays, Span, index, owned, refine, span
 
 
 class Divided(NamedTuple):
-    """A stock layer's arrays for one weight, as a split layer holds them."""
+    """A stock layer's arrays for one weight, divided into a split layer's leaves."""
 
     leaves: Arrays  # by region name
     companions: Arrays  # a packed matrix's scales and biases, by the module's keys
@@ -31,7 +31,7 @@ class Divided(NamedTuple):
 
 
 class Rest(ABC):
-    """The leaf of `rest` at one moment, with what is needed to read it as part of the weight."""
+    """The leaf `rest` at one moment, and how to read it. A subclass is a way of storing it."""
 
     can_train = True
 
@@ -57,7 +57,7 @@ class Rest(ABC):
 
     @abstractmethod
     def holds(self, after: Partition) -> bool:
-        """Whether the leaf has all the base's values that the `rest` of `after` needs."""
+        """Whether this leaf has all the base's values that `rest` needs under `after`."""
 
     def with_values(self, values: mx.array) -> mx.array:
         """The leaf after it is assigned `values`, which have its shape."""
@@ -227,7 +227,7 @@ class PackedRest(OverlayRest):
 
     def from_stock(self, stock: Arrays, exact: Arrays) -> Divided:
         # Packing a region moves its neighbours too, so the base stays if the arrays came from it.
-        if self._would_save(stock, exact):
+        if self._is_saved_from_this_base(stock, exact):
             base, dtype = dict(self.packed.arrays), self.dtype
             regions = {name: exact[name] for name in self._region_blocks()}
         else:
@@ -244,13 +244,13 @@ class PackedRest(OverlayRest):
             name: _block(part) for name, part in self.partition.elements.items() if name != REST
         }
 
-    def _would_save(self, stock: Arrays, regions: Arrays) -> bool:
+    def _is_saved_from_this_base(self, stock: Arrays, regions: Arrays) -> bool:
         """Whether `stock` is just what this base gives when `regions` are packed into it."""
         same_dtype = Packed(stock, self.packed.options).dtype == self.dtype
         if not (same_dtype and regions.keys() >= self._region_blocks().keys()):
             return False
-        own = self._with_regions_packed(regions)
-        return all(mx.array_equal(own[key], array) for key, array in stock.items())
+        requantized = self._with_regions_packed(regions)
+        return all(mx.array_equal(requantized[key], array) for key, array in stock.items())
 
     def _base_from(self, loaded: Packed) -> Arrays:
         """The base's rows of `loaded`. Rows that a region covers whole stay as they are."""

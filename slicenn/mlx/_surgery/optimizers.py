@@ -1,4 +1,4 @@
-"""Keeping optimizers in step when a weight's leaves are replaced."""
+"""Moving optimizers' groups and state when a weight's leaves are replaced."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class _StockState:
 
 
 class Removed(NamedTuple):
-    """What one optimizer kept for some leaves that are being replaced."""
+    """One optimizer's group and state for leaves that were removed, for their successors."""
 
     held: _GroupedState | _StockState
     group: Optimizer | None
@@ -148,18 +148,18 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
             )
         rollback = rollback or Rollback()
         self._states = [
-            _GroupedState(each, rollback)
-            if isinstance(each, GroupedOptimizer)
-            else _StockState(each, rollback)
-            for each in self.optimizers
+            _GroupedState(optimizer, rollback)
+            if isinstance(optimizer, GroupedOptimizer)
+            else _StockState(optimizer, rollback)
+            for optimizer in self.optimizers
         ]
 
     def memberships(self, leaf: Leaf) -> list[Membership]:
-        found = [(held.group(leaf), held.state(leaf)) for held in self._states]
-        return [Membership(group, group, state) for group, state in found if group is not None]
+        pairs = [(held.group(leaf), held.state(leaf)) for held in self._states]
+        return [Membership(group, group, state) for group, state in pairs if group is not None]
 
     def progress(self, membership: Membership) -> dict[str, float | None]:
-        """Stock optimizers count no steps for a leaf, but have no state for one that never ran."""
+        """Adds the state's keys: stock optimizers count no steps, but give a new leaf no state."""
         return dict.fromkeys(membership.state) | super().progress(membership)
 
     def _holding(self, leaf: Leaf) -> list[_GroupedState | _StockState]:

@@ -1,4 +1,4 @@
-"""Giving one weight more leaves. Every check has passed by the time anything here runs."""
+"""Replacing one weight's leaves. The editor calls these after its checks."""
 
 from __future__ import annotations
 

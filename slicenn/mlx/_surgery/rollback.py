@@ -1,4 +1,4 @@
-"""Taking back a change that an exception, such as Ctrl-C, has cut short."""
+"""Rolling back a change that an exception, such as Ctrl-C, has interrupted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeping a model's record of its vocabulary true when its tables change length."""
+"""Updating a model's `vocab_size` settings when its embedding matrices change length."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def set_vocabulary_size(modules: Iterable[nn.Module], old: int, new: int) -> Non
 
 def _vocabulary_sizes(modules: Iterable[nn.Module]) -> Iterator[tuple[Settings, object]]:
     """Each setting that is the size of a vocabulary, with the dict that holds it."""
-    for settings in (found for module in modules for found in settings_of(module)):
+    for settings in (attributes for module in modules for attributes in settings_of(module)):
         names = (
             k for k, v in list(settings.items()) if type(v) is int and is_vocab_size_field(str(k))
         )

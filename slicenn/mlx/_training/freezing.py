@@ -34,7 +34,7 @@ def leaves(model: nn.Module, *selectors: str) -> dict[str, mx.array]:
     As `slicenn.torch.leaves`, but an optimizer's step replaces these arrays, so call again after
     one.
     """
-    return {found.address: found.array for found in ModelIndex(model).leaves(selectors)}
+    return {leaf.address: leaf.array for leaf in ModelIndex(model).leaves(selectors)}
 
 
 def leaf(model: nn.Module, selector: str) -> mx.array:
@@ -100,36 +100,37 @@ def train_only(model: nn.Module, *selectors: str) -> None:
     """
     index = ModelIndex(model)
     chosen = select_some(index.leaves(), selectors, "train_only")
-    set_trainable(index, chosen, _with_statistics(index))
+    set_trainable(index, chosen, _all_leaves(index))
 
 
 def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     """Unfreeze `train` and freeze `frozen`. A leaf that is in both trains."""
-    for each in train:
-        if not can_train(each.array):
-            raise refusals.cannot_train(each.address, each.array.dtype)
+    for leaf in train:
+        if not can_train(leaf.array):
+            raise refusals.cannot_train(leaf.address, leaf.array.dtype)
     base.before_training(index, train)
     wanted = dict.fromkeys(frozen, False) | dict.fromkeys(train, True)
-    # `freeze(keys="encoder")` hides a whole child, list or dict. Its arrays get flags of their own.
+    # `freeze(keys="encoder")` freezes a whole child, list or dict. Move that flag to its arrays.
     hiding = [(m, keys) for m in index.modules().values() if (keys := _hidden_containers(m))]
     if hiding:
         training = trainable_paths(index.model)
-        now = {x: not training.isdisjoint(flat_keys(x)) for x in _with_statistics(index)}
+        now = {x: not training.isdisjoint(flat_keys(x)) for x in _all_leaves(index)}
         wanted = now | wanted
     changes: dict[Weight, dict[str, bool]] = {}
-    for each, trains in wanted.items():
+    for leaf, trains in wanted.items():
         # MLX cannot update a list that has a frozen array until its module is watched.
-        in_list = not trains and len(each.weight.location) > 1
-        if in_list or trains == (own_key(each) in frozen_keys(each.weight.module)):
-            changes.setdefault(each.weight, {})[own_key(each)] = trains
+        in_list = not trains and len(leaf.weight.location) > 1
+        if in_list or trains == (own_key(leaf) in frozen_keys(leaf.weight.module)):
+            changes.setdefault(leaf.weight, {})[own_key(leaf)] = trains
     for weight, flags in changes.items():
         set_flags(weight.module, flags, [key for key, trains in flags.items() if not trains])
     for module, keys in hiding:  # last, so that an interrupt lets nothing train that was frozen
         set_flags(module, keys)
 
 
-def _with_statistics(index: ModelIndex) -> list[Leaf]:
-    return [each for weight in index.tensors for each in leaves_of(weight)]
+def _all_leaves(index: ModelIndex) -> list[Leaf]:
+    """Every leaf, including running statistics, which MLX keeps among the parameters."""
+    return [leaf for weight in index.tensors for leaf in leaves_of(weight)]
 
 
 def _hidden_containers(module: nn.Module) -> set[str]:

@@ -120,10 +120,10 @@ class GroupedOptimizer(Optimizer):
 
     def init(self, parameters: Tree) -> None:
         """Make state for these parameters now, and not at their first update."""
-        found = [(self._members.get(path), array) for path, array in flat(parameters).items()]
+        members = [(self._members.get(path), array) for path, array in flat(parameters).items()]
         for inner in self._inners:
             _init_missing_state(
-                inner, {m.key: array for m, array in found if m and m.inner is inner}
+                inner, {m.key: array for m, array in members if m and m.inner is inner}
             )
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
@@ -134,11 +134,12 @@ class GroupedOptimizer(Optimizer):
         current = {m: values[path] for path, m in self._members.items() if path in values}
         updated: dict[str, mx.array] = {}
         for inner in self._inners:
-            own = {member.key: current[member] for member in summed if member.inner is inner}
-            _init_missing_state(inner, own)
+            arrays = {member.key: current[member] for member in summed if member.inner is inner}
+            _init_missing_state(inner, arrays)
             with counting_by_leaf(inner):
                 updated |= inner.apply_gradients(
-                    {member.key: summed[member] for member in summed if member.inner is inner}, own
+                    {member.key: summed[member] for member in summed if member.inner is inner},
+                    arrays,
                 )
         values |= {path: updated[m.key] for path, m in self._members.items() if m.key in updated}
         return tree_map_with_path(lambda path, _: values[path], gradients)
@@ -178,16 +179,16 @@ class GroupedOptimizer(Optimizer):
                 f"this is not the state of an optimizer with {len(self._inners)} groups. Build the "
                 "optimizer with the selectors that it had when it was saved."
             )
-        for inner, own in zip(self._inners, saved, strict=True):
+        for inner, group_state in zip(self._inners, saved, strict=True):
             keys = {member.key for member in self._members.values() if member.inner is inner}
-            unknown = [k for k, v in own.items() if isinstance(v, dict) and k not in keys]
+            unknown = [k for k, v in group_state.items() if isinstance(v, dict) and k not in keys]
             if unknown:
                 raise SliceError(
                     f"{listing(unknown)}: the state has them in a group that does not hold them "
                     "here. Split the model and build the optimizer as they were when it was saved."
                 )
-        for inner, own in zip(self._inners, saved, strict=True):
-            _overwrite(inner.state, own)
+        for inner, group_state in zip(self._inners, saved, strict=True):
+            _overwrite(inner.state, group_state)
 
     @property
     def step(self) -> mx.array:

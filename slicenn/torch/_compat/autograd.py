@@ -1,4 +1,4 @@
-"""Reading the nodes of an autograd graph. `test_graph.py` and `test_gradients.py` pin this."""
+"""Reading autograd's private node state. `test_graph.py` and `test_recomputation.py` pin it."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def saved_tensors_intact(node: Node) -> bool:
 
 
 def _readable(node: Node, name: str, unless_hooked: str | None = None) -> bool:
+    """Whether a node's saved tensor can be read, unless its raw form has an unpack hook."""
     try:
         if unless_hooked is None:
             getattr(node, name)
@@ -59,7 +60,10 @@ _MOST_SWITCHES = 256  # a graph that is older than so many is not checked
 
 
 class Switches:
-    """Which regions of one weight were disabled from each node number on."""
+    """When one weight's regions were disabled and enabled, by autograd's sequence numbers.
+
+    Gradient checkpointing must recompute a layer with the regions that its forward pass had.
+    """
 
     def __init__(self) -> None:
         self._history = deque([(0, frozenset[str]())], _MOST_SWITCHES)

@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat.distributed import is_distributed
 
-# The wrappers that have been found in order since a verb last changed any model.
-_in_order: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# The wrappers that have passed the check since a verb last changed any model.
+_checked_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 class FlagChange(NamedTuple):
@@ -33,7 +33,7 @@ class FlagChange(NamedTuple):
 
 def note_change() -> None:
     """Have every wrapper checked again at its next forward pass."""
-    _in_order.clear()
+    _checked_wrappers.clear()
 
 
 def check_running_wrapper() -> None:
@@ -41,13 +41,13 @@ def check_running_wrapper() -> None:
     if torch.compiler.is_compiling():
         return
     wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is None or wrapper in _in_order:
+    if wrapper is None or wrapper in _checked_wrappers:
         return
     flags = [FlagChange(name, p, p.requires_grad) for name, p in wrapper.module.named_parameters()]
     # A pass with everything frozen, as through a GAN's discriminator, starts no averaging.
     if any(flag.trains for flag in flags):
         _check(wrapper, flags)
-    _in_order.add(wrapper)
+    _checked_wrappers.add(wrapper)
 
 
 def check_flags(model: nn.Module, changes: Sequence[FlagChange]) -> None:
@@ -92,6 +92,7 @@ def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def _check(wrapper: DistributedDataParallel, changes: Iterable[FlagChange]) -> None:
+    """Raise if DDP would skip a trainable parameter, or wait for a frozen one's gradient."""
     named = wrapper.module.named_parameters()
     managed = {
         id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore

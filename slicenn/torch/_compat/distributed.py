@@ -77,14 +77,14 @@ def is_distributed() -> bool:
 
 
 def flattened_by(parameter: Tensor) -> str | None:
-    """The engine that keeps the parameter in flat pieces between passes, if one does."""
+    """`FSDP1` or `ZERO_3` if that engine manages the parameter, and shards it flat."""
     if getattr(parameter, "_fsdp_flattened", False):
         return FSDP1
     return ZERO_3 if hasattr(parameter, ZERO_3_MARK) else None
 
 
 def is_flat_piece(parameter: Tensor) -> bool:
-    """Whether the parameter itself shows that it is FSDP1's flat one."""
+    """Whether it is FSDP1's `FlatParameter`."""
     return getattr(parameter, "_is_flat_param", False)
 
 

@@ -1,9 +1,9 @@
-"""Catching the optimizers and tied layers that a split, grow or merge has left behind.
+"""torch's two global hooks: for stale optimizers, and for tying a layer to a split weight.
 
-A parameter knows neither its optimizers nor its modules, so both are caught when they use it. A
-replaced parameter gets a subclass that watches for layers, and a global hook watches optimizers'
-steps. The hook is there only while such a parameter is alive, or after a `grow` that was given no
-optimizer.
+A parameter knows neither its optimizers nor its modules. So after a split, grow or merge, those
+that still hold the old parameter are caught when they use it: layers by `ReplacedParameter`, and
+optimizers by a hook on every step. That hook is there only while such a parameter is alive, or
+after a `grow` that was given no optimizer.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class _Watched(NamedTuple):
     parameter: weakref.ref[Tensor]
     path: str
     siblings: list[weakref.ref[Tensor]]  # the other leaves of a new region; else none
-    successor: tuple[weakref.ref[nn.Module], str] | None  # where a replaced weight now is
+    replacement: tuple[weakref.ref[nn.Module], str] | None  # where a replaced weight now is
 
 
 _watched: dict[int, _Watched] = {}  # by the parameter's id
@@ -68,7 +68,7 @@ class ReplacedParameter(nn.Parameter):
 
 
 def retire(parameter: nn.Parameter, path: str, owner: tuple[nn.Module, str] | None = None) -> None:
-    """Note that `parameter` has left its model. If it was a whole weight, `owner` now has that."""
+    """Watch a parameter that was replaced. If it was a whole weight, `owner` has the split one."""
     parameter.grad = None
     if parameter.requires_grad and not parameter.is_inference():
         parameter.register_post_accumulate_grad_hook(functools.partial(_warn_of_gradient, path))
@@ -84,30 +84,30 @@ def expect(grown: Tensor, siblings: Sequence[Tensor], path: str) -> None:
 
 def check_not_replaced(parameter: Tensor, path: str) -> None:
     """Refuse a model that has, at `path`, the old parameter of a weight that was split."""
-    if isinstance(parameter, ReplacedParameter) and _successor(parameter) is not None:
-        raise SliceError(f"{path}: {_untied(parameter)}")
+    if isinstance(parameter, ReplacedParameter) and _replacement(parameter) is not None:
+        raise SliceError(f"{path}: {_untied_message(parameter)}")
 
 
-def _successor(parameter: Tensor) -> Tensor | None:
+def _replacement(parameter: Tensor) -> Tensor | None:
     """The weight that took the parameter's place, if its module is still alive."""
     watched = _watched.get(id(parameter))
-    if watched is None or watched.successor is None:
+    if watched is None or watched.replacement is None:
         return None
-    module, name = watched.successor
+    module, name = watched.replacement
     return getattr(module(), name, None)
 
 
 @internals.never_compiled
 def _check_up_to_date(parameter: Tensor) -> None:
-    weight = _successor(parameter)
+    weight = _replacement(parameter)
     if weight is None or weight.is_meta or parameter.is_meta:
         return
     with torch.no_grad():
         if not torch.equal(parameter.to(weight.device, weight.dtype), weight):
-            raise SliceError(_untied(parameter))
+            raise SliceError(_untied_message(parameter))
 
 
-def _untied(parameter: Tensor) -> str:
+def _untied_message(parameter: Tensor) -> str:
     return (
         f"this is the parameter from before {_watched[id(parameter)].path} was split or grown, so "
         "it was tied to a module outside the one passed, and has been left behind. Tie the two "
@@ -128,11 +128,11 @@ def _watch(
     parameter: Tensor,
     path: str,
     siblings: list[weakref.ref[Tensor]],
-    successor: tuple[weakref.ref[nn.Module], str] | None,
+    replacement: tuple[weakref.ref[nn.Module], str] | None,
 ) -> None:
     key = id(parameter)
     reference = weakref.ref(parameter, lambda _: _forget(key))
-    _watched[key] = _Watched(reference, path, siblings, successor)
+    _watched[key] = _Watched(reference, path, siblings, replacement)
     if not _step_hook:
         _step_hook.append(register_optimizer_step_pre_hook(_before_step))
 
@@ -148,7 +148,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         return
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     stale = []
-    for key, (parameter, path, siblings, _successor) in list(_watched.items()):
+    for key, (parameter, path, siblings, _replacement) in list(_watched.items()):
         if any(id(sibling()) in held for sibling in siblings):
             # An optimizer that lacks older trainable leaves too was given a subset on purpose.
             if _is_left_out(parameter, held) and not any(_is_left_out(s, held) for s in siblings):
@@ -170,10 +170,14 @@ Assignment = Callable[[nn.Module, str, Any], None]
 
 @functools.cache
 def intercept(cls: type, check: Assignment, store: Assignment) -> None:
-    """When a `cls` is assigned as a parameter, `check` it, then `store` it in torch's stead."""
+    """Intercept `module.name = value` for values of type `cls`: `check` it, then `store` it.
 
-    class Diverting(dict[str, Any]):
-        """The module's parameter table until the next store. A later hook may still refuse."""
+    torch's registration hook can replace the value, but cannot skip storing it. So the hook gives
+    the module a parameter dict that hands the next store to `store`.
+    """
+
+    class OneShotTable(dict[str, Any]):
+        """Stands in for `_parameters` until the next store. A later hook may still refuse."""
 
         module: nn.Module
 
@@ -190,7 +194,7 @@ def intercept(cls: type, check: Assignment, store: Assignment) -> None:
     def hook(module: nn.Module, name: str, value: object) -> None:
         if isinstance(value, cls):
             check(module, name, value)
-            table = Diverting(internals.own_parameters(module))
+            table = OneShotTable(internals.own_parameters(module))
             table.module = module
             internals.set_own_parameters(module, table)
 

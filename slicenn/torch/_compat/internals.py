@@ -28,7 +28,10 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
 def tracing() -> bool:
-    """Whether a compiler or transform is recording, so that only ordinary operations will do."""
+    """Whether torch.compile, torch.jit, torch.func or forward-mode autograd is tracing.
+
+    Those support only ordinary operations: no weight proxy, and no custom autograd function.
+    """
     return (
         torch.compiler.is_compiling()
         or transforming()
@@ -69,7 +72,7 @@ def version(tensor: Tensor) -> int:
 
 
 def history(tensor: Tensor) -> Node | None:
-    """The autograd node behind a tensor. Only a write that autograd records replaces it."""
+    """The `grad_fn` of a tensor or of its base. Only a write that autograd records changes it."""
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
@@ -131,11 +134,12 @@ def convolve(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def convolves_as(layer: Any, stock: Any) -> bool:
+    """Whether the layer's class keeps the stock `_conv_forward`."""
     return type(layer)._conv_forward is stock._conv_forward
 
 
 class UncachedRNN(nn.RNNBase):
-    """A recurrent layer caches its weights in a list, and on a GPU packs them into one buffer."""
+    """An RNN that reads its weights afresh at each call. A stock one caches them in a list."""
 
     @property
     def _flat_weights(self) -> list[Any]:

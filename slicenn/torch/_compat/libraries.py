@@ -14,7 +14,7 @@ WRAPPED_NAMES = ("module", *_WRAPPED, *_PEFT_WRAPPERS)
 
 
 def ancestor(cls: type, package: str, name: str) -> type | None:
-    """The base class with that name from that package."""
+    """The base of `cls` with that name from that package: `issubclass` without an import."""
     bases = reversed(cls.__mro__)
     return next((b for b in bases if b.__name__ == name and b.__module__.startswith(package)), None)
 
@@ -26,12 +26,12 @@ def conv1d_class(cls: type) -> type | None:
 
 def holds_adapters(module: nn.Module) -> bool:
     """Whether PEFT has put adapters into it. PEFT 0.18 leaves `peft_config` behind on a merge."""
-    packages = (cls.__module__ for each in module.modules() for cls in type(each).__mro__)
+    packages = (cls.__module__ for inner in module.modules() for cls in type(inner).__mro__)
     return bool(vars(module).get("peft_config")) and any(p.startswith("peft.") for p in packages)
 
 
 def wraps(module: nn.Module, child: str) -> bool:
-    """Whether `module` is only a wrapper around the child of that name."""
+    """Whether `module` is a wrapper (DDP, compile, FSDP or PEFT) around the child of that name."""
     if child == "module":
         return isinstance(
             module, nn.parallel.DistributedDataParallel | nn.DataParallel | AveragedModel

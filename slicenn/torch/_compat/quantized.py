@@ -32,9 +32,9 @@ _SUPPORTED = "bitsandbytes' 4-bit or int8 linear layers, or torchao's weight-onl
 
 
 class Quantization(ABC):
-    """One library's way of packing a weight.
+    """One library's quantized format. To pack is to quantize, and to unpack is to dequantize.
 
-    The methods take the packed parameter as an argument, since a model may replace it.
+    The methods take the quantized parameter as an argument, since a model may replace it.
     """
 
     casts_back = False  # whether the layer gives its output the dtype of its input
@@ -60,7 +60,7 @@ class Quantization(ABC):
 
     @abstractmethod
     def times(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        """The stock layer's product."""
+        """`F.linear` with the quantized weight, by the library's own kernel."""
 
     @abstractmethod
     def bits_per_value(self, packed: Tensor) -> int:
@@ -79,7 +79,7 @@ class Quantization(ABC):
         return True
 
     def check(self, packed: Tensor) -> None:  # noqa: B027
-        """Raise if regions cannot lie over the weight."""
+        """Raise if this variant of the format cannot hold regions."""
 
     def check_merge(self, packed: Tensor, requantize: bool, plain: type) -> None:  # noqa: B027
         """Raise if a layer of class `plain` cannot be packed again, or else become floats."""
@@ -92,7 +92,7 @@ class _Bitsandbytes(Quantization):
     def check(self, packed: Tensor) -> None:
         if not isinstance(self.layer, nn.Linear):
             raise unsupported(type(self.layer).__name__)
-        if self.layer._parameters.get("weight") is packed and _hides_its_forward(self.layer):
+        if self.layer._parameters.get("weight") is packed and _has_wrapped_forward(self.layer):
             raise SliceError(
                 "something has wrapped its forward(), and would go on calling the one of "
                 "bitsandbytes, which cannot compute with regions. Make the regions first."
@@ -104,14 +104,14 @@ class _Bitsandbytes(Quantization):
                 f"a {plain.__name__} has no stock layer of floats to become. Pass "
                 "requantize=True, or leave it split."
             )
-        if not requantize and _hides_its_forward(self.layer):
+        if not requantize and _has_wrapped_forward(self.layer):
             raise SliceError(
                 "something has wrapped its forward(), and would go on calling the one for packed "
                 "weights. Remove the wrapper, or pass requantize=True."
             )
 
 
-def _hides_its_forward(layer: nn.Module) -> bool:
+def _has_wrapped_forward(layer: nn.Module) -> bool:
     """Whether the layer's `forward` is wrapped so that it could not follow a change of class.
 
     accelerate's hooks keep the method in an attribute of the layer, where a split replaces it.
@@ -181,8 +181,8 @@ class EightBit(_Bitsandbytes):
     """LLM.int8. Its scales move from the parameter to the layer at the first forward pass."""
 
     def scales(self, packed: Int8Params) -> Tensor:
-        own = getattr(packed, "SCB", None)
-        return (self.layer.state.SCB if own is None else own).to(packed.device)
+        on_parameter = getattr(packed, "SCB", None)
+        return (self.layer.state.SCB if on_parameter is None else on_parameter).to(packed.device)
 
     def dtype(self, packed: Int8Params) -> torch.dtype:
         return torch.float32
@@ -296,14 +296,14 @@ def quantization_of(layer: nn.Module, name: str, parameter: Tensor) -> Quantizat
         return EightBit(layer)
     state = FourBit(layer).state(parameter)
     if getattr(state, "packing_format_for_cpu", False):
-        _put_in_order(layer, state)
+        _undo_cpu_repacking(layer, state)
     return None if state is None else FourBit(layer)
 
 
-def _put_in_order(layer: Linear4bit, state: QuantState) -> None:
-    """Undo the order that a 4-bit layer takes for decoding, on some processors.
+def _undo_cpu_repacking(layer: Linear4bit, state: QuantState) -> None:
+    """Undo the layout that bitsandbytes gives a 4-bit layer for inference on some CPUs.
 
-    The layer does that for its state dict, but leaves scales that are not nested transposed.
+    The layer undoes it in `state_dict()`, but leaves scales that are not nested transposed.
     """
     with torch.inference_mode(False), torch.no_grad():  # the decoding may have been in that mode
         layer.state_dict()
@@ -333,7 +333,7 @@ def become_floats(layer: nn.Module, cls: type) -> type:
 
 
 def _is_floats(layer: nn.Module, weight: Tensor | None) -> bool:
-    """A packed weight may have lost its class, and be stored as floats, but has another shape."""
+    """Whether it is an ordinary weight. A 4-bit one may be stored as floats, in another shape."""
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return False
     is_linear = isinstance(layer, nn.Linear)

@@ -52,13 +52,13 @@ def editing(leaves: Callable[[], Sequence[Tensor]]) -> Iterator[None]:
         yield
     for leaf in leaves():
         if leaf not in old:
-            _remove_marks(leaf)
+            _remove_zero_attributes(leaf)
     if leaves()[0] not in old:
         partition(param_list=leaves()[:1])
 
 
-def _remove_marks(leaf: Tensor) -> None:
-    """A new leaf has the attributes of the parameter that it was cut from."""
+def _remove_zero_attributes(leaf: Tensor) -> None:
+    """Remove the ZeRO attributes that a new leaf inherited from the parameter it was cut from."""
     for name, value in list(vars(leaf).items()):
         if name.startswith(("ds_", "_ds_")) or name == "nvme_swapper" or callable(value):
             delattr(leaf, name)
@@ -74,29 +74,29 @@ def check_not_running(module: nn.Module, parameter: Tensor) -> None:
 
 
 def updated_values(parameter: Tensor) -> Tensor:
-    """All of the fp32 copy that an engine updates, or of the parameter if there is none."""
-    if not _is_updated(parameter):
+    """The fp32 master copy that the engine updates, gathered; or else the parameter."""
+    if not _has_master_copy(parameter):
         return whole(parameter)
     return sys.modules["deepspeed.utils"].safe_get_full_fp32_param(parameter)
 
 
 def set_updated_values(parameter: Tensor, values: Tensor) -> None:
-    """Set the fp32 copy that an engine updates, if there is one, to the first rank's `values`."""
-    if _is_updated(parameter):
+    """Set the fp32 master copy, if there is one, to rank 0's `values`."""
+    if _has_master_copy(parameter):
         values = values.to(parameter.device, torch.float32).contiguous()
         dist.broadcast(values, src=0)
         sys.modules["deepspeed.utils"].safe_set_full_fp32_param(parameter, values)
 
 
 def refresh(parameter: Tensor) -> None:
-    """Give the parameter the values of its fp32 copy, as a step of the optimizer would."""
-    if _is_updated(parameter):
+    """Copy the fp32 master copy into the parameter, as a step of the optimizer would."""
+    if _has_master_copy(parameter):
         values = updated_values(parameter)
         with editing(lambda: [parameter]):
             parameter.data.copy_(values)
 
 
-def _is_updated(parameter: Tensor) -> bool:
+def _has_master_copy(parameter: Tensor) -> bool:
     return parameter.requires_grad and not {"_z3_optimizer", "_hp_mapping"}.isdisjoint(
         vars(parameter)
     )

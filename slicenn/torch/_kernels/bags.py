@@ -80,7 +80,9 @@ def _sum_over_leaves(ids: Tensor, split: SplitState, leaves: Leaves, options: Op
             torch.searchsorted(hits, offsets.long().contiguous()),
             mode="sum",
             sparse=options.sparse,
-            per_sample_weights=None if weights is None else _picked(weights, hits, table, dtype),
+            per_sample_weights=None
+            if weights is None
+            else _sample_weights(weights, hits, table, dtype),
             include_last_offset=last,
         )
         total = sums if total is None else total + sums
@@ -88,8 +90,8 @@ def _sum_over_leaves(ids: Tensor, split: SplitState, leaves: Leaves, options: Op
     return (total / counts.clamp(min=1) if options.mode == "mean" else total).to(dtype)
 
 
-def _picked(weights: Tensor, hits: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weights of these ids. They follow a leaf that is stored wider than `dtype`."""
+def _sample_weights(weights: Tensor, hits: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    """`per_sample_weights` at `hits`, in the dtype of the leaf that they are used with."""
     picked = weights.reshape(-1).index_select(0, hits)
     return picked if table.dtype == dtype else picked.to(table.dtype)
 

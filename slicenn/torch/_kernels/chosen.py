@@ -1,7 +1,7 @@
-"""A short path for what `choose` makes by default: one region of inputs over a layer of floats.
+"""A fast path for what `choose` makes by default: one region of columns over a float weight.
 
-It computes what `overlay.py` would, in far fewer Python calls and autograd nodes. Those show in
-the time of a small batch, and on a GPU.
+It computes what `overlay.py` would, in far fewer Python calls and autograd nodes. Those show in the
+time of a small batch, and on a GPU.
 """
 
 from __future__ import annotations

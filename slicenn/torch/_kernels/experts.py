@@ -92,14 +92,16 @@ def grouped(
     """`F.grouped_mm`: expert `i` takes the rows of `x` up to `ends[i]`. None says to assemble."""
     with without_autocast(x):
         if has_same_regions(split):
-            thin = _by_row if len(x) <= len(ends) else _aligned
+            thin = _grouped_mm_by_row if len(x) <= len(ends) else _padded_grouped_mm
             base = functools.partial(internals.grouped_mm, offs=ends)
             return _over_base(base, functools.partial(thin, ends), x, split, leaves, in_axis)
         # Reading `ends` would make a GPU wait.
-        return _by_expert(x, split, leaves, ends.tolist(), in_axis) if ends.is_cpu else None
+        return (
+            _grouped_mm_by_expert(x, split, leaves, ends.tolist(), in_axis) if ends.is_cpu else None
+        )
 
 
-def _aligned(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
+def _padded_grouped_mm(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     """A grouped product with thin matrices, which are padded to the sizes that it accepts."""
     inputs, outputs = (-size % (_ALIGNMENT // x.itemsize) for size in block.shape[1:])
     padded = block.to(x.dtype)
@@ -111,7 +113,7 @@ def _aligned(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     return y[:, : block.shape[2]] if outputs else y
 
 
-def _by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
+def _grouped_mm_by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     """A grouped product for a few rows, as in decoding. It reads only the matrices they use."""
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
     expert = torch.searchsorted(ends, rows, right=True)
@@ -128,7 +130,7 @@ def _by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     return torch.bmm(x.where(used, 0)[:, None], matrices)[:, 0].where(used, 0)
 
 
-def _by_expert(
+def _grouped_mm_by_expert(
     x: Tensor, split: SplitState, leaves: Leaves, ends: list[int], in_axis: int
 ) -> Tensor | None:
     """A grouped product as one product for each expert that has any rows."""

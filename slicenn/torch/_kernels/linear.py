@@ -128,7 +128,7 @@ def _writes_strided(out: Tensor) -> bool:
 
 
 def _spans(plan: Product) -> list[tuple[Span | None, Span | None]]:
-    """Each term's outputs and inputs, after any packing."""
+    """Each term's outputs and inputs, as they lie after `_permuted`."""
     if plan.packing is None:
         return [(term.outputs, term.inputs) for term in plan.terms]
     return [(span, None) if plan.by_outputs else (None, span) for span in plan.packing.spans]
@@ -147,12 +147,13 @@ def _pieces(plan: Product, blocks: Sequence[Tensor]) -> Iterator[Piece]:
                 yield Piece(block.narrow(1, inner, length), None, Span(outer, length))
 
 
-def _packed(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
-    """Reorder the columns so that each term has a range, if they are the axis that is `shared`."""
+def _permuted(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
+    """If the terms divide these columns (`shared`), reorder them so that each has a range."""
     return tensor.index_select(1, plan.packing.order) if shared and plan.packing else tensor
 
 
-def _unpacked(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
+def _unpermuted(tensor: Tensor, plan: Product, shared: bool) -> Tensor:
+    """The inverse of `_permuted`."""
     return tensor.index_select(1, plan.packing.inverse) if shared and plan.packing else tensor
 
 
@@ -170,22 +171,22 @@ class BlockMatmul(torch.autograd.Function):
         ctx.plan = plan
         ctx.save_for_backward(*blocks, *tensors[count:])
         pieces = list(_pieces(plan, tensors[:count]))
-        y = _sum_in_place(_packed(x, plan, plan.by_inputs), pieces, plan.outputs, plan.by_outputs)
-        y = _unpacked(y, plan, plan.by_outputs)
+        y = _sum_in_place(_permuted(x, plan, plan.by_inputs), pieces, plan.outputs, plan.by_outputs)
+        y = _unpermuted(y, plan, plan.by_outputs)
         return y if bias is None else y.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, saved, count = ctx.plan, ctx.saved_tensors, len(ctx.plan.terms)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        grad_x, grad = None, _packed(grad, plan, plan.by_outputs)
+        grad_x, grad = None, _permuted(grad, plan, plan.by_outputs)
         if ctx.needs_input_grad[1]:
             pieces = [piece.transposed() for piece in _pieces(plan, saved[:count])]
             if torch.is_grad_enabled() or internals.tracing() or internals.is_batched(grad):
                 grad_x = sum_products(grad, pieces, plan.inputs)
             else:
                 grad_x = _sum_in_place(grad, pieces, plan.inputs, plan.by_inputs)
-            grad_x = _unpacked(grad_x, plan, plan.by_inputs)
+            grad_x = _unpermuted(grad_x, plan, plan.by_inputs)
         grad_blocks = [
             None if kept is None else block_gradient(restrict(grad, 1, outputs), kept)
             for (outputs, _), kept in zip(_spans(plan), saved[count:], strict=True)

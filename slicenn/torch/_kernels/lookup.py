@@ -1,4 +1,4 @@
-"""An embedding lookup in a split table, with no copy of the table."""
+"""`F.embedding` with a split embedding matrix, with no copy of the matrix."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> 
     """`F.embedding` for a 2-D split weight. An id out of range fails as it does there."""
     if split.cut_axis == 0 and not ids.is_nested:
         if options.max_norm is not None or options.sparse:
-            return _by_hits_untraced(ids, split, leaves, options)
+            return _gathered_lookup_untraced(ids, split, leaves, options)
         tracing = internals.tracing() or ids.is_meta
         if not tracing and (ids.is_cpu or options.scale_grad_by_freq):
-            return _by_hits(ids, split, leaves, options)
+            return _gathered_lookup(ids, split, leaves, options)
         if not options.scale_grad_by_freq:
-            return _by_selection(ids, split, leaves, options.padding_idx)
+            return _masked_lookup(ids, split, leaves, options.padding_idx)
     if options.max_norm is not None:
         _renormalize(ids, split, leaves, options)
         options = options._replace(max_norm=None)
@@ -55,8 +55,8 @@ def _over_columns(parts: list[Tensor], plan: plans.OverlayPlan) -> Tensor:
     with without_autocast(out):
         for where in plan.blocks:
             assert where.index is not None
-            found = torch.cat([parts[position] for position in where.leaves], -1)
-            out = out.index_copy(-1, where.index.to(out.device), found)
+            columns = torch.cat([parts[position] for position in where.leaves], -1)
+            out = out.index_copy(-1, where.index.to(out.device), columns)
         return torch.cat([out, *(parts[number] for number, _ in plan.grown)], -1)
 
 
@@ -65,7 +65,7 @@ def rows_of(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Ten
     return leaves[numbers[0]] if len(numbers) == 1 else joined(leaves, numbers, 0, dtype)
 
 
-def _by_selection(
+def _masked_lookup(
     ids: Tensor, split: SplitState, leaves: Leaves, padding_idx: int | None
 ) -> Tensor:
     """Look every id up in every group of leaves, and select the right row.
@@ -80,14 +80,14 @@ def _by_selection(
     longest = max([len(table) for table in tables])
     rows = [row if len(table) == longest else row.clamp(max=len(table) - 1) for table in tables]
     out, *others = [F.embedding(*pair).to(dtype) for pair in zip(rows, tables, strict=True)]
-    for number, found in enumerate(others, 1):
-        out = torch.where((group == number).unsqueeze(-1), found, out)
+    for number, group_rows in enumerate(others, 1):
+        out = torch.where((group == number).unsqueeze(-1), group_rows, out)
     if padding_idx is None:
         return out
     return torch.where((ids == padding_idx % split.shape[0]).unsqueeze(-1), out.detach(), out)
 
 
-def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> Tensor:
+def _gathered_lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> Tensor:
     """Look up in each group of leaves only the ids whose rows it holds.
 
     A group that holds none of them still gets a gradient of zeros, as DDP needs.
@@ -118,7 +118,7 @@ def _by_hits(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -
     return out.view(*ids.shape, out.shape[1])
 
 
-_by_hits_untraced = internals.never_compiled(_by_hits)
+_gathered_lookup_untraced = internals.never_compiled(_gathered_lookup)
 
 
 @internals.never_compiled

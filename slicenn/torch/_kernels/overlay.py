@@ -50,7 +50,7 @@ _TRANSPOSED = {
 
 
 class _Call(NamedTuple):
-    """What one product needs besides the tensors that may take a gradient."""
+    """The arguments of one product that take no gradient."""
 
     split: SplitState
     plan: OverlayPlan
@@ -65,6 +65,7 @@ class _Call(NamedTuple):
         return y if y.shape[-1] == outputs else y[..., :outputs].contiguous()
 
     def pieces(self, blocks: Sequence[Tensor]) -> list[Piece]:
+        """The blocks, each with the outputs and inputs that it covers."""
         out_axis = self.out_axis
         return [
             Piece(block, where.spans[out_axis], where.spans[1 - out_axis])

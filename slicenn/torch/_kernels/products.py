@@ -15,14 +15,17 @@ from slicenn.torch._storage.assemble import restrict
 from slicenn.torch._storage.plans import Span
 from slicenn.torch._storage.state import Leaves, SplitState
 
-# A CPU makes a result up to three times faster on its side if it has this many rows per column,
+# On a CPU, computing a product transposed is up to 3x faster at this many rows per column,
 _TALL = 16
 # or if it has fewer columns than this, and at least as many rows.
 _THIN = 24
 
 
 class Piece(NamedTuple):
-    """A block of a weight, outputs by inputs. A None span means every position."""
+    """A block of a weight, with the outputs that it `writes` and the inputs that it `reads`.
+
+    The block is outputs by inputs. A span of None means every position.
+    """
 
     block: Tensor
     writes: Span | None
@@ -66,7 +69,7 @@ def block_gradient(output_grad: Tensor, columns: Tensor) -> Tensor:
 
 
 def kept_for_gradient(x: Tensor, piece: Piece) -> Tensor | None:
-    """What a block's gradient will need of a 2-D input. A few columns are copied, to free `x`."""
+    """The input columns to save for a block's gradient. A few are copied, so that `x` is freed."""
     if not (piece.block.requires_grad and torch.is_grad_enabled()):
         return None
     columns = restrict(x, 1, piece.reads)
@@ -91,7 +94,10 @@ _VECTOR_DTYPES = (torch.float32, torch.float64)
 def product_with_runs(
     x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
-    """`F.linear` for a weight that is cut into a few runs. None unless `x` is such a vector."""
+    """`F.linear` of one input vector, as in decoding, with a weight cut into a few runs.
+
+    None if the input or the weight is of another kind, or if gradients are on.
+    """
     outputs = split.shape[out_axis]
     if split.tiles is None or internals.tracing() or torch.is_grad_enabled():
         return None

@@ -30,6 +30,8 @@ def has_sparse_kernels(tensor: Tensor) -> bool:
 
 
 class _Matrix(NamedTuple):
+    """A sparse matrix's indices in CSR form, and those of its transpose."""
+
     by_output: SparseRows
     by_input: SparseRows
 
@@ -38,13 +40,15 @@ def _batches(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(_CPU_BATCH) if x.is_cpu else (x,)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _by_feature(x: Tensor) -> Tensor:
+def _features_first(x: Tensor) -> Tensor:
     """`x` transposed, so that each element of the matrix reads one contiguous row."""
-    return _widened(x.t()[None].contiguous()[0])  # torch transposes a 2-D tensor on one thread only
+    return _at_least_fp32(
+        x.t()[None].contiguous()[0]
+    )  # torch transposes a 2-D tensor on one thread only
 
 
 def _sorted(values: Tensor, points: SparseRows) -> Tensor:
@@ -52,7 +56,7 @@ def _sorted(values: Tensor, points: SparseRows) -> Tensor:
 
 
 def _weighted_sums(table: Tensor, weights: Tensor, points: SparseRows) -> Tensor:
-    """A sparse matrix times `table`, transposed. That is what an embedding bag does."""
+    """`(sparse @ table).T`, computed as an embedding bag."""
     sums = F.embedding_bag(
         points.columns, table, points.starts, mode="sum", per_sample_weights=weights
     )
@@ -65,9 +69,9 @@ class _AddScattered(torch.autograd.Function):
         ctx.plan = plan
         ctx.mark_dirty(y)
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
-        weights = _widened(_sorted(values.detach(), plan.by_output))
+        weights = _at_least_fp32(_sorted(values.detach(), plan.by_output))
         for target, batch in zip(_batches(y), _batches(x), strict=True):
-            target.add_(_weighted_sums(_by_feature(batch), weights, plan.by_output))
+            target.add_(_weighted_sums(_features_first(batch), weights, plan.by_output))
         return y
 
     @staticmethod
@@ -102,15 +106,15 @@ def _sparse_gradients(
     grad: Tensor, x: Tensor | None, values: Tensor, plan: _Matrix, for_input: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the input and of the values, with no tensor of the weight's size."""
-    points, weights = plan.by_output, _widened(_sorted(values.detach(), plan.by_input))
+    points, weights = plan.by_output, _at_least_fp32(_sorted(values.detach(), plan.by_input))
     grad_x = grad.new_empty(len(grad), len(plan.by_input.starts)) if for_input else None
     sums = None if x is None else torch.zeros_like(weights)
     for number, batch in enumerate(_batches(grad)):
-        table = _by_feature(batch)
+        table = _features_first(batch)
         if grad_x is not None:
             _batches(grad_x)[number][None].copy_(_weighted_sums(table, weights, plan.by_input))
         if x is not None and sums is not None:
-            inputs = _by_feature(_batches(x)[number])
+            inputs = _features_first(_batches(x)[number])
             sums += internals.sampled_products(
                 table, inputs, points.rows, points.starts, points.columns
             )

@@ -51,13 +51,13 @@ def is_sharing_views() -> bool:
     return _shared.get() is not None
 
 
-def _once(purpose: str, leaves: Leaves, make: Callable[[], T]) -> T:
+def _memoized(purpose: str, leaves: Leaves, make: Callable[[], T]) -> T:
     """`make()`, which is called once for these leaves inside a `sharing_views` block."""
     made, key = _shared.get(), (purpose, *map(id, leaves))
     if made is None:
         return make()
     if key not in made:
-        made[key] = (make(), leaves)  # the leaves are kept, so that their ids stay theirs
+        made[key] = (make(), leaves)  # the leaves are kept, so that their ids are not reused
     return cast(tuple[T, Leaves], made[key])[0]
 
 
@@ -66,7 +66,7 @@ def _shares_views(leaf: Tensor) -> bool:
 
 
 def _row(leaf: Tensor, row: int) -> Tensor:
-    return _once("rows", [leaf], leaf.unbind)[row] if _shares_views(leaf) else leaf[row]
+    return _memoized("rows", [leaf], leaf.unbind)[row] if _shares_views(leaf) else leaf[row]
 
 
 def reaching_all_leaves(result: Tensor, leaves: Leaves) -> Tensor:
@@ -74,7 +74,9 @@ def reaching_all_leaves(result: Tensor, leaves: Leaves) -> Tensor:
     trainable = [leaf for leaf in leaves if leaf.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return result
-    nothing = _once("none", trainable, lambda: cat([leaf[:0].flatten() for leaf in trainable], 0))
+    nothing = _memoized(
+        "none", trainable, lambda: cat([leaf[:0].flatten() for leaf in trainable], 0)
+    )
     return with_zero_gradients(result, [nothing])
 
 
@@ -109,31 +111,35 @@ def runs(split: SplitState, leaves: Leaves, rows: range) -> list[Run] | None:
     first, last = (table.starts.searchsorted([rows[0], rows[-1]], "right") - 1).tolist()
     if last - first >= _MOST_RUNS:
         return None
-    found = []
+    leaf_runs = []
     for number in range(first, last + 1):
         begins, ends = table.starts[number : number + 2].tolist()
         start, length = max(begins, rows.start), min(ends, rows.stop) - max(begins, rows.start)
         leaf, inner = leaves[table.leaves[number]], int(table.inner[number]) + start - begins
         view = _row(leaf, inner)[None] if length == 1 else leaf.narrow(0, inner, length)
-        found.append(Run(view, Span(start - rows.start, length)))
-    return found
+        leaf_runs.append(Run(view, Span(start - rows.start, length)))
+    return leaf_runs
 
 
 def read(split: SplitState, leaves: Leaves, rows: range, dtype: torch.dtype) -> Tensor:
     """A new tensor with `weight[rows].to(dtype)`."""
-    own = split.weight_dtype(leaves)  # a leaf that is stored wider is rounded to this first
-    found = runs(split, leaves, rows)
-    if found is not None and torch.is_grad_enabled():  # a recorded write costs a whole gradient
-        return reaching_all_leaves(cat([view.to(own).to(dtype) for view, _ in found], 0), leaves)
+    weight_dtype = split.weight_dtype(
+        leaves
+    )  # a leaf that is stored wider is rounded to this first
+    leaf_runs = runs(split, leaves, rows)
+    if leaf_runs is not None and torch.is_grad_enabled():  # a recorded write costs a whole gradient
+        return reaching_all_leaves(
+            cat([view.to(weight_dtype).to(dtype) for view, _ in leaf_runs], 0), leaves
+        )
     out = leaves[0].new_empty((len(rows), *split.shape[1:]), dtype=dtype)
-    if found is not None:
-        for view, span in found:
-            restrict(out, 0, span).copy_(view.to(own))
+    if leaf_runs is not None:
+        for view, span in leaf_runs:
+            restrict(out, 0, span).copy_(view.to(weight_dtype))
         return out
     # An overlay's `rest` comes first, and the regions then overwrite it.
     for elements, leaf in zip(split.partition.elements.values(), leaves, strict=True):
         if part := _part_within(elements, rows):
-            out[part[1].key()] = leaf[part[0]].to(own).to(dtype)
+            out[part[1].key()] = leaf[part[0]].to(weight_dtype).to(dtype)
     return reaching_all_leaves(out, leaves)
 
 
@@ -160,16 +166,16 @@ def rows_product(
 
     None says to copy the rows.
     """
-    found, dtype = runs(split, leaves, rows), split.weight_dtype(leaves)
-    if found is None or (out_axis and x.shape[-1] != len(rows)):
+    leaf_runs, dtype = runs(split, leaves, rows), split.weight_dtype(leaves)
+    if leaf_runs is None or (out_axis and x.shape[-1] != len(rows)):
         return None
-    if len(found) == 1:
-        matrix = found[0].rows.to(dtype)
+    if len(leaf_runs) == 1:
+        matrix = leaf_runs[0].rows.to(dtype)
         y = F.linear(x, matrix.t() if out_axis else matrix)
     elif out_axis == 0:
-        y = cat([F.linear(x, view.to(dtype)) for view, _ in found], -1)
+        y = cat([F.linear(x, view.to(dtype)) for view, _ in leaf_runs], -1)
     else:
-        pieces = [Piece(view.to(dtype).t(), None, span) for view, span in found]
+        pieces = [Piece(view.to(dtype).t(), None, span) for view, span in leaf_runs]
         y = sum_products(x.to(linear.autocast_dtype(x, dtype) or x.dtype), pieces, split.shape[1])
     return reaching_all_leaves(y, leaves)
 
@@ -184,11 +190,12 @@ class _Entry(NamedTuple):
 
 
 def _entries(partition: Partition, device: torch.device, flags: Flags) -> dict[int, _Entry]:
-    """A plan that fills up as the weight's matrices are first used."""
+    """An empty cache of `_Entry` by index, kept among the weight's plans."""
     return {}
 
 
 def _entry(split: SplitState, index: int) -> _Entry:
+    """The matrix `weight[index]` as a 2-D split weight, and where its leaves lie."""
     shape, elements = split.shape[1:], dict[str, Elements]()
     parts: list[tuple[int, int, list[int] | None]] = []
     for position, (name, whole) in enumerate(split.partition.elements.items()):
@@ -208,8 +215,8 @@ def entry_product(
 ) -> Tensor | None:
     """`F.linear` with the matrix `weight[index]`. None says to copy the matrix."""
     dtype = split.weight_dtype(leaves)
-    if found := runs(split, leaves, range(index, index + 1)):
-        matrix = found[0].rows[0].to(dtype)
+    if leaf_runs := runs(split, leaves, range(index, index + 1)):
+        matrix = leaf_runs[0].rows[0].to(dtype)
         return reaching_all_leaves(F.linear(x, matrix.t() if out_axis else matrix, bias), leaves)
     if split.partition.growth:
         return None
@@ -217,16 +224,17 @@ def entry_product(
     entries, key = split.plan(_entries, leaves), index if split.cut_axis is None else 0
     if key not in entries:
         entries[key] = _entry(split, key)
-    own = []
+    entry_leaves = []
     for position, row, sizes in entries[key].parts:
         leaf, row = leaves[position], row + index - key
         part = _row(leaf, row) if sizes is None else _piece(leaf, sizes, row)
-        own.append(part if part.dtype == dtype else part.to(dtype))
-    y = linear.linear(x, entries[key].split, own, bias, out_axis)
-    return y if len(own) == len(leaves) else reaching_all_leaves(y, leaves)
+        entry_leaves.append(part if part.dtype == dtype else part.to(dtype))
+    y = linear.linear(x, entries[key].split, entry_leaves, bias, out_axis)
+    return y if len(entry_leaves) == len(leaves) else reaching_all_leaves(y, leaves)
 
 
 def _piece(leaf: Tensor, sizes: list[int], number: int) -> Tensor:
+    """Piece `number` of a leaf of single elements, which is cut into pieces of `sizes`."""
     if _shares_views(leaf):
-        return _once("pieces", [leaf], lambda: leaf.split(sizes))[number]
+        return _memoized("pieces", [leaf], lambda: leaf.split(sizes))[number]
     return leaf.narrow(0, sum(sizes[:number]), sizes[number])

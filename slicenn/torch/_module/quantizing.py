@@ -19,9 +19,10 @@ from slicenn.torch._storage.state import Leaves, SplitState, splits
 
 
 def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitState, Leaves] | None:
-    """The module's split weight with `packed`, which was made from all of it, as its `rest`.
+    """The state and leaves of a split weight whose `rest` becomes torchao's tensor `packed`.
 
-    None, with a warning, if it has to stay as it is. An error would leave a model half packed.
+    torchao made `packed` from the whole assembled weight. If the weight cannot be quantized, this
+    warns and returns None, since an error would leave a model half quantized.
     """
     split = splits(module)[attribute]
     leaves, quantization, partition = split.leaves(module, attribute), Torchao(), split.partition
@@ -41,8 +42,8 @@ def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitSt
             for name in partition.carved_names
         )
         index = ModelIndex(module)
-        own = [weight for weight in index.weights if weight.split is split]
-        is_base = not changed(index, own)
+        weights = [weight for weight in index.weights if weight.split is split]
+        is_base = not changed(index, weights)
         if quantization.can_pack(packed) and (trained or partition.growth):
             # Pack the base as it would be packed without its regions.
             parts = [initial.get(name, leaf) for name, leaf in named.items()]
@@ -50,7 +51,7 @@ def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitSt
         else:
             is_base &= not trained
     if not is_base:  # once it is packed, no comparison could tell
-        mark_changed(*own)
+        mark_changed(*weights)
     rest = nn.Parameter(packed, requires_grad=False)
     elements = {**partition.elements, REST: base}
     after = replace(partition, elements=elements, is_overlay=True, stays_overlay=True, taken=0)
@@ -61,6 +62,7 @@ def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitSt
 
 
 def _obstacle(split: SplitState, packed: Any, quantization: Torchao) -> str | None:
+    """Why the weight cannot be quantized, as the end of a sentence, or None if it can."""
     split.check_enabled()
     try:
         quantization.check(packed)

@@ -1,6 +1,7 @@
-"""The class that a module gains while it has split weights, and the calls that give it and take it.
+"""`SplitModule`, and the functions that put a split weight into a module or take it out.
 
-The module's class becomes a subclass of its own, with `SplitModule` in front.
+A module with split weights keeps its identity. Its class becomes a subclass of its own, with
+`SplitModule` first in the method resolution order.
 """
 
 from __future__ import annotations
@@ -108,10 +109,10 @@ class SplitModule(nn.Module):
         for attribute, split in splits(self).items():
             leaves = split.leaves(self, attribute)
             before = split.weight_dtype(leaves)
-            dtype, _ = effects[attribute] = _effect_of(fn, before, leaves[0].device)
+            dtype, _ = effects[attribute] = _probe_conversion(fn, before, leaves[0].device)
             for name, leaf in zip(split.names, leaves, strict=True):
-                if (own := split.leaf_dtype(name, dtype)) != dtype:
-                    wide |= dict.fromkeys([id(leaf), id(leaf.grad)], own)
+                if (leaf_dtype := split.leaf_dtype(name, dtype)) != dtype:
+                    wide |= dict.fromkeys([id(leaf), id(leaf.grad)], leaf_dtype)
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -129,9 +130,9 @@ class SplitModule(nn.Module):
     def _save_to_state_dict(
         self, destination: state_dict.State, prefix: str, keep_vars: bool
     ) -> None:
-        own: state_dict.State = {}
-        super()._save_to_state_dict(own, prefix, keep_vars)
-        destination.update(state_dict.entries(self, own, destination, prefix, keep_vars))
+        leaf_entries: state_dict.State = {}
+        super()._save_to_state_dict(leaf_entries, prefix, keep_vars)
+        destination.update(state_dict.entries(self, leaf_entries, destination, prefix, keep_vars))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         with state_dict.accepting_dense_keys(self):
@@ -209,12 +210,12 @@ def _split_with_leaf(module: nn.Module, key: str) -> SplitState | None:
     return next((split for name, split in splits(module).items() if key in split.keys(name)), None)
 
 
-def _effect_of(
+def _probe_conversion(
     fn: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device
 ) -> tuple[torch.dtype, bool]:
-    """What `fn` does to a weight: its new dtype, and whether it keeps its values.
+    """Run `Module._apply`'s `fn` on an empty tensor: the new dtype, and whether values survive.
 
-    A result that has values depends on the argument, which that of `to_empty` does not.
+    They do if the result depends on the argument, which that of `to_empty` does not.
     """
     with torch.inference_mode(False), torch.enable_grad():
         result = fn(torch.empty(0, dtype=dtype, device=device, requires_grad=True))
@@ -229,7 +230,7 @@ def _assign(module: SplitModule, name: str, value: object) -> None:
         value.source.check_current()
         _tie(module, name, value)
     elif leaves[0].is_meta and isinstance(value, nn.Parameter) and value.shape == split.shape:
-        install([(module, name)], split, _first_loaded(split, leaves, value))
+        install([(module, name)], split, _materialized_leaves(split, leaves, value))
         record_loaded(module, name)
     elif isinstance(value, Tensor) and quantized.is_torchao(value):
         if repacked := quantizing.over_packed(module, name, value):
@@ -243,8 +244,10 @@ def _assign(module: SplitModule, name: str, value: object) -> None:
         )
 
 
-def _first_loaded(split: SplitState, on_meta: Leaves, whole: nn.Parameter) -> list[nn.Parameter]:
-    """The leaves of a weight that is on `meta`, once a loader assigns it `whole`."""
+def _materialized_leaves(
+    split: SplitState, on_meta: Leaves, whole: nn.Parameter
+) -> list[nn.Parameter]:
+    """Real leaves for a weight on the meta device, to which a loader has assigned `whole`."""
     split.dtype, leaves = whole.dtype, []
     for name, old in zip(split.names, on_meta, strict=True):
         part = as_own_tensor(take(split, whole, name), whole, split.leaf_dtype(name, whole.dtype))
@@ -256,6 +259,7 @@ def _first_loaded(split: SplitState, on_meta: Leaves, whole: nn.Parameter) -> li
 
 
 def _check_tie(module: nn.Module, name: str, value: WeightProxy) -> None:
+    """Raise unless `module.name = value` can tie the module to that split weight."""
     if not value.is_whole or value.source.split in splits(module).values():
         raise value.source.refusal(
             f"it cannot become the parameter {name!r} in this form. Use .detach().clone() for a "
@@ -271,7 +275,7 @@ def _tie(module: nn.Module, name: str, value: WeightProxy) -> None:
 
 
 class Change(NamedTuple):
-    """What one module is to become."""
+    """A module's next class, parameters and split weights, for `apply` to set at once."""
 
     module: nn.Module
     cls: type
@@ -291,7 +295,7 @@ class Change(NamedTuple):
         items, gone = list(self.parameters.items()), set(old_keys)
         start = next((i for i, (key, _) in enumerate(items) if key in gone), len(items))
         later = [(key, value) for key, value in items[start:] if key not in gone]
-        others = {other: each for other, each in self.splits.items() if other != name}
+        others = {other: state for other, state in self.splits.items() if other != name}
         return self._replace(
             parameters=dict([*items[:start], *parameters.items(), *later]),
             splits=others if split is None else others | {name: split},

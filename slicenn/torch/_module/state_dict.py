@@ -1,4 +1,4 @@
-"""A split module's entries in `state_dict()`: the stock layer's keys, or one key for each leaf."""
+"""Saving and loading a split module's `state_dict()`, with stock keys or a key for each leaf."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ State = dict[str, Any]
 
 
 def entries(
-    module: nn.Module, own: State, destination: State, prefix: str, keep_vars: bool
+    module: nn.Module, leaf_entries: State, destination: State, prefix: str, keep_vars: bool
 ) -> State:
-    """Convert `own`, the entries that torch made for a module's parameters, to its format.
+    """Convert the entries that torch made for a module's parameters to the module's format.
 
     In the dense format, a weight's leaves give way to one entry under the stock key. A region
     that this entry cannot hold exactly keeps its own entry too: one that is stored wider, or one
@@ -43,9 +43,9 @@ def entries(
             warn_if_unsaved(split, split.leaves(module, name))
     saving = None if for_adapter else callers.saving_a_model()
     if saving == "parameters" or is_exporting_to_onnx():  # its keys must name parameters too
-        return own
+        return leaf_entries
     if saving is None and module._slicenn_format == "regions":
-        return own
+        return leaf_entries
     replacements: dict[str, State] = {}
     for name, split in splits(module).items():
         leaves, keys = split.leaves(module, name), [prefix + key for key in split.keys(name)]
@@ -55,24 +55,28 @@ def entries(
                     f"{split.path}: it is quantized, so a stock checkpoint has no place for its "
                     "regions. Call merge() with requantize= first, or use save_regions()."
                 )
-            replacements[keys[0]] = {prefix + name: own[keys[0]]}
+            replacements[keys[0]] = {prefix + name: leaf_entries[keys[0]]}
             continue
         whole, wide = split.tied_entry(leaves, destination), {}
         if whole is None:
             whole = _stock_entry(split, leaves, keep_vars, to_disk=saving is not None)
             split.note_entry(leaves, prefix + name, whole)
             # Copies, or a loop that averages into every entry would move these regions twice.
-            wide = {key: own[key].clone() for key in keys if own[key].dtype != whole.dtype}
+            wide = {
+                key: leaf_entries[key].clone()
+                for key in keys
+                if leaf_entries[key].dtype != whole.dtype
+            }
         replacements |= {key: {} for key in keys}
         replacements[keys[0]] = {prefix + name: whole, **({} if saving == "export" else wide)}
     converted: State = {}
-    for key, value in own.items():
+    for key, value in leaf_entries.items():
         converted |= replacements.get(key, {key: value})
     return converted
 
 
 def _stock_entry(split: SplitState, leaves: Leaves, keep_vars: bool, to_disk: bool) -> Tensor:
-    """The whole weight. It takes no memory if it can stand for the leaves."""
+    """The dense entry: a proxy that takes no memory where that is safe, or else a copy."""
     with about(split.path):
         flattened.check_whole(split, leaves)
     first_leaf = leaves[0]
@@ -117,7 +121,7 @@ class _WeightLoad:
         self.dense_key = prefix + name
         self.keys = [prefix + key for key in self.split.keys(name)]
         self.missing = missing  # torch's list of missing keys, which is one object for a whole call
-        self.found = True
+        self.is_complete = True
         self.to_reset: list[str] = []  # the regions that take the packed values under them
         self.report_as: list[str] | None = None  # in place of the leaves' keys, if they are missing
 
@@ -135,9 +139,9 @@ class _WeightLoad:
         whole = state.pop(self.dense_key, None)
         if whole is None:
             self._check_leaf_entries(state)
-            self.found = all(key in state for key in self.keys)
-            if self.found:
-                state[self.keys[0]] = self._keeping_base(state[self.keys[0]])
+            self.is_complete = all(key in state for key in self.keys)
+            if self.is_complete:
+                state[self.keys[0]] = self._with_initial_values(state[self.keys[0]])
             elif is_dense:
                 self.report_as = [self.dense_key]
         elif split.quantization is not None:
@@ -149,14 +153,14 @@ class _WeightLoad:
                     self.to_reset.append(name)
                     state[self.keys[position]] = self.leaves[position]  # until `finish`
         elif getattr(whole, "shape", None) != split.shape:
-            self.found, self.report_as = False, []
+            self.is_complete, self.report_as = False, []
             errors.append(
                 f"size mismatch for {self.dense_key}: the checkpoint has shape "
                 f"{tuple(getattr(whole, 'shape', ()))}, and the model {split.shape}."
             )
         else:
             whole = whole.value() if isinstance(whole, Proxy) else gathered(whole)
-            state.update(zip(self.keys, self._divided(whole, state, assign), strict=True))
+            state.update(zip(self.keys, self._split_dense_entry(whole, state, assign), strict=True))
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -165,7 +169,7 @@ class _WeightLoad:
         if self.report_as is not None:
             keys = set(self.keys)
             self.missing[:] = [key for key in self.missing if key not in keys] + self.report_as
-        if not self.found:
+        if not self.is_complete:
             return
         split.last_load = (self.missing, list(map(weakref.ref, leaves)))
         awaited = split.awaits_values
@@ -176,8 +180,8 @@ class _WeightLoad:
             under = take(split, split.storage.floats(leaves[0]), name)
             leaves[split.positions[name]].copy_(under)
 
-    def _divided(self, whole: Tensor, state: State, assign: bool) -> list[Tensor]:
-        """Each leaf's values. The dense entry wins; a wide leaf's entry only adds further bits."""
+    def _split_dense_entry(self, whole: Tensor, state: State, assign: bool) -> list[Tensor]:
+        """Each leaf's share of the dense entry. A leaf's own entry only adds precision."""
         split, leaves, tied = self.split, self.leaves, self._loaded_by_a_tied_module()
         parts = []
         for position, (name, key) in enumerate(zip(split.names, self.keys, strict=True)):
@@ -199,7 +203,7 @@ class _WeightLoad:
                 return list(tied)
         return parts
 
-    def _keeping_base(self, entry: Tensor) -> Tensor:
+    def _with_initial_values(self, entry: Tensor) -> Tensor:
         """The entry of an overlay's `rest`, with the model's own values under the regions.
 
         That is only if it is the same base otherwise. Checkpoints of slicenn 0.1 and 0.2 have
@@ -210,22 +214,23 @@ class _WeightLoad:
             return entry
         if getattr(entry, "shape", None) != rest.shape or entry.is_meta or rest.is_meta:
             return entry
-        own = gathered(rest)
-        kept = split.keep_covered(gathered(entry), own)
-        return sharded_like(kept, entry) if torch.equal(kept.to(own), own) else entry
+        current = gathered(rest)
+        kept = split.keep_covered(gathered(entry), current)
+        return sharded_like(kept, entry) if torch.equal(kept.to(current), current) else entry
 
     def _loaded_by_a_tied_module(self) -> list[nn.Parameter]:
-        """The leaves that this very call has already loaded for another module."""
+        """The leaves that this call of `load_state_dict` has already loaded for a tied module."""
         call, references = self.split.last_load or (None, [])
         leaves = [reference() for reference in references] if call is self.missing else []
         return [leaf for leaf in leaves if leaf is not None]
 
     def _check_leaf_entries(self, state: State) -> None:
+        """Refuse leaf keys whose digests differ from this model's."""
         known, start = set(self.keys), f"{self.dense_key}:"
-        strangers = [key for key in state if key.startswith(start) and key not in known]
-        if strangers:
+        unknown = [key for key in state if key.startswith(start) and key not in known]
+        if unknown:
             raise SliceError(
-                f"{self.dense_key}: the checkpoint's leaves ({listing(strangers)}) hold other "
+                f"{self.dense_key}: the checkpoint's leaves ({listing(unknown)}) hold other "
                 "elements than this model's. Split the model as it was when saved, or save in "
                 "the 'dense' format, which loads into any split."
             )

@@ -1,4 +1,4 @@
-"""A model's weights, each with all its owners, under paths that leave wrappers out."""
+"""torch's `Weight` and `ModelIndex`. Paths leave out wrappers such as DDP's `module`."""
 
 from __future__ import annotations
 
@@ -193,15 +193,15 @@ class Weight(core.Weight):
 
     @contextmanager
     def substituted(self, values: Tensor) -> Iterator[None]:
-        own = self.first_leaf
-        stand_in = values.to(own.device, own.dtype, copy=True)
+        original = self.first_leaf
+        stand_in = values.to(original.device, original.dtype, copy=True)
         try:
             self.set_tensor(
-                nn.Parameter(stand_in, False) if isinstance(own, nn.Parameter) else stand_in
+                nn.Parameter(stand_in, False) if isinstance(original, nn.Parameter) else stand_in
             )
             yield
         finally:
-            self.set_tensor(own)
+            self.set_tensor(original)
 
     def set_tensor(self, tensor: Tensor) -> None:
         """Put another tensor in an unsplit one's place, in each of its owners."""
@@ -254,14 +254,14 @@ class ModelIndex(model_index.ModelIndex[Weight]):
 
     @cached_property
     def buffers(self) -> list[Weight]:
-        found: dict[int, Weight] = {}
+        by_id: dict[int, Weight] = {}
         for path, module in modules(self.model):
             for name in internals.persistent_buffer_names(module):
                 if (tensor := internals.own_buffers(module)[name]) is not None:
-                    found.setdefault(id(tensor), Buffer([])).owners.append(
+                    by_id.setdefault(id(tensor), Buffer([])).owners.append(
                         Owner(module, name, path)
                     )
-        return list(found.values())
+        return list(by_id.values())
 
     @cached_property
     def measurer(self) -> Measurer:
@@ -313,12 +313,12 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         return {name for _, m in modules(self.model) for name in vars(m).get("peft_config", ())}
 
     def is_adapter(self, weight: Weight) -> bool:
-        """PEFT keeps each of its own parameters under the name of its adapter."""
+        """PEFT has the adapter's name in the path of each parameter that it adds."""
         return not self._adapters.isdisjoint(weight.path.split("."))
 
     def why_no_parameter(self, path: str) -> str | None:
-        own, _, name = path.rpartition(".")
-        module = self.modules().get(own)
+        module_path, _, name = path.rpartition(".")
+        module = self.modules().get(module_path)
         if self.at(module, name) or not isinstance(getattr(module, name, None), torch.Tensor):
             return None
         if hasattr(module, f"{name}_mask"):
@@ -359,7 +359,7 @@ def modules_above(module: nn.Module, path: str) -> Iterator[nn.Module]:
 
 def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, in the order of `model.parameters()`."""
-    found: dict[int, Weight] = {}
+    by_id: dict[int, Weight] = {}
     for path, module in walked:
         names: dict[str, str | None] = {}
         for name, split in splits(module).items():
@@ -368,13 +368,13 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
             attribute = names.get(key, key)
             if parameter is not None and attribute is not None:
                 check_not_replaced(parameter, join(path, attribute))
-                weight = found.setdefault(id(parameter), Weight([]))
+                weight = by_id.setdefault(id(parameter), Weight([]))
                 weight.owners.append(Owner(module, attribute, path))
-    return list(found.values())
+    return list(by_id.values())
 
 
 def record_loaded(module: nn.Module, name: str) -> None:
-    """Take what a split weight that had no values has just loaded for the base's values."""
+    """Record as the base the values that a split weight on the meta device has just loaded."""
     base.record_again(Measurer(), [Weight([Owner(module, name, "")])])
 
 
@@ -390,7 +390,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class LayerKind(NamedTuple):
-    """For a layer's `weight`."""
+    """What the axes of a stock layer's `weight` mean."""
 
     axis_order: str  # see `slicenn._core.axes`
     sizes: tuple[str, str]  # the attributes that hold the sizes of the first two axes

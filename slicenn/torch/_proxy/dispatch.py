@@ -32,8 +32,8 @@ Kwargs = dict[str, Any]
 
 def _named(holder: object, names: str) -> set[object]:
     """The functions that `__torch_function__` is given for these attributes of `holder`."""
-    found = (getattr(holder, name) for name in names.split())
-    return {item if callable(item) else item.__get__ for item in found}
+    attributes = (getattr(holder, name) for name in names.split())
+    return {item if callable(item) else item.__get__ for item in attributes}
 
 
 _METADATA = (
@@ -100,7 +100,7 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
         raise proxies[0].source.refusal(_REFUSED[func])
     if func in _BY_SHAPE:
         return _BY_SHAPE[func](args[0], (args[1] if len(args) > 1 else kwargs["other"]).shape)
-    for shortcut in (_viewed, _fast_path, _without_values):
+    for shortcut in (_as_view_proxy, _fast_path, _from_metadata):
         result = shortcut(func, args, kwargs, proxies)
         if result is not NotImplemented:
             return result
@@ -108,7 +108,10 @@ def run(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def for_torch_itself(operator: Function, args: Args) -> torch.device | Proxy | None:
-    """The result of an operator that torch's C++ code calls on a proxy, if it needs no values."""
+    """Answer the two operators that autograd's C++ calls on a proxy: its device, and `detach`.
+
+    None for any other operator.
+    """
     if operator is internals.DEVICE_QUERY:
         return args[0].source.leaves[0].device
     # Autograd detaches what saved-tensor hooks give back, as in activation offloading.
@@ -125,7 +128,7 @@ def _proxies_among(args: Args, kwargs: Kwargs) -> list[Proxy]:
 
 
 def _with_picked_experts(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
-    """Picked experts are a copy already, so an operation with no fast path needs no write back."""
+    """Run an operation on `weight[ids]`. That is a copy, so nothing is written back."""
     source = proxies[0].source
     if isinstance(source, PickedExperts) and not source.is_joined:
         result = _fast_path(func, args, kwargs, proxies)
@@ -152,7 +155,7 @@ def _readable_memory(proxy: Proxy) -> Tensor:
     return proxy.value(proxy.source.host_copy())
 
 
-def _as_views(
+def _wrap_views(
     proxy: Proxy, result: Any, whole: Tensor, view: View, transposed: bool | None = None
 ) -> Any:
     """`result`, with a proxy in place of each tensor in it that is a view of `whole`."""
@@ -167,13 +170,14 @@ def _as_views(
         return proxy.make(proxy.source, shell_of(result), (*proxy.views, view), tracked, transposed)
     if type(result) in (tuple, list):
         return type(result)(
-            _as_views(proxy, item, whole, lambda t, i=i: view(t)[i])  # type: ignore[misc]
+            _wrap_views(proxy, item, whole, lambda t, i=i: view(t)[i])  # type: ignore[misc]
             for i, item in enumerate(result)
         )
     return result
 
 
 def _can_slice(proxy: Proxy) -> bool:
+    """Whether it is a whole weight of floats, so that a `Slice` can stand for its rows."""
     source = proxy.source
     return type(source) is Source and not proxy.views and source.split.quantization is None
 
@@ -202,8 +206,8 @@ def _entry(proxy: Proxy, index: int) -> Proxy:
     return proxy.make(part, shell, (), proxy.tracked and torch.is_grad_enabled(), False)
 
 
-def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
-    """A common view, worked out from the shape alone."""
+def _as_view_proxy(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
+    """A proxy for a common view, worked out from the shape alone; or else `NotImplemented`."""
     if func not in _VIEWS or len(proxies) != 1 or not args or args[0] is not proxies[0]:
         return NotImplemented
     proxy = proxies[0]
@@ -218,7 +222,7 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) ->
     elif not kwargs and all(type(item) is int for item in args[1:]):
         rest = args[1:]
     else:
-        rest, kwargs = _copied(args[1:], kwargs)
+        rest, kwargs = _frozen_arguments(args[1:], kwargs)
         if any(isinstance(item, Tensor) for item in internals.tree_leaves((rest, kwargs))):
             return NotImplemented
     shell = shell_of(proxy)
@@ -229,7 +233,9 @@ def _viewed(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) ->
         return NotImplemented
     swaps = _swaps_last_axes(func, rest, shell.dim()) and not kwargs
     transposed = None if proxy.transposed is None or not swaps else not proxy.transposed
-    return _as_views(proxy, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed)
+    return _wrap_views(
+        proxy, result, shell, lambda tensor: func(tensor, *rest, **kwargs), transposed
+    )
 
 
 def _swaps_last_axes(func: Function, args: Args, ndim: int) -> bool:
@@ -238,7 +244,7 @@ def _swaps_last_axes(func: Function, args: Args, ndim: int) -> bool:
     return func in _TRANSPOSES and (ndim == 2 or (ndim > 2 and func in _MATRIX_TRANSPOSE))
 
 
-def _copied(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def _frozen_arguments(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments with lists and arrays copied, since a view reads them again at each use."""
     return internals.tree_map_only(np.ndarray, np.copy, (args, kwargs))
 
@@ -279,7 +285,7 @@ def _fast_path(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     return weight.make(result, shell_of(result.leaves[0]), (), torch.is_grad_enabled(), False)
 
 
-def _without_values(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
+def _from_metadata(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy]) -> Any:
     """An operation that needs only the shape, dtype and device, or a cast of a slice."""
     if not args or not (func in _CASTS or func in _FACTORIES or func in _LIKE):
         return NotImplemented
@@ -312,7 +318,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     A copy's version counter shows whether it was written to. The function's name would not, since
     `_foreach_add_`, `out=` and `inplace=True` all write.
     """
-    sources = _without_overlaps(proxies)
+    sources = _sources_to_copy(proxies)
     recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recording):  # so copies have versions
         copies = {source: source.read() for source in dict.fromkeys(sources.values())}
@@ -344,7 +350,7 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
     for source in written:
         is_plain = len(sources) == 1 and func in _SETTERS and source.split.region_dtypes
         source.write(
-            copies[source], _set_by(func, args, kwargs, copies[source]) if is_plain else None
+            copies[source], _assigned_mask(func, args, kwargs, copies[source]) if is_plain else None
         )
 
     for proxy in proxies:
@@ -352,19 +358,19 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
             return proxy
     if len(values) > 1 or written:
         return result
-    whole, (args, kwargs) = copies[proxies[0].source], _copied(args, kwargs)
-    return _as_views(proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t))
+    whole, (args, kwargs) = copies[proxies[0].source], _frozen_arguments(args, kwargs)
+    return _wrap_views(proxies[0], result, whole, lambda t: _call(func, args, kwargs, lambda _: t))
 
 
 @torch.no_grad()
-def _set_by(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> Tensor:
+def _assigned_mask(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> Tensor:
     """A mask of the elements that one of `_SETTERS` assigns, even if to the value that they had."""
     unknown = torch.full_like(like, torch.nan)
     _call(func, args, kwargs, lambda proxy: proxy.value(unknown))
     return ~unknown.isnan()
 
 
-def _without_overlaps(proxies: list[Proxy]) -> dict[Source, Source]:
+def _sources_to_copy(proxies: list[Proxy]) -> dict[Source, Source]:
     """What to copy for each proxy's source. Parts of one weight share one copy."""
     groups: dict[int, set[Source]] = {}
     for proxy in proxies:

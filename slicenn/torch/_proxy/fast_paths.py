@@ -21,7 +21,7 @@ from slicenn.torch._storage.assemble import restrict, without_autocast
 
 
 class Operand(NamedTuple):
-    """A weight or a slice of one, as it is or with its last two axes swapped."""
+    """A split weight, or a slice of one, as an argument of a product. It may be transposed."""
 
     source: Source
     transposed: bool
@@ -91,8 +91,8 @@ def _runs(weight: Operand) -> list[slices.Run] | None:
     if len(split.shape) != 2 or split.quantization is not None:
         return None
     rows = source.rows if isinstance(source, Slice) else range(split.shape[0])
-    found, dtype = slices.runs(split, leaves, rows), split.weight_dtype(leaves)
-    return found and [run._replace(rows=run.rows.to(dtype)) for run in found]
+    runs, dtype = slices.runs(split, leaves, rows), split.weight_dtype(leaves)
+    return runs and [run._replace(rows=run.rows.to(dtype)) for run in runs]
 
 
 def _addmm(input: object, mat1: object, mat2: object, *more: object, **others: Any) -> Tensor:
@@ -127,7 +127,7 @@ def _accumulate(
 
 
 def _whole(weight: object) -> Source | None:
-    """The operand's source, if the operand is the whole weight as the layer has it."""
+    """The operand's source, if it is the whole weight and not transposed."""
     is_whole = isinstance(weight, Operand) and type(weight.source) is Source
     return weight.source if is_whole and not weight.transposed else None  # type: ignore[attr-defined]
 

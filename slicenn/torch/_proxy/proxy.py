@@ -1,4 +1,4 @@
-"""A tensor with no storage that stands for some leaves, or for a view of the weight they make."""
+"""`Proxy`: a tensor with no storage that stands for a split weight, or for a view of one."""
 
 from __future__ import annotations
 
@@ -66,14 +66,14 @@ class Proxy(Tensor):
         return proxy
 
     def alias(self) -> Proxy:
-        """Another proxy for the same values, to which autograd may attach a history of its own."""
+        """A second proxy for the same values, with no autograd history yet."""
         return self._unlinked(
             self.source, shell_of(self), self.views, self.tracked, self.transposed
         )
 
     @property
     def is_whole(self) -> bool:
-        """Whether this is the weight itself, as the layer gives it."""
+        """Whether this is `layer.weight` itself: no view, slice or detached form of it."""
         return type(self.source) is Source and self.tracked and not self.views
 
     def value(self, whole: Tensor | None = None) -> Tensor:
@@ -120,6 +120,6 @@ class _LinkToLeaves(torch.autograd.Function):
         trainable = [i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
         with torch.enable_grad():
             values = proxy.value(replace(source, leaves=leaves).read())
-        found = torch.autograd.grad(values, [leaves[i] for i in trainable], grad, None, higher)
-        by_position = dict(zip(trainable, found, strict=True))
+        gradients = torch.autograd.grad(values, [leaves[i] for i in trainable], grad, None, higher)
+        by_position = dict(zip(trainable, gradients, strict=True))
         return None, *map(by_position.get, range(len(leaves)))

@@ -1,4 +1,4 @@
-"""What a weight proxy reads from and writes to."""
+"""What a proxy reads and writes: a whole weight, a slice, its gradient, or picked experts."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Source:
 
     @property
     def identity(self) -> int:
-        """A number that is equal for sources that may overlap."""
+        """A key that is equal for sources whose memory may overlap."""
         return id(self.leaves[0])
 
     def whole_weight(self) -> Source:
@@ -76,6 +76,7 @@ class Source:
         return SliceError(f"{self.split.path}: {message}")
 
     def check_current(self) -> None:
+        """Raise if a split, grow or merge has replaced these leaves since the proxy was made."""
         if id(self.leaves[0]) in self.split.replaced:
             raise self.refusal(
                 "this tensor was read from the layer before a later split, grow or merge. Read "
@@ -167,9 +168,10 @@ class Slice(Source):
 
 @dataclass(frozen=True, eq=False)
 class PickedExperts(Source):
-    """`weight[ids]`, a copy, as each `leaf[ids]`. A product with it spares the base's gradient.
+    """`weight[ids]` of stacked experts, kept as each `leaf[ids]`.
 
-    Any other operation joins the copies into an ordinary tensor, which is used from then on.
+    A product with it then needs no gradient for the frozen base. Any other operation joins the
+    copies into an ordinary tensor, which is used from then on.
     """
 
     @property

@@ -82,11 +82,11 @@ class WeightProxy(Proxy):
             values = values.value()
         if self.is_whole:
             self.source.check_writable()
-            self._leave_old_values_behind()
+            self._unlink_detached_aliases()
         self.data.copy_(values.detach())
 
-    def _leave_old_values_behind(self) -> None:
-        """A stock `.data` that was read before such an assignment keeps the old values."""
+    def _unlink_detached_aliases(self) -> None:
+        """Give earlier `.data` aliases a copy, as stock ones outlive `weight.data = x`."""
         aliases = detached_aliases(self.source)
         old = [leaf.detach().clone() for leaf in self.source.leaves] if aliases else []
         for proxy in aliases:
@@ -209,10 +209,10 @@ def _new_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:
 
 
 class StateDictEntry(WeightProxy):
-    """What a stock layer's entry is to its weight: a detached alias, which costs no memory.
+    """A split weight's dense entry in a state dict: a detached proxy, which costs no memory.
 
-    It reads the leaves' current values, and a write to it reaches them. It holds the leaves' memory
-    and not the parameters, so a later cast, merge or unload leaves it as it was.
+    Like a stock entry, it shows the current values, and a write to it reaches the model. It holds
+    the leaves' memory and not the parameters, so a later cast, merge or unload leaves it as it was.
     """
 
     outlives_data_assignment = False
@@ -226,22 +226,22 @@ class StateDictEntry(WeightProxy):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "_is_param":
             trains = vars(self).pop("wants_gradient", False)
-            self._become(nn.Parameter(self.value(), trains))
+            self._swap_with(nn.Parameter(self.value(), trains))
         elif name == "data" and isinstance(value, Tensor):
             self._assign_data(value)
         else:
             super().__setattr__(name, value)
 
     def _assign_data(self, values: Tensor) -> None:
-        """As with a stock entry, `entry.data = values` parts it from the model."""
+        """As with a stock entry, `entry.data = values` unlinks it from the model."""
         if isinstance(values, WeightProxy):
             if values.source.identity == self.source.identity and values.views == self.views:
                 return  # as after `entry.data += 1`
             values = values.value()
         self.source.split.forget_entry()  # torch swaps no tensor that has a weak reference
-        self._become(values.detach())
+        self._swap_with(values.detach())
 
-    def _become(self, tensor: Tensor) -> None:
+    def _swap_with(self, tensor: Tensor) -> None:
         with internals.without_torch_function():
             torch.utils.swap_tensors(self, tensor)
 

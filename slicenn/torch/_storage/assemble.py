@@ -35,7 +35,7 @@ def assemble(split: SplitState, leaves: Leaves) -> Tensor:
     if not remaining:
         return whole.clone()
     with without_autocast(whole):
-        offsets = torch.cat([sum(each[1:], each[0]).flatten() for each in plan.offsets])
+        offsets = torch.cat([sum(axes[1:], axes[0]).flatten() for axes in plan.offsets])
         values = torch.cat([part.flatten() for part in remaining])
         return whole.flatten().index_put((offsets.to(whole.device),), values).view(split.shape)
 
@@ -54,7 +54,7 @@ def cat(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def stitch(parts: Sequence[Tensor], plan: Stitch, dim: int) -> Tensor:
-    """Join parts that share out one axis."""
+    """Interleave parts that each hold some positions along `dim`."""
     if not plan.in_order:
         pieces = [
             part.split(list(sizes), dim) if len(sizes) > 1 else (part,)
@@ -87,9 +87,10 @@ def joined(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype)
 
 
 def with_zero_gradients(result: Tensor, leaves: Leaves) -> Tensor:
-    """`result`, made to give each trainable leaf a gradient of zeros at the least.
+    """`result`, connected to each trainable leaf so that an unused one gets a zero gradient.
 
-    A stock weight gets one whichever rows were read, and DDP and FSDP2 need every rank to agree.
+    A stock weight gets a gradient whichever rows were read, and DDP and FSDP2 need every rank to
+    agree.
     """
     if not torch.is_grad_enabled():
         return result
@@ -109,7 +110,7 @@ def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dty
 
 
 def take(split: SplitState, whole: Tensor, name: str) -> Tensor:
-    """One leaf's share of a tensor of the weight's shape. It may be a view."""
+    """The elements of one leaf in a tensor of the weight's shape. It may be a view."""
     return whole[split.partition.elements[name].key()]
 
 
@@ -121,7 +122,7 @@ def as_own_tensor(part: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def refine(values: Tensor, exact: Tensor) -> Tensor:
-    """`values`, with the further bits of `exact` wherever `exact` rounds to them."""
+    """`values` in the precision of `exact`, taken from `exact` wherever that rounds to them."""
     if exact.dtype == values.dtype:
         return values
     exact = exact.to(values.device)
@@ -137,7 +138,7 @@ def write(
 ) -> None:
     """Copy an edited weight into its leaves, or its gradients. A None part is skipped.
 
-    A leaf that is stored wider keeps its further bits where the edit changed nothing, unless the
+    A leaf that is stored wider keeps its precision where the edit changed nothing, unless the
     mask `assigned` says that the edit set the element to the value that it already had.
     """
     for name, part in zip(split.names, parts, strict=True):
@@ -151,7 +152,7 @@ def write(
 
 
 def keeping_bits(values: Tensor, old: Tensor, assigned: Tensor | None) -> Tensor:
-    """`values`, with the further bits of `old` where they are unchanged and not `assigned`."""
+    """`values`, but with the precision of `old` where they are unchanged and not `assigned`."""
     if assigned is None or old.dtype == values.dtype:
         return refine(values, old)
     return torch.where(assigned, values, refine(values, old))

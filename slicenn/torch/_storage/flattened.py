@@ -22,18 +22,18 @@ _CONSEQUENCES = {
 
 
 def explanation(engine: str) -> str:
-    """What fails under that engine, and the remedy."""
+    """The message that says what fails under that engine, and the remedy."""
     return f"{engine} keeps only a flat piece of each region on a rank, so {_CONSEQUENCES[engine]}"
 
 
 def note_set(module: nn.Module, attribute: str) -> None:
-    """A split module is given an attribute. ZeRO-3's engine marks each module that it takes."""
+    """Warn if setting this attribute shows that ZeRO-3 is taking a module in the dense format."""
     if attribute == ZERO_3_MARK and module._slicenn_format == "dense":
         warn(explanation(ZERO_3))
 
 
 def note_deleted(module: nn.Module, leaf: Tensor) -> None:
-    """A split module loses a leaf. FSDP1 deletes each as it wraps the model, and in every pass."""
+    """Warn once if FSDP1 is deleting this leaf, as it does when it wraps the model."""
     if _WARNED not in vars(module) and flattened_by(leaf) == FSDP1:
         vars(module)[_WARNED] = True
         warn(explanation(FSDP1))
@@ -45,7 +45,7 @@ def is_managed(leaf: Tensor) -> bool:
 
 
 def check_whole(split: SplitState, leaves: Leaves) -> None:
-    """Raise if a leaf is a piece. None is, inside `summon_full_params` or `GatheredParameters`."""
+    """Raise if a leaf is a flat shard, as it is outside `summon_full_params` or its like."""
     engine = flattened_by(leaves[0])
     named = zip(split.names, leaves, strict=True)
     if engine and any(_is_piece(split, name, leaf) for name, leaf in named):

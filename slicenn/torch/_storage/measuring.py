@@ -95,14 +95,14 @@ class Measurer:
             return values.to("cpu" if to_host else values.device, copy=True)
 
     def agree(self, verdicts: list[bool]) -> list[bool]:
-        """Ranks can have other records, as when only the first read the checkpoint."""
+        """Ranks may have different records, as when only rank 0 read the checkpoint."""
         shared = [verdicts]
         if self._sharded:
             dist.broadcast_object_list(shared, src=0)
         return shared[0]
 
     def _uploaded(self, array: NDArray[Any], device: torch.device) -> Tensor:
-        """A constant on the device. Tensors of one shape share theirs, so each is sent once."""
+        """A constant array on the device, cached so that it is sent only once."""
         if (id(array), device) not in self._uploads:
             self._uploads[id(array), device] = array, torch.tensor(array, device=device)
         return self._uploads[id(array), device][1]

@@ -41,7 +41,7 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Stitch:
-    """How to join parts that share out one axis. The core's `Stitch` explains the fields."""
+    """The core's `Stitch`, which explains the fields, with its index on a device."""
 
     sizes: tuple[tuple[int, ...], ...]
     order: tuple[tuple[int, int], ...]
@@ -76,7 +76,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Taking `order` along the shared axis gives each term one of `spans`. `inverse` undoes it."""
+    """A permutation `order` that makes each term's positions one of `spans`; and its inverse."""
 
     order: Tensor
     inverse: Tensor
@@ -107,7 +107,7 @@ class Lookup:
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """A matrix's single elements, sorted by row. Row `r` begins at `starts[r]`."""
+    """A sparse matrix's indices in CSR form. Row `r` begins at `starts[r]`."""
 
     order: Tensor | None  # what sorts the leaf so; None if it is sorted already
     rows: Tensor
@@ -276,11 +276,11 @@ def _product(
 
 
 def _packing(axes: list[Axis], device: torch.device) -> Packing | None:
-    found = core.packing(axes)
-    if found is None:
+    packing = core.packing(axes)
+    if packing is None:
         return None
-    spans = tuple(Span(positions.start, len(positions)) for positions in found[2])
-    return Packing(_tensor(found[0], device), _tensor(found[1], device), spans)
+    spans = tuple(Span(positions.start, len(positions)) for positions in packing[2])
+    return Packing(_tensor(packing[0], device), _tensor(packing[1], device), spans)
 
 
 def _sparse_rows(rows: Indices, columns: Indices, count: int, device: torch.device) -> SparseRows:

@@ -10,7 +10,7 @@ from torch import Tensor
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.quantized import Quantization
 
-# How many times larger than a region's values the values under it may be, and still be a weight's.
+# A covered value this many times larger than its region's largest counts as uninitialized memory.
 _PLAUSIBLE = 256
 
 

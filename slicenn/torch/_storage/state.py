@@ -1,4 +1,4 @@
-"""What slicenn knows of a split weight besides its leaves: partition, dtypes and cached plans."""
+"""`SplitState`: a split weight's partition, dtypes, initial values and cached plans."""
 
 from __future__ import annotations
 
@@ -51,24 +51,22 @@ class SplitState:
     ) -> None:
         self.path = path  # as it was at the split; for messages only
         self.partition = partition
-        self.dtype = dtype  # consulted only when every leaf has a dtype of its own
-        self.region_dtypes = (
-            region_dtypes  # of the regions that a cast of the model does not narrow
-        )
+        self.dtype = dtype  # used only when every leaf is in `region_dtypes`
+        self.region_dtypes = region_dtypes  # a cast of the model does not narrow these regions
         self.initial_values = initial_values  # without the regions whose values are unknown
         self.quantization = quantization
         self.awaits_values = awaits_values  # it is or was on `meta`, and nothing is loaded yet
         self._derive()
 
     def _derive(self) -> None:
-        """Set all that is worked out from the constructor's arguments, or is only temporary."""
+        """Set the attributes that are derived or temporary, and so are not pickled."""
         partition = self.partition
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
         self.axis, self.cut_axis = partition.axis, partition.cut_axis
         self.is_overlay = partition.is_overlay
         self.storage = storage_for(partition, self.quantization)
         self.positions = {name: position for position, name in enumerate(self.names)}
-        self._tiles, self._own_dtypes = tiles(partition), tuple({*self.region_dtypes.values()})
+        self._tiles, self._wide_dtypes = tiles(partition), tuple({*self.region_dtypes.values()})
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
         # By id, the first leaf of each module that has since been split, grown or merged again.
         # Modules that `to_empty` untied still share this record, and move on one at a time.
@@ -102,7 +100,7 @@ class SplitState:
     @property
     def tiles(self) -> tuple[list[int], list[int]] | None:
         """The order and sizes in which the leaves concatenate to the weight, with no cast."""
-        return self._tiles if self._own_dtypes in ((), (self.dtype,)) else None
+        return self._tiles if self._wide_dtypes in ((), (self.dtype,)) else None
 
     def keys(self, attribute: str) -> tuple[str, ...]:
         """The leaves' parameter names, in a module that has the weight as `attribute`."""
@@ -118,7 +116,7 @@ class SplitState:
         return [table[key] for key in keys]
 
     def in_use(self, module: nn.Module, attribute: str) -> tuple[SplitState, Leaves]:
-        """The record and the leaves that the module computes with, given what is disabled."""
+        """The state and the leaves to compute with: a disabled region gives its initial values."""
         leaves = self.leaves(module, attribute)
         if torch.is_grad_enabled():
             ddp.check_running_wrapper()
@@ -149,7 +147,7 @@ class SplitState:
         self.disabled = names
 
     def _without(self, names: frozenset[str]) -> SplitState:
-        """The same weight with these regions lifted off `rest`, if it is an overlay."""
+        """The state for when these regions are disabled: an overlay leaves them out."""
         lifted = names.intersection(self.partition.covering)
         elements = {n: e for n, e in self.partition.elements.items() if n not in lifted}
         partition = dataclasses.replace(self.partition, elements=elements)
@@ -162,7 +160,7 @@ class SplitState:
         return state
 
     def for_part(self, partition: Partition) -> SplitState:
-        """A record for the kernels, of a part of this weight whose leaves all have one dtype."""
+        """A state for one matrix of a 3-D weight, whose leaves the caller casts to one dtype."""
         state = object.__new__(SplitState)
         vars(state).update(vars(self), partition=partition, region_dtypes={}, initial_values={})
         state._derive()
@@ -202,7 +200,7 @@ class SplitState:
         return gathered(base.detach())[self.partition.elements[name].key()]
 
     def keep_covered(self, new: Tensor, rest: Tensor) -> Tensor:
-        """What `rest` is to hold when it is given `new` values: the initial values stay."""
+        """`new` values for `rest`, except under the regions, where the initial values stay."""
         return new if self.awaits_values else self.storage.keep_covered(new, rest)
 
     def cast_to(self, dtype: torch.dtype, device: torch.device, keeps_values: bool) -> None:
@@ -217,7 +215,7 @@ class SplitState:
                 self.initial_values[name] = values.to(device, kept)
 
     def note_loaded(self, leaves: Leaves) -> None:
-        """The leaves now hold a checkpoint. If they had no values, these are the initial ones."""
+        """After a load into a weight that had no values, take them as the regions' initial ones."""
         if not self.awaits_values or leaves[0].is_meta:
             return
         self.awaits_values = False

@@ -1,4 +1,4 @@
-"""Whether a weight's leaves can be replaced in place, without leaving anything behind."""
+"""Checks that a weight can be split, grown or merged without breaking a tie or a hook."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
 
 
 def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
-    """For each tensor that starts where another does, the paths of all that start there."""
+    """For each tensor that has another's data pointer, the paths of all that have it."""
     starts: dict[tuple[torch.device, int], list[str]] = {}
     for path, tensor in [
         *((w.path, w.first_leaf) for w in index.weights),
@@ -50,7 +50,7 @@ def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
 def _check_owners(weight: Weight) -> None:
     """Refuse to untie a split weight from a module outside the one that the caller passed.
 
-    An unsplit parameter does not know its modules, so `stale.py` catches those later.
+    An unsplit parameter does not know its modules, so `global_hooks.py` catches those later.
     """
     if _has_other_owner(weight):
         gc.collect()  # a module that is garbage does not count

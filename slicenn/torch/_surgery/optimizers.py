@@ -1,4 +1,4 @@
-"""Keeping optimizers in step when a weight's leaves are replaced."""
+"""Moving optimizers' parameter groups and state when a weight's leaves are replaced."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
         for optimizer, group in self._holding(leaf):
             optimizer.state.pop(leaf, None)
             place = [id(p) for p in group["params"]].index(id(leaf))
-            self._swap(optimizer, group, [leaf], {})
+            self._replace_in_group(optimizer, group, [leaf], {})
             for vacant in sorted(group.get(_VACANT, {}).values()):
                 place += vacant <= place
             if address is not None:
@@ -71,7 +71,7 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
             for group in (g for g in optimizer.param_groups if leaf.address in g.get(_VACANT, ())):
                 if id(new) in groups:
                     optimizer.state.pop(new, None)
-                    self._swap(optimizer, groups[id(new)], [new], {})
+                    self._replace_in_group(optimizer, groups[id(new)], [new], {})
                 place = group[_VACANT].pop(leaf.address)
                 place -= sum(vacant < place for vacant in group[_VACANT].values())
                 group["params"].insert(place, new)
@@ -93,18 +93,18 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
             for name, leaf in new.items():
                 for key, value in state.items():
                     if is_per_element(value, old):
-                        share = _like(cut(value.to_dense(), name), value, old, leaf)
+                        share = _as_state_of(cut(value.to_dense(), name), value, old, leaf)
                     else:
                         share = copy.deepcopy(value)
                     optimizer.state[leaf][key] = share
-            self._swap(optimizer, group, [old], new)
+            self._replace_in_group(optimizer, group, [old], new)
 
     def rename(self, old: Tensor, new: Tensor) -> None:
         """Replace `old` by a `rest` of the same shape, whatever its state is like."""
         for optimizer, group in self._holding(old):
             if old in optimizer.state:
                 optimizer.state[new] = optimizer.state.pop(old)
-            self._swap(optimizer, group, [old], {REST: new})
+            self._replace_in_group(optimizer, group, [old], {REST: new})
 
     def join(
         self,
@@ -114,11 +114,11 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
     ) -> None:
         """Replace `old` by `new`, whose per-element state is `joined(states, dtype)`.
 
-        It joins the group of the leaves that train or have state. The checks found them in one.
+        It joins the group of the leaves that train or have state, which the checks found to be one.
         """
         has_state = [any(o.state.get(leaf) for o, _ in self._holding(leaf)) for leaf in old]
         pairs = zip(old, has_state, strict=True)
-        lead = next((leaf for leaf, found in pairs if found or leaf.requires_grad), old[0])
+        lead = next((leaf for leaf, stateful in pairs if stateful or leaf.requires_grad), old[0])
         for optimizer, group in self._holding(lead):
             states = [optimizer.state.pop(leaf, {}) for leaf in old]
             for leaf, state in zip(old, states, strict=True):
@@ -127,34 +127,34 @@ class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
                         parts = [
                             s.get(key) if s.get(key) is None else s[key].to_dense() for s in states
                         ]
-                        optimizer.state[new][key] = _like(
+                        optimizer.state[new][key] = _as_state_of(
                             joined(parts, value.dtype), value, leaf, new
                         )
                     else:
                         optimizer.state[new].setdefault(key, value)
-            self._swap(optimizer, group, [lead], {None if lead is new else "": new})
+            self._replace_in_group(optimizer, group, [lead], {None if lead is new else "": new})
         for leaf in (leaf for leaf in old if leaf is not new):
             self.remove(leaf)
 
     def add(self, source: Tensor, name: str, new: Tensor) -> None:
-        """Put `new` in the groups of `source`, with fresh state."""
+        """Put `new` in the groups of `source`, just after it, with fresh state."""
         for optimizer, group in self._holding(source):
-            self._swap(optimizer, group, [source], {None: source, name: new})
+            self._replace_in_group(optimizer, group, [source], {None: source, name: new})
             _initialize_state(optimizer, group, new)
 
     def arrange(self, leaves: Sequence[Tensor]) -> None:
-        """Order one weight's leaves as the model does. A saved optimizer is matched by order."""
+        """Sort a weight's leaves in their groups as in the model: saved state loads by order."""
         if not self.optimizers:
             return
         ranks = {id(leaf): rank for rank, leaf in enumerate(leaves)}
         for group in {id(g): g for leaf in leaves for _, g in self._holding(leaf)}.values():
-            found = {i: ranks[id(p)] for i, p in enumerate(group["params"]) if id(p) in ranks}
-            order = sorted(found, key=found.__getitem__)
+            rank_at = {i: ranks[id(p)] for i, p in enumerate(group["params"]) if id(p) in ranks}
+            order = sorted(rank_at, key=rank_at.__getitem__)
             for column in (group[key] for key in ("params", "param_names") if key in group):
-                for place, value in zip(found, [column[i] for i in order], strict=True):
+                for place, value in zip(rank_at, [column[i] for i in order], strict=True):
                     column[place] = value
 
-    def _swap(
+    def _replace_in_group(
         self,
         optimizer: Optimizer,
         group: Group,
@@ -193,7 +193,7 @@ def _initialize_state(optimizer: Optimizer, group: Group, new: Tensor) -> None:
         optimizer.state[new] = torch.optim.Adagrad([new], **options).state[new]
 
 
-def _like(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
+def _as_state_of(part: Tensor, state: Tensor, old: Tensor, new: Tensor) -> Tensor:
     """The share `part` of the leaf `old`'s optimizer state, in the form that `new` needs.
 
     It gets the strides of `new`, and its dtype too if the state had that of `old`.

@@ -51,7 +51,7 @@ def carve(
     for name in fresh:
         part = as_own_tensor(cut(values, name), values, dtype or values.dtype)
         # Packed values are frozen because they cannot train. Floats that are cut from them can.
-        made[name] = nn.Parameter(part) if weight.packed else successor(part, [source])
+        made[name] = nn.Parameter(part) if weight.packed else parameter_like(part, [source])
     if source.grad is not None:
         for name, leaf in made.items():
             set_grad(leaf, cut(source.grad.to_dense(), name), source.grad.is_sparse)
@@ -80,13 +80,13 @@ def _smaller_rest(weight: Weight, after: Partition) -> nn.Parameter:
         return source
     values = storage_for(after).from_earlier_rest(before, source.detach())
     if not after.is_overlay:
-        return successor(as_own_tensor(values, source, source.dtype), [source])
+        return parameter_like(as_own_tensor(values, source, source.dtype), [source])
     for name in before.carved_names:
         if not before.is_overlay:  # the blocks that were cut out now cover it
             known = weight.has_initial_values(name)
             part = weight.read_initial_values(name) if known else weight.array(name)
             values[before.elements[name].key()] = part.to(values)
-    return successor(values, [source])
+    return parameter_like(values, [source])
 
 
 def append(
@@ -99,13 +99,13 @@ def append(
     """Add `values` as the region that `after` has grown by, and update the layers' sizes."""
     name, split = after.names[-1], weight.split
     old_rest, source = weight.first_leaf, optimizers.source_for_growth(weight).array
-    made = {name: nn.Parameter(values) if weight.packed else successor(values, [source])}
+    made = {name: nn.Parameter(values) if weight.packed else parameter_like(values, [source])}
     made[name].requires_grad = True
     # A region takes over the last rows of an overlay only in a load, which has no optimizer.
     shortens = after.is_overlay and after.base != weight.partition.base
     if not weight.packed and (split is None or shortens):
         # The same memory under a new parameter, so that an optimizer left behind is noticed.
-        made[REST] = successor(old_rest.detach()[: after.base[0]], [old_rest])
+        made[REST] = parameter_like(old_rest.detach()[: after.base[0]], [old_rest])
         if old_rest.grad is not None and shortens:
             set_grad(made[REST], old_rest.grad.to_dense()[: after.base[0]], old_rest.grad.is_sparse)
         else:
@@ -126,7 +126,7 @@ def append(
 
 
 def set_values(tensor: Weight, values: Tensor) -> None:
-    """Give an unsplit tensor a copy of `values`, and leave its old memory to whoever shares it."""
+    """Give an unsplit tensor a copy of `values` in new memory, since others may share the old."""
     old = tensor.first_leaf
     new = values.to(old.device, old.dtype, copy=True)
     if tensor.is_sharded:
@@ -134,15 +134,15 @@ def set_values(tensor: Weight, values: Tensor) -> None:
     elif old.shape == new.shape:
         old.data = torch.empty_like(old).copy_(new)
     elif isinstance(old, nn.Parameter):
-        tensor.set_tensor(successor(new, [old]))
+        tensor.set_tensor(parameter_like(new, [old]))
         retire(old, tensor.path)
         set_sizes(tensor, tuple(new.shape))
     else:
         tensor.set_tensor(new)
 
 
-def successor(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
-    """A parameter with its sources' `requires_grad`, memory format, and marks from libraries."""
+def parameter_like(values: Tensor, sources: Sequence[nn.Parameter]) -> nn.Parameter:
+    """A new parameter with the `requires_grad`, memory format and attributes of `sources`."""
     for dims, last in ((4, torch.channels_last), (5, torch.channels_last_3d)):
         ordered = (s.is_contiguous(memory_format=last) and not s.is_contiguous() for s in sources)
         if values.dim() == dims and any(ordered):
@@ -228,7 +228,7 @@ def join(weight: Weight, optimizers: OptimizerSync) -> None:
 
 def _join_values(weight: Weight, optimizers: OptimizerSync) -> nn.Parameter:
     partition, leaves = weight.partition, weight.leaves
-    whole = successor(dense(partition, leaves, weight.dtype), leaves)
+    whole = parameter_like(dense(partition, leaves, weight.dtype), leaves)
     _make_plain(weight, whole, leaves)
     optimizers.join(leaves, whole, lambda states, dtype: dense(partition, states, dtype))
     return whole
@@ -303,7 +303,7 @@ def _larger_rest(
     part = whole[after.elements[REST].key()]
     is_all = part.shape == whole.shape and after.elements[REST] == Block.whole(whole.shape)
     sources = [weight.array(name) for name in ([REST] if REST in before.elements else gone)]
-    return successor(whole if is_all else as_own_tensor(part, whole, whole.dtype), sources)
+    return parameter_like(whole if is_all else as_own_tensor(part, whole, whole.dtype), sources)
 
 
 def _make_plain(weight: Weight, whole: nn.Parameter, dropped: Sequence[nn.Parameter]) -> None:

@@ -94,15 +94,15 @@ def _probe(weight: Weight, hooks: contextlib.ExitStack) -> Tensor:
 def _summed_over_ranks(
     sums: Mapping[Weight, Tensor], probes: Mapping[Weight, Tensor]
 ) -> dict[Weight, Tensor]:
-    """All ranks' gradients added up, so that ranks with batches of their own choose alike."""
-    found = {}
+    """All ranks' gradients added up, so that every rank makes the same choice."""
+    totals = {}
     for weight, probe in probes.items():
         dtype = torch.promote_types(probe.dtype, torch.float32)
         total = sums.get(weight, torch.zeros_like(probe, dtype=dtype)).contiguous()
         dist.all_reduce(total)
         if total.any():
-            found[weight] = total
-    return found
+            totals[weight] = total
+    return totals
 
 
 def _whole(weight: Weight, grad: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Keeping a model's config true when its weights change shape.
+"""Updating a model's config when its weights change shape.
 
-Which field a shape follows is found by trial: an empty model is built with that field changed,
-and must fit the real one better, and nowhere worse.
+The field that holds a size is found by trial. A model is built on the meta device with that field
+changed, and must match more of the real shapes than before, and no fewer anywhere.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ from slicenn.torch._transformers.configs import Config, Field, Sizes, config_of
 
 _OFFSET = 2  # a table may have this many more rows than its field says, as BART's of positions
 _TAIL = 1024  # and a table of tokens this many, as CPM-Ant's with its prompts
-_Misfits = dict[tuple[str, int], tuple[int, int]]  # path and axis, to described and real size
+_Mismatches = dict[tuple[str, int], tuple[int, int]]  # path and axis, to described and real size
 
 
 def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
-    """Bring along the outermost config above each weight that has changed shape."""
-    found: dict[nn.Module, tuple[Config, list[Weight]]] = {}
+    """Update the outermost config above each weight whose shape differs from `before`."""
+    by_model: dict[nn.Module, tuple[Config, list[Weight]]] = {}
     for weight in (weight for weight, shape in before.items() if weight.shape != shape):
         configs = map(config_of, modules_above(model, weight.owners[0].module_path))
         if config := next(filter(None, configs), None):
-            found.setdefault(config.model, (config, []))[1].append(weight)
-    for config, weights in found.values():
-        if left := _follow(config, weights):
+            by_model.setdefault(config.model, (config, []))[1].append(weight)
+    for config, weights in by_model.values():
+        if left := _update_config(config, weights):
             warn(
                 f"{listing(left, 3)}: no field of the {config.cls.__name__}'s config gives this "
                 "shape alone, so from_pretrained() will not load a saved copy. Grow the other "
@@ -39,33 +39,35 @@ def follow(model: nn.Module, before: Mapping[Weight, Shape]) -> None:
             )
 
 
-def _follow(config: Config, weights: Sequence[Weight]) -> list[str]:
-    """Returns the paths of what the config does not describe even now."""
+def _update_config(config: Config, weights: Sequence[Weight]) -> list[str]:
+    """Set the fields that fit the new shapes. Returns the paths that still do not match."""
     index = ModelIndex(config.model)
     shapes = {path: weight.shape for weight in index.weights for path in weight.paths}
-    own = (index.at(*weight.owners[0][:2]) for weight in weights)
-    paths = {path for weight in own if weight is not None for path in weight.paths}
+    indexed = (index.at(*weight.owners[0][:2]) for weight in weights)
+    paths = {path for weight in indexed if weight is not None for path in weight.paths}
     stock = best = config.empty_model({})
     if stock is None or best is None:
         return sorted(paths)
-    wrong, chosen, fields = _misfits(stock, shapes), dict[Field, int](), config.sizes()
+    remaining, chosen, fields = _mismatches(stock, shapes), dict[Field, int](), config.sizes()
     # Sizes of vocabularies come again, since one may have gone along with another wrongly.
     for field in [*fields, *(field for field in fields if is_vocab_size_field(field[-1]))]:
-        for changes in _changes({**fields, **chosen}, field, set(wrong.values())):
+        for changes in _candidate_changes({**fields, **chosen}, field, set(remaining.values())):
             trial = config.empty_model(chosen | changes)
-            if trial is not None and (left := _misfits(trial, shapes)).keys() < wrong.keys():
-                best, wrong, chosen = trial, left, chosen | changes
+            if trial is not None and (left := _mismatches(trial, shapes)).keys() < remaining.keys():
+                best, remaining, chosen = trial, left, chosen | changes
                 break
     config.set(chosen)
-    return sorted(paths & {path for path, _ in wrong}) + _update(config.model, stock, best)
+    return sorted(paths & {path for path, _ in remaining}) + _update_modules(
+        config.model, stock, best
+    )
 
 
-def _changes(
-    fields: Sizes, field: Field, misfits: set[tuple[int, int]]
+def _candidate_changes(
+    fields: Sizes, field: Field, mismatches: set[tuple[int, int]]
 ) -> Iterator[dict[Field, int]]:
-    """The ways in which that field might put a described size right, the likeliest first."""
+    """Changes to `field` that might mend one of the size mismatches, the likeliest first."""
     value, is_vocabulary = fields[field], is_vocab_size_field(field[-1])
-    for old, new in sorted(misfits):
+    for old, new in sorted(mismatches):
         if not 0 <= old - value <= (_TAIL if is_vocabulary else _OFFSET):
             continue
         if is_vocabulary:
@@ -80,7 +82,8 @@ def _changes(
         yield {field: value + new - old}
 
 
-def _misfits(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Misfits:
+def _mismatches(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Mismatches:
+    """Each axis along which the config's empty model differs from the real shapes."""
     return {
         (path, axis): (described, real)
         for path, parameter in empty.named_parameters(remove_duplicate=False)
@@ -89,8 +92,11 @@ def _misfits(empty: nn.Module, shapes: Mapping[str, Shape]) -> _Misfits:
     }
 
 
-def _update(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
-    """Change the sizes and buffers that differ between two empty models. Returns what cannot."""
+def _update_modules(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
+    """Apply to `model` the sizes and buffers that differ between two empty models.
+
+    Returns the paths of the buffers that could not be resized.
+    """
     before, after, left = dict(modules(old)), dict(modules(new)), []
     for path, module in modules(model):
         if path not in before or path not in after:
@@ -114,7 +120,7 @@ def _update(model: nn.Module, old: nn.Module, new: nn.Module) -> list[str]:
 
 
 def _resized(buffer: Tensor, shape: Shape) -> Tensor | None:
-    """The buffer cut short, or else continued, if it is constant or counts up."""
+    """The buffer truncated, or extended if it is constant or a range. Otherwise None."""
     if all(new <= old for new, old in zip(shape, buffer.shape, strict=True)):
         return buffer[tuple(map(slice, shape))].clone()
     flat = buffer.flatten()

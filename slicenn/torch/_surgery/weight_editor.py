@@ -90,7 +90,7 @@ class Editor:
         )
 
     def expert_axis_order(self, weight: Weight) -> str | None:
-        """transformers says which way round its experts are. Otherwise the model's width tells."""
+        """From `is_transposed` if the module has it, or else by which axis has the hidden size."""
         module, name, _ = weight.owners[0]
         if not type(module).__name__.endswith("Experts") or len(weight.shape) != 3:
             return None
@@ -173,7 +173,7 @@ class Editor:
                 rebuild.unpack(weight, dtype, self.optimizers)
 
     def _float_dtype(self, weight: Weight) -> torch.dtype:
-        """bitsandbytes' layers take inputs of any dtype, so the rest of the model must tell."""
+        """The dtype to dequantize to. A bitsandbytes layer has none, so the model's is used."""
         if isinstance(weight.quantization, Torchao):
             return weight.dtype
         return self._model_dtype or weight.dtype
@@ -210,13 +210,13 @@ class Editor:
         sizes.follow(self.index.model, before)
 
     def release(self, module: nn.Module) -> None:
-        """Give the module its class back. After the last one, the configs say what is packed."""
+        """Restore the module's class. After the last dequantized one, update the configs."""
         was_unpacked = quantized.was_unpacked(module)
         split_module.release(module)
         if was_unpacked:
             self._unpacked.discard(module)
             if not self._unpacked:
-                self._follow_unpacking()
+                self._update_quantization_configs()
 
     @cached_property
     def _unpacked(self) -> set[nn.Module]:
@@ -224,13 +224,13 @@ class Editor:
         layers = (module for _, module in modules(self.index.model) if not splits(module))
         return set(filter(quantized.was_unpacked, layers))
 
-    def _follow_unpacking(self) -> None:
+    def _update_quantization_configs(self) -> None:
         some_packed = any(weight.packed for weight in ModelIndex(self.index.model).weights)
-        for _, each in modules(self.index.model):
+        for _, module in modules(self.index.model):
             if some_packed:
-                configs.note_floats(each, (p for p, m in modules(each) if type(m) is nn.Linear))
+                configs.note_floats(module, (p for p, m in modules(module) if type(m) is nn.Linear))
             else:
-                configs.forget_quantization(each)
+                configs.forget_quantization(module)
 
     def set_trainable(self, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
         set_trainable(self.index, train, frozen)

@@ -30,7 +30,7 @@ def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:
     Raises:
         SliceError: If a selector matches nothing, or is both a region and a path.
     """
-    return {found.address: found.array for found in ModelIndex(model).leaves(selectors)}
+    return {leaf.address: leaf.array for leaf in ModelIndex(model).leaves(selectors)}
 
 
 def leaf(model: nn.Module, selector: str) -> nn.Parameter:
@@ -104,30 +104,30 @@ def train_only(model: nn.Module, *selectors: str) -> None:
     everything = index.leaves()
     chosen = select_some(everything, selectors, "train_only")
     kept = set(chosen)
-    set_trainable(index, chosen, [each for each in everything if each not in kept])
+    set_trainable(index, chosen, [leaf for leaf in everything if leaf not in kept])
 
 
 def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Leaf]) -> None:
     """Check, then set the flags. Every verb that changes what trains goes through here."""
-    for each in train:
-        if each.name == REST and each.weight.packed:
-            raise refusals.packed_cannot_train(each.address)
-        if not (each.array.is_floating_point() or each.array.is_complex()):
-            raise refusals.cannot_train(each.address, each.array.dtype)
-    changes = [ddp.FlagChange(each.address, each.array, True) for each in train]
-    changes += [ddp.FlagChange(each.address, each.array, False) for each in frozen]
+    for leaf in train:
+        if leaf.name == REST and leaf.weight.packed:
+            raise refusals.packed_cannot_train(leaf.address)
+        if not (leaf.array.is_floating_point() or leaf.array.is_complex()):
+            raise refusals.cannot_train(leaf.address, leaf.array.dtype)
+    changes = [ddp.FlagChange(leaf.address, leaf.array, True) for leaf in train]
+    changes += [ddp.FlagChange(leaf.address, leaf.array, False) for leaf in frozen]
     ddp.check_flags(index.model, changes)
     ddp.note_change()
     base.before_training(index, train)
-    for each in train:
-        each.array.requires_grad = True
-    for each in frozen:
-        each.array.requires_grad = False
-        each.array.grad = None
-    for each in (*train, *frozen):
-        if each.region is not None:
-            for module, attribute in each.weight.attributes:
-                note_frozen(module, attribute, each.name, not each.array.requires_grad)
+    for leaf in train:
+        leaf.array.requires_grad = True
+    for leaf in frozen:
+        leaf.array.requires_grad = False
+        leaf.array.grad = None
+    for leaf in (*train, *frozen):
+        if leaf.region is not None:
+            for module, attribute in leaf.weight.attributes:
+                note_frozen(module, attribute, leaf.name, not leaf.array.requires_grad)
 
 
 @contextlib.contextmanager

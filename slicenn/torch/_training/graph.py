@@ -91,7 +91,7 @@ def mark_gate(node: Node, shut: Callable[[], bool]) -> None:
 
 
 def keep_absent_gradients_absent(start: Node) -> None:
-    """Make the nodes behind `start` pass on no gradient when they are given none.
+    """Make the nodes behind `start` return None, and not zeros, when their gradient is None.
 
     torch's own nodes do. A custom function, such as a fast path or a compiled block, is handed
     zeros instead, and the zeros that it returns would let weight decay move its parameters.
@@ -148,6 +148,7 @@ def as_tensor(output: object) -> Tensor | None:
 
 
 def _check_seed(number: int, output: Tensor, grad: object) -> None:
+    """Raise unless `grad` can be the gradient of that output in `autograd.backward`."""
     if grad is None:
         if output.numel() == 1 and not output.is_complex():
             return
@@ -177,7 +178,7 @@ def _inputs(node: Node) -> list[Node]:
 
 
 def walk(roots: Iterable[Node], passes: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:
-    """Each node behind `roots` once, with no recursion, going on from those that `passes`."""
+    """Yield each node behind `roots` once, without recursion. Stop at nodes that fail `passes`."""
     pending = [root for root in dict.fromkeys(roots) if root is not None]
     seen = set(pending)  # this also keeps the nodes alive, and so their identities fixed
     while pending:
@@ -213,7 +214,7 @@ def is_shut(node: Node) -> bool:
 
 
 def hides_a_graph(node: Node) -> bool:
-    """Whether the node's backward pass runs a forward pass, with parameters that it does not list.
+    """Whether the node reruns a forward pass in its backward pass, hiding those parameters.
 
     Reentrant checkpoints, torch's and others', are known by name. Reversible layers keep modules.
     """

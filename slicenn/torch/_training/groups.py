@@ -24,7 +24,7 @@ _OTHER_SPELLINGS = {
     "epsilon": "eps",
 }
 # Real options of optimizers outside torch, which are spelled much like torch's.
-_NOT_SLIPS = {"beta", "beta1", "beta2", "beta3", "eps2"}
+_NOT_TYPOS = {"beta", "beta1", "beta2", "beta3", "eps2"}
 
 
 def param_groups(
@@ -84,7 +84,7 @@ def _check_options(key: object, options: object) -> None:
             f"the options for {key!r} must be a dict without 'params', such as {{'lr': 0.01}}."
         )
     known = _known_options()
-    for option in set(options) - known - _NOT_SLIPS:
+    for option in set(options) - known - _NOT_TYPOS:
         spellings = {name: name for name in known} | _OTHER_SPELLINGS
         near = difflib.get_close_matches(str(option).lower(), spellings, n=1, cutoff=0.84)
         if near:

@@ -17,7 +17,7 @@ from slicenn.torch._compat.libraries import ancestor
 if TYPE_CHECKING:
     from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
-Field = tuple[str, ...]  # the way from a config, through those nested in it, to one size
+Field = tuple[str, ...]  # the attribute names from a config, through nested ones, to one size
 Sizes = Mapping[Field, int]
 
 
@@ -53,44 +53,44 @@ class Config(ABC):
 
 class _Transformers(Config):
     def sizes(self) -> Sizes:
-        found: dict[Field, int] = {}
-        for way, config in nested(self.model.config):
-            found |= {(*way, name): v for name, v in vars(config).items() if type(v) is int}
+        sizes: dict[Field, int] = {}
+        for keys, config in nested(self.model.config):
+            sizes |= {(*keys, name): v for name, v in vars(config).items() if type(v) is int}
             if getattr(config, "id2label", None):
-                found[(*way, "num_labels")] = len(config.id2label)
-        return found
+                sizes[(*keys, "num_labels")] = len(config.id2label)
+        return sizes
 
     def set(self, sizes: Sizes) -> None:
         """Set the sizes, also in the copies of the config that inner models may hold."""
-        own, before = dict(nested(self.model.config)), self.sizes()
+        by_keys, before = dict(nested(self.model.config)), self.sizes()
         held = [vars(module).get("config") for module in self.model.modules()]
         for field, size in sizes.items():
-            config, name = own[field[:-1]], field[-1]
+            config, name = by_keys[field[:-1]], field[-1]
             copies = [
                 c
                 for c in held
                 if type(c) is type(config) and getattr(c, name, None) == before[field]
             ]
-            for each in {id(c): c for c in (config, *copies)}.values():
-                _set(each, name, size)
+            for target in {id(c): c for c in (config, *copies)}.values():
+                _set(target, name, size)
 
     def _build(self, sizes: Sizes) -> nn.Module:
         config = copy.deepcopy(self.model.config)
-        own = dict(nested(config))
+        by_keys = dict(nested(config))
         for field, size in sizes.items():
-            _set(own[field[:-1]], field[-1], size)
-        for each in own.values():  # `save_pretrained` leaves the dtype's name in its place
-            if isinstance(getattr(each, "dtype", None), str):
-                each.dtype = getattr(torch, each.dtype)
+            _set(by_keys[field[:-1]], field[-1], size)
+        for inner in by_keys.values():  # `save_pretrained` leaves the dtype's name in its place
+            if isinstance(getattr(inner, "dtype", None), str):
+                inner.dtype = getattr(torch, inner.dtype)
         return self.cls(config)
 
 
-def nested(config: PretrainedConfig, way: Field = ()) -> Iterator[tuple[Field, PretrainedConfig]]:
+def nested(config: PretrainedConfig, keys: Field = ()) -> Iterator[tuple[Field, PretrainedConfig]]:
     """A transformers config and all that are nested in it."""
-    yield way, config
+    yield keys, config
     for name, value in vars(config).items():
         if type(value).__name__.endswith("Config") and hasattr(value, "sub_configs"):
-            yield from nested(value, (*way, name))
+            yield from nested(value, (*keys, name))
 
 
 def _set(config: PretrainedConfig, name: str, size: int) -> None:

@@ -267,9 +267,11 @@ def _wrong_reference(trainer: Trainer, leaves: Sequence[_Leaf]) -> str | None:
     name = getattr(reference, "name_or_path", None)
     if not name or name != getattr(trainer.model, "name_or_path", None):
         return None
-    theirs = {_without_wrappers(path): weight for path, weight in reference.named_parameters()}
+    reference_weights = {
+        _without_wrappers(path): weight for path, weight in reference.named_parameters()
+    }
     for leaf in leaves:
-        weight = theirs.get(_without_wrappers(join(leaf.module_path, leaf.attribute)))
+        weight = reference_weights.get(_without_wrappers(join(leaf.module_path, leaf.attribute)))
         if weight is not None and _differs(weight, leaf, resumed=trainer.state.global_step > 0):
             return (
                 f"{leaf.label} has values that the reference model lacks, as that was loaded from "
@@ -291,9 +293,11 @@ def _differs(weight: Tensor, leaf: _Leaf, resumed: bool) -> bool:
         return True
     if resumed:
         return False
-    theirs = gathered(weight.detach())[split.partition.elements[leaf.name].key()]
-    ours = gathered(leaf.parameter.detach()).to(theirs)
-    return not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-22)  # half precision rounds
+    in_reference = gathered(weight.detach())[split.partition.elements[leaf.name].key()]
+    region = gathered(leaf.parameter.detach()).to(in_reference)
+    return not torch.allclose(
+        region, in_reference, rtol=2**-7, atol=2**-22
+    )  # half precision rounds
 
 
 def _without_wrappers(path: str) -> tuple[str, ...]:

@@ -23,9 +23,9 @@ DecayRule = Callable[[nn.Module], Iterable[str]]  # names the parameters that ge
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
     """The tokenizer that a trainer would save with its model, or None."""
     for holder in (trainer.processing_class, trainer.data_collator):
-        for found in (holder, getattr(holder, "tokenizer", None)):
-            if ancestor(type(found), "transformers", "PreTrainedTokenizerBase"):
-                return found
+        for candidate in (holder, getattr(holder, "tokenizer", None)):
+            if ancestor(type(candidate), "transformers", "PreTrainedTokenizerBase"):
+                return candidate
     return None
 
 
@@ -87,7 +87,7 @@ def consults_a_reference(trainer: Trainer) -> bool:
 def named_by_weight(
     rule: DecayRule, model: nn.Module, weights: Mapping[nn.Module, Mapping[str, str]]
 ) -> list[str]:
-    """The names of the parameters that `rule(model)` picks, if it sees each leaf as its weight.
+    """Run a weight decay rule as if the model were unsplit, and return the leaves it picks.
 
     `weights` maps each split module's leaves, by their parameter names, to their weights' names.
     """

@@ -94,7 +94,9 @@ def test_sparse_embedding(split, axis, data, sizes):
 @given(data=st.data(), sizes=st.tuples(SIZES, SIZES), padding_idx=st.sampled_from([None, 0, -1]))
 def test_lookup_for_accelerators(split, data, sizes, padding_idx):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lookup, "_by_hits", lambda *a: lookup._by_selection(*a[:3], a[3].padding_idx))
+        patch.setattr(
+            lookup, "_gathered_lookup", lambda *a: lookup._masked_lookup(*a[:3], a[3].padding_idx)
+        )
         stock = nn.Embedding(*sizes, padding_idx=padding_idx)
         check(
             split, data, stock, torch.randint(sizes[0], (9,)), lambda s: strategies.along_axis(s, 0)
