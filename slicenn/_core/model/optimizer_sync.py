@@ -29,9 +29,7 @@ class OptimizerSync(ABC, Generic[W]):
     def __init__(self, given: object, attribute: str) -> None:
         """`given` is the verb's argument. An optimizer is recognized by having `attribute`."""
         listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-        self.optimizers: list[Any] = list(
-            {id(optimizer): optimizer for optimizer in listed}.values()
-        )
+        self.optimizers: list[Any] = list({id(item): item for item in listed}.values())
         for optimizer in self.optimizers:
             if not hasattr(optimizer, attribute):
                 kind = type(optimizer).__name__

@@ -18,7 +18,7 @@ from slicenn.torch._compat import internals
 
 if TYPE_CHECKING:
     from torch._dynamo.comptime import ComptimeContext
-    from torch.fx import Node
+    from torch.fx import Node, Proxy
 
 _FAKE = "example_value"  # the key of a node's fake tensor
 
@@ -37,7 +37,7 @@ def read_only(weight: Tensor) -> Tensor:
 
 
 def _check_after_tracing(context: ComptimeContext) -> None:
-    copy = context.get_local("weight").as_proxy().node
+    copy = cast("Proxy", context.get_local("weight").as_proxy()).node
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
 
     def check(_: object) -> None:
