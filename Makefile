@@ -21,7 +21,7 @@ floors: .venv-floors/ready
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv-floors:$(CURDIR) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(DEV)/pytest -q -p xdist -p tests.floors -n 2 --dist worksteal tests/hf $(ARGS)
 
-# Not part of CI. It compiles none of DeepSpeed's extensions.
+# It compiles none of DeepSpeed's extensions.
 .PHONY: deepspeed
 deepspeed: .venv-deepspeed/ready
 	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu PYTHONPATH=$(CURDIR)/.venv-deepspeed:$(CURDIR) \
