@@ -2,8 +2,8 @@
 
 python -m benchmarks.exporting
 
-The model is a random bf16 Llama with three tokens' rows split off, and either 1% chosen or a LoRA of rank 8.
-The peer is `save_pretrained` of the stock model, which merges nothing. It needs Linux.
+A random bf16 Llama has three tokens' rows split off, and either 1% chosen or a LoRA of
+rank 8. The peer is `save_pretrained` of the stock model, which merges nothing. Linux only.
 """
 
 import argparse

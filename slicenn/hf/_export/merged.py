@@ -20,15 +20,16 @@ from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders import checkpoint, hub, write_folder
 from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._export import config_files
-from slicenn.hf._export.other_files import other_files
+from slicenn.hf._export.other_files import other_files, write_changed_modules
 from slicenn.hf._export.stock_weights import StockWeights
 from slicenn.hf._export.weight_files import StoredWeights, WeightFiles
-from slicenn.hf._folders import save_folder
+from slicenn.hf._folders import save_folder, sentence_modules
 from slicenn.hf._folders.save_folder import Processor
 from slicenn.hf._model import settings
 from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import is_sharded, on_first_rank
+from slicenn.torch._surgery.weight_editor import Editor
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 _TOKENIZER_FILE = re.compile("token|tekken|vocab|merges|piece|spm")
@@ -78,6 +79,9 @@ def export_merged(
         )
     check_folder(target, model)
     vocabulary, source = vocabulary_or_none(model), settings.source_of(pretrained)
+    if (encoder := settings.sentence_model(model)) is not None:
+        module_tensors = sentence_modules.module_tensors(Editor(model))
+        tokenizer = sentence_modules.processor_of(encoder) if tokenizer is None else tokenizer
     processor = save_folder.processor_to_export(vocabulary, tokenizer)
     end = save_folder.new_end_token(vocabulary, save_folder.tokenizer_in(processor))
     stored = StoredWeights(source)
@@ -100,9 +104,12 @@ def export_merged(
         files.write(staging.path, values)
         config_files.write_configs(weights.model, generation, source.folder, staging.path, storage)
         outdated = _write_processor(processor, pretrained, copies, staging.path)
-        for name in copies.keys() - outdated - {*staging.files()}:
-            (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(copies[name], staging.path / name)
+        if encoder is not None:
+            outdated |= write_changed_modules(encoder, module_tensors, source.folder, staging.path)
+        for name in copies.keys() - {*staging.files()}:
+            if name.partition("/")[0] not in outdated:
+                (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(copies[name], staging.path / name)
         commit(staging)
 
     with write_folder.staged(target) as staging:

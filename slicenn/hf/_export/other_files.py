@@ -1,16 +1,21 @@
-"""The checkpoint's files that an export takes over as they are: all but its weights."""
+"""The files that an export takes over from its checkpoint: all but weights and what changed."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from torch import Tensor, nn
 
 from slicenn._core.errors import warn
 from slicenn._core.files import scratch
 from slicenn._core.folders import description, hub, write_folder
 from slicenn._core.folders.checkpoint import Checkpoint
+from slicenn.hf._folders.sentence_modules import write_modules
 
 # PyTorch's formats also hold things such as a speaker's voice, so for those the name decides.
 _WEIGHTS = re.compile(
@@ -38,15 +43,57 @@ def other_files(checkpoint: Checkpoint) -> dict[str, Path]:
     return {name: folder / name for name in _wanted(scratch.files_under(folder), folder)}
 
 
+def write_changed_modules(
+    encoder: nn.Sequential, tensors: Mapping[str, Tensor], source: Path | None, folder: Path
+) -> set[str]:
+    """Write those files of a sentence encoder's modules that would differ from the checkpoint's.
+
+    The library respells them as it saves, so they are compared with a save of the checkpoint.
+
+    Returns:
+        The checkpoint's subfolders that are out of date.
+    """
+    new, old = _saved_modules(encoder, tensors), {}
+    subfolders = set() if source is None else _module_folders(source)
+    with contextlib.suppress(Exception):  # it may need code of its own; then all is written anew
+        if subfolders:
+            options = {"device": "cpu", "model_kwargs": {"dtype": "auto"}}
+            old = _saved_modules(type(encoder)(str(source), **options), None)
+    if old.get(_MODULES) != new[_MODULES] or not subfolders >= set(map(_subfolder, new)):
+        old = {}
+    changed = {_subfolder(name) or name for name in new if new[name] != old.get(name)}
+    for name in (name for name in new if changed & {name, _subfolder(name)}):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(new[name])
+    return (changed if old else subfolders) - {""}
+
+
+def _saved_modules(
+    encoder: nn.Sequential, tensors: Mapping[str, Tensor] | None
+) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as name:
+        write_modules(encoder, folder := Path(name), tensors)
+        for file in folder.glob("sentence_*_config.json"):  # the library now leaves the limit out
+            fields = json.loads(file.read_bytes()) | {"max_seq_length": encoder.max_seq_length}
+            file.write_text(json.dumps(fields, indent=2))
+        return {name: (folder / name).read_bytes() for name in scratch.files_under(folder)}
+
+
+def _module_folders(folder: Path) -> set[str]:
+    modules = json.loads((folder / _MODULES).read_bytes()) if (folder / _MODULES).is_file() else []
+    return {module["path"] for module in modules}
+
+
+def _subfolder(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
+
+
 def _wanted(names: Collection[str], folder: Path) -> list[str]:
     """A subfolder with weights, such as `onnx/`, is another copy of the model, and stays whole."""
-    modules = json.loads((folder / _MODULES).read_bytes()) if (folder / _MODULES).is_file() else []
-    kept = {module["path"] for module in modules}
-    tops = {name: PurePosixPath(name).parts[0] for name in names}
-    copies = {tops[name] for name in names if _WEIGHTS.fullmatch(name)} - kept
-    hidden = {top for name, top in tops.items() if top != name and top.startswith((".", "_"))}
-    left = {*copies, *hidden, *_OF_ANOTHER_WRITE}
-    return [name for name, top in tops.items() if top not in left]
+    weights = {_subfolder(name) or name for name in names if _WEIGHTS.fullmatch(name)}
+    hidden = {part for part in map(_subfolder, names) if part.startswith((".", "_"))}
+    left = {*(weights - _module_folders(folder)), *hidden, *_OF_ANOTHER_WRITE}
+    return [name for name in names if (_subfolder(name) or name) not in left]
 
 
 def _download(checkpoint: Checkpoint, folder: Path) -> None:

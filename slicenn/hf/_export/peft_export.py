@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
+from slicenn._core.model import difference
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
@@ -22,8 +23,9 @@ from slicenn._core.tokenizer.aliases import Json
 from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._export import checks, lora
 from slicenn.hf._export.merged import commit
+from slicenn.hf._export.other_files import write_changed_modules
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
-from slicenn.hf._folders import save_folder
+from slicenn.hf._folders import save_folder, sentence_modules
 from slicenn.hf._folders.difference import difference_of
 from slicenn.hf._folders.save_folder import Processor
 from slicenn.hf._model import adapters, settings
@@ -49,27 +51,39 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
     transformers' `pipeline` does not, so give it that model rather than the folder.
 
     Args:
-        model: Left as it is. It must have no adapter of its own.
+        model: It may be a `SentenceTransformer`, and is left as it is. It must have no adapter of
+            its own.
         folder: Made if it is missing. A failure leaves it as it was.
         tokenizer: Saved beside the adapter, so that `AutoPeftModel` gives the base a row for each
             token. The default is the tokenizer that the model's tokens were added to, if any.
 
     Raises:
-        SliceError: If the model has no such regions, or has a change that PEFT would not
-            reproduce; or if the folder cannot be written, or holds a model or what `save` wrote.
+        SliceError: If the model has no such regions, or differs from its checkpoint in a way that
+            PEFT would not reproduce, as after an earlier fine-tune or a change to its config; or
+            if the folder cannot be written, or holds a model or what `save` wrote.
     """
-    target, editor, vocabulary = as_path(folder), Editor(model), vocabulary_or_none(model)
-    editor.index.check_enabled()
+    target, pretrained = as_path(folder), settings.pretrained_model(model)
     check_folder(target, model)
-    origin = _origin(model)
     if adapters.adapter_holder(model) is not None:
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
             "export_merged(), which hold both."
         )
+    # An encoder's adapter is its transformer's. Its other modules are stored beside it.
+    encoder = None if pretrained is None else settings.sentence_model(model)
+    adapted = model if encoder is None or pretrained is None else pretrained
+    if encoder is not None:
+        module_tensors = sentence_modules.module_tensors(Editor(model))
+        tokenizer = sentence_modules.processor_of(encoder) if tokenizer is None else tokenizer
+    vocabulary = vocabulary_or_none(adapted)
+    editor = Editor(adapted) if vocabulary is None else vocabulary.editor
+    if encoder is not None and any(weight.partition.growth for weight in editor.index.weights):
+        raise SliceError(
+            "sentence-transformers does not resize a base for an adapter. Use export_merged()."
+        )
     processor = save_folder.processor_to_export(vocabulary, tokenizer)
-    config, tensors = _adapter(editor if vocabulary is None else vocabulary.editor, vocabulary)
-    text = json.dumps(config | origin | {"inference_mode": True}, indent=2)
+    config, tensors = _adapter(editor, vocabulary)
+    text = json.dumps(config | _origin(model) | {"inference_mode": True}, indent=2)
     tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in tensors.items()}
 
     def write() -> None:
@@ -78,6 +92,8 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
         if processor is not None:
             write_tokenizer(processor, staging.path, None)
+        if encoder is not None:
+            write_changed_modules(encoder, module_tensors, None, staging.path)
         commit(staging)
 
     with staged(target) as staging:
@@ -117,7 +133,7 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
     ids = list(
         dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
     )
-    differing = difference_of(editor.index, vocabulary).leaves
+    differing = _differing_leaves(editor, vocabulary)
     copies = _modules_to_copy(editor, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
     linear = _for_lora(editor, outside, {table.paths[0]: row_regions(table) for table in with_rows})
@@ -146,6 +162,23 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
             config = {"peft_type": "TRAINABLE_TOKENS", "token_indices": ids}
             config["target_modules"] = targets if len(targets) > 1 else targets[0]
     return config, tensors
+
+
+def _differing_leaves(editor: Editor, vocabulary: Vocabulary | None) -> list[Leaf]:
+    """What differs from the checkpoint. Refuses a model that was another before it had regions."""
+    changes = difference_of(editor.index, vocabulary)
+    pretrained, base = settings.pretrained_model(editor.index.model), changes.description.base
+    if pretrained is None or base.name is None or changes.failure is not None:
+        return difference.from_record(editor.index).leaves
+    earlier = difference.never_trained(changes.tensors)
+    if paths := [w.path for w in earlier if PEFT_TASK_HEADS.isdisjoint(w.path.split("."))]:
+        raise SliceError(
+            f"the model's weights are not those of {base.name!r}, on which PEFT would put the "
+            f"adapter: {listing(paths, 2)} differed before slicenn's first call. Use save(), or "
+            "export_merged()."
+        )
+    checks.check_config_unchanged(pretrained, changes.description.config)
+    return changes.leaves
 
 
 def _modules_to_copy(
@@ -181,7 +214,7 @@ def _is_inside(path: str, modules: Collection[str]) -> bool:
 
 
 def _whole_tensors(editor: Editor, copies: Collection[str]) -> dict[str, Tensor]:
-    found = {
+    tensors = {
         path: editor.values(weight)
         for weight in editor.index.weights
         for path in weight.paths
@@ -189,8 +222,8 @@ def _whole_tensors(editor: Editor, copies: Collection[str]) -> dict[str, Tensor]
     }
     for path, module in editor.index.modules().items():
         if _is_inside(path, copies):
-            found |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
-    return {path: values.detach().to("cpu", copy=True) for path, values in found.items()}
+            tensors |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
+    return {path: values.detach().to("cpu", copy=True) for path, values in tensors.items()}
 
 
 def _spare_layer(editor: Editor, taken: Collection[str]) -> dict[str, nn.Module]:
@@ -205,28 +238,31 @@ def _for_lora(
     editor: Editor, differing: Sequence[Leaf], token_rows: Mapping[str, Collection[str]]
 ) -> list[Leaf]:
     """The regions that a LoRA must hold. `token_rows` has those of the tables, by their path."""
-    found = []
+    for_lora = []
     for leaf in differing:
         weight = leaf.weight
         if leaf.name in token_rows.get(weight.path, ()):
             continue
         if leaf.name == REST:
-            cause: str | None = "it is no region, and its layer cannot be copied. Use save()."
-        elif any(own.path in token_rows for own in _of_its_layer(editor, weight)):
+            cause: str | None = (
+                "it is no region, and its layer cannot be copied. Use save(), or export_merged()."
+            )
+        elif any(matrix.path in token_rows for matrix in _layer_weights(editor, weight)):
             cause = "its layer also has token rows. Use save(), or export_merged()."
         else:
             cause = lora.why_not(leaf)
         if cause is None:
-            found.append(leaf)
+            for_lora.append(leaf)
         elif leaf.array.requires_grad or not _is_unchanged(leaf):
             raise SliceError(
                 f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
             )
-    return found
+    return for_lora
 
 
-def _of_its_layer(editor: Editor, weight: Weight) -> list[Weight]:
-    return [own for owner in weight.owners if (own := editor.index.at(owner.module, "weight"))]
+def _layer_weights(editor: Editor, tensor: Weight) -> list[Weight]:
+    """The `weight` of each layer that has the tensor, which may be its bias."""
+    return [weight for o in tensor.owners if (weight := editor.index.at(o.module, "weight"))]
 
 
 def _is_unchanged(leaf: Leaf) -> bool:

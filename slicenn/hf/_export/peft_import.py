@@ -50,7 +50,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     source, vocabulary = as_path(folder), Vocabulary(model)
     with about(str(folder)):
         indices, tensors = _read(source)
-    found: dict[WeightInfo[Weight], tuple[str, list[int]]] = {}
+    by_table: dict[WeightInfo[Weight], tuple[str, list[int]]] = {}
     layers = {
         key.removeprefix(PEFT_PREFIX).removesuffix(ROWS_SUFFIX).removesuffix(".token_adapter"): key
         for key in tensors
@@ -60,7 +60,7 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
     for (path, table), key in zip(tables.items(), layers.values(), strict=True):
         with about(path):
             ids = _checked_ids(table, _indices_for(path, indices, table), tensors[key])
-            first, others = found.setdefault(table, (key, ids))
+            first, others = by_table.setdefault(table, (key, ids))
             # PEFT passes the input embedding's rows on to tied layers, but no other layer's.
             alike = others == ids and torch.equal(tensors[first], tensors[key])
             if not alike or vocabulary.layer_path(table) not in layers:
@@ -68,18 +68,18 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
                     "the adapter gives it other rows than a layer that is tied to it. Load the "
                     "model with tie_word_embeddings=False."
                 )
-    if not found:
+    if not by_table:
         raise SliceError(f"{folder}: {PEFT_TENSORS} has no token rows. Save the adapter again.")
-    loads = [_plan(table, name, key, ids) for table, (key, ids) in found.items()]
-    edits.check_edits(vocabulary.editor, loads)
+    row_edits = [_plan(table, name, key, ids) for table, (key, ids) in by_table.items()]
+    edits.check_edits(vocabulary.editor, row_edits)
     skipped = [key for key in tensors if not key.endswith(ROWS_SUFFIX)]
     if skipped:
         warn(
             f"{folder}: only token rows are imported, not {listing(skipped, 2)}. Load those with "
             "PEFT."
         )
-    edits.apply_edits(vocabulary.editor, loads, tensors)
-    return list(dict.fromkeys(i for _, ids in found.values() for i in ids))
+    edits.apply_edits(vocabulary.editor, row_edits, tensors)
+    return list(dict.fromkeys(i for _, ids in by_table.values() for i in ids))
 
 
 def row_regions(table: WeightInfo[Weight]) -> dict[str, list[int]]:
@@ -113,8 +113,8 @@ def _indices_for(path: str, indices: object, table: WeightInfo[Weight]) -> objec
     if not isinstance(indices, Mapping):
         return indices
     paths = [path, *(owner.module_path for owner in table.weight.owners)]
-    found = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
-    return next(found, None)
+    matches = (ids for p in paths for end, ids in indices.items() if f".{p}".endswith(f".{end}"))
+    return next(matches, None)
 
 
 def _checked_ids(table: WeightInfo[Weight], ids: object, rows: Tensor) -> list[int]:
@@ -136,18 +136,18 @@ def _checked_ids(table: WeightInfo[Weight], ids: object, rows: Tensor) -> list[i
 def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> WeightEdit:
     regions = row_regions(table)
     covered = {i for rows in regions.values() for i in rows}
-    loose = [i for i in ids if i not in covered]
-    load = (
-        plan_rows(table, name, loose, start_as_mean=False)
-        if loose
+    in_no_region = [i for i in ids if i not in covered]
+    edit = (
+        plan_rows(table, name, in_no_region, start_as_mean=False)
+        if in_no_region
         else WeightEdit(table, [], [], {})
     )
     numbers, writes = {i: number for number, i in enumerate(ids)}, []
-    for region, rows in (regions | ({name: loose} if loose else {})).items():
+    for region, rows in (regions | ({name: in_no_region} if in_no_region else {})).items():
         pairs = [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]
         if pairs:
             pick, into = (
                 slab(table.shape, 0, as_axis(side)).key() for side in zip(*pairs, strict=True)
             )
             writes.append(LeafWrite(region, key, True, (0, 1), pick, into))
-    return load._replace(writes=writes)
+    return edit._replace(writes=writes)

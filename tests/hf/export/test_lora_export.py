@@ -38,7 +38,7 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """Each case's folder and trained logits. One process without slicenn loads all of them."""
-    root, found = tmp_path_factory.mktemp("served"), {}
+    root, cases = tmp_path_factory.mktemp("served"), {}
     for number, (name, unit, with_tokens) in enumerate(CASES):
         folder, model, ids = root / str(number), tiny(name), [9, 4, 7, 30]
         model.save_pretrained(folder / "base")
@@ -54,11 +54,11 @@ def served(tmp_path_factory):
         snn.freeze(model, "*:chosen")
         hf.export_peft(model, folder / "adapter")
         torch.save(torch.tensor([ids]), folder / "ids")
-        found[name, unit, with_tokens] = folder, outputs(model, ids)
+        cases[name, unit, with_tokens] = folder, outputs(model, ids)
         assert (outputs(model, ids) - start).abs().max() > 0.01
     result = subprocess.run([sys.executable, "-c", SERVER, root], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return found
+    return cases
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

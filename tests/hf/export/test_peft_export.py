@@ -67,9 +67,9 @@ def test_a_pipeline_takes_the_model_of_an_export_whose_tables_grew(base, folder)
     hf.export_peft(model, folder, tokenizer)
     opened = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     served = tf.pipeline("text-generation", opened, tokenizer=str(folder), device="cpu")
-    (found,) = served("w9 <a> <c>", max_new_tokens=3, do_sample=False, return_tensors=True)
+    (result,) = served("w9 <a> <c>", max_new_tokens=3, do_sample=False, return_tensors=True)
     expected = model.generate(torch.tensor([[9, WORDS, WORDS + 2]]), max_new_tokens=3)
-    assert found["generated_token_ids"] == expected[0].tolist()
+    assert result["generated_token_ids"] == expected[0].tolist()
 
 
 def test_each_layer_has_its_own_rank_under_one_alpha(base, folder):
@@ -124,15 +124,47 @@ def test_a_model_that_only_bears_its_base_s_name_is_refused(name, base, folder):
     torch.manual_seed(1)  # the base was drawn with 0
     model, filled = (tf.AutoModelForCausalLM.from_config(stock.config) for _ in range(2))
     filled.to(torch.bfloat16).load_state_dict(stock.state_dict())
-    for each in (model, filled):
-        snn.choose(each, share=0.2)
-        snn.train_only(each, "chosen")
-        nudge(each)
+    for candidate in (model, filled):
+        snn.choose(candidate, share=0.2)
+        snn.train_only(candidate, "chosen")
+        nudge(candidate)
     with pytest.raises(SliceError, match="weights are not those of"):
         hf.export_peft(model, folder)
     assert not folder.exists()
     hf.export_peft(filled, folder)
     assert (folder / "adapter_model.safetensors").is_file()
+
+
+def merge_a_lora(model):
+    peft.get_peft_model(model, lora_config(init_lora_weights=False)).merge_and_unload()
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "message"),
+    [
+        ({}, merge_a_lora, "differed before"),
+        ({}, lambda m: m.resize_token_embeddings(WORDS + 2, mean_resizing=False), "embed_tokens"),
+        ({"rms_norm_eps": 1e-5}, id, "config differs from the base's in 'rms_norm_eps'"),
+        ({"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4}, id, "config differs"),
+        ({}, lambda model: model.config.update({"sliding_window": 512}), "sliding_window"),
+        ({"attention_dropout": 0.5, "use_cache": False, "pad_token_id": 5}, id, None),
+    ],
+    ids=["merged", "resized", "epsilon", "heads", "long texts", "harmless"],
+)
+def test_a_change_before_the_first_call_is_not_lost(options, change, message, base, folder):
+    model, _ = from_base(base, **options)
+    change(model)
+    snn.choose(model, share=0.2)
+    snn.train_only(model, "chosen")
+    nudge(model)
+    if message is None:
+        hf.export_peft(model, folder)
+        served = peft.AutoPeftModel.from_pretrained(folder)
+        assert_close(outputs(served, OLD_PROBE), outputs(model, OLD_PROBE))
+    else:
+        with pytest.raises(SliceError, match=message):
+            hf.export_peft(model, folder)
+        assert not folder.exists()
 
 
 def test_a_changed_buffer_that_no_single_layer_owns_is_refused(folder):
