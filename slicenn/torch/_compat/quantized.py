@@ -300,6 +300,11 @@ def quantization_of(layer: nn.Module, name: str, parameter: Tensor) -> Quantizat
     return None if state is None else FourBit(layer)
 
 
+def repacks_in_eval_mode(module: nn.Module) -> bool:
+    """On some CPUs a 4-bit layer does, for good, and then passes no gradient. It has no dropout."""
+    return bool(vars(module).get("support_avx512bf16_for_cpu"))
+
+
 def _undo_cpu_repacking(layer: Linear4bit, state: QuantState) -> None:
     """Undo the layout that bitsandbytes gives a 4-bit layer for inference on some CPUs.
 

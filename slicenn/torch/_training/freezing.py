@@ -11,6 +11,7 @@ from slicenn._core.model import base, refusals
 from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat import ddp
+from slicenn.torch._compat.quantized import repacks_in_eval_mode
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._transformers.trainer_checks import note_frozen
 
@@ -136,7 +137,7 @@ def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
     modes = [(module, module.training) for module in modules]
     try:
         for module, _ in modes:
-            module.training = False
+            module.training = repacks_in_eval_mode(module)
         yield
     finally:
         for module, training in modes:
