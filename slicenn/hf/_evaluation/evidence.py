@@ -13,6 +13,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from slicenn._core.progress import progress
 from slicenn._core.tokenizer.round_trip import encode_each
 from slicenn.hf._evaluation import scores, tasks
 from slicenn.hf._model.running import inference
@@ -82,15 +83,11 @@ class Report:
             for f in self.figures
         ]
         headers = ("Held-out lines", "", "Before", "After", "Change")
-        table = (
-            [tabulate(rows, headers, floatfmt=".3f", colalign=("left", "left", *["right"] * 3))]
-            if rows
-            else []
-        )
+        alignment = ("left", "left", "right", "right", "right")
+        table = [tabulate(rows, headers, floatfmt=".3f", colalign=alignment)] if rows else []
         sentences = sentences or ["Nothing got clearly worse on these lines."]
-        return "\n".join(
-            [*table, *(textwrap.fill(s, 100, break_on_hyphens=False) for s in sentences)]
-        )
+        verdict = [textwrap.fill(sentence, 100, break_on_hyphens=False) for sentence in sentences]
+        return "\n".join(table + verdict)
 
 
 def _change(figure: Figure) -> str:
@@ -139,7 +136,7 @@ class Baseline:
                     )
                 lines = {name: _within_budget(some, limit) for name, some in lines.items()}
             self._lines = {name: some for name, some in lines.items() if "".join(some).strip()}
-            self._before = {name: self._run(model, tokenizer, name) for name in self._lines}
+            self._before = self._run_all(model, tokenizer)
             # The index is the old model's, as a user's stored embeddings are.
             self._translations = list(translations or ()) if self._task == "embed" else []
             self._index = (
@@ -156,9 +153,8 @@ class Baseline:
                 "Only the tokenizer was measured: the model needs more than text, such as images "
                 "or sound. Try it on your own data."
             )
-        for name, before in self._before.items():
-            with inference(model):
-                after = self._run(model, tokenizer, name)
+        for name, after in self._run_all(model, tokenizer).items():
+            before = self._before[name]
             was_unreadable = before.numbers[UNKNOWN] - after.numbers[UNKNOWN] > _UNREADABLE
             has_goal = name == TEXT and self._index is not None
             if was_unreadable and name == TEXT and not has_goal and self._task is not None:
@@ -172,16 +168,18 @@ class Baseline:
                 figures.append(Figure(name, measure, old, new, counts))
         return Report(figures, {name: len(some) for name, some in self._lines.items()}, caveats)
 
+    def _run_all(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> dict[str, _Results]:
+        with inference(model):
+            names = progress(self._lines, "Measuring", unit="set")
+            return {name: self._run(model, tokenizer, name) for name in names}
+
     def _run(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, name: str) -> _Results:
         lines = self._lines[name]
         ids = list(itertools.chain(*encode_each(tokenizer, lines)))
         words = sum(len(line.split()) for line in lines)
         # GPT-2's unknown token is its end token, which a text may hold.
-        unknown = (
-            0
-            if tokenizer.unk_token_id == tokenizer.eos_token_id
-            else ids.count(tokenizer.unk_token_id)
-        )
+        is_distinct = tokenizer.unk_token_id != tokenizer.eos_token_id
+        unknown = ids.count(tokenizer.unk_token_id) if is_distinct else 0
         results = _Results({TOKENS: len(ids) / words, UNKNOWN: unknown / words})
         if self._task == "write":
             transformer, prompts = tasks.transformer_in(model), lines[:_PROMPTS]
@@ -203,9 +201,9 @@ class Baseline:
         self, name: str, before: _Results, after: _Results
     ) -> Iterator[tuple[Measure, float, float]]:
         """Each measure that applies, with its old value and its new one."""
-        for measure, old in before.numbers.items():
-            if old or after.numbers[measure]:
-                yield measure, old, after.numbers[measure]
+        for measure, number in before.numbers.items():
+            if number or after.numbers[measure]:
+                yield measure, number, after.numbers[measure]
         if before.continuations:
             # As many tokens may spell more text than they did, or less.
             texts = list(zip(before.continuations, after.continuations, strict=True))
@@ -219,16 +217,11 @@ class Baseline:
             yield COSINE, 1, float(cosines.mean())
             yield WORST_COSINE, 1, float(cosines[: math.ceil(len(cosines) / 100)].mean())
             if name == TEXT and self._index is not None:
-                yield (
-                    RETRIEVAL,
-                    *(
-                        self._share_found(r @ self._index.T)
-                        for r in (before.embeddings, after.embeddings)
-                    ),
-                )
+                old, new = before.embeddings @ self._index.T, after.embeddings @ self._index.T
+                yield RETRIEVAL, self._hit_rate(old), self._hit_rate(new)
 
-    def _share_found(self, similarities: Tensor) -> float:
-        """How often a text's nearest translation is its own, or has the same words."""
+    def _hit_rate(self, similarities: Tensor) -> float:
+        """How often the nearest translation is the text's, or another with the same words."""
         nearest = [self._translations[index] for index in similarities.argmax(1).tolist()]
         return sum(a == b for a, b in zip(nearest, self._translations, strict=True)) / len(nearest)
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
 from slicenn.hf._evaluation.scores import batches, input_device, padded
-from slicenn.hf._model.settings import pretrained_model
+from slicenn.hf._model.settings import pretrained_model, sentence_model
 
 Task = Literal["write", "embed", "classify", "tag", "rank", "answer"]
 
@@ -30,19 +29,14 @@ def transformer_in(model: nn.Module) -> PreTrainedModel:
     return pretrained_model(model) or next(modules)
 
 
-def is_sentence_transformer(model: nn.Module) -> bool:
-    library = sys.modules.get("sentence_transformers")  # it is optional, and slow to import
-    return library is not None and isinstance(model, library.SentenceTransformer)
-
-
 def task_of(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> Task | None:
     """What a model does with text, as a forward pass shows. None if it needs more than text.
 
     An encoder with no head, or with only the head that pretrained it, embeds.
     """
-    transformer = transformer_in(model)
-    if is_sentence_transformer(model):
+    if sentence_model(model) is not None:
         return "embed"
+    transformer = transformer_in(model)
     if transformer.main_input_name != "input_ids":
         return None
     if transformer.can_generate():
@@ -68,7 +62,7 @@ def max_length(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> in
 
 def embed(model: nn.Module, tokenizer: PreTrainedTokenizerBase, lines: Sequence[str]) -> Tensor:
     """A unit vector for each line: a `SentenceTransformer`'s, or the mean last hidden state."""
-    if is_sentence_transformer(model):
+    if sentence_model(model) is not None:
         vectors = model.encode(list(lines), convert_to_tensor=True, show_progress_bar=False)  # type: ignore[operator]
     else:
         transformer, rows = transformer_in(model), {}
