@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from slicenn._core.errors import SliceError, needs_extra, warn
 from slicenn._core.files.encoding import IN_FOLDER
 from slicenn._core.folders import hub
+from slicenn._core.tokenizer.subwords import is_mistral_common
 
 if TYPE_CHECKING:
     import torch
@@ -48,8 +49,7 @@ def open_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        # If mistral-common is installed, a Mistral gets its tokenizer, which cannot be changed.
-        if type(tokenizer).__name__.startswith("MistralCommon"):
+        if is_mistral_common(tokenizer):
             return AutoTokenizer.from_pretrained(name, mistral_format=False)
         return tokenizer
 
@@ -68,10 +68,10 @@ def open_without_weights(
         text_config = config.get_text_config()
         if saved is not None:
             text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
-        cls = _model_class(config)
+        cls = _model_class(config, trust_remote_code)
         with torch.device("meta"):
             if hasattr(cls, "from_config"):
-                return cls.from_config(config, trust_remote_code=True), tokenizer
+                return cls.from_config(config, trust_remote_code=trust_remote_code), tokenizer
             return cls(config).to(config.dtype or torch.float32), tokenizer
 
 
@@ -92,7 +92,7 @@ def _load(
     if _is_sentence_encoder(name):
         encoder = _sentence_transformer(name, trust_remote_code, options | {"dtype": dtype})
         return encoder.eval(), encoder.tokenizer
-    cls = _model_class(_config(name, trust_remote_code))
+    cls = _model_class(_config(name, trust_remote_code), trust_remote_code)
     tokenizer = open_tokenizer(name, trust_remote_code)
     model = cls.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **options)
     return model, tokenizer
@@ -135,21 +135,24 @@ def _config(name: str, trust_remote_code: bool, revision: str | None = None) -> 
     return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def _model_class(config: PretrainedConfig) -> Any:
+def _model_class(config: PretrainedConfig, trust_remote_code: bool) -> Any:
     """The class that the checkpoint names. Another would drop its head, or draw one at random.
 
-    For a model with code of its own, it is the auto class that leads there.
+    For a trusted model with code of its own, it is the auto class that leads there.
     """
     import transformers
 
     named = (config.architectures or [""])[0]
-    for auto_class, target in getattr(config, "auto_map", {}).items():
-        if str(target).endswith(f".{named}") and not hasattr(transformers, named):
-            return getattr(transformers, auto_class)
+    targets = getattr(config, "auto_map", {}).items()
+    auto_classes = [auto for auto, target in targets if str(target).endswith(f".{named}")]
     cls = getattr(transformers, named, None)
-    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-        raise ValueError('the "architectures" in its config.json name no class of transformers')
-    return cls
+    if auto_classes and trust_remote_code:
+        return getattr(transformers, auto_classes[0])
+    if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
+        return cls
+    if auto_classes:
+        raise ValueError("its class needs trust_remote_code")
+    raise ValueError('the "architectures" in its config.json name no class of transformers')
 
 
 def _is_sentence_encoder(name: str) -> bool:

@@ -13,7 +13,7 @@ from slicenn._core.tokenizer import decoding, round_trip
 from slicenn._core.tokenizer._compat import list_as_special
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.llama_cpp import remember_stock
-from slicenn._core.tokenizer.subwords import Learned, subwords_of
+from slicenn._core.tokenizer.subwords import Learned, check_changeable, subwords_of
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken
@@ -32,6 +32,7 @@ class Additions(NamedTuple):
 
 def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
     """Check a user's tokens and find the ids that they will get. The embedding has `size` rows."""
+    check_changeable(tokenizer)
     listed, vocabulary = _as_list(tokens), vocabulary_of(tokenizer)
     listed = _in_vocabulary_spelling(tokenizer, vocabulary, listed, size)
     twice = [content for content, times in Counter(map(str, listed)).items() if times > 1]

@@ -10,12 +10,14 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import _compat
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
 from slicenn._core.tokenizer.llama_cpp import remember_stock
+from slicenn._core.tokenizer.subwords import check_changeable
 
 _KINDS = ("BPE", "WordPiece", "Unigram")
 
 
 def state_of(tokenizer: Tokenizer) -> Json:
     """The contents of the tokenizer's tokenizer.json. One that cannot be trimmed is refused."""
+    check_changeable(tokenizer)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     kind = "written in Python" if backend is None else type(backend.model).__name__
     if backend is not None and kind in _KINDS:

@@ -263,6 +263,7 @@ def has_subwords(tokenizer: Tokenizer) -> bool:
 
 def subwords_of(tokenizer: Tokenizer) -> Subwords:
     """A copy of the tokenizer's BPE, WordPiece or Unigram model. Any other kind is refused."""
+    check_changeable(tokenizer)
     if not has_subwords(tokenizer):
         raise SliceError(
             "learned tokens need a BPE, WordPiece or Unigram tokenizer of the tokenizers library, "
@@ -276,3 +277,16 @@ def kind_of(tokenizer: Tokenizer) -> str:
     """The name of the tokenizer's model, such as "BPE"."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return "written in Python" if backend is None else type(backend.model).__name__
+
+
+def is_mistral_common(tokenizer: Tokenizer) -> bool:
+    """Where mistral-common is installed, `AutoTokenizer` wraps its tokenizer for a Mistral."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
+
+
+def check_changeable(tokenizer: Tokenizer) -> None:
+    if is_mistral_common(tokenizer):
+        raise SliceError(
+            "mistral-common's tokenizer can neither gain nor lose tokens. Open transformers' own, "
+            "with AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )

@@ -1,0 +1,55 @@
+"""The kinds of MODEL that the commands open."""
+
+import json
+import os
+
+import pytest
+import transformers as tf
+
+from slicenn import SliceError, hf
+from tests.hf.commands.test_command import run
+from tests.hf.commands.test_extend_command import extend, files  # noqa: F401
+from tests.hf.vocabularies import GERMAN, pair
+
+CODE = """
+import pathlib
+import transformers
+
+pathlib.Path("it-ran").touch()
+
+class Own(transformers.LlamaForCausalLM):
+    pass
+"""
+
+
+def test_a_model_s_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (tmp_path / "base/own.py").write_text(CODE)
+    config = json.loads((tmp_path / "base/config.json").read_text())
+    config |= {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+    run("trim", "base", "de.txt", "--dry-run")
+    run("extend", "base", "de.txt", "--dry-run")
+    refused = extend("base", "de.txt")
+    assert not os.path.exists("it-ran")
+    assert refused.exit_code == 1 and "--trust-remote-code" in refused.stderr
+    result = extend("base", "de.txt", "--trust-remote-code")
+    assert result.exit_code == 0, result.output
+    assert type(hf.load("out", trust_remote_code=True)[0]).__name__ == "Own"
+
+
+class MistralCommonBackend(tf.ByT5Tokenizer):
+    """Stands in for that tokenizer, since installing mistral-common would change other tests."""
+
+
+def test_a_mistral_gets_the_tokenizer_that_can_change(monkeypatch):
+    def as_with_mistral_common(name, mistral_format=True, **options):
+        return MistralCommonBackend() if mistral_format else stock(name, **options)
+
+    stock = tf.AutoTokenizer.from_pretrained
+    monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", as_with_mistral_common)
+    assert extend("base", "de.txt").exit_code == 0
+    model, tokenizer = pair("python")[0], MistralCommonBackend()
+    for verb in (hf.add_tokens, hf.trim_vocabulary, lambda *a: hf.extend_vocabulary(*a, 5)):
+        with pytest.raises(SliceError, match="mistral_format=False"):
+            verb(model, tokenizer, GERMAN)
