@@ -18,7 +18,7 @@ from slicenn.torch._compat import internals
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._compat.quantized import packed_linear_class, was_unpacked
 from slicenn.torch._kernels import bags, conv, linear, lookup, slices
-from slicenn.torch._module.weights import CONVOLUTIONS
+from slicenn.torch._module.layer_kinds import CONVOLUTIONS
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble
 from slicenn.torch._storage.state import SplitState

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.axes import kernel
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base, model_index
@@ -33,12 +30,12 @@ from slicenn.torch._compat.distributed import (
 from slicenn.torch._compat.global_hooks import check_not_replaced
 from slicenn.torch._compat.libraries import (
     WRAPPED_NAMES,
-    conv1d_class,
     is_offloaded,
     offloaded_values,
     wraps,
 )
 from slicenn.torch._compat.quantized import Quantization, quantization_of
+from slicenn.torch._module.layer_kinds import layer_kind
 from slicenn.torch._storage import flattened
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState, splits
@@ -383,29 +380,3 @@ def set_resized(module: nn.Module, name: str, resized: Tensor) -> None:
     kind = Weight if isinstance(resized, nn.Parameter) else Buffer
     with base.follow_resizing(ModelIndex(module), kind([Owner(module, name, "")])):
         setattr(module, name, resized)
-
-
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-
-class LayerKind(NamedTuple):
-    """What the axes of a stock layer's `weight` mean."""
-
-    axis_order: str  # see `slicenn._core.axes`
-    sizes: tuple[str, str]  # the attributes that hold the sizes of the first two axes
-
-
-@functools.lru_cache(maxsize=1024)
-def layer_kind(cls: type) -> LayerKind | None:
-    """None unless it is a linear, convolution or embedding layer."""
-    if issubclass(cls, nn.Linear):
-        return LayerKind("OI", ("out_features", "in_features"))
-    if issubclass(cls, nn.Embedding | nn.EmbeddingBag):
-        return LayerKind("OI", ("num_embeddings", "embedding_dim"))
-    for ndim, (plain, transposed) in enumerate(zip(CONVOLUTIONS, _TRANSPOSED, strict=True), 3):
-        if issubclass(cls, plain):
-            return LayerKind("OI" + kernel(ndim), ("out_channels", "in_channels"))
-        if issubclass(cls, transposed):
-            return LayerKind("IO" + kernel(ndim), ("in_channels", "out_channels"))
-    return LayerKind("IO", ("nx", "nf")) if conv1d_class(cls) else None

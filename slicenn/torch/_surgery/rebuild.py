@@ -14,8 +14,9 @@ from slicenn._core.selector import address
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import sharded_like
 from slicenn.torch._compat.global_hooks import expect, retire
+from slicenn.torch._module.layer_kinds import layer_kind
 from slicenn.torch._module.split_module import install, install_plain
-from slicenn.torch._module.weights import Leaf, Weight, layer_kind
+from slicenn.torch._module.weights import Leaf, Weight
 from slicenn.torch._storage.assemble import as_own_tensor, dense
 from slicenn.torch._storage.rest import storage_for
 from slicenn.torch._storage.state import InitialValues, SplitState
