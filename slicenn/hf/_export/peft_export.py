@@ -26,7 +26,7 @@ from slicenn.hf._export.merged import commit
 from slicenn.hf._export.other_files import write_changed_modules
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._folders import save_folder, sentence_modules
-from slicenn.hf._folders.difference import difference_of
+from slicenn.hf._folders.changes import difference_of
 from slicenn.hf._folders.save_folder import Processor
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none

@@ -23,7 +23,7 @@ from slicenn._core.model import base
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._folders import sentence_modules
-from slicenn.hf._folders.difference import difference_of
+from slicenn.hf._folders.changes import difference_of
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._module.weights import ModelIndex

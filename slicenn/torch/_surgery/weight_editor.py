@@ -32,7 +32,7 @@ from slicenn.torch._module import split_module
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
 from slicenn.torch._storage.assemble import dense, to_numpy
 from slicenn.torch._storage.state import splits
-from slicenn.torch._surgery import checks, rebuild, scoring, sizes
+from slicenn.torch._surgery import preconditions, rebuild, scoring, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers import configs
@@ -64,13 +64,13 @@ class Editor:
         self._regions_format = {module._slicenn_format for module in owners} == {"regions"}
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
-        checks.check_changeable(self.index, weights)
+        preconditions.check_changeable(self.index, weights)
 
     def check_dtype(self, weight: Weight, dtype: torch.dtype | None) -> None:
-        checks.check_dtype(dtype, weight.dtype)
+        preconditions.check_dtype(dtype, weight.dtype)
 
     def check_partition(self, weight: Weight, after: Partition) -> None:
-        checks.check_partition(weight, after)
+        preconditions.check_partition(weight, after)
 
     def is_container(self, module: nn.Module) -> bool:
         return classes.stock_class(type(module), "torch.nn") in _CONTAINERS
