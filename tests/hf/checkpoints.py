@@ -6,6 +6,7 @@ import resource
 
 import torch
 import transformers as tf
+from safetensors import safe_open
 
 import slicenn.torch as snn
 from slicenn import hf
@@ -59,6 +60,13 @@ def assert_stops(model, tokenizer):
     assert (tokenizer.chat_template, tokenizer.eos_token) == ("new", "<end>")
     generated = model.generate(torch.tensor([[9]]), max_new_tokens=5)
     assert tokenizer.convert_ids_to_tokens(generated[0]) == ["w9", "<end>"]
+
+
+def whole_tensors(folder):
+    """The paths of the tensors that a saved folder holds outside any region."""
+    with safe_open(folder / "regions.safetensors", "pt") as file:
+        keys = {key.removesuffix(":rest") for key in file.keys()}  # noqa: SIM118
+    return {key for key in keys if ":" not in key and " " not in key}
 
 
 def files_in(folder):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.hub import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
+from slicenn._core.partition import REST
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor, holds_adapters
@@ -103,9 +104,9 @@ def load_adapters(
     from peft import PeftConfig, PeftModel
 
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    # With `bias=`, an adapter holds whole biases, in which regions stored in fp32 are rounded.
-    in_biases = (x for x in ModelIndex(model).leaves() if x.weight.path.endswith(".bias"))
-    exact = {x.array: x.array.detach().clone() for x in in_biases if x.region is not None}
+    # An adapter may hold whole biases or tables, in which regions stored in fp32 are rounded.
+    regions = (leaf for leaf in ModelIndex(model).leaves() if leaf.name != REST)
+    exact = {leaf.array: leaf.array.detach().clone() for leaf in regions}
     wrapped = None
     for name, adapter in adapters.items():
         path = folder / adapter.folder

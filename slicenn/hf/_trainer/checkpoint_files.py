@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files import encoding
@@ -44,6 +44,21 @@ def save_folder(
 ) -> None:
     """Write the folder of `hf.save`. As a stock trainer's does, it replaces an older run's."""
     write_folder(model, processor, folder, True, overwrite=True, replace_model=is_checkpoint)
+
+
+def extend_save_model(trainer: Trainer) -> None:
+    """Have a stock trainer's `save_model` write the folder of `hf.save` around its adapter."""
+
+    def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
+        is_checkpoint, model = _internal_call and output_dir is not None, trainer.model
+        try:
+            if not is_checkpoint and takes_part(model, trainer.args.should_save):
+                folder = Path(output_dir or trainer.args.output_dir)
+                save_folder(model, trainer.processing_class, folder, is_checkpoint=False)
+        finally:
+            type(trainer).save_model(trainer, output_dir, _internal_call)
+
+    vars(trainer).setdefault("save_model", save_model)
 
 
 def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:

@@ -17,9 +17,15 @@ from slicenn._core.index import Array, IndexLike
 from slicenn._core.tables import add, token_files
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn.hf._export.inversion import read_concept
-from slicenn.hf._folders.load_folder import load_processor, stop_at_new_end_token, without_adapters
+from slicenn.hf._folders.load_folder import (
+    load_processor,
+    stop_at_new_end_token,
+    with_adapters,
+    without_adapters,
+)
 from slicenn.hf._folders.save_folder import tokenizer_in
 from slicenn.hf._model.adapters import adapter_holder
+from slicenn.hf._model.settings import pretrained_path
 from slicenn.hf._model.tables import Vocabulary
 
 
@@ -203,7 +209,8 @@ def load_tokens(
         model: A transformers model, which may be wrapped. Changed in place.
         tokenizer: Changed in place.
         file: From `save_tokens`, of either back end, or a textual inversion as safetensors. A
-            folder from `save` also restores the chat template, special tokens and end tokens.
+            folder from `save` also restores the chat template, special tokens and end tokens,
+            and gives a `SentenceTransformer` its adapters.
         name: Another name for the file's region, so that files trained apart fit in one model.
         check_base: Whether to refuse a model whose other rows are not those that were left out.
 
@@ -237,7 +244,9 @@ def _load_folder(
     with about(str(folder)):
         saved_tokenizer = tokenizer_in(load_processor(saved, trust_remote_code=False))
     contents = encoding.read(saved.regions)
-    if saved.description.adapters and adapter_holder(vocabulary.editor.index.model) is None:
+    model = vocabulary.editor.index.model
+    lacks_adapters = bool(saved.description.adapters) and adapter_holder(model) is None
+    if lacks_adapters:
         contents = without_adapters(contents)
     ids = token_files.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
     if saved_tokenizer is not None:
@@ -245,6 +254,8 @@ def _load_folder(
             *special_tokens.restore(saved_tokenizer, saved.description, tokenizer)
         )
         stop_at_new_end_token(vocabulary.base, tokenizer)
+    if lacks_adapters and pretrained_path(model):  # no loader of PEFT's takes such a model
+        with_adapters(model, saved, contents)
     return ids
 
 

@@ -127,6 +127,11 @@ def _check_first_step(trainer: Trainer) -> _Run:
             _check_in_optimizer(trainer, leaves, set())
         if leaves and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
             _save_digests(trainer, leaves)
+        if leaves and trainers.saves_only_an_adapter(trainer):
+            # A stock trainer comes here without `slicenn.hf`, which alone can write a folder.
+            from slicenn.hf._trainer.checkpoint_files import extend_save_model
+
+            extend_save_model(trainer)
     return _Run(trainer.state, trainer.state.global_step, training)
 
 

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import slicenn.torch as snn
 from slicenn import SliceError, hf
 from slicenn._cli import main
-from tests.hf.checkpoints import PROBE, files_in, make_base
+from tests.hf.checkpoints import OLD_PROBE, PROBE, files_in, make_base, whole_tensors
 from tests.hf.models import TOKENS, outputs, train
 
 
@@ -27,10 +27,10 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.downloads = {}, []
 
-    def push(self, name, folder):
+    def push(self, name, folder, branch="main"):
         files = {path: data for path, data in files_in(folder).items() if data}
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.commits[name, "main"] = self.commits[name, commit] = commit, files
+        self.commits[name, branch] = self.commits[name, commit] = commit, files
         return commit
 
 
@@ -159,6 +159,32 @@ def test_mlx_lm_loads_a_hub_id_and_keeps_the_base_s_name(pushed, tmp_path):
         lm.save(*each, tmp_path / "again")
         saved = json.loads((tmp_path / "again/slicenn.json").read_text())["base"]
         assert (saved["name"], saved["revision"]) == ("someone/base", pushed[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*saved whole")  # transformers 4 knows the revision
+@pytest.mark.parametrize("given", [False, True])
+def test_another_revision_comes_back(given, hub, base, folder, tmp_path):
+    hub.push("someone/base", make_base(base))
+    commit = hub.push("someone/base", make_base(tmp_path / "v2", seed=1), "v2")
+    tf.AutoModelForCausalLM.from_pretrained("someone/base")
+    model = tf.AutoModelForCausalLM.from_pretrained("someone/base", revision="v2")
+    snn.choose(model, share=0.2)
+    hf.save(model, None, folder, **{"revision": "v2"} if given else {})
+    assert torch.equal(outputs(hf.load(folder)[0], OLD_PROBE), outputs(model, OLD_PROBE))
+    if given:
+        assert json.loads((folder / "slicenn.json").read_text())["base"]["revision"] == commit
+        assert whole_tensors(folder) == set()
+
+
+def test_a_checkpoint_in_another_cache_is_not_downloaded_again(hub, base, folder, tmp_path):
+    hub.push("someone/base", make_base(base))
+    model = tf.AutoModelForCausalLM.from_pretrained("someone/base", cache_dir=tmp_path / "other")
+    snn.choose(model, share=0.2)
+    hub.downloads.clear()
+    with pytest.warns(UserWarning, match="cannot open the checkpoint 'someone/base'.*cache_dir="):
+        hf.save(model, None, folder)
+    hf.save(model, None, folder, cache_dir=tmp_path / "other")
+    assert whole_tensors(folder) == set() and hub.downloads == []
 
 
 def test_the_card_and_the_command_name_the_base(pushed, folder):

@@ -73,3 +73,5 @@ def test_the_best_model_is_kept_and_its_folder_opens(base, tmp_path):
         served = st.SentenceTransformer(base, device="cpu")
         hf.load_tokens(served, served.tokenizer, tmp_path / folder)
         assert_close(torch.tensor(served.encode(TEXTS)), expected)
+        assert_close(torch.tensor(hf.load(tmp_path / folder)[0].encode(TEXTS)), expected)
+    trainer.save_model(str(tmp_path / "final"))  # its own whole model is not in the way

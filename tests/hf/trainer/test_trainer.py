@@ -170,11 +170,6 @@ def test_a_trial_of_a_search_has_its_own_folder(tmp_path):
 def test_a_trainer_that_would_drop_rows_is_refused(tmp_path):
     with pytest.raises(SliceError, match=r"only the PEFT adapter.*with_regions.*RegionsCallback"):
         trainer_for(with_lora()[0], tmp_path, max_steps=2).train()
-    callbacks = [hf.RegionsCallback()]
-    trainer = trainer_for(with_lora()[0], tmp_path, callbacks=callbacks, save_strategy="no")
-    trainer.train()
-    with pytest.warns(UserWarning, match="save_tokens"):
-        trainer.save_model()
 
 
 def test_a_resume_that_cannot_restore_the_rows_raises(tmp_path):

@@ -1,15 +1,20 @@
 """The folder that `with_regions` saves and pushes."""
 
 from concurrent.futures import Future
+from unittest import mock
 
 import huggingface_hub
+import peft
 import pytest
+import transformers as tf
+from torch.testing import assert_close
 from transformers.utils.hub import PushInProgress
 
+import slicenn.torch as snn
 from slicenn import hf
 from tests.hf.checkpoints import PROBE, files_in, from_base, trained_from
-from tests.hf.models import WORDS, outputs, train
-from tests.hf.trainers import trainer_for
+from tests.hf.models import TOKENS, WORDS, outputs, train
+from tests.hf.trainers import lora_config, prepared, trained, trainer_for
 
 
 def assert_same(loaded, model):
@@ -49,3 +54,30 @@ def test_a_push_waits_for_the_upload_before_it(base, folder, tmp_path, monkeypat
     upload.set_result(None)
     push()
     assert_same(hf.load(folder)[0], model)
+
+
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+def test_a_stock_trainer_saves_the_regions_beside_its_adapter(base, folder):
+    model, tokenizer = prepared("new chosen", precision="bf16", folder=base, lora=True)
+    trainer = trainer_for(model, tokenizer, folder, tf.Trainer, max_steps=2, save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    loaded, _ = hf.load(folder)
+    assert_same(loaded, model)
+    assert_close(trained(loaded), trained(model), rtol=0, atol=0)
+
+
+def test_a_run_keeps_what_came_before_it_and_reads_the_checkpoint_once(base, folder, monkeypatch):
+    model, tokenizer = from_base(base)
+    model = peft.get_peft_model(model, lora_config(init_lora_weights=False)).merge_and_unload()
+    hf.add_tokens(model, tokenizer, TOKENS)
+    snn.train_only(model, "new")
+    opened = mock.Mock(wraps=type(model).from_pretrained)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="saved whole") as said:
+        patch.setattr(type(model), "from_pretrained", opened)
+        trainer = trainer_for(model, tokenizer, folder, max_steps=3, save_steps=1)
+        trainer.train()
+        trainer.save_model()
+    assert opened.call_count == 1 == sum("saved whole" in str(w.message) for w in said)
+    for saved in (folder, folder / "checkpoint-3"):
+        assert_same(hf.load(saved)[0], model)

@@ -1,6 +1,8 @@
 """`save` and `load` in mlx-lm, and folders that pass between it and transformers."""
 
+import contextlib
 import json
+import shutil
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,6 +14,7 @@ import pytest
 import torch
 import transformers as tf
 from mlx.utils import tree_flatten
+from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.tuner.trainer import TrainingArgs, train
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
@@ -20,7 +23,7 @@ import slicenn.torch
 from slicenn import SliceError, hf
 from slicenn.mlx import lm
 from tests.hf import models as torch_models
-from tests.hf.checkpoints import editing, files_in, full_disk
+from tests.hf.checkpoints import editing, files_in, full_disk, whole_tensors
 from tests.mlx import tiny
 from tests.mlx.lm.test_lm import IDS, TEXT, TOKENS, logits, trained_in_mlx, transformers_load
 
@@ -197,3 +200,50 @@ def test_a_full_disk_leaves_what_was_there(base, folder):
     with pytest.raises(SliceError, match="cannot write there"), full_disk(100):
         lm.save(model, tokenizer, folder)
     assert files_in(folder) == before
+
+
+@pytest.mark.parametrize("before", ["nothing", "a fused LoRA", "a lost checkpoint"])
+def test_a_folder_is_the_difference_from_the_checkpoint(before, base, folder, tmp_path):
+    copy = shutil.copytree(base, tmp_path / "copy")
+    model, tokenizer = mlx_lm.load(str(copy))
+    attention = model.layers[0].self_attn
+    if before != "nothing":
+        lora = LoRALinear.from_base(attention.q_proj, r=2)
+        lora.lora_b = mx.random.normal(lora.lora_b.shape) / 10
+        attention.q_proj = lora.fuse()
+    lm.add_tokens(model, tokenizer, TOKENS)
+    if before == "a lost checkpoint":
+        shutil.rmtree(copy)
+    mx.random.seed(2**40 + 3)
+    said = pytest.warns(UserWarning, match="saved whole")
+    with contextlib.nullcontext() if before == "nothing" else said:
+        lm.save(model, tokenizer, folder)
+    assert mx.random.state[0].tolist() == mx.random.key(2**40 + 3).tolist()
+    assert np.array_equal(logits(*lm.load(folder, base=base)), logits(model, tokenizer))
+    assert len(whole_tensors(folder)) == {"nothing": 0, "a fused LoRA": 1}.get(
+        before, len(tree_flatten(mlx_lm.load(base)[0].parameters()))
+    )
+
+
+def test_a_norm_that_was_kept_wider_is_not_rounded(base, folder):
+    model, tokenizer = mlx_lm.load(base)
+    model.set_dtype(mx.bfloat16)
+    lm.add_tokens(model, tokenizer, TOKENS)
+    model.model.norm.weight = model.model.norm.weight.astype(mx.float32) + 0.001
+    lm.save(model, tokenizer, folder)
+    assert lm.load(folder)[0].model.norm.weight.tolist() == model.model.norm.weight.tolist()
+
+
+def test_a_packed_checkpoint_is_compared_too(base, folder, tmp_path):
+    mlx_lm.convert(str(base), str(tmp_path / "packed"), quantize=True, q_group_size=32)
+    model, tokenizer = mlx_lm.load(str(tmp_path / "packed"))
+    changed = model.layers[0].self_attn.q_proj
+    lm.add_tokens(model, tokenizer, TOKENS)
+    lm.save(model, tokenizer, folder)
+    assert whole_tensors(folder) == set()
+    assert np.array_equal(logits(*lm.load(folder)), logits(model, tokenizer))
+    lora = LoRALinear.from_base(changed, r=2)
+    lora.lora_b = mx.random.normal(lora.lora_b.shape) / 10
+    model.layers[0].self_attn.q_proj = lora.fuse()
+    with pytest.raises(SliceError, match="q_proj"):
+        lm.save(model, tokenizer, folder)
