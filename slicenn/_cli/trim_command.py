@@ -42,7 +42,7 @@ def trim(
     FOLDER gets a stock model. Any text still encodes, but the model has forgotten how to use the
     tokens that were cut.
     """
-    options.check_output_folder(out, force)
+    options.check_output_folder(out, force, [name, *files])
     texts = TextFiles(files, column)
     options.quiet_libraries()
     model, tokenizer = opening.open_model(name)

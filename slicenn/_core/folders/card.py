@@ -95,11 +95,11 @@ class Contents:
 
 def read_contents(regions: Path, description: Description) -> Contents:
     """Sum up a file of regions, and the description of the folder that it lies in."""
-    found, counts = encoding.read(regions), dict[str, Count]()
-    tensors = [(n, e.key(n), trains) for e in found.weights for n, trains in e.saved.items()]
-    tensors += [(REST, key, False) for key in found.buffers]
+    manifest, counts = encoding.read(regions), dict[str, Count]()
+    tensors = [(n, e.key(n), trains) for e in manifest.weights for n, trains in e.saved.items()]
+    tensors += [(REST, key, False) for key in manifest.buffers]
     for name, key, trainable in tensors:
-        dtype, shape = found.tensors[key]
+        dtype, shape = manifest.tensors[key]
         count = counts.setdefault(name, Count())
         count.weights += 1
         count.values += math.prod(shape)
@@ -108,8 +108,8 @@ def read_contents(regions: Path, description: Description) -> Contents:
     names = dict.fromkeys([regions.name, *description.files])
     return Contents(
         description.base,
-        {token.content: token.id for token in found.tokens or ()},
-        _texts_of(found.tokens or ()),
+        {token.content: token.id for token in manifest.tokens or ()},
+        _texts_of(manifest.tokens or ()),
         dict(sorted(counts.items(), key=lambda item: item[0] == REST)),
         list(description.adapters),
         description.config,

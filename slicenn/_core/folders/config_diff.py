@@ -35,28 +35,28 @@ _NOT_SETTINGS = frozenset(
 
 def diff_config(before: Mapping[str, object], after: Mapping[str, object]) -> Json:
     """The settings of `after` that `before` lacks or has otherwise, nested configs included."""
-    found: Json = {}
+    changes: Json = {}
     old = as_json(before)
     for name, value in settings(as_json(after)).items():
         if isinstance(value, dict) and _is_nested(name, old.get(name)):
             if inner := diff_config(old[name], value):
-                found[name] = inner
+                changes[name] = inner
         elif old.get(name) != value:
-            found[name] = value
-    return found
+            changes[name] = value
+    return changes
 
 
-def apply_diff(before: Json, found: Json) -> Json:
+def apply_diff(before: Json, changes: Json) -> Json:
     """`before` with the result of `diff_config` applied."""
     after = dict(before)
-    for name, value in settings(found).items():
+    for name, value in settings(changes).items():
         is_nested = isinstance(value, dict) and _is_nested(name, before.get(name))
         after[name] = apply_diff(before[name], value) if is_nested else value
     # transformers 4 and mlx-lm record these at the top, where transformers 5 would not look.
-    if "rope_theta" in (after.get("rope_parameters") or {}) and "rope_parameters" not in found:
-        rope = {**after["rope_parameters"], **(found.get("rope_scaling") or {})}
+    if "rope_theta" in (after.get("rope_parameters") or {}) and "rope_parameters" not in changes:
+        rope = {**after["rope_parameters"], **(changes.get("rope_scaling") or {})}
         after["rope_parameters"] = rope | {
-            "rope_theta": found.get("rope_theta", rope["rope_theta"])
+            "rope_theta": changes.get("rope_theta", rope["rope_theta"])
         }
     return after
 
@@ -92,7 +92,7 @@ def with_flat_rope(config: Json) -> Json:
     return flat
 
 
-def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
+def without_vocabulary_changes(changes: Json, vocab_size: int | None) -> Json:
     """The changes that a model can be built with before its new tokens are added."""
 
     def waits(name: str, value: object) -> bool:
@@ -102,7 +102,7 @@ def without_vocabulary_changes(found: Json, vocab_size: int | None) -> Json:
 
     return {
         name: without_vocabulary_changes(value, vocab_size) if _is_nested(name, value) else value
-        for name, value in found.items()
+        for name, value in changes.items()
         if not waits(name, value)
     }
 

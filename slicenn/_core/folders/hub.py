@@ -48,14 +48,14 @@ def open_saved(source: File, options: Mapping[str, object]) -> Saved:
         scratch.clear_abandoned(path)
         if not (path / description.FILE).is_file():
             return Saved(path, _described_by_its_files(path))
-        found = description.read(path / description.FILE)
-        missing = [name for name in (IN_FOLDER, *found.files) if not (path / name).is_file()]
+        described = description.read(path / description.FILE)
+        missing = [name for name in (IN_FOLDER, *described.files) if not (path / name).is_file()]
         if missing:
             raise SliceError(
                 f"the folder is damaged: it lacks {listing(dict.fromkeys(missing))}. Copy or save "
                 "it again."
             )
-        return Saved(path, found)
+        return Saved(path, described)
 
 
 def hub_options(options: Mapping[str, object]) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def _download(source: File, options: Mapping[str, Any]) -> Path:
             wanted = [IN_FOLDER, *description.read(first / description.FILE).files]
         else:
             wanted = [IN_FOLDER, PEFT_TENSORS, "*.json", "*.jinja", "*.model", "*.txt"]
-        found = snapshot_download(
+        snapshot = snapshot_download(
             source,
             revision=first.name,  # the same commit, whatever is pushed in between
             allow_patterns=wanted,
@@ -150,7 +150,7 @@ def _download(source: File, options: Mapping[str, Any]) -> Path:
             f"there is no such folder, and the Hub gave no such model ({first_line(error)}). "
             "Check the spelling and the connection; for a private model, log in."
         ) from error
-    return Path(found)
+    return Path(snapshot)
 
 
 def _described_by_its_files(folder: Path) -> Description:

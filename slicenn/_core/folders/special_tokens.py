@@ -41,10 +41,10 @@ def _copy_settings(saved: Tokenizer, tokenizer: Tokenizer) -> None:
 
 def _translated_ids(settings: Json, saved: Tokenizer, tokenizer: Tokenizer) -> Json:
     """The start, end and padding ids among `settings`, as `tokenizer` numbers those tokens."""
-    vocabulary, found = tokenizer.get_vocab(), {}
+    vocabulary, translated = tokenizer.get_vocab(), {}
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         tokens = saved.convert_ids_to_tokens(as_ids(settings.get(name)))
         ids = [vocabulary[token] for token in tokens if token in vocabulary]
         if ids:
-            found[name] = ids if isinstance(settings[name], list) else ids[0]
-    return found
+            translated[name] = ids if isinstance(settings[name], list) else ids[0]
+    return translated

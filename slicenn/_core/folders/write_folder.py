@@ -10,7 +10,7 @@ import contextlib
 import filecmp
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from slicenn._core.errors import SliceError, listing
@@ -57,7 +57,7 @@ class Staging:
         """Move the files in, and delete those of slicenn's last write there.
 
         Args:
-            replace_model: Whether a whole model that slicenn did not write makes way too.
+            replace_model: Whether a whole model makes way, whoever wrote it.
             overwrite: Whether a file that slicenn did not write makes way for one of its name.
 
         Raises:
@@ -117,14 +117,18 @@ def written_files(folder: Path) -> list[str]:
 
 def holds_other_model(folder: Path) -> bool:
     """Whether the folder has a whole model that slicenn did not write."""
-    names = {file.name for file in folder.glob("*")}.difference(written_files(folder))
+    return _is_whole_model({file.name for file in folder.glob("*")} - set(written_files(folder)))
+
+
+def _is_whole_model(names: Collection[str]) -> bool:
     weights = (name for name in names if name.endswith((".safetensors", ".bin")))
     return "config.json" in names and any(map(_MODEL_FILE.fullmatch, weights))
 
 
 def check_no_other_model(folder: Path) -> None:
     # A trainer of sentence-transformers puts the whole model beside what it has saved.
-    if holds_other_model(folder) and not (folder / description.FILE).is_file():
+    names = {file.name for file in folder.glob("*")}
+    if _is_whole_model(names) and description.FILE not in names:
         raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
 
 

@@ -1,8 +1,8 @@
 """The base model: what each parameter and buffer was when slicenn first changed the model.
 
-Saving, `unload` and `disabled` compare the model with this record, so nothing has to keep track of
-what trained. A split weight is compared as `Weight.base_pieces` puts it together, with its regions
-at their initial values, so splitting, growing and merging need not update the record either.
+`save_regions`, `unload` and `disabled` compare the model with this record, so nothing has to keep
+track of what trained. A split weight is compared as `Weight.base_pieces` puts it together, with its
+regions at their initial values, so splitting, growing and merging need not update the record.
 
 Each module holds the records of its own tensors as plain data. They follow it through copies,
 casts and wrappers, and it unpickles without slicenn.
@@ -77,10 +77,12 @@ def record(index: ModelIndex[W]) -> None:
         readable = []  # a model on the meta device may have real buffers, yet to be loaded too
     records = measure(index.measurer, readable)
     for tensor in fresh:
-        found = records.get(tensor, BaseRecord())._replace(supplied=not index.is_adapter(tensor))
+        recorded = records.get(tensor, BaseRecord())._replace(supplied=not index.is_adapter(tensor))
         if tensor in buffers and tensor in records and is_small(tensor):
-            found = found._replace(copy=index.measurer.copy(tensor.array(REST), to_host=False))
-        records[tensor] = found
+            recorded = recorded._replace(
+                copy=index.measurer.copy(tensor.array(REST), to_host=False)
+            )
+        records[tensor] = recorded
     _store(records)
     directory = working_directory()
     for module in (index.model, *index.modules().values()):
@@ -156,8 +158,8 @@ def _migrate_unsplit(measurer: Measurer, tensors: Iterable[Weight]) -> None:
 
 def is_pending(tensor: Weight) -> bool:
     """Whether it belongs to the base, but had no values to record, as on the meta device."""
-    found = record_of(tensor)
-    return found is not None and not found.checksums
+    recorded = record_of(tensor)
+    return recorded is not None and not recorded.checksums
 
 
 def before_training(index: ModelIndex[W], leaves: Iterable[Leaf[W]]) -> None:
@@ -192,8 +194,8 @@ def hand_over(floats: ModelIndex[W], quantized: ModelIndex[W]) -> None:
 
 def comes_from_checkpoint(index: ModelIndex[W], tensor: W) -> bool:
     """Whether loading the base model again gives this tensor, as far as its record tells."""
-    found = record_of(tensor)
-    return not index.is_adapter(tensor) if found is None else found.supplied
+    recorded = record_of(tensor)
+    return not index.is_adapter(tensor) if recorded is None else recorded.supplied
 
 
 def is_small(buffer: Weight) -> bool:
@@ -219,16 +221,16 @@ def changed(index: ModelIndex[W], tensors: Iterable[W], quick: bool = False) -> 
     tensors, records = list(tensors), {}
     _migrate_unsplit(index.measurer, tensors)
     for tensor in tensors:
-        found = _or_blank(tensor)
-        if found.checksums and tensor.has_rest:
+        recorded = _or_blank(tensor)
+        if recorded.checksums and tensor.has_rest:
             tensor.check_whole()
-            trusted = quick and found.verified == tensor.stamp() and not _trains(index, tensor)
+            trusted = quick and recorded.verified == tensor.stamp() and not _trains(index, tensor)
             if not trusted and tensor.has_values:
-                records[tensor] = found
+                records[tensor] = recorded
     if not records:
         return []
     # Packed values cannot be compared with the floats that they were made from, nor can they train.
-    same = {t for t, found in records.items() if t.packed and _PACKED not in found.checksums}
+    same = {t for t, recorded in records.items() if t.packed and _PACKED not in recorded.checksums}
     same |= matching(
         index, {t: r for t, r in records.items() if t.base_shape == r.shape and t not in same}
     )
@@ -302,8 +304,8 @@ def copy_of(tensor: Weight) -> Values | None:
 
 def shape_of(tensor: Weight) -> Shape:
     """A tensor's shape in the base model."""
-    found = record_of(tensor)
-    return tensor.base_shape if found is None or not found.checksums else found.shape
+    recorded = record_of(tensor)
+    return tensor.base_shape if recorded is None or not recorded.checksums else recorded.shape
 
 
 def drop_copies(tensors: Iterable[Weight]) -> None:
@@ -388,9 +390,9 @@ def _update(tensors: Iterable[Weight], **fields: Any) -> None:
 def _store(records: Mapping[W, BaseRecord]) -> None:
     """A module's dict of records is replaced, never edited, since shallow copies share it."""
     renewed = set[int]()
-    for tensor, found in records.items():
+    for tensor, recorded in records.items():
         for module, name, _ in tensor.owners:
             if id(module) not in renewed:
                 renewed.add(id(module))
                 module.__dict__[_KEY] = dict(vars(module).get(_KEY, {}))
-            module.__dict__[_KEY][name] = found._asdict()
+            module.__dict__[_KEY][name] = recorded._asdict()

@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, listing
+from slicenn._core.files import load_file
 from slicenn._core.files.encoding import File
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.folders import checkpoint, hub, saved_folder
@@ -25,7 +26,7 @@ from slicenn.hf._folders import sentence_modules
 from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._module.weights import Weight
+from slicenn.torch._module.weights import ModelIndex, Weight
 from slicenn.torch._surgery.weight_editor import Editor
 from slicenn.torch._transformers.pretrained import checkpoint_of, config_to_build, mismatched_paths
 
@@ -37,7 +38,7 @@ _AUTO_PROCESSORS = {
 }
 # The methods that quantize a float checkpoint while it loads, and whose weights can hold regions.
 _QUANTIZERS = ("bitsandbytes", "torchao")
-# PEFT makes these modules after the regions are loaded, and the adapter's own file holds them.
+# PEFT makes these modules, so any regions in them are loaded after the adapter.
 _IN_ADAPTER = frozenset({"modules_to_save", "prompt_encoder"})
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -79,6 +80,7 @@ def load(
         if description.wrapper is not None:
             model = sentence_modules.wrap(pretrained, saved, trust)
             processor = sentence_modules.processor_of(model)
+        _untie(model, folder.manifest)
         model.requires_grad_(False)
         tokenizer = tokenizer_in(processor)
         folder._replace(manifest=without_adapters(folder.manifest)).load_regions(
@@ -99,9 +101,12 @@ def with_adapters(model: nn.Module, saved: Saved, manifest: Manifest) -> nn.Modu
     restored = {p.removeprefix(path and f"{path}.") for p in whole}
     inner = model.get_submodule(path)
     adapted = adapters.load_adapters(inner, saved.path, saved.description.adapters, restored)
-    if not path:
-        return adapted
-    model.set_submodule(path, adapted)
+    if path:
+        model.set_submodule(path, adapted)
+    model = model if path else adapted
+    if inside := tuple(filter(_is_in_adapter, manifest.weights)):
+        regions = dataclasses.replace(manifest, weights=inside, buffers=())
+        load_file.load(Editor(model), saved.regions, regions, check_base=False, undoable=False)
     return model
 
 
@@ -126,10 +131,14 @@ def stop_at_new_end_token(model: PreTrainedModel, tokenizer: Tokenizer | None) -
         model.generation_config = settings.generation_config_of(model, end)
 
 
-def without_adapters(contents: Manifest) -> Manifest:
+def without_adapters(manifest: Manifest) -> Manifest:
     """The part of a folder's file that loads before its adapters do."""
-    own = (entry for entry in contents.weights if _IN_ADAPTER.isdisjoint(entry.paths[0].split(".")))
-    return dataclasses.replace(contents, weights=tuple(own))
+    outside = (entry for entry in manifest.weights if not _is_in_adapter(entry))
+    return dataclasses.replace(manifest, weights=tuple(outside))
+
+
+def _is_in_adapter(entry: FileEntry) -> bool:
+    return not _IN_ADAPTER.isdisjoint(entry.paths[0].split("."))
 
 
 def _load_base(folder: Opened, options: dict[str, Any]) -> PreTrainedModel:
@@ -191,8 +200,12 @@ def _stock_config(
 
 
 def _is_field(config: transformers.PretrainedConfig, option: str) -> bool:
-    own = ("dtype", "torch_dtype", "quantization_config")  # `from_pretrained` reads these itself
-    return option not in own and (option == "num_labels" or option in vars(config))
+    options = (
+        "dtype",
+        "torch_dtype",
+        "quantization_config",
+    )  # `from_pretrained` reads these itself
+    return option not in options and (option == "num_labels" or option in vars(config))
 
 
 def _precision(
@@ -203,14 +216,14 @@ def _precision(
 
     if getattr(config, "quantization", None):
         raise ValueError("it is quantized for MLX")
-    found: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     if base.dtype in _DTYPES and "torch_dtype" not in options:
-        found["dtype"] = getattr(torch, base.dtype)
+        defaults["dtype"] = getattr(torch, base.dtype)
     is_float = getattr(config, "quantization_config", None) is None
     is_open = is_float and "quantization_config" not in options
     if is_open and base.quantization and base.quantization.get("quant_method") in _QUANTIZERS:
-        found["quantization_config"] = AutoQuantizationConfig.from_dict(base.quantization)
-    return found
+        defaults["quantization_config"] = AutoQuantizationConfig.from_dict(base.quantization)
+    return defaults
 
 
 def _grown_shape(entry: FileEntry) -> Shape:
@@ -231,6 +244,15 @@ def _check_complete(report: Mapping[str, Any], folder: Opened) -> None:
             f"the base {folder.base_name!r} has other shapes for {listing(lost, 3)}. Pass base=, "
             "with the model that was trained."
         )
+
+
+def _untie(model: nn.Module, manifest: Manifest) -> None:
+    """Give a tied layer a weight of its own, if it had one in the model that was saved."""
+    tied = {path: entry.paths for entry in manifest.weights for path in entry.paths}
+    for weight in ModelIndex(model).weights:
+        for owner in weight.owners:
+            if weight.path not in tied.get(owner.path, weight.paths):
+                setattr(owner.module, owner.name, nn.Parameter(weight.first_leaf.detach().clone()))
 
 
 def _widen(tensor: Weight, dtype: torch.dtype) -> None:

@@ -86,7 +86,7 @@ def wrap(model: PreTrainedModel, saved: Saved, trust_remote_code: bool) -> nn.Se
         for pattern in ("config.json", "model*.safetensors*", "pytorch_model*", "*.py"):
             links += source.folder.glob(pattern) if source.folder else ()
         for file in links:
-            if file.parent in (saved.path, source.folder):
+            if file.parent in (saved.path, source.folder) and not Path(whole, file.name).exists():
                 Path(whole, file.name).symlink_to(file.absolute())
         options = {"dtype": model.dtype, "variant": source.variant}
         try:

@@ -15,6 +15,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.folders.description import Adapter
 from slicenn._core.folders.hub import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
 from slicenn._core.partition import REST
+from slicenn.torch import merge
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._compat.libraries import ancestor, holds_adapters
@@ -88,9 +89,9 @@ def save_adapters(
     from peft import get_peft_model_state_dict
 
     for name, adapter in describe_adapters(holder).items():
-        own = get_peft_model_state_dict(holder, state, name, save_embedding_layers=False)
+        entries = get_peft_model_state_dict(holder, state, name, save_embedding_layers=False)
         holder.peft_config[name].save_pretrained(folder / adapter.folder)
-        tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in own.items()}
+        tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in entries.items()}
         safetensors.torch.save_file(tensors, folder / adapter.folder / PEFT_TENSORS)
 
 
@@ -101,7 +102,7 @@ def load_adapters(
 
     `restored` are the paths of the weights that already have the values that they had in training.
     """
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, get_peft_model
 
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
     # An adapter may hold whole biases or tables, in which regions stored in fp32 are rounded.
@@ -124,12 +125,13 @@ def load_adapters(
             if _changed_base_is_restored(config, path, restored):
                 config.init_lora_weights = True
             config.inference_mode = config.is_prompt_learning
-            options = {"adapter_name": name, "is_trainable": not config.is_prompt_learning}
+            config.base_model_name_or_path = None  # PEFT would warn of a base that has moved
             if wrapped is None:
-                wrapped = PeftModel.from_pretrained(model, str(path), config=config, **options)
+                wrapped = get_peft_model(model, config, name)
             else:
                 wrapped.add_adapter(name, config)
-                wrapped.load_adapter(str(path), **options)
+            _merge_copies(wrapped)
+            wrapped.load_adapter(str(path), name, is_trainable=not config.is_prompt_learning)
         except (KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
             raise SliceError(
                 f"adapter {name!r} is damaged, or does not fit the base ({first_line(error)})."
@@ -152,6 +154,14 @@ def load_adapters(
         in_trainable = can_train and not trainable.isdisjoint(key.split("."))
         parameter.requires_grad_(flags.get(parameter, in_trainable))
     return wrapped
+
+
+def _merge_copies(model: PeftModel) -> None:
+    """PEFT's copy of a split layer has that layer's regions, and its own may have been others."""
+    index = ModelIndex(model)
+    for weight in index.weights:
+        if weight.split is not None and index.is_adapter(weight):
+            merge(model, weight.path)
 
 
 def _changed_base_is_restored(config: PeftConfig, folder: Path, restored: Collection[str]) -> bool:

@@ -116,7 +116,9 @@ def _has_adapter(folder: Path) -> bool:
 
 def _adapter_folders(holder: PeftModel | PreTrainedModel, checkpoint: Path) -> dict[str, Path]:
     """The folder of each of the model's adapters that the checkpoint has."""
-    folders = {name: checkpoint / each.folder for name, each in describe_adapters(holder).items()}
+    folders = {
+        name: checkpoint / adapter.folder for name, adapter in describe_adapters(holder).items()
+    }
     return {name: folder for name, folder in folders.items() if _has_adapter(folder)}
 
 

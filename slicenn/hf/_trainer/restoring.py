@@ -27,16 +27,16 @@ from slicenn.torch._surgery.weight_editor import Editor
 
 def restore_values(model: nn.Module, checkpoint: Path) -> None:
     """Load a checkpoint whose regions the model has already."""
-    file, contents = _open(checkpoint)
+    file, manifest = _open(checkpoint)
     editor = Editor(model)
-    plan = _plan(editor, contents, {})
+    plan = _plan(editor, manifest, {})
     for edit in plan.edits:
         if edit.steps:
             raise SliceError(
                 f"{edit.info.paths[0]}: the checkpoint has region {edit.steps[0].names[0]!r}, "
                 "which the model and its optimizer lack. Add it before making the Trainer."
             )
-    load_file.load(editor, file, contents, plan, undoable=False)
+    load_file.load(editor, file, manifest, plan, undoable=False)
 
 
 def resume(
@@ -55,9 +55,9 @@ def resume(
         had: The addresses of all the regions that the run has had.
         base_values: If given, it first keeps the frozen weights that the checkpoint overwrites.
     """
-    file, contents = _open(checkpoint)
+    file, manifest = _open(checkpoint)
     editor = Editor(model)
-    absent = _absent_regions(editor, contents)
+    absent = _absent_regions(editor, manifest)
     for leaf in absent:
         if leaf.address not in had and leaf.array.requires_grad:
             raise SliceError(
@@ -65,7 +65,7 @@ def resume(
                 "the checkpoint's values, load them with load_regions(), and do not resume."
             )
     smaller = _without([leaf for leaf in absent if leaf.address in had])
-    planned = _plan(editor, contents, smaller)
+    planned = _plan(editor, manifest, smaller)
     if base_values is not None:
         whole = [
             e.info.weight for e in planned.edits if any(write.name == REST for write in e.writes)
@@ -73,10 +73,10 @@ def resume(
         frozen = {weight.first_leaf for weight in whole if not weight.first_leaf.requires_grad}
         base_values.keep(editor.index, frozen)
     _shrink(editor, smaller)
-    if planned.adds_token_rows and contents.tokens and tokenizer is not None:
+    if planned.adds_token_rows and manifest.tokens and tokenizer is not None:
         token_files.load_tokens(Vocabulary(model, tokenizer), tokenizer, file, None, True)
     else:
-        load_file.load(Editor(model), file, contents, check_base=True, undoable=False)
+        load_file.load(Editor(model), file, manifest, check_base=True, undoable=False)
 
 
 def go_back(model: nn.Module, checkpoint: Path, base_values: BaseValues) -> None:
@@ -84,20 +84,22 @@ def go_back(model: nn.Module, checkpoint: Path, base_values: BaseValues) -> None
 
     Growth that came later stays, with its initial values, since a tokenizer may name those rows.
     """
-    file, contents = _open(checkpoint)
+    file, manifest = _open(checkpoint)
     editor = Editor(model)
-    absent = _absent_regions(editor, contents)
+    absent = _absent_regions(editor, manifest)
     grown = [leaf for leaf in absent if leaf.name not in leaf.weight.partition.carved_names]
     smaller = _without([leaf for leaf in absent if leaf not in grown])
-    _plan(editor, contents, smaller)
+    _plan(editor, manifest, smaller)
     _shrink(editor, smaller)
     with torch.no_grad():
         for leaf in grown:
             leaf.array.copy_(leaf.weight.initial_values(leaf.name))
-    entries = _entries(editor, contents)
-    lacking = [w for w in editor.index.weights if w not in entries or REST not in entries[w].saved]
-    base_values.put_back(editor.index, lacking)
-    load_file.load(Editor(model), file, contents, check_base=False, undoable=False)
+    entries = _entries(editor, manifest)
+    not_in_file = [
+        w for w in editor.index.weights if w not in entries or REST not in entries[w].saved
+    ]
+    base_values.put_back(editor.index, not_in_file)
+    load_file.load(Editor(model), file, manifest, check_base=False, undoable=False)
 
 
 def _open(checkpoint: Path) -> tuple[Path, Manifest]:
@@ -110,20 +112,20 @@ def _open(checkpoint: Path) -> tuple[Path, Manifest]:
     return file, encoding.read(file)
 
 
-def _entries(editor: Editor, contents: Manifest) -> dict[Weight, FileEntry]:
-    pairs = pair_entries(contents, list(map(describe, editor.index.weights)), None)
+def _entries(editor: Editor, manifest: Manifest) -> dict[Weight, FileEntry]:
+    pairs = pair_entries(manifest, list(map(describe, editor.index.weights)), None)
     return {info.weight: entry for entry, info in pairs}
 
 
-def _absent_regions(editor: Editor, contents: Manifest) -> list[Leaf]:
+def _absent_regions(editor: Editor, manifest: Manifest) -> list[Leaf]:
     """The model's regions that the file lacks, or has at other elements."""
-    entries, found = _entries(editor, contents), []
+    entries, absent = _entries(editor, manifest), []
     for weight in editor.index.weights:
         saved = entries[weight].regions if weight in entries else {}
         for leaf in leaves_of(weight):
             if leaf.name != REST and saved.get(leaf.name) != weight.partition.elements[leaf.name]:
-                found.append(leaf)
-    return found
+                absent.append(leaf)
+    return absent
 
 
 def _without(regions: Collection[Leaf]) -> dict[Weight, Partition]:
@@ -138,7 +140,7 @@ def _without(regions: Collection[Leaf]) -> dict[Weight, Partition]:
     return smaller
 
 
-def _plan(editor: Editor, contents: Manifest, smaller: Mapping[Weight, Partition]) -> LoadPlan:
+def _plan(editor: Editor, manifest: Manifest, smaller: Mapping[Weight, Partition]) -> LoadPlan:
     """Plan the load as if the `smaller` partitions were in place, or raise if it does not fit."""
 
     def described(weight: Weight) -> WeightInfo[Weight]:
@@ -147,7 +149,7 @@ def _plan(editor: Editor, contents: Manifest, smaller: Mapping[Weight, Partition
             return info
         return dataclasses.replace(info, shape=after.shape, split=after if after.is_split else None)
 
-    return plan_load(contents, list(map(described, editor.index.weights)))
+    return plan_load(manifest, list(map(described, editor.index.weights)))
 
 
 def _shrink(editor: Editor, smaller: Mapping[Weight, Partition]) -> None:

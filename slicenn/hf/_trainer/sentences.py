@@ -14,10 +14,12 @@ from slicenn.torch._module.weights import ModelIndex
 
 def for_sentence_transformers(cls: type) -> type | None:
     """A subclass of the sentence-transformers trainer that `cls` derives from, if there is one."""
-    theirs = [base for base in cls.__mro__ if base.__module__.startswith("sentence_transformers.")]
-    if not theirs:
+    library_classes = [
+        base for base in cls.__mro__ if base.__module__.startswith("sentence_transformers.")
+    ]
+    if not library_classes:
         return None
-    stock: Any = theirs[0]
+    stock: Any = library_classes[0]
 
     class ForSentenceTransformers(stock):
         """The stock methods would load each checkpoint as a whole model."""

@@ -87,10 +87,10 @@ def with_regions(cls: type[Trainer]) -> type[Trainer]:
 
 @functools.cache
 def _subclass(cls: type) -> type:
-    ours = [b for b in (with_reference(cls), for_sentence_transformers(cls), _Inner) if b]
-    theirs = [] if any(issubclass(each, cls) for each in ours) else [cls]
+    mixins = [b for b in (with_reference(cls), for_sentence_transformers(cls), _Inner) if b]
+    stock = [] if any(issubclass(mixin, cls) for mixin in mixins) else [cls]
     members = {"__module__": "slicenn.hf", "__doc__": cls.__doc__, "_slicenn_stock": cls}
-    return type(cls.__name__, (_Outer, *theirs, *ours), members)
+    return type(cls.__name__, (_Outer, *stock, *mixins), members)
 
 
 class _Outer(Trainer):
@@ -262,18 +262,18 @@ class _Inner(Trainer):
         return has_adapter or (checkpoint / checkpoint_files.FILE).is_file()
 
     def _slicenn_resume(self, checkpoint: Path) -> None:
-        model, follower, state = self.model, self._slicenn_follower, RunState.read(checkpoint)
+        model, updater, state = self.model, self._slicenn_follower, RunState.read(checkpoint)
         checkpoint_files.check_adapters(model, checkpoint)
         if state is None:
             restoring.restore_values(model, checkpoint)
         else:
-            follower.before_restoring()
+            updater.before_restoring()
             goes_back = self.args.load_best_model_at_end and not self.is_deepspeed_enabled
-            tokenizer, kept = trainers.tokenizer_of(self), follower.base_values
+            tokenizer, kept = trainers.tokenizer_of(self), updater.base_values
             restoring.resume(
                 model, tokenizer, checkpoint, state.regions, kept if goes_back else None
             )
-            follower.restore_flags(state)
+            updater.restore_flags(state)
         # PEFT cannot load beside partitioned weights, and DeepSpeed restores all that trains.
         if not any(map(is_partitioned, model.parameters())):
             checkpoint_files.restore_adapters(model, checkpoint)

@@ -149,7 +149,7 @@ def _load_peft_lora(model: nn.Module, folder: Path) -> None:
     ):
         raise _only_in_peft("its adapter is no plain LoRA on linear layers")
     layers, adapted = dict(modules(model)), []
-    for path in dict.fromkeys(found[1] for found in factors if found):
+    for path in dict.fromkeys(match[1] for match in factors if match):
         a, b = (arrays[f"{PEFT_PREFIX}{path}.lora_{factor}.weight"].T for factor in "AB")
         patterns = (config.get("alpha_pattern") or {}).items()
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))

@@ -194,5 +194,5 @@ def _quantization(model: nn.Module, stock: Json) -> Json | None:
     }
     if not layers:
         return None
-    found = {"quant_method": "mlx", "bits": min(each["bits"] for each in layers.values())}
-    return found if stock.get("quantization") else found | {"layers": layers}
+    summary = {"quant_method": "mlx", "bits": min(layer["bits"] for layer in layers.values())}
+    return summary if stock.get("quantization") else summary | {"layers": layers}

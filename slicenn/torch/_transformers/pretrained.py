@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
 _READING = "_slicenn_reading"  # on a model: the last `Reading`, as plain data, and what it was of
+_SEED = 0x51_1CE  # not the user's, so that what is drawn at random does not match by chance
 
 
 class Reading(NamedTuple):
@@ -117,6 +118,7 @@ def read_checkpoint(
                 fields = {path: tuple(t) for path, t in tensors.items()}, _vocab_size(config)
                 readings = vars(model).get(_READING, {})
                 vars(model)[_READING] = readings | {with_values: (source.name, wanted, fields)}
+                checkpoint.remember(model, source)
         except Exception as error:  # safetensors', json's and the model's own share no class
             if name is None or name != source.name:  # else an earlier reading still holds
                 return Reading({}, failure=first_line(error))
@@ -191,7 +193,7 @@ def _load_and_measure(
         )
     tensors = {p: t for p, t in stock.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
     not_loaded = mismatched_paths(report).union(report["missing_keys"])
-    random = {values for path, values in tensors.items() if path in not_loaded}
+    random = {tensors[p] for p in not_loaded if isinstance(tensors.get(p), nn.Parameter)}
     for path, values in tensors.items():
         if values in random:
             measured[values] = StockTensor(tuple(values.shape), False)
@@ -207,11 +209,15 @@ def mismatched_paths(report: Mapping[str, Any]) -> set[str]:
 
 @contextlib.contextmanager
 def _replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter | None]) -> Iterator[None]:
-    """Have `replace` swap each parameter with values that this thread gives to any module."""
+    """Have `replace` swap each parameter with values that this thread gives to any module.
+
+    One that its module made frozen stays. It may be computed next, as sinusoidal positions are.
+    """
     thread = threading.current_thread()
 
     def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         is_plain = type(parameter) is nn.Parameter and not parameter.is_meta
+        is_plain &= getattr(getattr(module, name, None), "requires_grad", True)
         return replace(parameter) if is_plain and threading.current_thread() is thread else None
 
     with nn.modules.module.register_module_parameter_registration_hook(hook):
@@ -234,4 +240,5 @@ def _loading_aside() -> Iterator[None]:
         # Under ZeRO-3 it would partition the model, and wait for the other ranks.
         stack.enter_context(mock.patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None))
         with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
+            torch.default_generator.manual_seed(_SEED)
             yield

@@ -23,7 +23,7 @@ from tests.hf.checkpoints import (
     trained_from,
     whole_tensors,
 )
-from tests.hf.models import TOKENS, WORDS, outputs, tiny, train
+from tests.hf.models import BART, TOKENS, WORDS, outputs, tiny, train
 from tests.hf.trainers import lora_config
 
 large = pytest.mark.filterwarnings("ignore:.*saved whole")
@@ -141,6 +141,16 @@ def test_nothing_of_an_unchanged_checkpoint_is_saved(name, base, folder, caplog,
     assert whole_tensors(folder) == set()
     assert torch.equal(numbers, torch.get_rng_state()) and verbosity == tf.logging.get_verbosity()
     assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+
+
+def test_positions_that_are_computed_and_in_no_checkpoint_are_not_saved(base, folder):
+    config = tf.MarianConfig(vocab_size=WORDS, decoder_start_token_id=0, **BART)
+    tf.MarianMTModel(config).save_pretrained(base)
+    model = tf.MarianMTModel.from_pretrained(base)
+    hf.split_tokens(model, [4])
+    hf.save(model, None, folder)
+    assert whole_tensors(folder) == set()
+    assert_comes_back(model, folder)
 
 
 def test_a_lora_that_was_merged_first_is_saved_and_explained_once(base, folder):
@@ -297,7 +307,8 @@ def test_a_half_precision_classifier_with_a_lora_and_then_regions_comes_back(nam
     hf.save(model, None, folder)
     loaded, _ = hf.load(folder)
     assert torch.equal(outputs(loaded, OLD_PROBE), outputs(model.eval(), OLD_PROBE))
-    torch.testing.assert_close(snn.leaves(loaded), snn.leaves(model), rtol=0, atol=0)
+    regions = [snn.leaves(either, "chosen") for either in (loaded, model)]
+    torch.testing.assert_close(*regions, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}], ids=str)

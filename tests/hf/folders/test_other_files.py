@@ -34,9 +34,11 @@ def test_a_second_save_leaves_the_user_s_files(base, folder):
 def test_another_model_is_not_written_over(base, tmp_path):
     model, tokenizer = trained_from(base)
     other = make_base(tmp_path / "other", seed=1)
+    hf.export_merged(model, tokenizer, tmp_path / "exported")
     before = files_in(tmp_path)
-    with pytest.raises(SliceError, match="holds a whole model"):
-        hf.save(model, tokenizer, other)
+    for folder in (other, tmp_path / "exported"):
+        with pytest.raises(SliceError, match="holds a whole model"):
+            hf.save(model, tokenizer, folder)
     for folder in (base, other):
         with pytest.raises(SliceError, match="no file of regions that slicenn wrote"):
             snn.save_regions(model, folder / "model.safetensors")
