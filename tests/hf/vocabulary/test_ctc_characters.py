@@ -31,12 +31,11 @@ def test_new_characters_train_and_are_transcribed_by_transformers(base, folder, 
     sound = torch.randn(1, 400)
     stock = model(sound).logits
 
-    letters = [tf.AddedToken(letter, lstrip=False, rstrip=False) for letter in "ÄÖÜ"]
-    processor.tokenizer.add_tokens(letters)
+    processor.tokenizer.add_tokens(["Ä", "Ö", "Ü"])
     snn.grow(model, "lm_head", len(processor.tokenizer) - model.config.vocab_size)
     snn.train_only(model, "new")
 
-    for text in ("BÄR ÜBER", "SÖ Ä"):  # a space beside a new letter is not lost
+    for text in ("BÄR ÜBER", "SÖ Ä"):
         ids = processor.tokenizer(text).input_ids
         assert processor.decode(ids) == text
     labels = torch.tensor([processor.tokenizer("ÜÄÖ").input_ids])
