@@ -25,6 +25,8 @@ IMPOSSIBLE = [
     # Whisper's tokenizer takes only files, and Mixtral's experts are linear layers.
     "test_whisper_learns_a_language_and_keeps_its_timestamps",
     "test_what_no_lora_can_hold_is_refused_even_once_frozen[mixtral*",
+    # sentence-transformers opens no adapter's folder, since AutoProcessor needs a config.json.
+    "test_an_adapter_opens_as_a_sentence_encoder",
     # torchao cannot compare its tensors.
     "test_tokens_train_travel_and_unload_as_on_floats[*-int[48]-*",
     # diffusers casts no embedding back, so a stock model whose head is tied to one cannot run.
@@ -36,6 +38,7 @@ IMPOSSIBLE = [
 ]
 # What these versions say of any model, with or without regions.
 NOISE = [
+    "Moving the following attributes in the config",
     "Could not find a config file in  -",
     "torch.utils.checkpoint.*use_reentrant",
     "Model has `tie_word_embeddings=True` and a tied layer is part of the adapter",

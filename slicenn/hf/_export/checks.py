@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -215,7 +215,7 @@ class Reference(NamedTuple):
         return difference
 
     def _open(self, folder: Path, trust_remote_code: bool) -> nn.Module:
-        path, options = str(folder), {"trust_remote_code": trust_remote_code}
+        path, options = str(folder), Json(trust_remote_code=trust_remote_code)
         if isinstance(self.inputs, str):
             from sentence_transformers import SentenceTransformer
 
@@ -227,5 +227,5 @@ class Reference(NamedTuple):
         return getattr(transformers, self.class_name).from_pretrained(path, dtype="auto", **options)
 
 
-def _embedding(encoder: nn.Module, text: str) -> Tensor:
-    return encoder.encode([text], convert_to_tensor=True, show_progress_bar=False).float().cpu()  # type: ignore[operator]
+def _embedding(encoder: Any, text: str) -> Tensor:
+    return encoder.encode([text], convert_to_tensor=True, show_progress_bar=False).float().cpu()

@@ -93,7 +93,7 @@ def export_merged(
     keeps_ties = not is_untied or config_files.says_untied(source.folder)
     files = WeightFiles(weights, stored, [p for p, same in ties.items() if same and keeps_ties])
     # A model without a head leaves the checkpoint's class as it is, if that head comes along.
-    keeps_class = weights.model.base_model is weights.model and files.is_complete
+    keeps_class = weights.model.base_model is weights.model and files.has_same_keys
     architecture = None if keeps_class else type(weights.model).__name__
     storage = config_files.Storage(weights.export_dtype, architecture, is_untied)
     generation = settings.generation_config_of(pretrained, end)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -57,8 +59,10 @@ def write_changed_modules(
     subfolders = set() if source is None else _module_folders(source)
     with contextlib.suppress(Exception):  # it may need code of its own; then all is written anew
         if subfolders:
-            options = {"device": "cpu", "model_kwargs": {"dtype": "auto"}}
-            old = _saved_modules(type(encoder)(str(source), **options), None)
+            cls: Any = type(encoder)
+            old = _saved_modules(
+                cls(str(source), device="cpu", model_kwargs={"dtype": "auto"}), None
+            )
     if old.get(_MODULES) != new[_MODULES] or not subfolders >= set(map(_subfolder, new)):
         old = {}
     changed = {_subfolder(name) or name for name in new if new[name] != old.get(name)}
@@ -101,14 +105,15 @@ def _download(checkpoint: Checkpoint, folder: Path) -> None:
     from huggingface_hub import hf_hub_download, list_repo_files
 
     name, prefix = str(checkpoint.name), f"{checkpoint.subfolder}/" if checkpoint.subfolder else ""
-    where = {"revision": checkpoint.revision, "cache_dir": Path(str(checkpoint.root)).parents[2]}
+    cache = Path(str(checkpoint.root)).parents[2]
+    fetch = functools.partial(hf_hub_download, name, revision=checkpoint.revision, cache_dir=cache)
     try:
         listed = list_repo_files(name, revision=checkpoint.revision)
         names = [file.removeprefix(prefix) for file in listed if file.startswith(prefix)]
         if _MODULES in names:
-            hf_hub_download(name, prefix + _MODULES, **where)
+            fetch(prefix + _MODULES)
         for file in _wanted(names, folder):
-            hf_hub_download(name, prefix + file, **where)
+            fetch(prefix + file)
     except Exception as error:  # the Hub's errors and those of its HTTP client share no class
         warn(
             f"cannot list or fetch the files of {name!r} ({hub.first_line(error)}), so the export "

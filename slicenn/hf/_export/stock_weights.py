@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,9 @@ from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._storage.assemble import dense
 from slicenn.torch._transformers.configs import nested
 from slicenn.torch._transformers.key_names import copy_conversions
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 class StockWeights:
@@ -63,10 +67,11 @@ class StockWeights:
         return {path: merged[path] if path in merged else self._unadapted(path) for path in paths}
 
     def ties(self) -> dict[str, bool]:
-        """Each path that the stock class ties to an earlier one, and whether they are equal."""
+        """Each path that the stock class ties to another, and whether they are equal."""
         first_paths, ties = dict[int, str](), {}
-        for path, tensor in self._empty.items():
-            if (first := first_paths.setdefault(id(tensor), path)) != path:
+        prefix = f"{self.model.base_model_prefix}."  # a head is tied to the body, never the reverse
+        for path in sorted(self._empty, key=lambda path: not path.startswith(prefix)):
+            if (first := first_paths.setdefault(id(self._empty[path]), path)) != path:
                 is_shared = self._sources[first] is self._sources[path]
                 is_adapted = first in self._adapted or path in self._adapted
                 ties[path] = (is_shared and not is_adapted) or torch.equal(
@@ -85,7 +90,7 @@ class StockWeights:
             dtype = torch.promote_types(dtype, self.export_dtype)
         return parts[0].to(dtype) if weight.split is None else dense(weight.partition, parts, dtype)
 
-    def _load_adapters(self, holder: nn.Module) -> None:
+    def _load_adapters(self, holder: PeftModel | PreTrainedModel) -> None:
         """Put the active adapters on the stock model, whose layers PEFT can merge them into."""
         from peft.tuners.tuners_utils import BaseTunerLayer
         from peft.utils.other import AuxiliaryTrainingWrapper
@@ -109,7 +114,7 @@ class StockWeights:
                 inside = (path for path in self.shapes if path.startswith(f"{prefix}."))
                 self._adapted |= {p: (prefix, layer) for p in inside if p not in self._adapted}
 
-    def _merge(self, prefix: str, layer: nn.Module) -> dict[str, Tensor]:
+    def _merge(self, prefix: str, layer: Any) -> dict[str, Tensor]:
         """Merge a copy of one of PEFT's layers, in which real values replace the placeholders."""
         memo = {
             id(placeholder): nn.Parameter(self._unadapted(path).clone(), requires_grad=False)

@@ -41,7 +41,7 @@ class WeightFiles:
     """The plan of the files: the model's tensors, and the checkpoint's that it did not load.
 
     Attributes:
-        is_complete: Whether all that the model did not load still fits, and so comes along.
+        has_same_keys: Whether the files have the checkpoint's tensors and no others.
     """
 
     def __init__(self, weights: StockWeights, stored: StoredWeights, ties: Collection[str]) -> None:
@@ -69,7 +69,9 @@ class WeightFiles:
         originals = {key: stored.tensors[old] for key, old in self._stored_keys.items()}
         unloaded = _unloaded(originals, self._tensors)
         self._carried = _still_fitting(unloaded, originals, self._tensors)
-        self.is_complete = len(self._carried) == len(unloaded)
+        self.has_same_keys = (
+            len(self._carried) == len(unloaded) and originals.keys() >= self._tensors.keys()
+        )
         self._tensors |= {key: originals[key] for key in self._carried}
         for key, tensor in self._tensors.items():
             self._tensors[key] = tensor.to(self._dtype(tensor, originals.get(key)))
@@ -101,7 +103,7 @@ class WeightFiles:
         last, shards = max(sources.values(), default=folder), defaultdict(list)
         for key in sorted(self._tensors, key=lambda key: (-self._tensors[key].itemsize, key)):
             shards[sources.get(key, last)].append(key)  # the widest come first, to stay aligned
-        places = {}
+        places = dict[str, tuple[Path, int]]()
         for number, (_, keys) in enumerate(sorted(shards.items()), 1):
             part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
             file, entries, end = folder / f"model{part}.safetensors", dict[str, dict](), 0
@@ -194,7 +196,9 @@ def _without_values(file: Path) -> dict[str, Tensor]:
 def _files_of(checkpoint: Checkpoint) -> list[Path]:
     """The files that `from_pretrained` reads, if they are on this disk."""
     folder, variant = checkpoint.folder, f".{checkpoint.variant}" if checkpoint.variant else ""
-    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")) if folder else ():
+    if folder is None:
+        return []
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
         if (file := folder / f"{stem}{variant}.{suffix}").is_file():
             return [file]
         if (index := folder / f"{stem}.{suffix}.index{variant}.json").is_file():

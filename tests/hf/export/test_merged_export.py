@@ -73,6 +73,46 @@ def test_an_adapter_is_merged_into_the_export_alone(kind, base, folder):
     assert config["tie_word_embeddings"] == ("head" not in kind)
 
 
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|target_parameters)")
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("phi", lambda: lora_config(bias="all", use_rslora=True)),
+        ("llama", lambda: lora_config(trainable_token_indices=[9, 4])),
+        ("llama", lambda: peft.TrainableTokensConfig(token_indices=[9, 4])),
+        ("llama", lambda: peft.LoraConfig(target_modules=["embed_tokens"])),
+        ("bart", lambda: peft.LoraConfig(target_modules=["lm_head"])),
+        ("t5", lambda: peft.LoraConfig(target_modules=["lm_head"])),
+        ("gpt2", lambda: peft.IA3Config(fan_in_fan_out=True)),
+        ("mixtral", lambda: peft.LoraConfig(target_modules="all-linear")),
+    ],
+    ids=["biases", "rows", "rows alone", "embedding", "bart", "t5", "ia3", "experts"],
+)
+def test_other_kinds_of_adapter_are_merged(name, config, base, folder):
+    model = peft.get_peft_model(from_base(base, name)[0], config()).eval()
+    start = outputs(model, OLD_PROBE)
+    train(model, OLD_PROBE, lr=0.05)
+    hf.export_merged(model, None, folder)
+    assert not torch.allclose(outputs(model, OLD_PROBE), start, atol=1e-3)
+    assert_close(outputs(opened(folder, name), OLD_PROBE), outputs(model, OLD_PROBE))
+
+
+def test_a_model_with_a_layer_on_disk_exports(base, folder, tmp_path):
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    options = {
+        "device_map": places | {"model.layers.0": "disk"},
+        "offload_folder": tmp_path / "disk",
+    }
+    model, tokenizer = trained_from(base, chosen=False, **options)
+    hf.export_merged(model, tokenizer, folder)
+    assert_close(outputs(opened(folder), PROBE), outputs(model, PROBE))
+    hf.export_peft(model, tmp_path / "adapter")
+    adapted = peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")
+    assert_close(outputs(adapted, PROBE), outputs(model, PROBE))
+
+
 def test_quantized_weights_become_floats(base, folder):
     model, tokenizer = trained_from(
         base, quantization_config=NF4, device_map="cpu", dtype=torch.float32

@@ -16,7 +16,7 @@ from slicenn import SliceError, hf
 from tests.hf.checkpoints import OLD_PROBE, PROBE, files_in
 from tests.hf.export.test_peft_export import nudge
 from tests.hf.models import TOKENS, WORDS, outputs
-from tests.hf.published import CONFIGS, FILES, STALE_FILES, publish, stored_tensors
+from tests.hf.published import CONFIGS, FILES, STALE_FILES, TEXT, publish, stored_tensors
 
 AUTO_CLASSES = {
     "decoder": tf.AutoModelForCausalLM,
@@ -138,10 +138,15 @@ def test_an_old_checkpoint_leaves_no_stale_tensor_under_an_old_name(base, folder
     assert_close(outputs(served, OLD_PROBE), outputs(model, OLD_PROBE))
 
 
+def test_a_tied_head_that_precedes_the_embedding_is_stored_once(base, folder):
+    tf.XLMRobertaForMaskedLM(tf.XLMRobertaConfig(**TEXT)).save_pretrained(base)
+    hf.export_merged(tf.AutoModelForMaskedLM.from_pretrained(base), None, folder)
+    assert stored_tensors(folder).keys() == stored_tensors(base).keys()
+
+
 def test_one_part_of_a_checkpoint_is_exported_in_the_whole(base, folder):
-    text = {k: v for k, v in CONFIGS["encoder"].items() if k not in ("model_type", "architectures")}
     config = tf.CLIPConfig(
-        text_config=text | {"eos_token_id": 3}, vision_config=CONFIGS["vision"]["vision_config"]
+        text_config=TEXT | {"eos_token_id": 3}, vision_config=CONFIGS["vision"]["vision_config"]
     )
     publish("pretrained", base)
     tf.CLIPModel(config).save_pretrained(base)
