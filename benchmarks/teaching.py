@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from slicenn.hf._teaching.lesson import Lesson
 from tabulate import tabulate
 
 from benchmarks.german import sentences
@@ -19,7 +20,6 @@ from slicenn import hf
 from slicenn._cli.opening import open_model
 from slicenn._core.tokenizer.round_trip import encode_each
 from slicenn.hf._evaluation.scores import bits_per_byte, continues_text, total_loss
-from slicenn.hf._teaching.lesson import Lesson
 
 MODELS = {
     "smollm": (SMOLLM, 1000),

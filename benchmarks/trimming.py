@@ -1,95 +1,130 @@
-"""Trim real models for German, and compare each with its original after reopening the folder.
+"""Trim real models, and compare each with its original on news from another source.
 
-The text is the whole sentences of the Ding dictionary (Debian's `trans-de-en`). Every twentieth is
-held out, to see how much longer unseen text becomes.
+The models are trimmed for the whole sentences of the Ding dictionary (Debian's `trans-de-en`), or
+for Tatoeba's Russian and Chinese (`data/tatoeba/v1` of facebookresearch/LASER). The news is
+`NTREX-128` of MicrosoftTranslator/NTREX.
 """
 
 import argparse
+import math
 import random
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 import transformers as tf
+from sentence_transformers import SentenceTransformer
 from tabulate import tabulate
 
 from benchmarks.german import sentences
 from slicenn import hf
+from slicenn.hf._evaluation import scores, tasks
 
-MODELS = {
-    "FacebookAI/xlm-roberta-base": tf.AutoModelForMaskedLM,
-    "HuggingFaceTB/SmolLM2-135M-Instruct": tf.AutoModelForCausalLM,
-    "google-bert/bert-base-uncased": tf.AutoModelForMaskedLM,
-    "distilbert/distilgpt2": tf.AutoModelForCausalLM,
-    "google-t5/t5-small": tf.AutoModelForSeq2SeqLM,
+XLM_R = "FacebookAI/xlm-roberta-base"
+MINI_LM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MULTILINGUAL = [
+    *((language, None) for language in ("German", "Russian", "Chinese")),
+    *(("German", size) for size in (96_000, 48_000, 24_000)),
+]
+TRIMS = {
+    XLM_R: MULTILINGUAL,
+    MINI_LM: MULTILINGUAL,
+    SMOL_LM: [("English", size) for size in (None, 36_000, 24_000, 12_000)],
 }
-COMPARED = 16  # sentences whose logits are compared
-HEADERS = ("Model", "Tokens", "Parameters", "Logits differ by", "Held-out tokens", "CPU seconds")
+NEWS = {"German": "ref.deu", "Russian": "ref.rus", "Chinese": "ref.zho-CN", "English": "src.eng"}
+EVERY = 8  # the model runs on one sentence in so many
+HEADERS = ("Model", "Text", "Size", "Tokens", "Parameters", "Split as before", "Drift")
 
 
-def opened(auto_class, name):
+def opened(name):
+    if name == MINI_LM:
+        model = SentenceTransformer(name, device="cpu")
+        return model, model.tokenizer
+    auto_class = tf.AutoModel if name == XLM_R else tf.AutoModelForCausalLM
     model = auto_class.from_pretrained(name, dtype=torch.float32)
     return model, tf.AutoTokenizer.from_pretrained(name)
 
 
-@torch.no_grad()
-def logits(model, tokenizer, text):
-    ids = tokenizer(text, return_tensors="pt").input_ids
-    more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    return model(input_ids=ids, **more).logits
+def lines_of(file):
+    return file.read_text(encoding="utf-8").splitlines()
 
 
-def other_texts(tokenizer):
-    """The text of every token in the vocabulary, and random characters from all of Unicode."""
-    ids, generator = range(len(tokenizer)), random.Random(0)
-    characters = [chr(generator.randrange(0x20, 0xD800)) for _ in range(20_000)]
-    tokens = [tokenizer.decode(ids[start : start + 20]) for start in ids[::20]]
-    return [*tokens, " ".join(characters[:500]), *characters, "🙂🦓\t\r\n  x"]
+def parameters(model):
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
-def round_trips(tokenizer, texts):
-    return tokenizer.batch_decode(tokenizer(texts).input_ids)
+def round_trips(tokenizer, news):
+    """What some news and random characters from all of Unicode decode to."""
+    generator = random.Random(0)
+    characters = [chr(generator.randrange(0x20, 0xD800)) for _ in range(5_000)]
+    return tokenizer.batch_decode(tokenizer([*news, *characters, "🙂🦓\t\r\n  x"]).input_ids)
 
 
-def measure(name, texts, held_out):
-    model, stock = opened(MODELS[name], name)
-    expected = [logits(model, stock, text) for text in texts[:COMPARED]]
-    size, tokenizer = model.num_parameters(), tf.AutoTokenizer.from_pretrained(name)
-    start = time.process_time()
-    kept = hf.trim_vocabulary(model, tokenizer, texts)
-    seconds = time.process_time() - start
+class Stock:
+    """An untrimmed model, which runs on each sentence at most once."""
+
+    def __init__(self, name):
+        self.model, self.tokenizer = opened(name)
+        self._embeddings, self._bits = {}, None
+
+    def cosines(self, model, tokenizer, lines):
+        if new := [line for line in lines if line not in self._embeddings]:
+            self._embeddings |= zip(new, tasks.embed(self.model, self.tokenizer, new), strict=True)
+        embeddings = tasks.embed(model, tokenizer, lines) if lines else []
+        return [float(self._embeddings[s] @ e) for s, e in zip(lines, embeddings, strict=True)]
+
+    @torch.no_grad()
+    def drift(self, model, tokenizer, lines, is_same):
+        if tasks.task_of(model, tokenizer) == "write":
+            self._bits = self._bits or scores.bits_per_byte(self.model, self.tokenizer, lines)
+            bits = scores.bits_per_byte(model, tokenizer, lines)
+            return f"bits per byte {self._bits:.3f} → {bits:.3f} ({bits / self._bits - 1:+.1%})"
+        changed = [line for line, same in zip(lines, is_same, strict=True) if not same]
+        cosines = sorted(self.cosines(model, tokenizer, changed) + [1.0] * sum(is_same))
+        worst = cosines[: math.ceil(len(cosines) / 100)]
+        means = [sum(some) / len(some) for some in (cosines, worst)]
+        return "cosine {:.4f}, worst hundredth {:.4f}".format(*means)
+
+
+def measure(name, stock, texts, news, size):
+    model, tokenizer = opened(name)
+    kept = hf.trim_vocabulary(model, tokenizer, texts, size=size)
     with tempfile.TemporaryDirectory() as folder:
-        hf.export_merged(model, tokenizer, folder)
-        model, tokenizer = opened(MODELS[name], folder)
-        found = [logits(model, tokenizer, text) for text in texts[:COMPARED]]
-    difference = max((a - b[..., kept]).abs().max() for a, b in zip(found, expected, strict=True))
-    as_old = [[kept[i] for i in ids] for ids in tokenizer(texts).input_ids]
-    assert as_old == stock(texts).input_ids, "the texts split otherwise"
-    others = held_out + other_texts(stock)
-    assert round_trips(tokenizer, others) == round_trips(stock, others), "some text is lost"
-    old, new = (sum(map(len, t(held_out).input_ids)) for t in (stock, tokenizer))
-    left = model.num_parameters()
+        tokenizer.save_pretrained(folder)
+        tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    assert len(tokenizer) == (size or len(kept)), "the size is not met"
+    assert round_trips(tokenizer, news) == round_trips(stock.tokenizer, news), "some text is lost"
+    splits = zip(tokenizer(news).input_ids, stock.tokenizer(news).input_ids, strict=True)
+    is_same = [[kept[i] for i in new] == old for new, old in splits]
     return (
-        name.partition("/")[2],
-        f"{len(stock):,} → {len(tokenizer):,}",
-        f"{size / 1e6:.0f}M → {left / 1e6:.0f}M ({left / size:.0%})",
-        f"{difference:.1g}",
-        f"{new / old - 1:+.1%}",
-        f"{seconds:.0f}",
+        f"{len(kept):,} ({len(kept) / len(stock.tokenizer):.0%})",
+        f"{parameters(stock.model) / 1e6:.0f}M → {parameters(model) / 1e6:.0f}M",
+        f"{sum(is_same) / len(news):.1%}",
+        stock.drift(model, tokenizer, news[::EVERY], is_same[::EVERY]),
     )
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=MODELS, help="the default is all")
+    parser.add_argument("--model", action="append", choices=TRIMS, help="the default is all")
     parser.add_argument("--dictionary", type=Path, default="/usr/share/trans/de-en")
+    parser.add_argument("--tatoeba", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--ntrex", type=Path, required=True, metavar="FOLDER")
     args = parser.parse_args(arguments)
     tf.logging.set_verbosity_error()
-    german = list(dict.fromkeys(pair[0] for pair in sentences(args.dictionary)))
-    texts = [text for number, text in enumerate(german) if number % 20]
-    print(f"{len(texts):,} sentences, and {len(german[::20]):,} held out")
-    rows = [measure(name, texts, german[::20]) for name in args.model or MODELS]
+    german, english = zip(*sentences(args.dictionary), strict=True)
+    texts = {"German": german, "English": english}
+    for language, code in (("Russian", "rus"), ("Chinese", "cmn")):
+        texts[language] = lines_of(args.tatoeba / f"tatoeba.{code}-eng.{code}")
+    print(", ".join(f"{len(lines):,} {language} sentences" for language, lines in texts.items()))
+    rows = []
+    for name in args.model or TRIMS:
+        stock = Stock(name)
+        for language, size in TRIMS[name]:
+            news = lines_of(args.ntrex / f"newstest2019-{NEWS[language]}.txt")
+            figures = measure(name, stock, texts[language], news, size)
+            rows.append((name.partition("/")[2], language, size or "default", *figures))
     print(tabulate(rows, HEADERS, tablefmt="github", disable_numparse=True))
 
 

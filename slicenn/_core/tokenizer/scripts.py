@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import regex
 
@@ -21,31 +21,37 @@ _SCRIPT = regex.compile(
 _WORD = regex.compile(r"\p{Script=Latin}+|[^\p{Script=Latin}\p{Script=Common}]{2,}")
 _LEAST_SHARE = 0.001  # of a corpus's letters, for a script to count as one of its own
 _LEAST_LATIN_SHARE = 0.02  # names and addresses are in Latin letters in any language
+_UNSEEN_LETTER = 0.01  # how much less likely it is than the others of its script
 
 
 def count_letters(text: str) -> Counter[str]:
-    """How many letters the words of `text` have in each script."""
-    letters = Counter[str]()
-    for letter, count in Counter("".join(_WORD.findall(text))).items():
+    """How often the words of `text` have each character."""
+    return Counter("".join(_WORD.findall(text)))
+
+
+def letter_weights(letters: Counter[str]) -> Callable[[str], float]:
+    """A function that says how much a corpus with those letters needs a character, from 0 to 1.
+
+    That is the share that its script has of the corpus: 0 if it is foreign, and 1 if it has none.
+    """
+    counts = Counter[str]()
+    for letter, count in letters.items():
         if script := _script_of(letter):
-            letters[script] += count
-    return letters
+            counts[script] += count
+    total = counts.total()
+    shares = {script: n / total for script, n in counts.items() if n >= _LEAST_SHARE * total}
+    shares["Latin"] = max(shares.get("Latin", 0), _LEAST_LATIN_SHARE)
+
+    @functools.cache
+    def weight(character: str) -> float:
+        if (script := _script_of(character)) is None:
+            return 1
+        is_seen = character.isascii() or character in letters or character.lower() in letters
+        return shares.get(script, 0) * (1 if is_seen else _UNSEEN_LETTER)
+
+    return weight
 
 
-def script_shares(letters: Counter[str]) -> dict[str, float]:
-    """The scripts of a corpus, each with its share of the letters. Latin is always among them."""
-    total = letters.total()
-    shares = {script: n / total for script, n in letters.items() if n >= _LEAST_SHARE * total}
-    return shares | {"Latin": max(shares.get("Latin", 0), _LEAST_LATIN_SHARE)}
-
-
-def share_of(text: str, shares: Mapping[str, float]) -> float:
-    """The least of `shares` among the scripts in `text`: 0 if one is foreign, 1 if it has none."""
-    scripts = filter(None, set(map(_script_of, text)))
-    return min((shares.get(script, 0) for script in scripts), default=1)
-
-
-@functools.cache
 def _script_of(character: str) -> str | None:
     match = _SCRIPT.match(character)
     return None if match is None else match.lastgroup

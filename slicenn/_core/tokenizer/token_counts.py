@@ -1,4 +1,4 @@
-"""Counting how often a corpus uses each token and each script, in bounded memory."""
+"""Counting how often a corpus uses each token and each letter, in bounded memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CHAT = [{"role": role, "content": "."} for role in ("system", "user", "assistan
 
 
 class CorpusCounts(NamedTuple):
-    """The uses of each token id in a corpus, and its letters in each script."""
+    """The uses of each token id in a corpus, and of each letter."""
 
     tokens: Counter[int]
     letters: Counter[str]

@@ -6,23 +6,31 @@ the parents of each merge. WordPiece and Unigram pick their tokens directly.
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-
-from tqdm.auto import tqdm
+from typing import NamedTuple
 
 from slicenn._core.errors import SliceError
+from slicenn._core.progress import progress
 from slicenn._core.tokenizer import scripts
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.renumbering import backend_with, listed_ids, model_tokens
 from slicenn._core.tokenizer.round_trip import check_unicode
 from slicenn._core.tokenizer.subwords import BYTE_TOKEN
-from slicenn._core.tokenizer.texts import each_text
 from slicenn._core.tokenizer.token_counts import CorpusCounts, chat_texts, count_corpus
 
 _PLACEHOLDER = re.compile(r"[\[<]unused\d+[\]>]")  # BERT lists these first, though no text has one
+
+
+class Ranking(NamedTuple):
+    """All token ids, in the order in which a corpus needs them."""
+
+    uses: Counter[int]
+    native: list[int]  # those that it uses, or that are in its scripts
+    foreign: list[int]
 
 
 class TokenSelector:
@@ -47,9 +55,7 @@ class TokenSelector:
         self.required = self._missing(needed, set())
 
     def count(self, texts: Iterable[str]) -> CorpusCounts:
-        """Read a user's texts once, and count their tokens."""
-        progress = tqdm(each_text(texts), "Counting tokens", unit="text", disable=None)
-        return count_corpus(self._backend, progress)
+        return count_corpus(self._backend, progress(texts, "Counting tokens", unit="text"))
 
     def check_size(self, size: int | None) -> None:
         if size is not None and size < len(self.required):
@@ -58,41 +64,43 @@ class TokenSelector:
                 f"what you asked to keep must stay. The least is {len(self.required):,}."
             )
 
-    def select(self, counts: CorpusCounts, min_count: int, size: int | None) -> set[int]:
+    def rank(self, counts: CorpusCounts) -> Ranking:
+        """Order all tokens: the corpus's by frequency, then the likeliest others in its scripts.
+
+        A token moves back as far as its letters are rare in the corpus: if one has a weight of a
+        tenth, to ten times its place.
+        """
+        uses, weight_of = counts.tokens, scripts.letter_weights(counts.letters)
+        places, foreign = dict[int, float](), list[int]()
+        for place, (token_id, text) in enumerate(self._texts_by_likelihood.items(), 1):
+            if token_id in uses:
+                continue
+            if weight := min(map(weight_of, text), default=1):
+                places[token_id] = place / weight
+            else:
+                foreign.append(token_id)
+        used = sorted(uses, key=lambda i: (-uses[i], i))
+        return Ranking(uses, used + sorted(places, key=places.__getitem__), foreign)
+
+    def select(self, ranking: Ranking, min_count: int, size: int | None) -> set[int]:
         """The ids that stay, with `min_count` and `size` as `trim_vocabulary` takes them."""
-        by_frequency = sorted(counts.tokens, key=lambda i: (-counts.tokens[i], i))
-        candidates = [i for i in by_frequency if counts.tokens[i] >= min_count]
-        if min_count == 0:
-            in_scripts, foreign = self._by_likelihood(scripts.script_shares(counts.letters))
-            candidates += in_scripts if size is None else in_scripts + foreign
         kept = set(self.required)
-        for token_id in candidates:
-            if len(kept) == size:
+        for token_id in ranking.native + ([] if size is None else ranking.foreign):
+            if len(kept) == size or ranking.uses[token_id] < min_count:
                 break
             missing = self._missing({token_id}, kept)
             if size is None or len(kept) + len(missing) <= size:
                 kept |= missing
         return kept
 
-    def _by_likelihood(self, shares: dict[str, float]) -> tuple[list[int], list[int]]:
-        """The tokens in a corpus's scripts, and the foreign ones, each with the likeliest first.
-
-        Unigram has a score for each token, and other vocabularies list frequent tokens first. A
-        token moves back as far as its script is rare in the corpus: with a share of a tenth, to
-        ten times its rank.
-        """
-        ranked = sorted(self._tokens, key=lambda i: (-self._score(i), i))
-        ranked.sort(key=lambda i: bool(_PLACEHOLDER.fullmatch(self._tokens[i])))
-        decoder, places, foreign = self._backend.decoder, dict[int, float](), list[int]()
-        for rank, token_id in enumerate(ranked, 1):
-            token = self._tokens[token_id]
-            # A byte-level token's part of a character decodes to U+FFFD, which has no script.
-            text = token if decoder is None else decoder.decode([token])
-            if share := scripts.share_of(text, shares):
-                places[token_id] = rank / share
-            else:
-                foreign.append(token_id)
-        return sorted(places, key=places.__getitem__), foreign
+    @functools.cached_property
+    def _texts_by_likelihood(self) -> dict[int, str]:
+        """Each token's text. Unigram scores its tokens, and others list frequent ones first."""
+        ids = sorted(self._tokens, key=lambda i: (-self._score(i), i))
+        ids.sort(key=lambda i: bool(_PLACEHOLDER.fullmatch(self._tokens[i])))
+        # A byte-level token's part of a character decodes to U+FFFD, which has no script.
+        decode = "".join if self._backend.decoder is None else self._backend.decoder.decode
+        return {i: decode([self._tokens[i]]) for i in ids}
 
     def _score(self, token_id: int) -> float:
         return self._model["vocab"][token_id][1] if self._model["type"] == "Unigram" else 0

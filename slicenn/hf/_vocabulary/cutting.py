@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._model import config_fields
 from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._model.config_fields import IdSetting, id_settings
-from slicenn.hf._model.settings import checkpoint_of
+from slicenn.hf._model.settings import checkpoint_of, sentence_model
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.torch._compat import global_hooks
 from slicenn.torch._compat.zero import is_partitioned
@@ -43,8 +42,6 @@ class Cutter(Vocabulary):
         self._lengths = {table.row_count for table in self.tables}
         self._vocab_sizes = self._lengths | set(map(self._config_size_for, self._lengths))
         self._owners = {owner.module for table in self.tables for owner in table.weight.owners}
-        with_prompts = (m for m in model.modules() if isinstance(vars(m).get("prompts"), dict))
-        self.sentence_model: Any = next(with_prompts, None)  # the SentenceTransformer around it
         self._check_is_stock(model)
         self._check_has_one_vocabulary()
         self._holders = list({id(h): h for h in self._holders_in(self.base, True)}.values())
@@ -66,7 +63,7 @@ class Cutter(Vocabulary):
         """The texts that the model puts before an input, such as T5's "summarize: "."""
         tasks = getattr(self.base.config, "task_specific_params", None) or {}
         prefixes = [task.get("prefix") for task in tasks.values() if isinstance(task, dict)]
-        prompts = {} if self.sentence_model is None else self.sentence_model.prompts
+        prompts = getattr(sentence_model(self.editor.index.model), "prompts", {})
         return list(filter(None, [*prefixes, *prompts.values()]))
 
     def check_tables(self) -> None:

@@ -14,6 +14,8 @@ from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer import renumbering, trimming
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
+from slicenn._core.tokenizer.texts import each_text
+from slicenn.hf._model.settings import sentence_model
 from slicenn.hf._vocabulary.cutting import Cutter
 from slicenn.hf._vocabulary.trim_check import TrimCheck
 
@@ -78,7 +80,8 @@ def trim_vocabulary(
     plan = TrimPlan(model, tokenizer, keep)
     plan.cutter.check_tables()
     plan.selector.check_size(size)
-    kept = sorted(plan.selector.select(plan.selector.count(texts), min_count, size))
+    ranking = plan.selector.rank(plan.selector.count(each_text(texts)))
+    kept = sorted(plan.selector.select(ranking, min_count, size))
     plan.apply(kept)
     return kept
 
@@ -88,9 +91,9 @@ class TrimPlan:
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, keep: Iterable[str | int]) -> None:
         token_count = max(vocabulary_of(tokenizer).values()) + 1
-        self.cutter = Cutter(model, tokenizer)
+        self.model, self.tokenizer, self.cutter = model, tokenizer, Cutter(model, tokenizer)
         # A SentenceTransformer has a tokenizer inside, which must follow if it is another object.
-        inner = getattr(self.cutter.sentence_model, "tokenizer", tokenizer)
+        inner = getattr(sentence_model(model), "tokenizer", tokenizer)
         if inner is not tokenizer and vocabulary_of(inner) != vocabulary_of(tokenizer):
             raise SliceError("the model holds another tokenizer. Pass model.tokenizer.")
         self._states = {t: renumbering.state_of(t) for t in (tokenizer, inner)}

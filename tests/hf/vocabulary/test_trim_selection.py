@@ -25,7 +25,7 @@ CODE = "def f(x):\n    if x:\n        return 1\n\n\n    return [\n        x,\n  
 
 
 @functools.cache
-def _trained(kind):
+def multilingual(kind):
     corpus = [CODE, "Stop it. Stop it.", *(text for texts in LANGUAGES.values() for text in texts)]
     if kind == "bytes":
         inner = Tokenizer(models.BPE())
@@ -68,7 +68,7 @@ def languages_that_split_as_before(stock, tokenizer):
     ],
 )
 def test_by_default_only_text_in_other_scripts_splits_otherwise(kind, language, unchanged):
-    stock = _trained(kind)
+    stock = multilingual(kind)
     tokenizer = trimmed(stock, [LANGUAGES[language][0]])
     assert languages_that_split_as_before(stock, tokenizer) == unchanged
     for _, text in LANGUAGES.values():
@@ -84,7 +84,7 @@ def test_by_default_only_text_in_other_scripts_splits_otherwise(kind, language, 
     ],
 )
 def test_a_stray_letter_or_word_keeps_its_tokens_but_not_its_script(copies, foreign, unchanged):
-    stock = _trained("bytes")
+    stock = multilingual("bytes")
     tokenizer = trimmed(stock, [*[LANGUAGES["German"][0]] * copies, foreign])
     assert languages_that_split_as_before(stock, tokenizer) == unchanged
     assert tokenizer.tokenize(foreign) == stock.tokenize(foreign)
@@ -119,13 +119,13 @@ def test_a_size_takes_what_must_stay_then_the_frequent_then_the_likely():
     assert kept_words(23, min_count=2) == [33, 45]
 
 
-def test_the_likeliest_are_those_of_the_best_score_in_the_texts_script():
-    scores = {"ab": -3, "ba": -2, "ψω": -1, "жд": -5, "дж": -4, "жж": -8}
-    letters = dict.fromkeys(["?", *"abψωжд"], -9)
+def test_the_likeliest_are_those_of_the_best_score_in_the_texts_letters():
+    scores = {"ab": -3, "ba": -2, "ψω": -1, "жд": -5, "дж": -4, "жж": -8, "éa": -1}
+    letters = dict.fromkeys(["?", *"abéψωжд"], -9)
     stock = wrapped(models.Unigram(list((letters | scores).items()), 0))
-    joined = [trimmed(stock, ["жж"], size=7 + more).get_vocab().keys() for more in range(7)]
+    joined = [trimmed(stock, ["жж дд"], size=8 + n).get_vocab().keys() for n in range(8)]
     order = [set(now - before).pop() for before, now in itertools.pairwise(joined)]
-    assert order == ["жж", "дж", "жд", "ba", "ab", "ψω"]
+    assert order == ["жж", "дж", "жд", "ba", "ab", "éa", "ψω"]
 
 
 def test_placeholders_are_the_last_to_fill_a_size():
@@ -137,12 +137,12 @@ def test_placeholders_are_the_last_to_fill_a_size():
 
 @pytest.mark.parametrize("lines", [io.StringIO, str.splitlines], ids=["file", "without ends"])
 def test_a_files_lines_split_as_before_when_they_are_read_as_one_text(lines):
-    stock = _trained("bytes")
+    stock = multilingual("bytes")
     assert any("ĊĠ" in token for token in stock.tokenize(CODE))  # a line end with its indent
     assert trimmed(stock, lines(CODE), min_count=1).tokenize(CODE) == stock.tokenize(CODE)
 
 
 def test_a_text_splits_as_before_after_a_space_as_whisper_writes_it():
-    stock = _trained("bytes")
+    stock = multilingual("bytes")
     tokenizer = trimmed(stock, ["Stop it."], min_count=1)
     assert tokenizer.tokenize(" Stop it.") == ["ĠStop", "Ġit", "."]
