@@ -21,7 +21,7 @@ from slicenn._core.tokenizer.pieces import backend_without
 from slicenn._core.tokenizer.subwords import kind_of
 from slicenn.hf._evaluation.scores import continues_text
 from slicenn.hf._model.tables import Vocabulary
-from slicenn.hf._teaching.lesson import Lesson
+from slicenn.hf._teaching.distillation import Lesson
 from slicenn.hf._teaching.own_texts import own_texts
 from slicenn.hf._teaching.passages import Batch, Passage, batches, choose
 from slicenn.torch._compat.zero import is_partitioned
