@@ -17,23 +17,34 @@ from huggingface_hub import snapshot_download
 from tabulate import tabulate
 
 from slicenn import hf
+from slicenn._core.tokenizer.llama_cpp import SAMPLE
 from tests.serving.real_clients import NAME, run
 
 LINES = 200  # of each language, to compare
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 KINDS = {
-    "SentencePiece BPE": ("Mistral 7B", tf.MistralForCausalLM),
+    "SentencePiece BPE": (None, tf.MistralForCausalLM),  # Mistral 7B's, from a file
     "Byte-level BPE": (NAME, tf.LlamaForCausalLM),
     "WordPiece": ("sentence-transformers/all-MiniLM-L6-v2", tf.BertModel),
     "Unigram": ("FacebookAI/xlm-roberta-base", tf.XLMRobertaModel),
 }
+FILES = ["config.json", "tokenizer*", "vocab*", "merges.txt", "special_tokens*", "sentencepiece*"]
 ADDED = ["<tool>", tf.AddedToken("<done>", special=True)]
+
+
+def extend(model, tokenizer, texts, for_gguf=False):
+    """The texts get the converter's own sample, so that the new tokens would change its hash."""
+    hf.extend_vocabulary(model, tokenizer, [*texts, *[SAMPLE] * 200], 1000, for_gguf=for_gguf)
+
+
 CHANGES = {
     "Unchanged": lambda model, tokenizer, texts: None,
     "Added tokens": lambda model, tokenizer, texts: hf.add_tokens(model, tokenizer, ADDED),
-    "Extended": lambda *pair_and_texts: hf.extend_vocabulary(*pair_and_texts, 1000, for_gguf=False),
-    "Trimmed": lambda *pair_and_texts: hf.trim_vocabulary(*pair_and_texts, size=20_000),
+    "Extended": extend,
+    "Trimmed": lambda model, tokenizer, texts: hf.trim_vocabulary(
+        model, tokenizer, texts, size=20_000
+    ),
 }
 
 
@@ -45,21 +56,15 @@ def read_lines(*files):
 
 def write_base(kind, mistral_file, folder):
     source, cls = KINDS[kind]
-    if kind == "SentencePiece BPE":
-        folder.mkdir()
+    folder.mkdir()
+    if source is None:
         shutil.copyfile(mistral_file, folder / "tokenizer.model")
         config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     else:
-        files = ["tokenizer*", "vocab*", "merges.txt", "special_tokens*", "sentencepiece*"]
-        download = Path(snapshot_download(source, allow_patterns=files))
-        folder.mkdir()
-        for file in (file for pattern in files for file in download.glob(pattern)):
+        download = Path(snapshot_download(source, allow_patterns=FILES))
+        for file in (file for pattern in FILES for file in download.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-        shutil.copyfile(
-            Path(snapshot_download(source, allow_patterns="config.json"), "config.json"),
-            folder / "config.json",
-        )
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     ids = {
         f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")
@@ -93,6 +98,16 @@ def cell(kind, change, base, converters, texts, lines):
     return "FAILED" if result.returncode else compare(file, tokenizer, lines)
 
 
+def with_the_converter_alone(kind, base, converters, texts, lines):
+    """By default, an extended decoder's export needs no `slicenn gguf`."""
+    model, tokenizer = KINDS[kind][1].from_pretrained(base), tf.AutoTokenizer.from_pretrained(base)
+    extend(model, tokenizer, texts, for_gguf=True)
+    folder, file = base.with_name("export"), base.with_name("export.gguf")
+    hf.export_merged(model, tokenizer, folder)
+    run(sys.executable, converters / "convert_hf_to_gguf.py", folder, "--outfile", file)
+    return compare(file, tokenizer, lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("converters", type=Path, help="the folder of llama.cpp's convert_*.py")
@@ -107,8 +122,15 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             write_base(kind, args.mistral, base := Path(folder, "base"))
             cells = [cell(kind, name, base, args.converters, texts, lines) for name in CHANGES]
-            rows.append([kind, *cells])
-    print(table := tabulate(rows, ["Tokenizer", *CHANGES], tablefmt="github"))
+            alone = "BPE" in kind and with_the_converter_alone(
+                kind, base, args.converters, texts, lines
+            )
+            rows.append([kind, *cells, alone or ""])
+    print(
+        table := tabulate(
+            rows, ["Tokenizer", *CHANGES, "Extended, converter alone"], tablefmt="github"
+        )
+    )
     sys.exit("DIFFERENT" in table or "FAILED" in table)
 
 
