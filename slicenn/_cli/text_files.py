@@ -55,9 +55,9 @@ class TextFiles:
         """The texts in some of the files."""
         return (text for (text,) in _records(paths, [self.column]) if text.strip())
 
-    def running_text(self) -> Iterator[str]:
+    def running_text(self, paths: Iterable[Path] | None = None) -> Iterator[str]:
         """The texts with the blank ones, since a tokenizer may join a run of line ends."""
-        return (text for (text,) in _records(self.paths, [self.column]))
+        return (text for (text,) in _records(self.paths if paths is None else paths, [self.column]))
 
     def pairs_in(self, paths: Iterable[Path], other_column: str) -> Iterator[tuple[str, str]]:
         """Each text with another column of its record. A pair with a blank side is left out."""

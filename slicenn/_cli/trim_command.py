@@ -76,25 +76,24 @@ def trim(
         options.check_output_folder(out, force, [name, *files, *keep])
     reader = TextFiles([*files, *keep], column)
     options.quiet_libraries()
-    open_model = functools.partial(_open, device=device, trust_remote_code=trust_remote_code)
-    model, tokenizer = (
-        opening.open_without_weights(name, trust_remote_code) if dry_run else open_model(name)
-    )
     from slicenn import hf
     from slicenn._cli.trim_forecast import Forecast
     from slicenn.hf._evaluation.evidence import Baseline
     from slicenn.hf._export.merged import check_folder
     from slicenn.hf._vocabulary.trim import TrimPlan
 
-    if not dry_run:
-        check_folder(out, model)
-        if opening.is_saved(name):
-            model, tokenizer = _merged(model, tokenizer, open_model)
-    plan = TrimPlan(model, tokenizer, reader.texts_in(keep))
-    plan.selector.check_size(size)
-    if dry_run:
-        click.echo(Forecast(plan, reader, keep).table(min_count, size, dtype))
-        return
+    if dry_run or size is not None:  # too small a size is refused before the weights are fetched
+        model, tokenizer = opening.open_without_weights(name, trust_remote_code)
+        plan = TrimPlan(model, tokenizer, reader.running_text(keep), size)
+        if dry_run:
+            click.echo(Forecast(plan, reader, keep).table(min_count, size, dtype))
+            return
+    open_model = functools.partial(_open, device=device, trust_remote_code=trust_remote_code)
+    model, tokenizer = open_model(name)
+    check_folder(out, model)
+    if opening.is_saved(name):
+        model, tokenizer = _merged(model, tokenizer, open_model)
+    plan = TrimPlan(model, tokenizer, reader.running_text(keep), size)
     plan.cutter.check_tables()
     forecast = Forecast(plan, reader, keep)
     kept, kept_if_unseen = forecast.select(min_count, size)
@@ -114,7 +113,7 @@ def trim(
         click.echo("Most tokens are in your text's scripts. For fewer, see --size and --dry-run.")
     if not kept <= kept_if_unseen:  # the held-out lines must not gain from their own tokens
         new_ids = [new for new, old in enumerate(sorted(kept)) if old in kept_if_unseen]
-        TrimPlan(model, tokenizer, ()).apply(new_ids)
+        TrimPlan(model, tokenizer).apply(new_ids)
     click.echo("\n" + baseline.compare(model, tokenizer).render(_ADVICE, _ADVICE_FOR_KNOWN))
 
 

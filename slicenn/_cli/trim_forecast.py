@@ -32,7 +32,7 @@ class Forecast:
         self.held_out = HeldOut(reader.texts_in(p for p in reader.paths if p not in keep))
         self.held_out_keep = HeldOut(reader.texts_in(keep))
         if self.held_out_keep.lines:
-            others = (text for text in reader.texts_in(keep) if text not in self.held_out_keep)
+            others = (text for text in reader.running_text(keep) if text not in self.held_out_keep)
             self._blind_selector = TrimPlan(plan.model, plan.tokenizer, others).selector
         counts = selector.count(reader.running_text())
         held = selector.count(t for t in reader if t in self.held_out or t in self.held_out_keep)

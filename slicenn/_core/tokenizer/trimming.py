@@ -57,13 +57,6 @@ class TokenSelector:
     def count(self, texts: Iterable[str]) -> CorpusCounts:
         return count_corpus(self._backend, progress(texts, "Counting tokens", unit="text"))
 
-    def check_size(self, size: int | None) -> None:
-        if size is not None and size < len(self.required):
-            raise SliceError(
-                f"a size of {size:,} is too small: the special tokens, the single characters and "
-                f"what you asked to keep must stay. The least is {len(self.required):,}."
-            )
-
     def rank(self, counts: CorpusCounts) -> Ranking:
         """Order all tokens: the corpus's by frequency, then the likeliest others in its scripts.
 

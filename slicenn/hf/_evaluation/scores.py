@@ -31,7 +31,7 @@ def input_device(model: PreTrainedModel) -> torch.device:
 
 def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The ids before a line: those that start every text, if there are any, and a line break."""
-    ids = tokenizer.encode("\n")
+    ids = tokenizer.encode("\n") or tokenizer.encode(".")  # some tokenizers drop white space
     return ids[:-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids
 
 

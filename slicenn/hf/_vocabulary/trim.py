@@ -77,9 +77,8 @@ def trim_vocabulary(
     _check_count("min_count", min_count, 0)
     if size is not None:
         _check_count("size", size, 1)
-    plan = TrimPlan(model, tokenizer, keep)
+    plan = TrimPlan(model, tokenizer, keep, size)
     plan.cutter.check_tables()
-    plan.selector.check_size(size)
     ranking = plan.selector.rank(plan.selector.count(each_text(texts)))
     kept = sorted(plan.selector.select(ranking, min_count, size))
     plan.apply(kept)
@@ -87,9 +86,15 @@ def trim_vocabulary(
 
 
 class TrimPlan:
-    """What a model and its tokenizer cannot do without. Only `apply` needs the model's weights."""
+    """Finds the tokens that must stay, and refuses a smaller `size`. Only `apply` needs weights."""
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, keep: Iterable[str | int]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer,
+        keep: Iterable[str | int] = (),
+        size: int | None = None,
+    ) -> None:
         token_count = max(vocabulary_of(tokenizer).values()) + 1
         self.model, self.tokenizer, self.cutter = model, tokenizer, Cutter(model, tokenizer)
         # A SentenceTransformer has a tokenizer inside, which must follow if it is another object.
@@ -106,6 +111,11 @@ class TrimPlan:
         self._special = needed | renumbering.listed_ids(state)
         ids |= needed.difference(self._extra_rows)
         self.selector = trimming.TokenSelector(inner, state, ids, strings + self.cutter.prompts())
+        if size is not None and size < (least := len(self.selector.required)):
+            raise SliceError(
+                f"a size of {size:,} is too small: the special tokens, the single characters and "
+                f"what you asked to keep must stay. The least is {least:,}."
+            )
 
     def apply(self, kept: list[int]) -> None:
         """Cut the model and the tokenizer to the sorted ids `kept`, or fail and change nothing."""

@@ -36,6 +36,11 @@ def test_a_model_s_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     result = extend("base", "de.txt", "--trust-remote-code")
     assert result.exit_code == 0, result.output
     assert type(hf.load("out", trust_remote_code=True)[0]).__name__ == "Own"
+    trimming = ["trim", "base", "de.txt", "--min-count", 1, "--out", "small"]
+    assert "--trust-remote-code" in run(*trimming).stderr
+    assert run(*trimming, "--trust-remote-code").exit_code == 0
+    small = tf.AutoModelForCausalLM.from_pretrained("small", trust_remote_code=True)
+    assert type(small).__name__ == "Own"
 
 
 class MistralCommonBackend(tf.ByT5Tokenizer):
@@ -49,6 +54,7 @@ def test_a_mistral_gets_the_tokenizer_that_can_change(monkeypatch):
     stock = tf.AutoTokenizer.from_pretrained
     monkeypatch.setattr(tf.AutoTokenizer, "from_pretrained", as_with_mistral_common)
     assert extend("base", "de.txt").exit_code == 0
+    assert run("trim", "base", "de.txt", "--out", "small").exit_code == 0
     model, tokenizer = pair("python")[0], MistralCommonBackend()
     for verb in (hf.add_tokens, hf.trim_vocabulary, lambda *a: hf.extend_vocabulary(*a, 5)):
         with pytest.raises(SliceError, match="mistral_format=False"):

@@ -91,8 +91,12 @@ def test_by_default_the_languages_of_the_text_and_of_keep_split_as_before(decode
     assert tf.AutoModel.from_pretrained(folder, dtype="auto").dtype == torch.bfloat16
 
 
-def test_a_source_file_splits_as_before_with_its_blank_lines_and_indents(decoder, folder):
-    trim(decoder, written(decoder.with_name("f.py"), [CODE]), "--min-count", 1, "--out", folder)
+@pytest.mark.parametrize("options", [["--min-count", 1], ["--min-count", 99, "--keep", "f.py"]])
+def test_a_source_file_splits_as_before_with_its_blank_lines_and_indents(
+    options, decoder, folder, monkeypatch
+):
+    monkeypatch.chdir(decoder.parent)
+    trim(decoder, written(decoder.with_name("f.py"), [CODE]), *options, "--out", folder)
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
     assert tokenizer.tokenize(CODE) == multilingual("bytes").tokenize(CODE)
 
@@ -158,6 +162,16 @@ def test_a_sentence_encoder_keeps_its_modules_and_prompts(base, text, folder, tm
     assert_close(*(model.encode(RARE_WORDS, prompt_name="query") for model in (trimmed, stock)))
 
 
+def test_a_reranker_scores_as_before(base, text, folder):
+    config = tf.BertConfig(**COMMON, vocab_size=WORDS, num_labels=1)
+    (stock := tf.BertForSequenceClassification(config).eval()).save_pretrained(base)
+    assert "Answers unchanged" in trim(base, text, "--min-count", 1, "--out", folder)
+    ids = tf.AutoTokenizer.from_pretrained(folder).encode("w47 w21")
+    model = tf.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert ids != [47, 21]
+    assert_close(outputs(model, ids), outputs(stock, [47, 21]))
+
+
 def test_a_model_that_is_too_large_for_the_device_takes_the_cpu(base, text, folder, monkeypatch):
     def load(name, device_map=None, load=tf.BertForMaskedLM.from_pretrained, **options):
         if device_map:
@@ -170,10 +184,8 @@ def test_a_model_that_is_too_large_for_the_device_takes_the_cpu(base, text, fold
     assert row(trim(base, text, "--size", 20, "--out", folder), "Tokens") == ["50", "20"]
 
 
-def test_a_refusal_comes_before_the_counting_and_leaves_all_as_it_was(
-    base, text, folder, monkeypatch
-):
-    monkeypatch.delattr("slicenn._cli.text_files.TextFiles.running_text")
+def test_a_refusal_comes_before_the_weights_and_leaves_all_as_it_was(base, text, folder):
+    (base / "model.safetensors").unlink()
     before = files_in(base)
     for arguments, message in [
         ([], "Missing option '--out'"),
@@ -187,7 +199,9 @@ def test_a_refusal_comes_before_the_counting_and_leaves_all_as_it_was(
     assert files_in(base) == before and not folder.exists()
 
 
-def test_an_interruption_leaves_no_folder(base, text, folder, monkeypatch):
+def test_an_interruption_leaves_no_folder_and_the_same_command_then_works(
+    base, text, folder, monkeypatch
+):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -195,3 +209,6 @@ def test_an_interruption_leaves_no_folder(base, text, folder, monkeypatch):
     monkeypatch.setattr("shutil.copyfile", interrupt)
     result = run("trim", base, text, "--out", folder)
     assert "Aborted" in result.output and not folder.exists()
+    monkeypatch.undo()
+    trim(base, text, "--out", folder)
+    assert (folder / "LICENSE").is_file()
