@@ -18,7 +18,7 @@ from benchmarks.german import sentences
 from benchmarks.vocabulary import DICTIONARY, MOST_LINES, SMOLLM, fortunes
 from slicenn import hf
 from slicenn._cli.opening import open_model
-from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn._core.tokenizer.texts import encode_each
 from slicenn.hf._evaluation.scores import bits_per_byte, continues_text, total_loss
 
 MODELS = {

@@ -10,8 +10,8 @@ from tabulate import tabulate
 from slicenn._core.errors import warn
 from slicenn._core.folders.card import printable
 from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.decoding import readable
 from slicenn._core.tokenizer.learning import learn
-from slicenn._core.tokenizer.readable import readable
 from slicenn._core.tokenizer.subwords import Learned, Subwords, subwords_of
 
 _COUNTS = (100, 300, 1_000, 3_000, 10_000, 30_000)
@@ -45,7 +45,7 @@ def plan(
     headers = ("New tokens", "Tokens per word", "Saved", "Unknown", "The last ones learned")
     table = tabulate(rows, headers, floatfmt=("", ".3f", ".1%", ".3f"), intfmt=",")
     # No text could teach more about these lines than they do themselves.
-    least = len(_encoded(subwords, learn(subwords, lines, sys.maxsize, for_gguf).tokens, lines))
+    least = len(_encoded(subwords, learn(subwords, lines, sys.maxsize, for_gguf)[0], lines))
     return (
         f"{table}\nOn these {len(lines)} lines, no count and no text could save more than "
         f"{1 - least / stock:.1%}, at {least / words:.3f} tokens a word."

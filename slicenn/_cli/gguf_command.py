@@ -20,7 +20,7 @@ from slicenn._core.folders.card import printable
 from slicenn._core.tokenizer import sentencepiece_model
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.llama_cpp import Stock, remember_stock, stock_of
-from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn._core.tokenizer.texts import encode_each
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _TEXT = (

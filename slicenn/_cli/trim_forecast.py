@@ -12,7 +12,7 @@ from tabulate import tabulate
 from slicenn._cli.held_out import HeldOut
 from slicenn._cli.text_files import TextFiles
 from slicenn._core.folders.card import printable
-from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn._core.tokenizer.texts import encode_each
 from slicenn.hf._vocabulary.trim import TrimPlan
 
 _HEADERS = ("", "Tokens", "MB", "Held-out lines\nthat split otherwise", "Likeliest tokens to go")

@@ -15,7 +15,7 @@ from slicenn._core.folders.description import Base, Description
 from slicenn._core.folders.hub import is_hub_id
 from slicenn._core.partition import REST
 from slicenn._core.tokenizer.aliases import Json
-from slicenn._core.tokenizer.readable import is_byte_level, readable
+from slicenn._core.tokenizer.decoding import is_byte_level, readable
 
 FILE = "README.md"
 _MARK = "<!-- slicenn rewrites this card on each save. Remove this line to keep your own text. -->"

@@ -12,9 +12,10 @@ from slicenn._core.model.edits import WeightInfo
 from slicenn._core.model.weight import Values, W
 from slicenn._core.tables import rows, untrained
 from slicenn._core.tables.vocabulary import Vocabulary
-from slicenn._core.tokenizer import pieces, round_trip
+from slicenn._core.tokenizer import pieces
 from slicenn._core.tokenizer.additions import Additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
+from slicenn._core.tokenizer.texts import check_unicode, encode_each
 
 
 def for_new_tokens(
@@ -128,9 +129,7 @@ def ids_of_descriptions(
     for number, (token, text) in zip(numbers, texts.items(), strict=True):
         if number not in allowed:
             raise SliceError(f"init names {token!r}, which is not among the tokens. Leave it out.")
-        found[number] = (
-            round_trip.encode_each(tokenizer, [text])[0] if isinstance(text, str) else []
-        )
+        found[number] = encode_each(tokenizer, [text])[0] if isinstance(text, str) else []
         if not found[number] or max(found[number]) >= size:
             raise SliceError(
                 f"init gives {text!r} for {token!r}. Give some text that describes it, in tokens "
@@ -175,12 +174,8 @@ def _ids_of_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, int]:
     """Each text is a token as the vocabulary spells it, "ĠHaus", or else as text does, " Haus"."""
     vocabulary, found = vocabulary_of(tokenizer), {}
     for text in texts:
-        round_trip.check_unicode(text)
-        ids = (
-            [vocabulary[text]]
-            if text in vocabulary
-            else round_trip.encode_each(tokenizer, [text])[0]
-        )
+        check_unicode(text)
+        ids = [vocabulary[text]] if text in vocabulary else encode_each(tokenizer, [text])[0]
         if len(ids) != 1 or (text not in vocabulary and ids[0] == tokenizer.unk_token_id):
             raise SliceError(
                 f"{text!r} is not one token: it encodes to {tokenizer.convert_ids_to_tokens(ids)}. "

@@ -1,19 +1,23 @@
-"""The ids that tokens have, or would get, in a tokenizer. Only `commit` changes one."""
+"""Adding tokens to a tokenizer. They are tried on a copy first, and only `commit` changes it."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
+import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.tokenizer import decoding, round_trip
+from slicenn._core.tokenizer import decoding
 from slicenn._core.tokenizer._compat import list_as_special
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.llama_cpp import remember_stock
 from slicenn._core.tokenizer.subwords import Learned, check_changeable, subwords_of
+from slicenn._core.tokenizer.texts import check_unicode, encode_each
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken
@@ -32,6 +36,8 @@ class Additions(NamedTuple):
 
 def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
     """Check a user's tokens and find the ids that they will get. The embedding has `size` rows."""
+    from tokenizers import AddedToken
+
     check_changeable(tokenizer)
     listed, vocabulary = _as_list(tokens), vocabulary_of(tokenizer)
     listed = _in_vocabulary_spelling(tokenizer, vocabulary, listed, size)
@@ -45,26 +51,29 @@ def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
     known = [str(token) for token in listed if vocabulary.get(str(token), first) < first]
     if known:
         raise _already_known(tokenizer, vocabulary, known)
-    additions, trial = _try_on_copy(tokenizer, vocabulary, listed)
-    failed = round_trip.round_trip_failures(trial, _missing_ids(additions))
-    if any(isinstance(token, str) and token in failed for token in listed):
-        listed = [_unnormalized(t) if isinstance(t, str) and t in failed else t for t in listed]
-        additions, trial = _try_on_copy(tokenizer, vocabulary, listed)
-        failed = round_trip.round_trip_failures(trial, _missing_ids(additions))
-    if failed:
-        raise SliceError(round_trip.describe_failures(failed))
-    shadowing = round_trip.check_shadowing(tokenizer, trial, list(_missing_ids(additions)))
-    return additions._replace(warnings=additions.warnings + shadowing)
+    additions, trial, failures = _try_on_copy(tokenizer, vocabulary, listed)
+    # A plain string that fails gets a second try, in which the normalizer leaves it alone.
+    retry = [
+        AddedToken(token, normalized=False)
+        if isinstance(token, str) and token in failures
+        else token
+        for token in listed
+    ]
+    if any(map(operator.is_not, retry, listed)):
+        additions, trial, failures = _try_on_copy(tokenizer, vocabulary, retry)
+    if failures:
+        raise SliceError(_describe_failures(failures))
+    additions.warnings.extend(_check_shadowing(tokenizer, trial, _added(additions.missing)))
+    return additions
 
 
 def saved_additions(
     tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: Sequence[Token]
 ) -> Additions:
     """Find the ids that a file's tokens will get. They are trained, so a flaw only warns."""
-    additions, trial = _try_on_copy(tokenizer, vocabulary, list(tokens))
-    failed = round_trip.round_trip_failures(trial, _missing_ids(additions))
-    if failed:
-        additions.warnings.append(round_trip.describe_failures(failed))
+    additions, _, failures = _try_on_copy(tokenizer, vocabulary, list(tokens))
+    if failures:
+        additions.warnings.append(_describe_failures(failures))
     return additions
 
 
@@ -99,7 +108,7 @@ def _as_list(tokens: object) -> list[Token]:
     if not listed or len(listed) < len(given):
         raise SliceError("tokens must be strings that are not empty, as in ['<plural>'].")
     for token in listed:
-        round_trip.check_unicode(str(token))
+        check_unicode(str(token))
     return [str(token) if isinstance(token, str) else token for token in listed]
 
 
@@ -116,27 +125,14 @@ def _in_vocabulary_spelling(
         return tokens
     return [
         rowless.get(ids[0], token) if len(ids) == 1 and str(token) not in vocabulary else token
-        for token, ids in zip(
-            tokens, round_trip.encode_each(tokenizer, map(str, tokens)), strict=True
-        )
+        for token, ids in zip(tokens, encode_each(tokenizer, map(str, tokens)), strict=True)
     ]
-
-
-def _unnormalized(text: str) -> AddedToken:
-    from tokenizers import AddedToken
-
-    return AddedToken(text, normalized=False)
-
-
-def _missing_ids(additions: Additions) -> dict[str, int]:
-    ids = dict(zip(map(str, additions.tokens), additions.ids, strict=True))
-    return {str(t): ids[str(t)] for t in additions.missing if not isinstance(t, Learned)}
 
 
 def _try_on_copy(
     tokenizer: Tokenizer, vocabulary: Mapping[str, int], tokens: list[Token]
-) -> tuple[Additions, Tokenizer]:
-    """Add the tokens to a copy of the tokenizer, and return their ids with that copy.
+) -> tuple[Additions, Tokenizer, dict[str, str]]:
+    """Add the tokens to a copy of the tokenizer, and return that too, and their failures in it.
 
     Tokenizers differ in how they number new tokens, and cannot drop one again.
     """
@@ -150,9 +146,9 @@ def _try_on_copy(
             raise _id_collision(lost, used)
         vocabulary = after
     ids = [vocabulary[str(token)] for token in tokens]
-    return Additions(
-        tokens, ids, missing, decoding.saving_warnings(tokenizer, _added(tokens))
-    ), trial
+    warnings = decoding.saving_warnings(tokenizer, _added(tokens))
+    failures = _round_trip_failures(trial, {text: vocabulary[text] for text in _added(missing)})
+    return Additions(tokens, ids, missing, warnings), trial, failures
 
 
 def _already_known(
@@ -161,7 +157,7 @@ def _already_known(
     """The error for tokens that exist. In a byte-level vocabulary, "é" spells another byte."""
     for text in known:
         if len(text) == 1 and tokenizer.decode([vocabulary[text]]) != text:
-            (ids,) = round_trip.encode_each(tokenizer, [text])
+            (ids,) = encode_each(tokenizer, [text])
             return SliceError(
                 f"the vocabulary already has {text!r}, as its spelling of other bytes. It "
                 f"encodes to {ids}. Train those rows with split_tokens(), or learn a token for it "
@@ -188,6 +184,7 @@ def _id_collision(lost: Sequence[str], used: set[int]) -> SliceError:
 
 
 def _added(tokens: Iterable[Token]) -> list[str]:
+    """The texts of those that are added tokens, and not learned ones."""
     return [str(token) for token in tokens if not isinstance(token, Learned)]
 
 
@@ -197,14 +194,98 @@ def _apply(tokenizer: Tokenizer, tokens: Sequence[Token], missing: Sequence[Toke
             subwords_of(tokenizer).extend([token for token in run if isinstance(token, Learned)])
         else:
             tokenizer.add_tokens(list(run))
-    _list_as_special(tokenizer, _added(tokens))
+    # `tokenizer.add_tokens` does not put a special token in `all_special_tokens`.
+    special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
+    special.difference_update(tokenizer.all_special_tokens)
+    if unlisted := [text for text in _added(tokens) if text in special]:
+        list_as_special(tokenizer, unlisted)
     decoding.fix_decoder(tokenizer, _added(tokens))
 
 
-def _list_as_special(tokenizer: Tokenizer, contents: Sequence[str]) -> None:
-    """Put special tokens in `all_special_tokens`, which `tokenizer.add_tokens` does not do."""
-    special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
-    special.difference_update(tokenizer.all_special_tokens)
-    unlisted = [content for content in contents if content in special]
-    if unlisted:
-        list_as_special(tokenizer, unlisted)
+def _describe_failures(failures: Mapping[str, str]) -> str:
+    first, *others = failures
+    more = f" So would {listing(others)} fail." if others else ""
+    return (
+        f"token {first!r} would {failures[first]}.{more} Spell it as ordinary text, or, if the "
+        "tokenizer's normalizer changes it, pass AddedToken(..., normalized=False)."
+    )
+
+
+def _check_shadowing(before: Tokenizer, trial: Tokenizer, texts: Sequence[str]) -> list[str]:
+    """Check whether added tokens, which are matched first, put old ids out of reach.
+
+    Raises if a new token is the very word of an old id. Returns a warning if one is only matched
+    inside such words. `before` is the tokenizer without the new tokens, and `trial` has them.
+    """
+    if not texts:
+        return []
+    suspects = _entries_with(before, {_normalized(before, text).strip() or text for text in texts})
+    old, new = encode_each(before, suspects.values()), encode_each(trial, suspects.values())
+    lost = {
+        token_id: word
+        for (token_id, word), was, now in zip(suspects.items(), old, new, strict=True)
+        if was == [token_id] and token_id not in now
+    }
+    taken = {
+        text: ids[0]
+        for text, ids in zip(texts, encode_each(before, texts), strict=True)
+        if len(ids) == 1 and ids[0] in lost
+    }
+    if taken:
+        first, token_id = next(iter(taken.items()))
+        raise SliceError(
+            f"the tokenizer already has one token for {listing(taken)}: adding {first!r} would "
+            f"take {lost[token_id]!r} away from its trained id {token_id}. Leave such words out, "
+            "and train their rows with split_tokens()."
+        )
+    if not lost:
+        return []
+    return [
+        f"the new tokens are matched inside {listing(lost.values())}, which no longer encode to "
+        "their trained ids. Leave out those that the vocabulary has after a space, pass the "
+        "others as AddedToken(..., single_word=True), or use extend_vocabulary()."
+    ]
+
+
+def _entries_with(tokenizer: Tokenizer, parts: set[str]) -> dict[int, str]:
+    """By id, the text of each entry of the vocabulary that holds one of `parts`."""
+    lengths, words = sorted(set(map(len, parts))), {}
+    for piece, token_id in tokenizer.get_vocab().items():
+        if len(piece.encode()) >= lengths[0]:  # no spelling is shorter than its text
+            word = tokenizer.convert_tokens_to_string([piece])
+            normal = _normalized(tokenizer, word)
+            inner = (normal[at : at + n] for n in lengths for at in range(len(normal) - n + 1))
+            if not parts.isdisjoint(inner):
+                words[token_id] = word
+    return dict(sorted(words.items()))
+
+
+def _normalized(tokenizer: Tokenizer, text: str) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return text.lower() if getattr(tokenizer, "do_lower_case", False) else text
+    normalizer = backend.normalizer
+    return text if normalizer is None else normalizer.normalize_str(text).replace("▁", " ")
+
+
+def _round_trip_failures(trial: Tokenizer, ids: Mapping[str, int]) -> dict[str, str]:
+    """For each text that does not encode to its id or decode back, what happens instead."""
+    failures, decode = {}, functools.partial(trial.decode, clean_up_tokenization_spaces=False)
+    for (text, token_id), encoded in zip(ids.items(), encode_each(trial, ids), strict=True):
+        decoded = decode([token_id])
+        if text.isspace():  # a decoder may strip the start of a text
+            decodes = decode([token_id, token_id]).endswith(text)
+        else:
+            decodes = decoded.strip() in _spellings(trial, text)
+        if token_id not in encoded:
+            failures[text] = f"encode to {encoded}, not to its id {token_id}"
+        elif not decodes:
+            failures[text] = f"decode to {decoded!r}"
+    return failures
+
+
+def _spellings(tokenizer: Tokenizer, text: str) -> list[str]:
+    """What a token may decode to: its text, or its normalized text if that is spaced alike."""
+    text, normal = text.strip(), _normalized(tokenizer, text).strip()
+    is_spaced_alike = re.findall(r"\s+", normal) == re.findall(r"\s+", text)
+    return [text, normal] if normal and is_spaced_alike else [text]

@@ -1,28 +1,41 @@
-"""Added tokens in a byte-level tokenizer, whose decoder takes a letter such as "ü" for one byte.
-
-That decoder leaves a token alone if any of its characters is outside its alphabet. So a step before
-it puts a mark on the added tokens that it would garble, and a step after it takes the mark off.
-"""
+"""Turning new tokens back into text: for a person to read, and in the tokenizer's own decoder."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from slicenn._core.errors import listing
 from slicenn._core.tokenizer._compat import can_save_decoder, decoder_steps, make_decoder_savable
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.subwords import backend_from
 
+# A byte-level tokenizer spells a visible byte as that Latin-1 character, and the others in order
+# from U+0100. `slicenn inspect` runs without the tokenizers library, which has this table too.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | dict(
+    zip(map(chr, itertools.count(256)), sorted(set(range(256)) - set(_VISIBLE)), strict=False)
+)
 _MARK = "\ufdd0"  # Unicode keeps it for a program's own use, so no text has it
 _UNMARK = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
 
 
-@functools.cache
-def _alphabet() -> frozenset[str]:
-    from tokenizers.pre_tokenizers import ByteLevel
+def readable(token: str, byte_level: bool) -> str:
+    r"""A token's text. A byte that is only part of a character is shown as in `\xd0`.
 
-    return frozenset(ByteLevel.alphabet())
+    WordPiece's `##` stays, since nothing else tells the inside of a word from its start.
+    """
+    if byte_level and _BYTES.keys() >= set(token):
+        token = bytes(map(_BYTES.__getitem__, token)).decode(errors="backslashreplace")
+    return token.replace("▁", " ").replace("</w>", " ")
+
+
+def is_byte_level(merges: Mapping[str, Sequence[str]]) -> bool:
+    """Whether learned tokens, each with its parts, are a byte-level tokenizer's. No file says so.
+
+    Any other tokenizer learns a single character, or marks the start of a word with `▁`.
+    """
+    return all(parts and _BYTES.keys() >= set(token) for token, parts in merges.items())
 
 
 def _garbled(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
@@ -35,7 +48,7 @@ def _garbled(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
         content
         for content in contents
         if not content.isascii()
-        and _alphabet().issuperset(content)
+        and _BYTES.keys() >= set(content)
         and (content in added or backend.token_to_id(content) is None)
         and backend.decoder.decode([content]) != content
     ]
@@ -53,7 +66,11 @@ def saving_warnings(tokenizer: Tokenizer, contents: Iterable[str]) -> list[str]:
 
 
 def fix_decoder(tokenizer: Tokenizer, contents: Iterable[str]) -> None:
-    """Have the decoder return these added tokens as they are spelled."""
+    """Have the decoder return these added tokens as they are spelled.
+
+    A byte-level decoder takes a letter such as "ü" for one byte, unless its token has a character
+    outside that alphabet. So a step before it marks such tokens, and one after it unmarks them.
+    """
     garbled = _garbled(tokenizer, contents)
     if not garbled:
         return

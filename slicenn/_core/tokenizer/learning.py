@@ -14,11 +14,9 @@ import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from slicenn._core.progress import progress
 from slicenn._core.tokenizer.llama_cpp import tokens_to_avoid
-from slicenn._core.tokenizer.obstacles import obstacles
 from slicenn._core.tokenizer.subwords import Learned, Subwords
 from slicenn._core.tokenizer.texts import chunks, composed, each_text
 
@@ -30,15 +28,18 @@ _WORD = re.compile(f"{_SPACE}*[^{_SPACE}\\s]+")
 # spelling. So each occurrence counts as this many of a pair.
 _WEIGHT_OF_LOSS = 30
 _SAMPLED_WORDS = 10_000  # distinct ones, on which to look for obstacles
+# The shares of words from which an obstacle is worth a warning. An uncased BERT confuses about
+# 1% of German words, by their umlauts.
+_MOST_CUT, _MOST_DAMAGED = 0.25, 0.05
 
 
-class Learning(NamedTuple):
-    tokens: list[Learned]  # the most frequent first. Ties go by spelling, not by order
-    obstacles: list[str]  # messages that say why more tokens would not help
+def learn(
+    subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool
+) -> tuple[list[Learned], list[str]]:
+    """Up to `count` tokens, the most frequent first, and warnings of what no token can mend.
 
-
-def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) -> Learning:
-    """Learn up to `count` tokens. A smaller count gives the first ones."""
+    Ties go by spelling, so the order of the texts does not matter.
+    """
     words, sample = Counter[str](), Counter[str]()
     for text in progress(each_text(texts), "Counting words", unit="text"):
         for chunk in chunks(composed(text)):
@@ -46,13 +47,13 @@ def learn(subwords: Subwords, texts: Iterable[str], count: int, for_gguf: bool) 
             words.update(split if subwords.byte_level else _WORD.findall(" ".join(split)))
             if len(sample) < _SAMPLED_WORDS:
                 sample.update(chunk.split())
-    pairs = _Pairs(subwords, words, tokens_to_avoid(subwords) if for_gguf else set())
+    pairs = _PairCounts(subwords, words, tokens_to_avoid(subwords) if for_gguf else set())
     tokens = itertools.islice(pairs.tokens(), min(count, sys.maxsize))
     learned = list(progress(tokens, "Learning tokens", unit="token"))
-    return Learning(learned, obstacles(subwords, sample))
+    return learned, _obstacles(subwords, sample)
 
 
-class _Pairs:
+class _PairCounts:
     """How often each pair of neighbouring pieces occurs, kept up to date through the merges."""
 
     def __init__(self, subwords: Subwords, words: Mapping[str, int], avoided: set[str]) -> None:
@@ -128,6 +129,58 @@ class _Pairs:
         places = self._words_with[pair]
         if not places or places[-1] != word:
             places.append(word)
+
+
+def _obstacles(subwords: Subwords, sample: Mapping[str, int]) -> list[str]:
+    """Warnings of a pre-tokenizer or normalizer that harms the text. `sample` counts its words.
+
+    slicenn does not change those steps, since servers such as llama.cpp have them built in.
+    """
+    words = Counter[str]()
+    for word, times in sample.items():
+        for kind, characters in itertools.groupby(word.lower(), _kind):
+            if kind == "L":
+                words["".join(characters)] += times
+    messages = _check_pre_tokenizer(subwords, words), _check_normalizer(subwords, words)
+    return list(filter(None, messages))
+
+
+def _check_pre_tokenizer(subwords: Subwords, words: Counter[str]) -> str | None:
+    parts = {word: list(subwords.words(word)) for word, _ in words.most_common()}
+    cut = [word for word in parts if len(parts[word]) > 1]
+    if sum(words[word] for word in cut) <= _MOST_CUT * words.total():
+        return None
+    least = sum(len(parts[word]) * times for word, times in words.items()) / words.total()
+    return (
+        f"the tokenizer's pre-tokenizer cuts inside words, such as {cut[0]!r} into "
+        f"{len(parts[cut[0]])} parts, and no token can span a cut. So no count of tokens and no "
+        f"further text gets below {least:.2f} tokens a word. To go lower, start from a model whose "
+        "tokenizer was made for this script."
+    )
+
+
+def _check_normalizer(subwords: Subwords, words: Counter[str]) -> str | None:
+    """A word is damaged if it loses a vowel sign or its like, or becomes a more frequent word."""
+    first_with: dict[str, str] = {}
+    confused, shortened = {}, {}
+    for word, _ in words.most_common():
+        normal = subwords.normalized(word)
+        if (other := first_with.setdefault(normal, word)) != word:
+            confused[word] = f"{word!r} and {other!r} get the same ids"
+        elif _count_marks(normal) < _count_marks(word):
+            shortened[word] = f"{word!r} is read as {normal!r}"
+    damaged = confused | shortened
+    if sum(words[word] for word in damaged) <= _MOST_DAMAGED * words.total():
+        return None
+    return (
+        f"the tokenizer's normalizer drops accents or vowel signs, so that "
+        f"{next(iter(damaged.values()))}. New tokens cannot bring them back. Start from a cased or "
+        "multilingual model, whose tokenizer keeps them."
+    )
+
+
+def _count_marks(word: str) -> int:
+    return sum(unicodedata.category(character)[0] == "M" for character in word)
 
 
 def _kind(character: str) -> str:

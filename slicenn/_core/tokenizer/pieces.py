@@ -6,10 +6,10 @@ import json
 from collections.abc import Iterable, Mapping
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokenizer import round_trip
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Backend, Tokenizer
 from slicenn._core.tokenizer.subwords import Bpe, Learned, backend_from, kind_of
+from slicenn._core.tokenizer.texts import encode_each
 
 _IN_NO_TEXT = "\ufdd1"  # Unicode keeps it for a program's own use
 
@@ -67,9 +67,9 @@ def _old_ids_in_slow_tokenizer(tokenizer: Tokenizer, text: str, first: int) -> l
 
     Such a tokenizer cannot forget an added token, but does not find it in two halves.
     """
-    ids = round_trip.encode_each(tokenizer, [text])[0]
+    ids = encode_each(tokenizer, [text])[0]
     if max(ids, default=0) >= first:
-        ids = [i for half in round_trip.encode_each(tokenizer, [text[:-1], text[-1]]) for i in half]
+        ids = [i for half in encode_each(tokenizer, [text[:-1], text[-1]]) for i in half]
     return [number for number in ids if number < first]
 
 

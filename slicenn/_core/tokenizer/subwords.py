@@ -7,7 +7,7 @@ import json
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from slicenn._core.errors import SliceError
@@ -61,12 +61,17 @@ class Subwords(ABC):
         normalizer = self._live.normalizer
         return text if normalizer is None else normalizer.normalize_str(text)
 
-    @abstractmethod
     def pieces(self, word: str) -> list[str]:
         """Split a word into the tokens that the vocabulary has now.
 
         An unknown character is returned as the token that it could become, and else as "".
         """
+        pieces, start = [], 0
+        for at, character in enumerate(word):
+            if character not in self.vocabulary:
+                pieces += [*self._split(word[start:at]), sys.intern(character)]
+                start = at + 1
+        return pieces + self._split(word[start:])
 
     def joined(self, parts: Sequence[str]) -> str:
         """The token that spells `parts` in a row."""
@@ -102,14 +107,15 @@ class Subwords(ABC):
         old = self.vocabulary | self._live.get_vocab(with_added_tokens=False)
         return old | {t.content: n for n, t in enumerate(tokens, max(old.values()) + 1)}
 
-    def _split_at_unknown(self, word: str, split: Callable[[str], list[str]]) -> list[str]:
-        """Each unknown character by itself, and `split` of each stretch between them."""
-        pieces, start = [], 0
-        for at, character in enumerate(word):
-            if character not in self.vocabulary:
-                pieces += [*split(word[start:at]), character]
-                start = at + 1
-        return list(map(sys.intern, pieces + split(word[start:])))
+    def _split(self, word: str) -> list[str]:
+        return [sys.intern(token.value) for token in self._without_dropout.tokenize(word)]
+
+    @functools.cached_property
+    def _without_dropout(self) -> Model:
+        """The model without BPE's dropout, which would split a word differently each time."""
+        if self._model.get("dropout") is None:
+            return self._live.model
+        return backend_from({"model": self._model | {"dropout": None}}).model
 
     @functools.cached_property
     def _added_token_splitter(self) -> Backend:
@@ -120,7 +126,7 @@ class Subwords(ABC):
         return finder
 
 
-def cannot_make(token: Learned) -> SliceError:
+def _cannot_make(token: Learned) -> SliceError:
     """The error for a saved token that was learned with another tokenizer."""
     parts = f" from {token.parts}" if token.parts else ""
     return SliceError(
@@ -150,7 +156,7 @@ class Bpe(Subwords):
             return [
                 "" if piece == unknown or BYTE_TOKEN.fullmatch(piece) else piece for piece in pieces
             ]
-        return self._split_at_unknown(word, self._split)
+        return super().pieces(word)
 
     def existing_token(self, content: str) -> Learned | None:
         parts = self.merges.get(content, ())
@@ -167,19 +173,9 @@ class Bpe(Subwords):
         for token in tokens:
             known = all(part in vocabulary for part in token.parts)
             if not known or (token.parts and self.joined(token.parts) != token.content):
-                raise cannot_make(token)
+                raise _cannot_make(token)
         merges = [*self._model["merges"], *(token.parts for token in tokens if token.parts)]
         return {"vocab": vocabulary, "merges": merges}
-
-    def _split(self, word: str) -> list[str]:
-        return [sys.intern(token.value) for token in self._without_dropout.tokenize(word)]
-
-    @functools.cached_property
-    def _without_dropout(self) -> Model:
-        """The model without dropout, which would split a word differently each time."""
-        if self._model["dropout"] is None:
-            return self._live.model
-        return backend_from({"model": self._model | {"dropout": None}}).model
 
 
 class WordPiece(Subwords):
@@ -212,9 +208,6 @@ class Unigram(Subwords):
     those parts in a row, and as with BPE the new tokenizer only joins some of the old pieces.
     """
 
-    def pieces(self, word: str) -> list[str]:
-        return self._split_at_unknown(word, self._split)
-
     def new_token(self, parts: tuple[str, ...]) -> Learned:
         token = super().new_token(parts)
         scores = [self._scores.get(part, self._lowest_score) for part in parts]
@@ -227,7 +220,7 @@ class Unigram(Subwords):
     def _fields_with(self, tokens: Sequence[Learned]) -> Json:
         for token in tokens:
             if token.score is None:
-                raise cannot_make(token)
+                raise _cannot_make(token)
         # A token's id is its place in this list.
         entries, scores = list(self._model["vocab"]), {t.content: t.score for t in tokens}
         later = {n: content for content, n in self._numbered(tokens).items() if n >= len(entries)}
@@ -239,9 +232,6 @@ class Unigram(Subwords):
                 )
             entries.append((content, scores.get(content, self._lowest_score)))
         return {"vocab": entries}
-
-    def _split(self, word: str) -> list[str]:
-        return [token.value for token in self._live.model.tokenize(word)]
 
     @functools.cached_property
     def _scores(self) -> dict[str, float]:

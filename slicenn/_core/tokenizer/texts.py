@@ -1,4 +1,4 @@
-"""The texts that a user gives a vocabulary verb: checking them, and cutting up long ones."""
+"""The texts that a user gives a vocabulary verb: checking, chunking and encoding them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 
 from slicenn._core.errors import SliceError
-from slicenn._core.tokenizer.round_trip import check_unicode
+from slicenn._core.tokenizer.aliases import Tokenizer
 
 _CHUNK = 2**15  # characters that are tokenized at a time
 _WORD_END = re.compile(r"\S(?=\s)")
@@ -32,6 +32,25 @@ def each_text(texts: Iterable[str], argument: str = "texts") -> Iterator[str]:
     if isinstance(texts, str) and _PATH.fullmatch(texts):  # in a list, "km/h" is a word to learn
         raise _only_a_name(argument, texts)
     return _checked([texts] if isinstance(texts, str) else texts, argument)
+
+
+def encode_each(tokenizer: Tokenizer, texts: Iterable[str]) -> list[list[int]]:
+    """The ids of each text, with no special tokens around them."""
+    texts = list(texts)
+    if not texts:
+        return []
+    options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+    return tokenizer(texts, **options)["input_ids"]
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SliceError(
+            f"{text[max(error.start - 20, 0) : error.end]!r} is not valid Unicode. Read the text "
+            "with its right encoding."
+        ) from error
 
 
 def chunks(text: str) -> Iterator[str]:

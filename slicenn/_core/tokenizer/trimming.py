@@ -18,8 +18,8 @@ from slicenn._core.progress import progress
 from slicenn._core.tokenizer import scripts
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.renumbering import backend_with, listed_ids, model_tokens
-from slicenn._core.tokenizer.round_trip import check_unicode
 from slicenn._core.tokenizer.subwords import BYTE_TOKEN
+from slicenn._core.tokenizer.texts import check_unicode
 from slicenn._core.tokenizer.token_counts import CorpusCounts, chat_texts, count_corpus
 
 _PLACEHOLDER = re.compile(r"[\[<]unused\d+[\]>]")  # BERT lists these first, though no text has one

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.progress import progress
-from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn._core.tokenizer.texts import encode_each
 from slicenn.hf._evaluation import scores, tasks
 from slicenn.hf._model.running import inference
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from slicenn._core.tokenizer.round_trip import encode_each
+from slicenn._core.tokenizer.texts import encode_each
 
 T = TypeVar("T")
 
