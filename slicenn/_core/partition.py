@@ -15,15 +15,16 @@ from slicenn._core.elements import (
     Axis,
     Block,
     Elements,
+    Grid,
     Points,
     Shape,
     as_axis,
     as_indices,
+    cover,
     only_cut_axis,
     slab,
 )
 from slicenn._core.errors import SliceError, about
-from slicenn._core.grid import Grid, cover
 from slicenn._core.pickling import pickled_as
 from slicenn._core.region import RegionLike, Resolved, resolve
 

@@ -13,9 +13,8 @@ from einops.parsing import ParsedExpression
 
 from slicenn._core.elements import Axis, Block, Elements, Shape, as_axis, as_indices
 from slicenn._core.errors import SliceError, about, suggest
-from slicenn._core.index import Index, IndexLike, parse_index, resolve_index, spell_index
 from slicenn._core.pickling import pickled_as
-from slicenn._core.region import Region
+from slicenn._core.region import Index, IndexLike, Region, parse_index, resolve_index, spell_index
 
 Group = tuple[str, ...]  # the named axes that make up one axis of the weight, outermost first
 

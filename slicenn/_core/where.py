@@ -10,8 +10,7 @@ import numpy as np
 
 from slicenn._core.elements import Indices, Mask, Shape
 from slicenn._core.errors import SliceError, about
-from slicenn._core.index import as_array
-from slicenn._core.region import Indexed, Region, RegionLike, as_region
+from slicenn._core.region import Indexed, Region, RegionLike, as_array, as_region
 
 _REMEDY = "Give a region such as at[:, :2], or a boolean array such as `mask != 0`."
 

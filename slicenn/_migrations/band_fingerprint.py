@@ -17,9 +17,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from slicenn._core.elements import Block, Elements, Shape, mix, random_signs
+from slicenn._core.elements import Block, Elements, Grid, Shape, cover, mix, random_signs
 from slicenn._core.files.manifest import BandFingerprint
-from slicenn._core.grid import Grid, cover
 from slicenn._core.model.weight import HostArray
 
 _CHUNK = 2**22  # elements read at a time

@@ -16,12 +16,19 @@ from slicenn._core.elements import ArrayKey, Block, Indices, Shape, as_axis, as_
 from slicenn._core.errors import SliceError, about, suggest
 from slicenn._core.files.manifest import FileEntry, Manifest, damaged
 from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.edits import REGION_BITS, TargetRegion, WeightEdit, WeightInfo, is_float
+from slicenn._core.model.edits import (
+    REGION_BITS,
+    TargetRegion,
+    WeightEdit,
+    WeightInfo,
+    fits,
+    is_float,
+    steps_to,
+)
 from slicenn._core.model.weight import W
 from slicenn._core.partition import REST, Partition
 from slicenn._core.region import Resolved
 from slicenn._core.selector import join
-from slicenn._core.steps import fits, steps_to
 
 Paths = Mapping[str, str] | None  # saved paths to the model's, as `load_regions` takes them
 Pair = tuple[FileEntry, WeightInfo[Any]]  # an entry of a file, and a weight that it loads into

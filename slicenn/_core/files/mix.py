@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slicenn._core.elements import Block, Elements, flat_places
+from slicenn._core.elements import Block, Elements, cover, flat_places
 from slicenn._core.errors import SliceError, about, warn
 from slicenn._core.files import encoding, fingerprint, load_plan
 from slicenn._core.files.encoding import File
 from slicenn._core.files.load_plan import Paths
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.grid import cover
 from slicenn._core.model import base
 from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.edits import (
@@ -26,10 +25,10 @@ from slicenn._core.model.edits import (
     apply_edits,
     check_edits,
     describe,
+    steps_to,
 )
 from slicenn._core.model.weight import HostArray, Values, W
 from slicenn._core.partition import REST
-from slicenn._core.steps import steps_to
 
 
 class _Source(NamedTuple):

@@ -13,9 +13,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from slicenn._core import architectures
-from slicenn._core.elements import Elements, Mask, as_axis, mix, slab
+from slicenn._core.elements import Elements, Grid, Mask, as_axis, cover, mix, slab
 from slicenn._core.errors import SliceError, about, listing, warn
-from slicenn._core.grid import Grid, cover
 from slicenn._core.model import surgery
 from slicenn._core.model.editor import Batch, Editor, Loss
 from slicenn._core.model.model_index import check_path

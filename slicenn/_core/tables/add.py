@@ -6,14 +6,13 @@ import contextlib
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 
-from slicenn._core.elements import as_axis
+from slicenn._core.elements import as_axis, slab
 from slicenn._core.errors import SliceError, about, warn
-from slicenn._core.index import IndexLike
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import WeightEdit, WeightInfo, apply_edits, check_edits, dtype_code
 from slicenn._core.model.weight import DType, Leaf, W, dtype_name
-from slicenn._core.steps import slab
+from slicenn._core.region import IndexLike
 from slicenn._core.tables import rows
 from slicenn._core.tables.init import for_existing_tokens, for_new_tokens, ids_of
 from slicenn._core.tables.vocabulary import Vocabulary

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from slicenn._core.errors import SliceError
-from slicenn._core.index import IndexLike
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.model.weight import Values, W
+from slicenn._core.region import IndexLike
 from slicenn._core.tables import rows, untrained
 from slicenn._core.tables.vocabulary import Vocabulary
 from slicenn._core.tokenizer import pieces

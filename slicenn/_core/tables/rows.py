@@ -11,13 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from slicenn._core.elements import Block, Elements, Indices, Shape, as_axis, as_indices, is_whole
+from slicenn._core.elements import (
+    Block,
+    Elements,
+    Indices,
+    Shape,
+    as_axis,
+    as_indices,
+    is_whole,
+    slab,
+)
 from slicenn._core.errors import SliceError, about
-from slicenn._core.index import IndexLike, parse_index, resolve_index
 from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.edits import TargetRegion, WeightEdit, WeightInfo
+from slicenn._core.model.edits import TargetRegion, WeightEdit, WeightInfo, steps_to
 from slicenn._core.partition import REST, check_name
-from slicenn._core.steps import slab, steps_to
+from slicenn._core.region import IndexLike, parse_index, resolve_index
 
 Table = WeightInfo[Any]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slicenn._core.axes import permuted
-from slicenn._core.elements import Block, Indices, as_axis, as_indices
+from slicenn._core.elements import Block, Indices, as_axis, as_indices, slab
 from slicenn._core.errors import SliceError, about
 from slicenn._core.files.load_plan import (
     Pair,
@@ -23,9 +23,8 @@ from slicenn._core.files.load_plan import (
 )
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.edits import TargetRegion, WeightEdit
+from slicenn._core.model.edits import TargetRegion, WeightEdit, steps_to
 from slicenn._core.partition import REST, check_name
-from slicenn._core.steps import slab, steps_to
 from slicenn._core.tables.rows import (
     Table,
     fp32_dtypes,

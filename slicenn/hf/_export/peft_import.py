@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from slicenn._core.elements import Block, as_axis, as_indices
+from slicenn._core.elements import Block, as_axis, as_indices, slab
 from slicenn._core.errors import SliceError, about, listing, warn
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
@@ -19,7 +19,6 @@ from slicenn._core.model import edits
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import WeightEdit, WeightInfo
 from slicenn._core.partition import REST
-from slicenn._core.steps import slab
 from slicenn._core.tables.rows import existing_ids, plan_rows
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.torch._module.weights import Weight

@@ -13,7 +13,7 @@ from slicenn._core.errors import about
 from slicenn._core.files import encoding
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders import hub, special_tokens
-from slicenn._core.index import Array, IndexLike
+from slicenn._core.region import Array, IndexLike
 from slicenn._core.tables import add, token_files
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn.hf._export.inversion import read_concept

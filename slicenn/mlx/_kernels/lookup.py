@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from slicenn._core.partition import REST
 from slicenn._core.plan import lookup_plan
-from slicenn.mlx._kernels.products import concatenated
+from slicenn.mlx._kernels.linear import concatenated
 from slicenn.mlx._storage.arrays import span
 from slicenn.mlx._storage.assemble import assemble, interleaving
 from slicenn.mlx._storage.state import SplitValues

@@ -10,8 +10,8 @@ import mlx.core as mx
 from mlx.optimizers import MultiOptimizer, Optimizer
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model import optimizer_sync
-from slicenn._core.model.optimizer_sync import Membership, is_shared
+from slicenn._core.model import editor as core
+from slicenn._core.model.editor import Membership, is_shared
 from slicenn._core.model.weight import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
@@ -136,7 +136,7 @@ class Removed(NamedTuple):
         self.held.put(leaf, self.group, state)
 
 
-class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
+class OptimizerSync(core.OptimizerSync[Weight]):
     """Moves groups and state in the optimizers that a verb was given, as it replaces leaves."""
 
     def __init__(self, given: Optimizers, rollback: Rollback | None = None) -> None:

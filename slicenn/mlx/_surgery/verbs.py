@@ -9,10 +9,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from slicenn._core.index import Array
 from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
-from slicenn._core.region import RegionLike
+from slicenn._core.region import Array, RegionLike
 from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._surgery.optimizers import Optimizers
 from slicenn.mlx._surgery.weight_editor import Editor

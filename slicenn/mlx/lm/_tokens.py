@@ -11,7 +11,7 @@ import mlx.nn as nn
 from slicenn._core.errors import about
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders import hub, special_tokens
-from slicenn._core.index import Array, IndexLike
+from slicenn._core.region import Array, IndexLike
 from slicenn._core.tables import add, token_files
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
 from slicenn.mlx.lm._load_folder import load_tokenizer

@@ -1,12 +1,15 @@
-"""Recognising other libraries' modules without importing those libraries."""
+"""Recognising torch's stock layers, and other libraries' modules without importing them."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
+
+from slicenn._core.axes import kernel
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PEFT_WRAPPERS = {"base_model": "PeftModel", "model": "BaseTuner", "base_layer": "BaseTunerLayer"}
@@ -22,6 +25,32 @@ def ancestor(cls: type, package: str, name: str) -> type | None:
 def conv1d_class(cls: type) -> type | None:
     """transformers' `Conv1D`, a linear layer with a transposed weight, if `cls` derives from it."""
     return ancestor(cls, "transformers", "Conv1D")
+
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class LayerKind(NamedTuple):
+    """What the axes of a stock layer's `weight` mean."""
+
+    axis_order: str  # see `slicenn._core.axes`
+    sizes: tuple[str, str]  # the attributes that hold the sizes of the first two axes
+
+
+@functools.lru_cache(maxsize=1024)
+def layer_kind(cls: type) -> LayerKind | None:
+    """None unless it is a linear, convolution or embedding layer."""
+    if issubclass(cls, nn.Linear):
+        return LayerKind("OI", ("out_features", "in_features"))
+    if issubclass(cls, nn.Embedding | nn.EmbeddingBag):
+        return LayerKind("OI", ("num_embeddings", "embedding_dim"))
+    for ndim, (plain, transposed) in enumerate(zip(CONVOLUTIONS, _TRANSPOSED, strict=True), 3):
+        if issubclass(cls, plain):
+            return LayerKind("OI" + kernel(ndim), ("out_channels", "in_channels"))
+        if issubclass(cls, transposed):
+            return LayerKind("IO" + kernel(ndim), ("in_channels", "out_channels"))
+    return LayerKind("IO", ("nx", "nf")) if conv1d_class(cls) else None
 
 
 def holds_adapters(module: nn.Module) -> bool:

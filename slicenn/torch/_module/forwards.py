@@ -15,10 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from slicenn.torch._compat import internals
-from slicenn.torch._compat.libraries import conv1d_class
+from slicenn.torch._compat.libraries import CONVOLUTIONS, conv1d_class
 from slicenn.torch._compat.quantized import packed_linear_class, was_unpacked
-from slicenn.torch._kernels import bags, conv, linear, lookup, slices
-from slicenn.torch._module.layer_kinds import CONVOLUTIONS
+from slicenn.torch._kernels import linear, lookup, slices
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble
 from slicenn.torch._storage.state import SplitState
@@ -72,7 +71,7 @@ class EmbeddingBagForward(nn.EmbeddingBag):
         split = self._slicenn_splits.get("weight")
         if split is None:
             return nn.EmbeddingBag.forward(self, input, offsets, per_sample_weights)
-        options = bags.Options(
+        options = lookup.BagOptions(
             offsets,
             self.max_norm,
             self.norm_type,
@@ -84,7 +83,7 @@ class EmbeddingBagForward(nn.EmbeddingBag):
             self.padding_idx,
         )
         split, leaves = split.for_forward(self)
-        return bags.embedding_bag(input, split, leaves, options)
+        return lookup.embedding_bag(input, split, leaves, options)
 
 
 @functools.cache
@@ -115,7 +114,7 @@ def _conv_forward(stock: Any) -> type:
                 return stock.forward(self, input)
             operation = functools.partial(internals.convolve, self)
             split, leaves = split.for_forward(self)
-            return conv.convolve(operation, input, split, leaves, _bias(self), 0)
+            return linear.convolve(operation, input, split, leaves, _bias(self), 0)
 
     return ConvForward
 

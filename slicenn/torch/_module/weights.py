@@ -31,11 +31,11 @@ from slicenn.torch._compat.global_hooks import check_not_replaced
 from slicenn.torch._compat.libraries import (
     WRAPPED_NAMES,
     is_offloaded,
+    layer_kind,
     offloaded_values,
     wraps,
 )
 from slicenn.torch._compat.quantized import Quantization, quantization_of
-from slicenn.torch._module.layer_kinds import layer_kind
 from slicenn.torch._storage import flattened
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState, splits

@@ -22,8 +22,7 @@ from torch import Tensor
 from slicenn._core.errors import SliceError
 from slicenn.torch._compat import internals
 from slicenn.torch._proxy.fast_paths import FAST_PATHS, Operand
-from slicenn.torch._proxy.proxy import Proxy, View, shell_of
-from slicenn.torch._proxy.sources import PickedExperts, Slice, Source
+from slicenn.torch._proxy.proxy import PickedExperts, Proxy, Slice, Source, View, shell_of
 
 Function = Callable[..., Any]
 Args = Sequence[Any]

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels import bags, conv, experts, linear, lookup, slices
-from slicenn.torch._proxy.sources import PickedExperts, Slice, Source
+from slicenn.torch._kernels import experts, linear, lookup, slices
+from slicenn.torch._proxy.proxy import PickedExperts, Slice, Source
 from slicenn.torch._storage.assemble import restrict, without_autocast
 
 
@@ -143,7 +143,9 @@ def _embedding_bag(input: Tensor, weight: object, *args: Any, **kwargs: Any) -> 
     source = _whole(weight)
     if source is None or len(source.split.shape) != 2:
         return NotImplemented
-    return bags.embedding_bag(input, source.split, source.leaves, bags.Options(*args, **kwargs))
+    return lookup.embedding_bag(
+        input, source.split, source.leaves, lookup.BagOptions(*args, **kwargs)
+    )
 
 
 def _rows(weight: object, ids: object) -> Tensor | PickedExperts:
@@ -217,7 +219,7 @@ def _convolution(
     def operation(x: Tensor, part: Tensor) -> Tensor:
         return function(x, part, None, *args, **kwargs)
 
-    return conv.convolve(operation, input, source.split, source.leaves, bias, out_axis)
+    return linear.convolve(operation, input, source.split, source.leaves, bias, out_axis)
 
 
 FAST_PATHS: dict[object, Callable[..., Tensor | PickedExperts]] = {

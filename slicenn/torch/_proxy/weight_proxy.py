@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from slicenn._core.partition import REST
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._proxy import dispatch
-from slicenn.torch._proxy.proxy import Proxy, detached_aliases, shell_of
-from slicenn.torch._proxy.sources import Gradient, Source
+from slicenn.torch._proxy.proxy import Gradient, Proxy, Source, detached_aliases, shell_of
 from slicenn.torch._storage.assemble import as_own_tensor, take
 from slicenn.torch._storage.state import Leaves, SplitState
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from slicenn._core.model import optimizer_sync
-from slicenn._core.model.optimizer_sync import JOINT, Membership, is_per_element
+from slicenn._core.model import editor as core
+from slicenn._core.model.editor import JOINT, Membership, is_per_element
 from slicenn._core.partition import REST
 from slicenn.torch._module.weights import Leaf, Weight
 
@@ -21,7 +21,7 @@ Group = dict[str, Any]
 _VACANT = "vacant_regions"
 
 
-class OptimizerSync(optimizer_sync.OptimizerSync[Weight]):
+class OptimizerSync(core.OptimizerSync[Weight]):
     """Moves parameter groups and state in torch optimizers, as a verb replaces leaves."""
 
     def __init__(self, given: Optimizers) -> None:

@@ -14,7 +14,7 @@ from slicenn._core.selector import address
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import sharded_like
 from slicenn.torch._compat.global_hooks import expect, retire
-from slicenn.torch._module.layer_kinds import layer_kind
+from slicenn.torch._compat.libraries import layer_kind
 from slicenn.torch._module.split_module import install, install_plain
 from slicenn.torch._module.weights import Leaf, Weight
 from slicenn.torch._storage.assemble import as_own_tensor, dense

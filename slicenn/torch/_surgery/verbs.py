@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.index import Array
 from slicenn._core.model import choosing, surgery, undoing
 from slicenn._core.model.choosing import By, Unit
-from slicenn._core.region import RegionLike
+from slicenn._core.region import Array, RegionLike
 from slicenn.torch._compat.internals import never_compiled
 from slicenn.torch._module.split_module import set_format
 from slicenn.torch._module.weights import ModelIndex, modules
