@@ -72,7 +72,7 @@ assert not {name for name in set(sys.modules) - before if name.startswith(("slic
 def test_files_share_a_name_only_as_twins_in_the_two_back_ends():
     root, folders = Path(slicenn.__file__).parent, defaultdict(set)
     for file in root.rglob("*.py"):
-        if file.stem != "__init__" and "old_modules" not in file.parts:
+        if file.stem != "__init__":
             folder = file.parent.relative_to(root).as_posix()
             folders[file.name].add(folder.replace("mlx", "torch"))
     assert {name: places for name, places in folders.items() if len(places) > 1} == {}

@@ -2,7 +2,7 @@
 
 An object is pickled as a call of `slicenn.unpickle` with a kind, the format's version, and the data
 that rebuild it. So classes, attributes and files may be renamed freely. Only a pickled function or
-class names its module: moving a public one leaves a stub in `_migrations/old_modules`.
+class names its module: moving a public one needs an entry in `_migrations/paths.py`.
 
 What must stay is each kind's name and the order of its data, and the attributes that slicenn puts
 on a user's module. New data may follow the old if they have defaults. Any other change needs a new

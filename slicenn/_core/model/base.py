@@ -20,7 +20,7 @@ from slicenn._core.model.measurer import Measurer
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import Leaf, Module, Values, W, Weight, dtype_name, leaves_of
 from slicenn._core.partition import REST
-from slicenn._migrations.origins import had_changed, origins_of
+from slicenn._migrations.core import had_changed, origins_of
 
 _KEY = "_slicenn_records"  # a module's records, by the names of its tensors
 # Set on a module once all that it held had a record. Its value is the working directory of then.

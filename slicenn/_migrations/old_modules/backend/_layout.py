@@ -1,5 +1,0 @@
-"""Pickles of release 0.1 name this module."""
-
-from slicenn._migrations.paths import old_names
-
-__getattr__ = old_names(__name__)
