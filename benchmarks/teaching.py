@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from slicenn.hf._teaching.lesson import Lesson
 from tabulate import tabulate
 
 from benchmarks.german import sentences
@@ -20,6 +19,7 @@ from slicenn import hf
 from slicenn._cli.opening import open_model
 from slicenn._core.tokenizer.texts import encode_each
 from slicenn.hf._evaluation.scores import bits_per_byte, continues_text, total_loss
+from slicenn.hf._teaching.distillation import Distillation
 
 MODELS = {
     "smollm": (SMOLLM, 1000),
@@ -98,7 +98,7 @@ def main():
     rows = [{"Rows": "stock tokenizer", **scores()}]
     hf.extend_vocabulary(model, tokenizer, lines, count)
     rows.append({"Rows": "untrained", **scores()})
-    no_reading = mock.patch.object(Lesson, "reading_loss", lambda *_: 0)
+    no_reading = mock.patch.object(Distillation, "reading_loss", lambda *_: torch.zeros(()))
     with no_reading if args.writing_only else contextlib.nullcontext():
         start = time.perf_counter()
         hf.train_tokens(model, tokenizer, lines, steps=args.steps)

@@ -9,7 +9,7 @@ from tokenizers import Encoding
 from torch import Tensor
 
 
-def pairing(
+def align_pieces(
     new: Sequence[Encoding], old: Sequence[Encoding], unknown: int | None, last_only: bool
 ) -> Tensor:
     """Weights of shape `(texts, new tokens, old tokens)`. A row sums to one, or has no partner.

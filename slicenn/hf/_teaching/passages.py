@@ -1,4 +1,4 @@
-"""Choosing short passages that show each new token, and putting them into batches."""
+"""Choosing passages that show each new token, and putting them into batches."""
 
 from __future__ import annotations
 
@@ -15,24 +15,25 @@ from slicenn._core.tokenizer.aliases import Backend
 from slicenn._core.tokenizer.texts import composed, each_text
 
 _PASSAGE = re.compile(r"\S(?:.{0,198}\S)?(?!\S)|\S{200}", re.DOTALL)  # whole words, if they fit
-_FOR_EACH_TOKEN = 100  # passages
-_OTHERS = 10_000  # passages that stand for the text which needs no new token
-_AT_A_TIME = 1_000
-_TEXTS_FOR_ONE_KEPT = 5
+_PASSAGES_PER_TOKEN = 100
+_WITHOUT_NEW_TOKENS = 10_000  # passages
+_ENCODED_AT_A_TIME = 1_000
 
 
 class Passage(NamedTuple):
     text: str
     length: int  # in tokens, with the new ones
+    translation: str = ""
 
 
-class Batch(NamedTuple):
-    texts: list[str]
-    kept: list[str]
+class Selection(NamedTuple):
+    with_new: list[Passage]  # passages that have a new token
+    others: list[Passage]
+    seen_ids: set[int]  # the new ids that occur
 
 
-class Sample:
-    """At most so many distinct passages: those with the highest keys, in any order of arrival."""
+class Reservoir:
+    """At most `size` distinct passages: those with the highest keys, in any order of arrival."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -49,52 +50,56 @@ class Sample:
         return (passage for _, passage in self._heap)
 
 
-def choose(
-    backend: Backend, texts: Iterable[str], ids: Collection[int], argument: str = "texts"
-) -> tuple[list[Passage], list[Passage], set[int]]:
-    """Read the texts once, and hold a sample whose size follows the number of `ids`.
+def cut(texts: Iterable[str], argument: str = "texts") -> Iterator[tuple[str, str]]:
+    """Short passages of the texts, each with an empty translation."""
+    for text in each_text(texts, argument):
+        yield from ((match[0], "") for match in _PASSAGE.finditer(composed(text)))
 
-    Returns the passages that have some of the ids, those that have none, and the ids that occur.
+
+def select(backend: Backend, pairs: Iterable[tuple[str, str]], ids: Collection[int]) -> Selection:
+    """Read texts and their translations once, and hold a sample that grows with `ids` alone."""
+    wanted, remaining = set(ids), iter(pairs)
+    by_token: dict[int, Reservoir] = defaultdict(lambda: Reservoir(_PASSAGES_PER_TOKEN))
+    others = Reservoir(_WITHOUT_NEW_TOKENS)
+    while chunk := list(itertools.islice(remaining, _ENCODED_AT_A_TIME)):
+        encodings = backend.encode_batch_fast([text for text, _ in chunk], add_special_tokens=False)
+        for (text, translation), encoding in zip(chunk, encodings, strict=True):
+            key = hashlib.sha256(text.encode()).digest()
+            entry = (key, Passage(text, len(encoding), translation))
+            reservoirs = [by_token[number] for number in wanted.intersection(encoding.ids)]
+            for reservoir in reservoirs or [others]:
+                reservoir.offer(entry)
+    chosen = {passage for reservoir in by_token.values() for passage in reservoir}
+    return Selection(sorted(chosen), sorted(p for p in others if p.length), set(by_token))
+
+
+def joined(passages: Sequence[Passage], length: int, seed: int) -> list[Passage]:
+    """Passages of at least `length` tokens, each made of some that are drawn at random.
+
+    A decoder mostly writes far from the start of a text, and its states are different there.
     """
-    wanted = set(ids)
-    by_token: dict[int, Sample] = defaultdict(lambda: Sample(_FOR_EACH_TOKEN))
-    others = Sample(_OTHERS)
-    cut = (m[0] for text in each_text(texts, argument) for m in _PASSAGE.finditer(composed(text)))
-    while some := list(itertools.islice(cut, _AT_A_TIME)):
-        encodings = backend.encode_batch_fast(some, add_special_tokens=False)
-        for text, encoding in zip(some, encodings, strict=True):
-            entry = (hashlib.sha256(text.encode()).digest(), Passage(text, len(encoding)))
-            samples = [by_token[number] for number in wanted.intersection(encoding.ids)]
-            for sample in samples or [others]:
-                sample.offer(entry)
-    chosen = {passage for sample in by_token.values() for passage in sample}
-    return sorted(chosen), sorted(p for p in others if p.length), set(by_token)
+    rng, result = random.Random(seed), list[Passage]()
+    for passage in rng.sample(passages, len(passages)):
+        if result and result[-1].length < length:
+            text = result[-1].text + rng.choice("  \n") + passage.text
+            passage = Passage(text, result.pop().length + passage.length)
+        result.append(passage)
+    return result
 
 
-def batches(
-    backend: Backend,
-    passages: Sequence[Passage],
-    kept: Sequence[Passage],
-    tokens: int,
-    seed: int,
-) -> Iterator[Batch]:
-    """Endless batches of about `tokens` tokens, in each of which the passages are of one length."""
+def batches(passages: Sequence[Passage], tokens: int, seed: int) -> Iterator[list[Passage]]:
+    """Endless batches of about `tokens` tokens, each with passages of like length."""
     rng = random.Random(seed)
-    to_keep = itertools.cycle(rng.sample(kept, len(kept)))
     while True:
-        ordered = sorted(rng.sample(passages, len(passages)), key=lambda passage: passage.length)
-        groups: list[list[Passage]] = [[]]
-        for passage in ordered:
-            if groups[-1] and (len(groups[-1]) + 1) * passage.length > tokens:
-                groups.append([])
-            groups[-1].append(passage)
-        for group in rng.sample(groups, len(groups)):
-            others = itertools.islice(to_keep, max(1, round(len(group) / _TEXTS_FOR_ONE_KEPT)))
-            starts = [_start(backend, other.text, group[-1].length) for other in others]
-            yield Batch([passage.text for passage in group], starts)
+        groups = by_length(rng.sample(passages, len(passages)), tokens)
+        yield from rng.sample(groups, len(groups))
 
 
-def _start(backend: Backend, text: str, length: int) -> str:
-    """The text of the first `length` tokens."""
-    offsets = backend.encode(text, add_special_tokens=False).offsets
-    return text[: offsets[:length][-1][1]]
+def by_length(passages: Iterable[Passage], tokens: int) -> list[list[Passage]]:
+    """Groups of like length that pad to at most `tokens` tokens. A longer passage stands alone."""
+    groups: list[list[Passage]] = []
+    for passage in sorted(passages, key=lambda passage: passage.length):
+        if not groups or (len(groups[-1]) + 1) * passage.length > tokens:
+            groups.append([])
+        groups[-1].append(passage)
+    return groups

@@ -84,6 +84,7 @@ def test_it_says_when_the_model_got_worse_and_what_to_try(monkeypatch):
     assert re.search(r"worse on what it knew .*greedy continuations.* as --keep", said)
 
 
+@pytest.mark.filterwarnings("ignore:the model read .* as unknown tokens")
 def test_a_classifier_keeps_its_head_and_its_dtype_and_is_measured_by_its_answers():
     tokenizer = pair("cased")[1]
     config = tf.BertConfig(**COMMON, vocab_size=len(tokenizer), num_labels=3)

@@ -15,8 +15,8 @@ import slicenn.torch as snn
 from slicenn import SliceError, hf
 from slicenn._core.tokenizer.pieces import backend_without
 from slicenn.hf._evaluation.scores import bits_per_byte
-from slicenn.hf._teaching.alignment import pairing
-from slicenn.hf._teaching.passages import choose
+from slicenn.hf._teaching.alignment import align_pieces
+from slicenn.hf._teaching.passages import cut, select
 from tests.hf.models import ARCHITECTURES, COMMON
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair
 
@@ -79,7 +79,7 @@ def test_a_decoder_reads_a_token_as_it_read_its_pieces(name):
         return ((states(model, tokenizer, "\nin Köln")[-1] - wanted).norm() / wanted.norm()).item()
 
     before = error()
-    hf.train_tokens(model, tokenizer, GERMAN, steps=40)
+    hf.train_tokens(model, tokenizer, GERMAN)
     assert error() < before / 3
 
 
@@ -92,7 +92,7 @@ def test_an_encoder_embeds_unseen_text_nearer_to_where_it_was():
         return 1 - F.cosine_similarity(states(model, tokenizer, UNSEEN).mean(0), wanted, 0).item()
 
     before = distance()
-    hf.train_tokens(model, tokenizer, GERMAN, steps=40)
+    hf.train_tokens(model, tokenizer, GERMAN)
     assert distance() < before * 0.7
 
 
@@ -211,7 +211,7 @@ def test_tokens_pair_with_the_pieces_that_spelled_them(last_only):
     pieces = len(encode(tokenizer, "nicht"))
     ids = hf.add_tokens(model, tokenizer, ["nicht", "水"])
     new, old = (backend_without(tokenizer, i).encode("in nicht 水 [SEP]") for i in ((), ids))
-    weights = pairing([new], [old], tokenizer.unk_token_id, last_only)[0]
+    weights = align_pieces([new], [old], tokenizer.unk_token_id, last_only)[0]
     word = [1 + pieces] if last_only else list(range(2, 2 + pieces))
     partners = [row.nonzero().flatten().tolist() for row in weights]
     assert pieces > 1 and partners == [[0], [1], word, [], [3 + pieces], [4 + pieces]]
@@ -226,10 +226,10 @@ def test_a_rare_token_keeps_its_passages_and_memory_does_not_follow_the_text():
     def chosen(count):
         lines = (f"{n} <once>" if n == 7 else f"{n} <often>" for n in range(count))
         tracemalloc.start()
-        passages = choose(backend, lines, ids)[0]
+        passages = select(backend, cut(lines), ids).with_new
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert len(passages) == 101 and "7 <once>" in dict(passages)
+        assert len(passages) == 101 and "7 <once>" in [p.text for p in passages]
         return peak
 
     assert chosen(20_000) < 1.5 * chosen(4_000)
