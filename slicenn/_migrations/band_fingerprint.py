@@ -17,9 +17,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from slicenn._core.axes import transposition
 from slicenn._core.elements import Block, Elements, Grid, Shape, cover, mix, random_signs
-from slicenn._core.files.manifest import BandFingerprint
-from slicenn._core.model.weight import HostArray
+from slicenn._core.files.manifest import FileEntry
+from slicenn._core.model.base import base_values
+from slicenn._core.model.model_index import ModelIndex
+from slicenn._core.model.weight import HostArray, W
 
 _CHUNK = 2**22  # elements read at a time
 # bfloat16 rounds by up to 2**-8 of a value, and float16 flushes what is below 2**-24.
@@ -29,8 +32,25 @@ _SUM_TOLERANCE, _ELEMENT_TOLERANCE, _FLOOR = 2.0**-6, 2.0**-7, 2.0**-22
 ReadRows = Callable[[int, int], HostArray]
 
 
+def fits(index: ModelIndex[W], entry: FileEntry, weight: W, unknown: Sequence[Elements]) -> bool:
+    """Whether a weight may be the entry's base. `unknown` are its regions that hide the base."""
+    grown = {growth.name for growth in entry.growth}
+    regions = [elements for name, elements in entry.regions.items() if name not in grown]
+    hidden = any(elements not in regions for elements in unknown)
+    if not entry.fingerprint or hidden or weight.bits < 16 or not weight.has_rest:
+        return True
+    values = base_values(index.measurer, weight)
+    order = transposition(weight.own_axis_order, entry.axis_order, len(entry.base))
+
+    def read(start: int, stop: int) -> HostArray:
+        rows = values[(*[slice(None)] * order[0], slice(start, stop))]
+        return index.measurer.to_numpy(rows).transpose(order)
+
+    return matches(entry.fingerprint, entry.base, regions, read)
+
+
 def matches(
-    expected: BandFingerprint, base: Shape, regions: Sequence[Elements], read: ReadRows
+    expected: list[list[float]], base: Shape, regions: Sequence[Elements], read: ReadRows
 ) -> bool:
     """Whether the model's weight has the values that the file's had outside `regions`."""
     length, width, covered = base[0], math.prod(base[1:]), cover(base, regions)[0]

@@ -14,7 +14,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,22 +32,20 @@ from slicenn._core.elements import (
 )
 from slicenn._core.errors import SliceError
 from slicenn._core.files.load_plan import Pair, Paths, map_path
-from slicenn._core.files.manifest import SUMS, FileEntry, Fingerprint, Manifest, TensorGroup
+from slicenn._core.files.manifest import SUMS, FileEntry, Manifest
 from slicenn._core.model import base
-from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weight import HostArray, W, Weight, dtype_name
+from slicenn._core.model.weight import W, Weight, dtype_name
 from slicenn._core.partition import REST
 from slicenn._migrations import band_fingerprint
 
 _REMEDY = "Load onto that base, or pass check_base=False."
 _MAX_GROUPS = 16
-_PER_SUM = 64
+_MAX_SAMPLES = 64 * SUMS  # of one tensor
 # The relative distance that is allowed, by the fewest bits that either side stores a value in.
 _TOLERANCES = {16: 0.01, 5: 0.15, 4: 0.4, 0: 0.9}
-# What a format may lose of any value, however small: float16's step, and float8's.
-_FLOORS = {16: 2.0**-23, 8: 2.0**-10, 0: 2.0**-23}
+_FLOAT16_STEP, _FLOAT8_STEP = 2.0**-23, 2.0**-10  # what each may lose of a value, however small
 
 Sums = NDArray[np.float64]  # the twelve signed sums, then the sum of squares. NaN where unknown
 
@@ -81,7 +78,7 @@ class Samples(NamedTuple):
 def samples_for(shape: Shape) -> Samples:
     """All elements of a small tensor, or one from each of 768 equal stretches of a large one."""
     size = math.prod(shape)
-    count = min(size, SUMS * _PER_SUM)
+    count = min(size, _MAX_SAMPLES)
     numbers, width = np.arange(count), -(-count // SUMS)
     offsets = (mix(numbers + 1) % np.uint64(size)).astype(np.int64)
     flat, signs = np.zeros(SUMS * width, np.int64), np.zeros(SUMS * width, np.float32)
@@ -97,23 +94,22 @@ def combined(members: Sequence[Sums]) -> Sums:
     return np.append((stacked[:, :SUMS] * signs).sum(0), stacked[:, SUMS].sum())
 
 
-def fingerprint(sums: Sums, bits: int) -> Fingerprint:
+def fingerprint(sums: Sums, bits: int) -> list[float]:
+    """The bits that each value is stored in, the norm, and the sums in thousandths of the norm."""
     norm = float(f"{math.sqrt(sums[SUMS]):.5g}")
-    return Fingerprint(
-        bits, norm, tuple(round(1000 * x / norm) if norm else 0 for x in sums[:SUMS])
-    )
+    return [bits, norm, *(round(1000 * x / norm) if norm else 0 for x in sums[:SUMS])]
 
 
-def matches(expected: Fingerprint, sums: Sums, bits: int, elements: int, members: int = 1) -> bool:
-    """Whether `sums` could come from `expected`'s values, rounded to `bits` bits each."""
-    fewest, both = min(bits, expected.bits), (bits, expected.bits)
+def matches(expected: list[float], sums: Sums, bits: int, samples: float) -> bool:
+    """Whether `sums` of so many samples could come from `expected`'s values, in `bits` bits."""
+    saved_bits, norm, *saved_sums = expected
+    fewest = min(bits, saved_bits)
     tolerance = next(value for least, value in _TOLERANCES.items() if fewest >= least)
-    floor = max(_FLOORS.get(precision, _FLOORS[0]) for precision in both)
-    limit = tolerance * expected.norm + floor * math.sqrt(min(elements, members * SUMS * _PER_SUM))
-    gaps = sums[:SUMS] - np.array(expected.sums) * expected.norm / 1000
+    floor = _FLOAT8_STEP if 8 in (bits, saved_bits) else _FLOAT16_STEP
+    limit = tolerance * norm + floor * math.sqrt(samples)
+    gaps = sums[:SUMS] - np.array(saved_sums) * norm / 1000
     # A norm that is unknown is NaN, which exceeds nothing.
-    norm_gap = abs(math.sqrt(sums[SUMS]) - expected.norm)
-    return not (math.sqrt(np.nansum(gaps**2)) > limit or norm_gap > limit)
+    return not (math.sqrt(np.nansum(gaps**2)) > limit or abs(math.sqrt(sums[SUMS]) - norm) > limit)
 
 
 def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
@@ -130,25 +126,17 @@ def _inside(positions: tuple[Indices, ...], elements: Elements) -> Mask:
     return framed & (elements.flat[nearest] == flat)
 
 
-def with_fingerprints(index: ModelIndex[W], entries: Mapping[W, FileEntry]) -> list[FileEntry]:
-    """The entries, each with a fingerprint of its `rest` if the file leaves that out."""
-    samples = {
-        weight: _outside_regions(entry)
-        for weight, entry in entries.items()
-        if REST not in entry.saved and weight.has_rest
-    }
-    sums = dict(zip(samples, _measure(index, samples.items()), strict=True))
-    return [
-        replace(entry, fingerprint=fingerprint(sums[weight], weight.bits))
-        if weight in sums
-        else entry
-        for weight, entry in entries.items()
-    ]
+def add_fingerprints(index: ModelIndex[W], entries: Mapping[W, FileEntry]) -> None:
+    """Give each entry a fingerprint of its `rest`, if the file leaves that out."""
+    weights = [w for w, entry in entries.items() if REST not in entry.saved and w.has_rest]
+    measured = _measure(index, [(weight, _outside_regions(entries[weight])) for weight in weights])
+    for weight, sums in zip(weights, measured, strict=True):
+        entries[weight].fingerprint = fingerprint(sums, weight.bits)
 
 
 def base_groups(
     index: ModelIndex[W], in_file: Collection[W], not_in_base: Collection[W]
-) -> dict[str, TensorGroup]:
+) -> dict[str, list[float]]:
     """The largest groups of the tensors that the file leaves out.
 
     A group is skipped if one of its members is in `not_in_base`, such as a new, random head.
@@ -163,22 +151,24 @@ def base_groups(
     }
     sizes = {name: _element_count(members) for name, members in usable.items()}
     largest = sorted(sizes, key=lambda name: -sizes[name])[:_MAX_GROUPS]
-    chosen = {name: usable[name] for name in largest}
     result = {}
-    for name, sums in _group_sums(index, chosen).items():
-        members = chosen[name]
-        summary = fingerprint(sums, min(t.bits for t in members))
-        result[name] = TensorGroup(len(members), sizes[name], summary)
+    for name, sums in _group_sums(index, {name: usable[name] for name in largest}).items():
+        bits = min(t.bits for t in usable[name])
+        result[name] = [len(usable[name]), sizes[name], *fingerprint(sums, bits)]
     return result
 
 
-def check_base(editor: Editor[W], manifest: Manifest, pairs: Sequence[Pair], paths: Paths) -> None:
+def check_base(
+    index: ModelIndex[W], manifest: Manifest, pairs: Sequence[Pair], paths: Paths
+) -> None:
     """Raise unless the model is the file's base. `pairs` say where the file's entries load."""
+    if manifest.version >= 3:
+        _check_rests(index, pairs)
+        _check_groups(index, manifest, pairs, paths)
+        return
     for entry, info in pairs:
-        if entry.band_fingerprint and not _matches_bands(editor, entry, info):
+        if not band_fingerprint.fits(index, entry, info.weight, _unknown_regions(info.weight)):
             raise _wrong_base(info)
-    _check_rests(editor.index, pairs)
-    _check_groups(editor.index, manifest, pairs, paths)
 
 
 def _check_rests(index: ModelIndex[W], pairs: Sequence[Pair]) -> None:
@@ -197,7 +187,7 @@ def _check_rests(index: ModelIndex[W], pairs: Sequence[Pair]) -> None:
     measured = _measure(index, [(info.weight, samples) for _, info, samples, _ in checks])
     for (expected, info, _, spoiled), sums in zip(checks, measured, strict=True):
         sums[np.append(spoiled, spoiled.any())] = np.nan
-        if not matches(expected, sums, info.weight.bits, math.prod(info.shape)):
+        if not matches(expected, sums, info.weight.bits, min(math.prod(info.shape), _MAX_SAMPLES)):
             raise _wrong_base(info)
 
 
@@ -220,36 +210,31 @@ def _check_groups(
         if known and in_file.isdisjoint(saved):
             named.append((known[0], tensor))
     groups = _grouped(named)
-    repeated = [name for name in groups if manifest.base[name].members > 1]
+    counts = {name: int(manifest.base[name][0]) for name in groups}
+    repeated = [name for name in groups if counts[name] > 1]
     # Something may wrap or replace some layers of a group, so one group's count proves nothing.
-    if repeated and not paths and all(len(groups[n]) != manifest.base[n].members for n in repeated):
+    if repeated and not paths and all(len(groups[name]) != counts[name] for name in repeated):
         raise SliceError(
             f"{repeated[0]}: the model has {len(groups[repeated[0]])} of these, and the base that "
-            f"the file was trained on has {manifest.base[repeated[0]].members}. {_REMEDY}"
+            f"the file was trained on has {counts[repeated[0]]}. {_REMEDY}"
         )
     comparable = {
         name: members
         for name, members in groups.items()
-        if _fits(index, members, manifest.base[name])
+        if len(members) == counts[name]
+        if all(_is_readable(t) and base.comes_from_checkpoint(index, t) for t in members)
+        # A single tensor may have been resized.
+        if counts[name] > 1 or _element_count(members) == manifest.base[name][1]
     }
     for name, sums in _group_sums(index, comparable).items():
-        members, (count, elements, expected) = comparable[name], manifest.base[name]
-        same = matches(expected, sums, min(t.bits for t in members), elements, count)
+        members, (count, elements, *expected) = comparable[name], manifest.base[name]
+        bits, samples = min(t.bits for t in members), min(elements, count * _MAX_SAMPLES)
         # What training or another file has changed here says nothing of the base.
-        if not same and not base.changed(index, members):
+        if not matches(expected, sums, bits, samples) and not base.changed(index, members):
             raise SliceError(
                 f"{name}: its values differ from those of the base that the file was trained on. "
                 f"{_REMEDY}"
             )
-
-
-def _fits(index: ModelIndex[W], members: Sequence[W], group: TensorGroup) -> bool:
-    """Whether these tensors can be compared with a group. A single one may have been resized."""
-    return (
-        len(members) == group.members
-        and all(_is_readable(t) and base.comes_from_checkpoint(index, t) for t in members)
-        and (group.members > 1 or _element_count(members) == group.elements)
-    )
 
 
 def _prefixes(pairs: Sequence[Pair]) -> dict[str, str]:
@@ -281,13 +266,10 @@ def _group_name(path: str) -> str:
 def _grouped(named: Iterable[tuple[str, W]]) -> dict[str, list[W]]:
     """Tensors by the group of their paths, each group in the order of the numbers in them."""
     groups: dict[str, list[W]] = {}
-    for path, tensor in sorted(named, key=lambda item: _layer_numbers(item[0])):
+    ordered = sorted(named, key=lambda item: [int(p) for p in item[0].split(".") if p.isdecimal()])
+    for path, tensor in ordered:
         groups.setdefault(_group_name(path), []).append(tensor)
     return groups
-
-
-def _layer_numbers(path: str) -> list[int]:
-    return [int(part) for part in path.split(".") if part.isdecimal()]
 
 
 def _element_count(members: Iterable[Weight]) -> int:
@@ -335,23 +317,6 @@ def _measure(index: ModelIndex[W], wanted: Iterable[tuple[W, Samples]]) -> list[
         measurer.signed_sums(base.base_values(measurer, t), *samples) for t, samples in wanted
     ]
     return [sums.astype(np.float64).reshape(SUMS + 1) for sums in measurer.fetch(results)]
-
-
-def _matches_bands(editor: Editor[W], entry: FileEntry, info: WeightInfo[W]) -> bool:
-    """Whether a weight fits a fingerprint of format 1 or 2, as far as that can tell."""
-    weight, grown = info.weight, {growth.name for growth in entry.growth}
-    regions = [elements for name, elements in entry.regions.items() if name not in grown]
-    hidden = any(elements not in regions for elements in _unknown_regions(weight))
-    if hidden or weight.bits < 16 or not weight.has_rest:
-        return True
-    values = base.base_values(editor.index.measurer, weight)
-    order = transposition(info.axis_order, entry.axis_order, len(info.shape))
-
-    def read(start: int, stop: int) -> HostArray:
-        rows = values[(*[slice(None)] * order[0], slice(start, stop))]
-        return editor.to_numpy(rows).transpose(order)
-
-    return band_fingerprint.matches(entry.band_fingerprint or [], entry.base, regions, read)
 
 
 def _wrong_base(info: WeightInfo[W]) -> SliceError:

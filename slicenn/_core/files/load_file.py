@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 from slicenn._core.errors import warn
-from slicenn._core.files import container, encoding, fingerprint, mix
-from slicenn._core.files.encoding import File, FileOrStream
+from slicenn._core.files import encoding, fingerprint, mix
+from slicenn._core.files.encoding import File, FileOrStream, on_disk
 from slicenn._core.files.load_plan import LoadPlan, Paths, pair_buffers, plan_load
 from slicenn._core.files.manifest import Manifest
 from slicenn._core.model.editor import Editor
@@ -23,17 +23,11 @@ Files = FileOrStream | Mapping[str, float] | Mapping[Path, float] | Mapping[File
 def load_regions(editor: Editor[W], files: Files, paths: Paths, check_base: bool) -> None:
     """The public `load_regions`, which also takes file objects, folders and several files."""
     with ExitStack() as stack:
-
-        def on_disk(file: FileOrStream) -> File:
-            if container.is_stream(file, "read"):
-                return stack.enter_context(container.spooled(file, "read"))
-            return encoding.regions_file(file)  # type: ignore[arg-type]
-
         if isinstance(files, Mapping):
-            weighted = [(on_disk(file), strength) for file, strength in files.items()]
+            weighted = [(stack.enter_context(on_disk(file)), s) for file, s in files.items()]
             mix.load_mixture(editor, weighted, paths, check_base)
             return
-        manifest = encoding.read(file := on_disk(files))
+        manifest = encoding.read(file := stack.enter_context(on_disk(files)))
         plan = load(editor, file, manifest, paths=paths, check_base=check_base)
     if manifest.tokens and plan.adds_token_rows:
         warn(
@@ -73,7 +67,7 @@ def load(
     buffers = pair_buffers(manifest, editor.index.buffers, paths)
     check_edits(editor, plan.edits)
     if check_base:
-        fingerprint.check_base(editor, manifest, plan.pairs, paths)
+        fingerprint.check_base(editor.index, manifest, plan.pairs, paths)
     tensors = editor.read_tensors(os.fspath(file))
     with while_editing or nullcontext():
         apply_edits(editor, plan.edits, tensors, buffers, undoable)

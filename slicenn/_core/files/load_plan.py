@@ -154,7 +154,7 @@ def region_dtype(
     manifest: Manifest, entry: FileEntry, name: str, info: WeightInfo[W]
 ) -> str | None:
     """The dtype to store a saved region in, so loading does not narrow it. None: the weight's."""
-    dtype = manifest.tensors[entry.key(name)].dtype
+    dtype, _ = manifest.tensors[entry.key(name)]
     bits, weight_bits = REGION_BITS.get(dtype, 0), REGION_BITS.get(info.dtype, 0)
     if not bits or bits < weight_bits or info.dtype.startswith("C"):
         return None
@@ -190,7 +190,7 @@ def _saved_base(manifest: Manifest, entry: FileEntry) -> Partition:
     except SliceError as error:
         raise damaged("its regions overlap") from error
     rest = saved.elements[REST].shape if REST in saved.elements else None
-    if REST in entry.saved and manifest.tensors[entry.key(REST)].shape != rest:
+    if REST in entry.saved and manifest.tensors[entry.key(REST)][1] != rest:
         raise damaged(f"the tensor of 'rest' should have shape {rest}")
     return saved
 
@@ -245,7 +245,7 @@ def pair_buffers(manifest: Manifest, buffers: Sequence[W], paths: Paths) -> dict
     """The model's buffers that the file holds, each with its tensor's key."""
     index, keys = {path: buffer for buffer in buffers for path in buffer.paths}, {}
     for key in manifest.buffers:
-        path, shape = map_path(key, paths), manifest.tensors[key].shape
+        path, (_, shape) = map_path(key, paths), manifest.tensors[key]
         if path not in index and key.endswith("num_batches_tracked"):
             continue  # MLX keeps no such count
         if path not in index:

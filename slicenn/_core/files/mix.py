@@ -61,10 +61,8 @@ def load_mixture(
     checks = []
     for file, strength in files:
         manifest = encoding.read(file)
-        pairs, tensors = (
-            load_plan.pair_entries(manifest, infos, paths),
-            editor.read_tensors(os.fspath(file)),
-        )
+        pairs = load_plan.pair_entries(manifest, infos, paths)
+        tensors = editor.read_tensors(os.fspath(file))
         checks.append((manifest, pairs))
         for entry, info in pairs:
             sources.setdefault(info, []).append(_Source(float(strength), manifest, entry, tensors))
@@ -77,7 +75,7 @@ def load_mixture(
     check_edits(editor, edits)
     if check_base:
         for manifest, pairs in checks:
-            fingerprint.check_base(editor, manifest, pairs, paths)
+            fingerprint.check_base(editor.index, manifest, pairs, paths)
     apply_edits(editor, edits, combined, buffers)
     editor.follow_sizes({edit.info.weight: edit.info.shape for edit in edits})
 
@@ -91,47 +89,37 @@ def _plan(
     for strength, manifest, entry, saved in sources:
         order = load_plan.checked_permutation(entry, info)
         grown.update(growth.name for growth in entry.growth)
-        for name in (
-            n for n in (REST, *load_plan.regions_to_make(entry, info, order)) if n in entry.saved
-        ):
-            whole = TargetRegion(name, Block.whole(info.shape))
-            _, elements, pick = (
-                whole if name == REST else load_plan.at_saved_position(entry, name, order)
+        if REST in entry.saved and (info.split or any(s.entry.regions for s in sources)):
+            raise SliceError(
+                "a file holds its 'rest', which cannot be combined with regions. Save the regions "
+                "alone, or load that file by itself."
             )
-            if name != REST and (dtype := load_plan.region_dtype(manifest, entry, name, info)):
-                dtypes[name] = dtype
+        regions = load_plan.regions_to_make(entry, info, order)
+        for name in filter(entry.saved.__contains__, (REST, *regions)):
+            _, elements, pick = TargetRegion(name, Block.whole(info.shape))
+            if name != REST:
+                _, elements, pick = load_plan.at_saved_position(entry, name, order)
+                if dtype := load_plan.region_dtype(manifest, entry, name, info):
+                    dtypes[name] = dtype
             values = editor.to_numpy(saved[entry.key(name)])
             values = (values.transpose(order) if isinstance(elements, Block) else values)[pick]
             piece = _Piece(strength, elements, values, entry.saved[name])
             pieces.setdefault(name, []).append(piece)
-    if REST in pieces and (info.split or any(source.entry.regions for source in sources)):
-        raise SliceError(
-            "a file holds its 'rest', which cannot be combined with regions. Save the regions "
-            "alone, or load that file by itself."
-        )
-    united = {
-        name: _union_of_regions(info, name, versions, name in grown)
-        for name, versions in pieces.items()
-    }
+    united = {name: _union(info, name, parts, name in grown) for name, parts in pieces.items()}
     start = info.partition.as_overlay(any(source.entry.overlay for source in sources))
     steps = steps_to(start, {name: elements for name, elements in united.items() if name != REST})
     writes = []
-    for name, versions in pieces.items():
-        key, elements = f"{info.paths[0]}:{name}", united[name]
-        total = (
-            versions[-1].values
-            if name in grown
-            else _weighted_sum(editor, info, name, elements, versions)
-        )
+    for name, parts in pieces.items():
+        key, total = f"{info.paths[0]}:{name}", parts[-1].values
+        if name not in grown:
+            total = _weighted_sum(editor, info, name, united[name], parts)
         tensors[key] = editor.from_numpy(total)
-        trainable = any(piece.trainable for piece in versions)
+        trainable = any(piece.trainable for piece in parts)
         writes.append(LeafWrite(name, key, trainable, tuple(range(total.ndim))))
     return WeightEdit(info, steps, writes, dtypes, widen=True)
 
 
-def _union_of_regions(
-    info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool
-) -> Elements:
+def _union(info: WeightInfo[W], name: str, pieces: Sequence[_Piece], grown: bool) -> Elements:
     """The elements that any of the files has in its region `name`."""
     if all(piece.elements == pieces[0].elements for piece in pieces):
         if grown and any(not np.array_equal(p.values, pieces[0].values) for p in pieces):
@@ -146,11 +134,7 @@ def _union_of_regions(
 
 
 def _weighted_sum(
-    editor: Editor[W],
-    info: WeightInfo[W],
-    name: str,
-    elements: Elements,
-    pieces: Sequence[_Piece],
+    editor: Editor[W], info: WeightInfo[W], name: str, elements: Elements, pieces: Sequence[_Piece]
 ) -> HostArray:
     """`base + sum(strength * (saved - base))`, as the leaf of `elements`."""
     start = editor.to_numpy(_base_values(editor, info.weight, name, elements))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from slicenn._core.elements import ArrayKey, Shape
+from slicenn._core.elements import ArrayKey
 from slicenn._core.errors import SliceError
-from slicenn._core.files import container, encoding, fingerprint
+from slicenn._core.files import encoding, fingerprint
 from slicenn._core.files.encoding import FileOrStream
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.model import base, refusals
@@ -36,8 +35,8 @@ def save(
 
     Selectors also bring the changed buffers of the selected leaves' modules.
     """
-    if not container.is_stream(file, "write"):
-        container.check_replaceable(encoding.as_path(file))
+    if not encoding.is_stream(file, "write"):
+        encoding.check_replaceable(encoding.as_path(file))
     index = editor.index
     index.check_enabled()
     selected = index.leaves(selectors) if selectors else []
@@ -69,15 +68,13 @@ def write(
     for leaf in leaves:
         if leaf.weight not in buffers:
             flags.setdefault(leaf.weight, {})[leaf.name] = index.trains(leaf)
-    optional, entries = _only_initialized(difference, list(flags)), {}
-    for weight, saved in flags.items():
-        entry = _entry(info_of(weight), saved, difference.base_shape(weight))
-        # With its stock paths too, an entry also loads into the model without its adapters.
-        paths = tuple(dict.fromkeys([*entry.paths, *map(index.stock_path, entry.paths)]))
-        entries[weight] = replace(entry, paths=paths, optional=weight in optional)
+    entries = {w: _entry(info_of(w), saved, difference) for w, saved in flags.items()}
+    for weight in _only_initialized(difference, list(entries)):
+        entries[weight].optional = True
+    fingerprint.add_fingerprints(index, entries)
     saved_buffers = [leaf.weight for leaf in leaves if leaf.weight in buffers]
     manifest = Manifest(
-        tuple(fingerprint.with_fingerprints(index, entries)),
+        tuple(entries.values()),
         tuple(buffer.path for buffer in saved_buffers),
         base=fingerprint.base_groups(index, {leaf.weight for leaf in leaves}, difference.tensors),
         resized_buffers=tuple(
@@ -95,24 +92,23 @@ def write(
     editor.note_in_file(leaves)
 
 
-def _entry(info: WeightInfo[W], saved: Mapping[str, bool], base_shape: Shape) -> FileEntry:
+def _entry(info: WeightInfo[W], saved: dict[str, bool], difference: Difference[W]) -> FileEntry:
     """A weight's entry. `saved` names the leaves that the file holds, with whether each trains."""
-    weight, split = info.weight, info.split
-    regions = {name: part for name, part in split.elements.items() if name != REST} if split else {}
-    was_resized = REST in saved and base_shape != weight.base_shape
+    weight, split, base_shape = info.weight, info.split, difference.base_shape(info.weight)
     return FileEntry(
-        info.paths,
-        split.base if split else info.shape,
-        info.dtype,
-        info.axis_order,
-        regions,
+        {name: part for name, part in split.elements.items() if name != REST} if split else {},
         split.growth if split else (),
-        saved,
+        # With its stock paths too, an entry also loads into the model without its adapters.
+        paths=tuple(dict.fromkeys([*info.paths, *map(difference.index.stock_path, info.paths)])),
+        base=split.base if split else info.shape,
+        dtype=info.dtype,
+        saved=saved,
+        axis_order=info.axis_order,
         roles=info.roles,
         token_axis=info.token_axis,
         overlay=bool(split and split.stays_overlay),
         own_dtype=tuple(name for name in saved if name in weight.region_dtypes),
-        resized_from=base_shape if was_resized else None,
+        resized_from=base_shape if REST in saved and base_shape != weight.base_shape else None,
     )
 
 

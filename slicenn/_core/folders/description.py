@@ -6,17 +6,15 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import msgspec
-
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import about
+from slicenn._core.files.manifest import damaged, parse_json
 
 FILE = "slicenn.json"
 VERSION = 1
 
 ProcessorKind = Literal["tokenizer", "processor", "image_processor", "feature_extractor"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,6 @@ class Description:
     wrapper: str | None = None  # the class of sentence-transformers that the model was in
 
 
-@dataclass(frozen=True)
-class _Versioned:
-    version: int
-
-
 def write(folder: Path, description: Description) -> None:
     body = {"version": VERSION, **dataclasses.asdict(description)}
     (folder / FILE).write_text(json.dumps(body, indent=2) + "\n", encoding="utf-8")
@@ -67,38 +60,16 @@ def write(folder: Path, description: Description) -> None:
 
 def read(file: Path) -> Description:
     """Read a `slicenn.json`, and check the type of each field."""
-    if (version := _decode(file, _Versioned).version) > VERSION:
-        raise SliceError(
-            f"{FILE} has version {version}, and this slicenn reads up to {VERSION}. Upgrade "
-            "slicenn."
-        )
-    description = _decode(file, Description)
-    # PEFT saves an adapter to the subfolder that has its name.
-    folders = [*description.adapters, *(a.folder for a in description.adapters.values())]
-    _check_inside(file, [*description.files, *folders, description.base.subfolder or ""])
+    with about(FILE):
+        description = parse_json(file.read_bytes(), Description, VERSION)
+        # PEFT saves an adapter to the subfolder that has its name.
+        folders = [*description.adapters, *(a.folder for a in description.adapters.values())]
+        check_inside([*description.files, *folders, description.base.subfolder or ""])
     return description
 
 
-def read_names(file: Path) -> list[str]:
-    """Read a JSON list of the names of files, which must lie inside its folder."""
-    names = _decode(file, list[str])
-    _check_inside(file, names)
-    return names
-
-
-def _decode(file: Path, kind: type[T]) -> T:
-    """msgspec's own parser refuses `Infinity`, which some configs have."""
-    try:
-        return msgspec.convert(json.loads(file.read_text(encoding="utf-8-sig")), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise _damaged(file, str(error)) from error
-
-
-def _check_inside(file: Path, names: list[str]) -> None:
+def check_inside(names: list[str]) -> None:
+    """Raise unless these paths, which some file lists, lie inside that file's folder."""
     for name in names:
         if name.startswith("/") or ".." in PurePosixPath(name).parts or set(name) & set("\\:\0"):
-            raise _damaged(file, f"it names {name!r}, which lies outside the folder")
-
-
-def _damaged(file: Path, cause: str) -> SliceError:
-    return SliceError(f"{file.name} is damaged: {cause}. Copy or save the folder again.")
+            raise damaged(f"it names {name!r}, which lies outside the folder")

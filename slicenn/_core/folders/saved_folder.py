@@ -152,7 +152,7 @@ class Opened(NamedTuple):
         manifest, model_bits = self.manifest, _bits(self.saved.description.base.dtype or "")
         whole = (entry for entry in manifest.weights if REST in entry.saved)
         dtypes = [(path, entry.dtype) for entry in whole for path in entry.paths]
-        dtypes += [(path, manifest.tensors[path].dtype) for path in manifest.buffers]
+        dtypes += [(path, manifest.tensors[path][0]) for path in manifest.buffers]
         return [(path, dtype) for path, dtype in dtypes if model_bits < _bits(dtype) < math.inf]
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files import scratch
 from slicenn._core.files.encoding import IN_FOLDER
+from slicenn._core.files.manifest import parse_json
 from slicenn._core.folders import card, description
 
 WRITTEN = ".slicenn-files.json"  # the list, in a folder that has no description to hold it
@@ -32,26 +33,8 @@ _MODEL_FILE = re.compile(
 )
 
 
-class Staging:
-    """Files are written to `path`, and `commit` then moves them all into `folder`.
-
-    Nothing touches the disk before `open`, so every rank of a distributed run can make one.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._scratch = scratch.Scratch(folder)
-        self.path = self._scratch.path / "new"
-        self._created: list[Path] = []
-
-    def open(self) -> None:
-        self._created = [p for p in (self.folder, *self.folder.parents) if not p.exists()]
-        self._scratch.open()
-        self.path.mkdir()
-
-    def files(self) -> list[str]:
-        """What has been written so far, relative to `path`."""
-        return scratch.files_under(self.path)
+class Staging(scratch.Scratch):
+    """A scratch folder that moves in by that rule."""
 
     def commit(self, *, replace_model: bool = False, overwrite: bool = False) -> None:
         """Move the files in, and delete those of slicenn's last write there.
@@ -74,15 +57,7 @@ class Staging:
             check_overwritable(self.folder, differing)
         if not (self.path / description.FILE).is_file():
             (self.path / WRITTEN).write_text(json.dumps(self.files(), indent=2), encoding="utf-8")
-        self._scratch.move_in(self.path, outdated)
-        self._created = []
-
-    def close(self) -> None:
-        """Remove the scratch folder, and without a commit any folder that `open` made."""
-        self._scratch.close()
-        for folder in self._created:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        self.move_in(outdated)
 
 
 @contextlib.contextmanager
@@ -92,7 +67,9 @@ def staged(folder: Path) -> Iterator[Staging]:
     try:
         yield staging
     except Exception as error:
-        if not _is_write_failure(error):
+        # safetensors, tokenizers and MLX report the system's errors only in their text.
+        in_text = "(os error " in str(error) or str(error).startswith("[write]")
+        if not (isinstance(error, OSError) or in_text):
             raise
         raise SliceError(
             f"{folder}: cannot write there ({error}). What it held is unchanged. Free some space, "
@@ -109,7 +86,9 @@ def written_files(folder: Path) -> list[str]:
     with contextlib.suppress(OSError, SliceError):
         names += description.read(folder / description.FILE).files
     with contextlib.suppress(OSError, SliceError):
-        names += description.read_names(folder / WRITTEN)
+        listed = parse_json((folder / WRITTEN).read_bytes(), list[str])
+        description.check_inside(listed)
+        names += listed
     if card.is_replaceable(folder / card.FILE):
         names.append(card.FILE)
     return [name for name in dict.fromkeys(names) if (folder / name).is_file()]
@@ -126,9 +105,7 @@ def _is_whole_model(names: Collection[str]) -> bool:
 
 
 def check_no_other_model(folder: Path) -> None:
-    # A trainer of sentence-transformers puts the whole model beside what it has saved.
-    names = {file.name for file in folder.glob("*")}
-    if _is_whole_model(names) and description.FILE not in names:
+    if _is_whole_model({file.name for file in folder.glob("*")}):
         raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
 
 
@@ -162,9 +139,3 @@ def check_inputs_stay(folder: Path, inputs: Iterable[Path]) -> None:
 
 def _is_same(new: Path, old: Path) -> bool:
     return old.is_file() and filecmp.cmp(new, old, shallow=False)
-
-
-def _is_write_failure(error: Exception) -> bool:
-    """safetensors and tokenizers report the system's errors only in their text, and so does MLX."""
-    in_text = "(os error " in str(error) or str(error).startswith("[write]")
-    return isinstance(error, OSError) or in_text

@@ -62,7 +62,7 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
             saved_ids.update(token_id for token_id in added if token_id < merged.stop)
         base_rows = min(base_rows, merged.start)
     tokens = [
-        Token(token_id, token.content, {key: getattr(token, key) for key in TOKEN_OPTIONS})
+        Token(token_id, token.content, **{key: getattr(token, key) for key in TOKEN_OPTIONS})
         for token_id, token in added.items()
         if token_id in saved_ids
     ]
@@ -76,7 +76,7 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
         subwords = subwords_of(tokenizer)
         for token_id in learned:
             if (token := subwords.existing_token(subword_tokens[token_id])) is not None:
-                tokens.append(Token(token_id, token.content, {}, token.parts, token.score))
+                tokens.append(Token(token_id, token.content, parts=token.parts, score=token.score))
     stock = (
         i
         for i in vocabulary.values()

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.errors import SliceError, listing
-from slicenn._core.files.container import replace_file
 from slicenn._core.files.encoding import File, as_path
+from slicenn._core.files.scratch import replace_file
 from slicenn._core.model.difference import from_record
 from slicenn._core.model.weight import Leaf
 from slicenn._core.partition import REST

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files.container import replace_file
+from slicenn._core.files.scratch import replace_file
 from slicenn._core.progress import progress
 from slicenn.hf._teaching.passages import Passage, batches
 from slicenn.hf._teaching.region import TokenRegion

@@ -43,7 +43,9 @@ def save_folder(
     model: nn.Module, processor: Processor | None, folder: Path, is_checkpoint: bool
 ) -> None:
     """Write the folder of `hf.save`. As a stock trainer's does, it replaces an older run's."""
-    write_folder(model, processor, folder, True, overwrite=True, replace_model=is_checkpoint)
+    # A trainer of sentence-transformers has put the whole model beside its last save.
+    replace_model = is_checkpoint or (folder / description.FILE).is_file()
+    write_folder(model, processor, folder, True, overwrite=True, replace_model=replace_model)
 
 
 def extend_save_model(trainer: Trainer) -> None:
@@ -77,7 +79,7 @@ def copy_model_files(checkpoint: Path, folder: Path) -> None:
         for name in dict.fromkeys([FILE, description.FILE, *listed]):
             (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(checkpoint / name, staging.path / name)
-        staging.commit(overwrite=True)
+        staging.commit(overwrite=True, replace_model=(folder / description.FILE).is_file())
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:

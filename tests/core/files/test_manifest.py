@@ -18,15 +18,13 @@ from slicenn._core.files.load_plan import plan_load
 from slicenn._core.files.manifest import (
     TOKEN_OPTIONS,
     FileEntry,
-    Fingerprint,
     Manifest,
-    TensorGroup,
     Token,
 )
 from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import Partition
 
-FINGERPRINT = Fingerprint(16, 1.5, tuple(range(12)))
+FINGERPRINT = [16, 1.5, *range(12)]
 MASK = np.random.default_rng(1).random((6, 4)) < 0.3
 
 
@@ -37,9 +35,10 @@ def held(array, layout=None):
 def write(file, split, leaves, layout=None):
     regions = {name: elements for name, elements in split.elements.items() if name != "rest"}
     saved = dict.fromkeys(leaves, True)
-    entry = FileEntry(("w",), split.base, "F32", layout, regions, split.growth, saved, FINGERPRINT)
+    fields = {"paths": ("w",), "base": split.base, "dtype": "F32", "axis_order": layout}
+    entry = FileEntry(regions, split.growth, saved=saved, fingerprint=FINGERPRINT, **fields)
     tensors = {entry.key(name): np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
-    base = {"layers.*.weight": TensorGroup(2, 48, FINGERPRINT)}
+    base = {"layers.*.weight": [2, 48, *FINGERPRINT]}
     numpy_editor = SimpleNamespace(
         from_numpy=np.asarray,
         write_tensors=lambda path, tensors, metadata: save_file(tensors, path, metadata),
@@ -47,7 +46,7 @@ def write(file, split, leaves, layout=None):
     encoding.write(
         numpy_editor,
         file,
-        Manifest((entry,), (), (Token(6, "<é>", OPTIONS),), base, 6),
+        Manifest((entry,), base=base, tokens=(Token(6, "<é>", **OPTIONS),), base_tokens=6),
         tensors,
     )
 
@@ -88,7 +87,7 @@ def load(file):
 def test_the_steps_end_at_the_saved_partition(file):
     (plan,) = load(file)
     assert plan.steps[-1].after == SPLIT
-    assert encoding.read(file).tokens == ((6, "<é>", OPTIONS, None, None),)
+    assert encoding.read(file).tokens == (Token(6, "<é>", **OPTIONS),)
 
 
 def test_the_metadata_is_as_documented(file):

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from slicenn._core.elements import Elements, Shape
 from slicenn._core.errors import SliceError
-from slicenn._core.files.container import replace_file
+from slicenn._core.files.scratch import replace_file
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn.hf._model.adapters import adapter_holder
