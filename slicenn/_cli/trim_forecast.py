@@ -48,7 +48,11 @@ class Forecast:
 
     def table(self, min_count: int, size: int | None, dtype: str) -> str:
         """A row for the default, for several sizes down to the least, and for the options given."""
-        model, tokenizer, tables = self._plan.model, self._plan.tokenizer, self._plan.cutter.tables
+        model, tokenizer, tables = (
+            self._plan.model,
+            self._plan.tokenizer,
+            self._plan.vocabulary.tables,
+        )
         model = model if dtype == "auto" else model.to(getattr(torch, dtype))
         all_bytes, count = sum(p.nbytes for p in model.parameters()), len(tokenizer)
         row_bytes = sum(t.weight.first_leaf.nbytes / t.row_count for t in tables)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from slicenn._core.elements import as_axis, slab
 from slicenn._core.errors import SliceError, about, warn
 from slicenn._core.model import refusals
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import WeightEdit, WeightInfo, apply_edits, check_edits, dtype_code
-from slicenn._core.model.weight import DType, Leaf, W, dtype_name
+from slicenn._core.model.weight import DType, Leaf, Values, W, dtype_name
 from slicenn._core.region import IndexLike
 from slicenn._core.tables import rows
 from slicenn._core.tables.init import for_existing_tokens, for_new_tokens, ids_of
@@ -49,8 +49,7 @@ def extend_vocabulary(
     dtype: DType | None,
     for_gguf: bool,
 ) -> list[int]:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-        raise SliceError(f"count is {count!r}. Ask for a whole number of tokens, one or more.")
+    check_count("count", count, 1)
     known, subwords = vocabulary_of(tokenizer), subwords_of(tokenizer)
     # The texts can be read only once, so the model is checked first.
     _plan_region(vocabulary, name, [max(known.values()) + 1], dtype, new_rows=True)
@@ -77,17 +76,10 @@ def split_tokens(
 ) -> list[int]:
     with about(vocabulary.tables[0].paths[0]):
         ids = ids_of(tokens, tokenizer, vocabulary.tables[0].row_count)
-    edits, tensors = _plan_region(vocabulary, name, ids, dtype, new_rows=False), {}
-    tables = [edit.info for edit in edits]
-    starts = for_existing_tokens(vocabulary, tables, tokenizer, ids, init)
+    edits = _plan_region(vocabulary, name, ids, dtype, new_rows=False)
+    starts = for_existing_tokens(vocabulary, [edit.info for edit in edits], tokenizer, ids, init)
     # The rows are written after the region is cut, so its initial values are the base's.
-    for table, (given, values) in starts.items():
-        places = {i: place for place, i in enumerate(i for i in ids if i < table.row_count)}
-        tensors[table.paths[0]] = values
-        edits[tables.index(table)].writes.append(
-            _row_write(table, name, [places[i] for i in given])
-        )
-    apply_edits(vocabulary.editor, edits, tensors)
+    apply_edits(vocabulary.editor, edits, _add_writes(edits, name, ids, starts))
     vocabulary.editor.set_trainable([Leaf(edit.info.weight, name) for edit in edits], [])
     return ids
 
@@ -102,14 +94,9 @@ def _add(
 ) -> list[int]:
     # Of the tokens that the tokenizer had, any between those listed need their rows too.
     span = range(min(additions.ids), max(additions.ids) + 1)
-    edits, tensors = _plan_region(vocabulary, name, span, dtype, new_rows=True), {}
-    tables = [edit.info for edit in edits]
-    starts = for_new_tokens(vocabulary, tables, tokenizer, additions, init)
-    for table, (ids, values) in starts.items():
-        tensors[table.paths[0]] = values
-        edits[tables.index(table)].writes.append(
-            _row_write(table, name, [i - span[0] for i in ids])
-        )
+    edits = _plan_region(vocabulary, name, span, dtype, new_rows=True)
+    starts = for_new_tokens(vocabulary, [edit.info for edit in edits], tokenizer, additions, init)
+    tensors = _add_writes(edits, name, span, starts)
     with adding_tokens(vocabulary, tokenizer, additions, edits):
         apply_edits(vocabulary.editor, edits, tensors)
     return additions.ids
@@ -140,6 +127,25 @@ def adding_tokens(
     vocabulary.update_id_settings(tokenizer, additions)
     commit(tokenizer, additions)
     vocabulary.remember(tokenizer)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise SliceError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+
+
+def _add_writes(
+    edits: Sequence[WeightEdit],
+    name: str,
+    region_ids: Sequence[int],
+    starts: Mapping[WeightInfo[W], tuple[Sequence[int], Values]],
+) -> dict[str, Values]:
+    """Have each edit write its table's starting rows. Returns the tensors for `apply_edits`."""
+    for edit in (edit for edit in edits if edit.info in starts):
+        in_table = (i for i in region_ids if i < rows.length(edit))
+        places = {i: place for place, i in enumerate(in_table)}
+        edit.writes.append(_row_write(edit.info, name, [places[i] for i in starts[edit.info][0]]))
+    return {table.paths[0]: values for table, (_, values) in starts.items()}
 
 
 def _row_write(table: WeightInfo[W], name: str, places: Sequence[int]) -> LeafWrite:

@@ -23,7 +23,7 @@ from slicenn._core.elements import (
 )
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.edits import TargetRegion, WeightEdit, WeightInfo, steps_to
+from slicenn._core.model.edits import WeightEdit, WeightInfo, steps_to
 from slicenn._core.partition import REST, check_name
 from slicenn._core.region import IndexLike, parse_index, resolve_index
 
@@ -64,15 +64,23 @@ def plan_rows(table: Table, name: str, ids: Sequence[int], *, start_as_mean: boo
         check_name(name)
         assert table.token_axis is not None
         elements = slab(table.shape, table.token_axis, as_axis(ids))
-        if start_as_mean:
-            _check_no_tail(table)
-        regions = {n: p.elements for n, p in gap_region(table, [elements], min(ids)).items()} | {
-            name: elements
-        }
-        writes = [LeafWrite(region, None, True) for region in regions] if start_as_mean else []
-        return WeightEdit(
-            table, steps_to(table.partition, regions), writes, fp32_dtypes(table, regions)
-        )
+        if start_as_mean and any(map(_is_tail, table.partition.names)):
+            raise SliceError(
+                "the model keeps rows of its own after the last token, which have moved once "
+                "already. Add all tokens in one call, or merge() first."
+            )
+        return plan_regions(table, {name: elements}, min(ids), start_as_mean=start_as_mean)
+
+
+def plan_regions(
+    table: Table, regions: dict[str, Elements], token_count: int, *, start_as_mean: bool
+) -> WeightEdit:
+    """Make these regions of a table, and a gap region before them if they need one."""
+    regions = gap_region(table, regions.values(), token_count) | regions
+    writes = [LeafWrite(name, None, True) for name in regions] if start_as_mean else []
+    return WeightEdit(
+        table, steps_to(table.partition, regions), writes, fp32_dtypes(table, regions)
+    )
 
 
 def with_tail(edit: WeightEdit, start: int, stop: int) -> WeightEdit:
@@ -122,9 +130,7 @@ def row_ids(elements: Elements, axis: int | None, shape: Shape) -> Indices | Non
     return as_indices(elements.axes[axis]) if whole else None
 
 
-def gap_region(
-    table: Table, regions: Sequence[Elements], token_count: int
-) -> dict[str, TargetRegion]:
+def gap_region(table: Table, regions: Iterable[Elements], token_count: int) -> dict[str, Elements]:
     """A gap region for the ids between the table's end and `regions`, if all have tokens."""
     axis = table.token_axis
     assert axis is not None
@@ -133,7 +139,7 @@ def gap_region(
     start = min((int(run.min()) for run in runs if run.max() >= size), default=size)
     if not size < start <= token_count:
         return {}
-    return {f"gap{size}": TargetRegion(None, slab(table.shape, axis, range(size, start)))}
+    return {f"gap{size}": slab(table.shape, axis, range(size, start))}
 
 
 def fp32_dtypes(table: Table, names: Iterable[str]) -> dict[str, str]:
@@ -143,11 +149,3 @@ def fp32_dtypes(table: Table, names: Iterable[str]) -> dict[str, str]:
 
 def _is_tail(name: str) -> bool:
     return is_automatic(name) and name.startswith("tail")
-
-
-def _check_no_tail(table: Table) -> None:
-    if any(map(_is_tail, table.partition.names)):
-        raise SliceError(
-            "the model keeps rows of its own after the last token, which have moved once already. "
-            "Add all tokens in one call, or merge() first."
-        )

@@ -9,28 +9,16 @@ from dataclasses import replace
 from slicenn._core.errors import SliceError
 from slicenn._core.files import encoding, load_file, save_file
 from slicenn._core.files.encoding import File
-from slicenn._core.files.load_plan import LoadPlan
 from slicenn._core.files.manifest import TOKEN_OPTIONS, Manifest, Token
 from slicenn._core.model import base
 from slicenn._core.model.weight import W
 from slicenn._core.partition import REST
-from slicenn._core.tables import token_plan
-from slicenn._core.tables.add import adding_tokens, with_growth
-from slicenn._core.tables.rows import Table
-from slicenn._core.tables.token_plan import region_rows
+from slicenn._core.tables.add import adding_tokens
+from slicenn._core.tables.token_plan import plan_tokens, row_regions
 from slicenn._core.tables.vocabulary import Vocabulary
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.subwords import has_subwords, subwords_of
-
-
-def check_split(tables: Sequence[Table]) -> None:
-    """Refuse tables in which nothing tells an added token's row from the base's."""
-    if all(t.split is None and base.shape_of(t.weight) == t.shape for t in tables):
-        raise SliceError(
-            f"{tables[0].paths[0]}: it has no regions, so the file would hold no tokens. Save "
-            "after add_tokens() and before merge(), or use save_regions()."
-        )
 
 
 def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
@@ -41,11 +29,7 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
     for entry in manifest.weights:
         if entry.token_axis is None:
             continue
-        regions = {
-            n: region_ids.tolist()
-            for n in entry.regions
-            if (region_ids := region_rows(entry, n)) is not None
-        }
+        regions = {name: ids.tolist() for name, ids in row_regions(entry).items()}
         ids = [i for name, region_ids in regions.items() if name in entry.saved for i in region_ids]
         if ids and min(ids) > last:
             raise SliceError(
@@ -92,7 +76,11 @@ def with_tokens(tokenizer: Tokenizer, manifest: Manifest) -> Manifest:
 def save_tokens(
     vocabulary: Vocabulary[W], tokenizer: Tokenizer, file: File, selectors: Sequence[str]
 ) -> None:
-    check_split(vocabulary.tables)
+    if all(t.split is None and base.shape_of(t.weight) == t.shape for t in vocabulary.tables):
+        raise SliceError(
+            f"{vocabulary.tables[0].paths[0]}: it has no regions, so the file would hold no "
+            "tokens. Save after add_tokens() and before merge(), or use save_regions()."
+        )
     save_file.save(vocabulary.editor, file, selectors, token_metadata(vocabulary, tokenizer))
 
 
@@ -112,17 +100,9 @@ def load_tokens(
     """Load a token file. Pass its `manifest`, or a part of that, if it is read already."""
     file = encoding.regions_file(file)
     manifest = encoding.read(file) if manifest is None else manifest
-    weights = list(map(vocabulary.describe, vocabulary.editor.index.weights))
-    plan = token_plan.plan_tokens(
-        manifest, weights, tokenizer, name, check_base, vocabulary.fixed_tables
-    )
-    edits = with_growth(vocabulary, plan.edits)
+    plan, additions, ids = plan_tokens(vocabulary, tokenizer, manifest, name, check_base)
+    adding = adding_tokens(vocabulary, tokenizer, additions, plan.edits)
     load_file.load(
-        vocabulary.editor,
-        file,
-        manifest,
-        LoadPlan(plan.pairs, edits),
-        check_base=check_base,
-        while_editing=adding_tokens(vocabulary, tokenizer, plan.additions, edits),
+        vocabulary.editor, file, manifest, plan, check_base=check_base, while_editing=adding
     )
-    return plan.ids
+    return ids

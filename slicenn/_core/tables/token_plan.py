@@ -2,38 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from slicenn._core.axes import permuted
 from slicenn._core.elements import Block, Indices, as_axis, as_indices, slab
 from slicenn._core.errors import SliceError, about
-from slicenn._core.files.load_plan import (
-    Pair,
-    at_saved_position,
-    axis_permutation,
-    check_distinct,
-    path_index,
-    plan_regions,
-    plan_weight,
-    weights_for_entry,
-    with_saved_shape,
-)
+from slicenn._core.files import load_plan
+from slicenn._core.files.load_plan import LoadPlan, Pair
 from slicenn._core.files.manifest import FileEntry, Manifest
-from slicenn._core.model.editor import LeafWrite
-from slicenn._core.model.edits import TargetRegion, WeightEdit, steps_to
+from slicenn._core.model.edits import TargetRegion, WeightEdit
+from slicenn._core.model.weight import W
 from slicenn._core.partition import REST, check_name
-from slicenn._core.tables.rows import (
-    Table,
-    fp32_dtypes,
-    gap_region,
-    is_automatic,
-    length,
-    row_ids,
-    size_after,
-)
+from slicenn._core.tables import rows
+from slicenn._core.tables.add import with_growth
+from slicenn._core.tables.rows import Table, is_automatic
+from slicenn._core.tables.vocabulary import Vocabulary
 from slicenn._core.tokenizer.additions import Additions, saved_additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.subwords import Learned
@@ -42,24 +27,18 @@ from slicenn._core.tokenizer.subwords import Learned
 ORIGINAL = "original "
 
 
-class TokenPlan(NamedTuple):
-    """What loading a token file does to a model's weights and to its tokenizer."""
-
-    pairs: list[Pair]
-    edits: list[WeightEdit]
-    additions: Additions
-    ids: list[int]  # of the file's token rows in this model, in the file's order
-
-
 def plan_tokens(
-    manifest: Manifest,
-    model: Sequence[Table],
+    vocabulary: Vocabulary[W],
     tokenizer: Tokenizer,
-    name: str | None = None,
-    check_base: bool = True,
-    fixed: Collection[Table] = (),
-) -> TokenPlan:
-    """Plan the loading of a token file. Tables are found by name or role, and rows by token."""
+    manifest: Manifest,
+    name: str | None,
+    check_base: bool,
+) -> tuple[LoadPlan, Additions, list[int]]:
+    """Plan the loading of a token file. Tables are found by name or role, and rows by token.
+
+    Returns:
+        The changes to the model and to the tokenizer, and the ids that the file's rows will have.
+    """
     from tokenizers import AddedToken
 
     if manifest.tokens is None:
@@ -70,61 +49,55 @@ def plan_tokens(
         else Learned(t.content, t.parts, t.score)
         for t in manifest.tokens
     ]
-    vocabulary = vocabulary_of(tokenizer)
-    additions = saved_additions(tokenizer, vocabulary, tokens)
+    known = vocabulary_of(tokenizer)
+    additions = saved_additions(tokenizer, known, tokens)
     new_ids = dict(zip((token.id for token in manifest.tokens), additions.ids, strict=True))
     _check_new_ids(manifest, new_ids, check_base)
     names = _renaming(manifest, name)
-    rows = {
-        names.get(region, region): _renumbered(region_ids, new_ids)
+    regions = {
+        names.get(region, region): _renumbered(ids, new_ids)
         for entry in reversed(manifest.weights)
-        for region in entry.regions
-        if region in entry.saved and (region_ids := region_rows(entry, region)) is not None
+        for region, ids in row_regions(entry).items()
+        if region in entry.saved
     }
-    taken = {*tokenizer.added_tokens_decoder, *additions.ids}
-    token_count = max([*vocabulary.values(), *additions.ids]) + 1
+    added_ids = {*tokenizer.added_tokens_decoder, *additions.ids}
+    token_count = max([*known.values(), *additions.ids]) + 1
 
-    pairs, edits = pair_tables(manifest.weights, model), []
+    weights = list(map(vocabulary.describe, vocabulary.editor.index.weights))
+    pairs, edits = _pair_entries(manifest.weights, weights), []
     for entry, info in pairs:
         if entry.token_axis is None or info.token_axis is None:
-            edits.append(plan_weight(manifest, entry, info))
+            edits.append(load_plan.plan_weight(manifest, entry, info))
             continue
         with about(info.paths[0]):
-            placed = _place_regions(
-                entry, with_saved_shape(entry, info), new_ids, names, token_count
-            )
-            edit = plan_regions(manifest, entry, info, placed, taken)
+            table = load_plan.with_saved_shape(entry, info)
+            placed = _place_regions(entry, table, new_ids, names, token_count)
+            edit = load_plan.plan_regions(manifest, entry, info, placed, added_ids)
         new = [name for name in placed if not info.split or name not in info.split.elements]
-        edits.append(edit._replace(dtypes=fp32_dtypes(info, new) | dict(edit.dtypes)))
-    for table in (info for info in model if info.token_axis is not None and info not in fixed):
-        if all(edit.info is not table for edit in edits):
-            edits.append(_grow_unsaved_table(table, rows, token_count))
-    _check_lengths([edit for edit in edits if edit.info not in fixed])
-    ids = [
-        i
-        for region, region_ids in rows.items()
-        if not is_automatic(region)
-        for i in region_ids.tolist()
-    ]
-    nameless = [
-        n
-        for n, region_ids in rows.items()
-        if region_ids.min() >= token_count and not is_automatic(n)
-    ]
-    if nameless:
+        edits.append(edit._replace(dtypes=rows.fp32_dtypes(info, new) | dict(edit.dtypes)))
+    growing = [table for table in vocabulary.tables if table not in vocabulary.fixed_tables]
+    unsaved = [table for table in growing if all(edit.info is not table for edit in edits)]
+    edits += [_grow_unsaved_table(table, regions, token_count) for table in unsaved]
+    _check_lengths([edit for edit in edits if edit.info in growing])
+
+    regions = {region: ids for region, ids in regions.items() if not is_automatic(region)}
+    if nameless := [region for region, ids in regions.items() if ids.min() >= token_count]:
         additions.warnings.append(
             f"the tokenizer has no tokens for the rows of region {nameless[0]!r}, and the file "
             "holds none. Load with the tokenizer that was used in training."
         )
-    return TokenPlan(pairs, edits, additions, list(dict.fromkeys(ids)))
+    all_ids = list(dict.fromkeys(i for ids in regions.values() for i in ids.tolist()))
+    return LoadPlan(pairs, with_growth(vocabulary, edits)), additions, all_ids
 
 
-def region_rows(entry: FileEntry, name: str) -> Indices | None:
-    return row_ids(entry.regions[name], entry.token_axis, entry.base)
+def row_regions(entry: FileEntry) -> dict[str, Indices]:
+    """The ids of each region of a saved table that is whole rows."""
+    regions = {n: rows.row_ids(e, entry.token_axis, entry.base) for n, e in entry.regions.items()}
+    return {name: ids for name, ids in regions.items() if ids is not None}
 
 
-def _renumbered(rows: Indices, new_ids: Mapping[int, int]) -> Indices:
-    moved = np.array([new_ids.get(row, row) for row in rows.tolist()])
+def _renumbered(ids: Indices, new_ids: Mapping[int, int]) -> Indices:
+    moved = np.array([new_ids.get(old, old) for old in ids.tolist()])
     if len(np.unique(moved)) < len(moved):
         raise SliceError("two saved rows would get one id. Load with the base's own tokenizer.")
     return moved
@@ -132,9 +105,8 @@ def _renumbered(rows: Indices, new_ids: Mapping[int, int]) -> Indices:
 
 def _check_new_ids(manifest: Manifest, new_ids: Mapping[int, int], check_base: bool) -> None:
     """Refuse new ids that would put a token's row where it does not belong."""
-    tables = [entry for entry in manifest.weights if entry.token_axis is not None]
-    regions = (region_rows(entry, name) for entry in tables for name in entry.regions)
-    in_regions = {i for rows in regions if rows is not None for i in rows.tolist()}
+    regions = (ids for entry in manifest.weights for ids in row_regions(entry).values())
+    in_regions = {i for ids in regions for i in ids.tolist()}
     for token in manifest.tokens or ():
         if new_ids[token.id] == token.id:
             continue
@@ -174,7 +146,7 @@ def _place_regions(
     token_count: int,
 ) -> dict[str, TargetRegion]:
     """Where each saved region goes in the table, with its rows at their tokens' new ids."""
-    order, axis = axis_permutation(entry, table), table.token_axis
+    order, axis = load_plan.axis_permutation(entry, table), table.token_axis
     assert axis is not None
     saved, size = permuted(entry.base, order), table.shape[axis]
     # Rows of the saved base that the table lacks can only be added tokens'.
@@ -184,65 +156,56 @@ def _place_regions(
         or any(a != b for d, (a, b) in enumerate(zip(saved, table.shape, strict=True)) if d != axis)
         or beyond > sum(size <= row < saved[axis] for row in new_ids)
     ):
-        raise SliceError(
-            f"its shape is {table.shape}, and the file's base has {saved}. Load onto the base that "
-            "the file was trained on."
-        )
-    grown, placed = {growth.name for growth in entry.growth}, {}
+        raise load_plan.wrong_shape(saved, table.shape)
+    grown, row_ids, placed = {growth.name for growth in entry.growth}, row_regions(entry), {}
     for source in entry.regions:
         name = names.get(source, source)
-        if source not in entry.saved and source in grown:
-            continue
-        rows = region_rows(entry, source)
-        if rows is None:
-            placed[name] = at_saved_position(entry, source, order)
-        elif source in entry.saved:
-            placed[name] = _place_rows(table, name, source, _renumbered(rows, new_ids))
-    return gap_region(table, [p.elements for p in placed.values()], token_count) | placed
+        if source in row_ids and source in entry.saved:
+            placed[name] = _place_rows(table, name, source, _renumbered(row_ids[source], new_ids))
+        elif source not in row_ids and (source in entry.saved or source not in grown):
+            placed[name] = load_plan.at_saved_position(entry, source, order)
+    gap = rows.gap_region(table, [target.elements for target in placed.values()], token_count)
+    return {name: TargetRegion(None, elements) for name, elements in gap.items()} | placed
 
 
-def _place_rows(table: Table, name: str, source: str | None, rows: Indices) -> TargetRegion:
+def _place_rows(table: Table, name: str, source: str | None, ids: Indices) -> TargetRegion:
     """The region `name` of these ids, and the order in which to take the saved rows for it."""
     axis, existing = table.token_axis, table.partition.elements.get(name)
     assert axis is not None
-    wanted = np.sort(rows) if rows.max() >= table.shape[axis] else rows
+    wanted = np.sort(ids) if ids.max() >= table.shape[axis] else ids
     if existing is not None:
-        wanted = as_indices(existing.axes[axis]) if isinstance(existing, Block) else rows[:0]
-        if not np.array_equal(np.sort(wanted), np.sort(rows)):
+        wanted = as_indices(existing.axes[axis]) if isinstance(existing, Block) else ids[:0]
+        if not np.array_equal(np.sort(wanted), np.sort(ids)):
             raise SliceError(
                 f"its region {name!r} holds other rows than the file's. Pass name= to give the "
                 "file's region another name."
             )
-    ascending = np.argsort(rows)
-    pick = as_axis(ascending[np.searchsorted(rows[ascending], wanted)])
-    shape = (*table.shape[:axis], len(rows), *table.shape[axis + 1 :])
+    ascending = np.argsort(ids)
+    pick = as_axis(ascending[np.searchsorted(ids[ascending], wanted)])
+    shape = (*table.shape[:axis], len(ids), *table.shape[axis + 1 :])
     return TargetRegion(
         source, slab(table.shape, axis, as_axis(wanted)), slab(shape, axis, pick).key()
     )
 
 
-def _grow_unsaved_table(table: Table, rows: Mapping[str, Indices], token_count: int) -> WeightEdit:
+def _grow_unsaved_table(table: Table, regions: dict[str, Indices], token_count: int) -> WeightEdit:
     """Give a table that the file does not hold a row for each new token, starting as its mean."""
     with about(table.paths[0]):
-        beyond = {n: ids for n, ids in rows.items() if ids.max() >= table.row_count}
-        placed = {name: _place_rows(table, name, None, ids) for name, ids in beyond.items()}
-        placed = gap_region(table, [p.elements for p in placed.values()], token_count) | placed
-        steps = steps_to(table.partition, {name: p.elements for name, p in placed.items()})
-    return WeightEdit(
-        table, steps, [LeafWrite(name, None, True) for name in placed], fp32_dtypes(table, placed)
-    )
+        beyond = {name: ids for name, ids in regions.items() if ids.max() >= table.row_count}
+        placed = {n: _place_rows(table, n, None, ids).elements for n, ids in beyond.items()}
+        return rows.plan_regions(table, placed, token_count, start_as_mean=True)
 
 
 def _check_lengths(edits: Sequence[WeightEdit]) -> None:
-    tables = [edit for edit in edits if edit.info.token_axis is not None]
-    if min(map(length, tables)) < size_after(tables):
+    shortest = min(edits, key=rows.length)
+    if rows.length(shortest) < rows.size_after(edits):
         raise SliceError(
-            f"{min(tables, key=length).info.paths[0]}: the file lacks some of its new rows. Save "
-            "with a selector that covers the embedding, head and bias, such as the region's name."
+            f"{shortest.info.paths[0]}: the file lacks some of its new rows. Save with a selector "
+            "that covers the embedding, head and bias, such as the region's name."
         )
 
 
-def pair_tables(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]:
+def _pair_entries(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pair]:
     """Pair each of a file's entries with the weight that it loads into.
 
     A token table is matched by its name, or else by its role; any other weight by its path.
@@ -251,11 +214,11 @@ def pair_tables(entries: Sequence[FileEntry], model: Sequence[Table]) -> list[Pa
     saved = [entry for entry in entries if entry.token_axis is not None]
     tables = [info for info in model if info.token_axis is not None]
     pairs = [(entry, table) for table in tables for entry in _entries_for(table, saved, tables)]
-    index = path_index(model)
+    index = load_plan.path_index(model)
     for entry in entries:
         if entry.token_axis is None:
-            pairs += [(entry, info) for info in weights_for_entry(entry, index)]
-    check_distinct(pairs)
+            pairs += [(entry, info) for info in load_plan.weights_for_entry(entry, index)]
+    load_plan.check_distinct(pairs)
     return pairs
 
 

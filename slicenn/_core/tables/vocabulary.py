@@ -39,6 +39,12 @@ class Vocabulary(ABC, Generic[W]):
         regions = (ids for table in self.tables for ids in rows.token_regions(table).values())
         return {i for ids in regions for i in ids.tolist()}
 
+    def mean_rows(self, table: WeightInfo[W], groups: Sequence[Sequence[int]]) -> Values:
+        """For each group of ids, the mean of their rows, stacked along the table's token axis."""
+        values = self.row_reader(table)(np.concatenate(groups))
+        parts = np.split(values, np.cumsum(list(map(len, groups)))[:-1])
+        return self.as_array(np.stack([part.mean(0) for part in parts], table.token_axis or 0))
+
     def untrained_ids(self, tokenizer: Tokenizer | None) -> list[int]:
         """The ids whose row looks untrained in the embedding or in the head."""
         added = () if tokenizer is None else tokenizer.added_tokens_decoder.keys()
@@ -61,21 +67,16 @@ class Vocabulary(ABC, Generic[W]):
         That is `given`, or else the one that the model's tokens were added to.
         """
         starts = [ids.min() for table in self.tables for ids in rows.token_regions(table).values()]
-        remembered = remembered_tokenizer(self._embedding) if starts else None
-        for tokenizer in (given, remembered):
-            if tokenizer is not None and max(starts, default=0) <= max(
-                vocabulary_of(tokenizer).values()
-            ):
+        if not starts:
+            return given
+        for tokenizer in (given, remembered_tokenizer(self.tables[0].weight.owners[0].module)):
+            if tokenizer is not None and max(starts) <= max(vocabulary_of(tokenizer).values()):
                 return tokenizer
         return None
 
     def remember(self, tokenizer: Tokenizer) -> None:
         """Keep the tokenizer that got the model's tokens, for `tokenizer_for_rows`."""
-        remember_tokenizer(self._embedding, tokenizer)
-
-    @property
-    def _embedding(self) -> object:
-        return self.tables[0].weight.owners[0].module
+        vars(self.tables[0].weight.owners[0].module)[_ATTRIBUTE] = _TokenizerReference(tokenizer)
 
     def length_for(self, table: WeightInfo[W], size: int) -> int:
         """How many rows the table needs for a vocabulary of `size` tokens."""
@@ -95,10 +96,6 @@ class Vocabulary(ABC, Generic[W]):
     @abstractmethod
     def update_sizes(self, size: int) -> None:
         """Update the config and whatever else records the size of the tables, which have grown."""
-
-    @abstractmethod
-    def mean_rows(self, table: WeightInfo[W], groups: Sequence[Sequence[int]]) -> Values:
-        """For each group of ids, the mean of their rows, stacked along the table's token axis."""
 
     @abstractmethod
     def row_reader(self, table: WeightInfo[W]) -> untrained.ReadRows:
@@ -127,10 +124,6 @@ class _TokenizerReference:
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
-
-
-def remember_tokenizer(embedding: object, tokenizer: Tokenizer) -> None:
-    vars(embedding)[_ATTRIBUTE] = _TokenizerReference(tokenizer)
 
 
 def forget_tokenizer(embedding: object) -> None:

@@ -10,19 +10,16 @@ from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import _compat
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
 from slicenn._core.tokenizer.llama_cpp import remember_stock
-from slicenn._core.tokenizer.subwords import check_changeable
-
-_KINDS = ("BPE", "WordPiece", "Unigram")
+from slicenn._core.tokenizer.subwords import check_changeable, has_subwords, kind_of
 
 
 def state_of(tokenizer: Tokenizer) -> Json:
     """The contents of the tokenizer's tokenizer.json. One that cannot be trimmed is refused."""
     check_changeable(tokenizer)
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    kind = "written in Python" if backend is None else type(backend.model).__name__
-    if backend is not None and kind in _KINDS:
+    kind = kind_of(tokenizer)
+    if has_subwords(tokenizer):
         try:
-            return json.loads(backend.to_str())
+            return json.loads(tokenizer.backend_tokenizer.to_str())
         except Exception:  # tokenizers raises nothing more specific for a step of the user's own
             kind = "partly written in Python"
     raise SliceError(
@@ -41,12 +38,7 @@ def model_tokens(model: Json) -> dict[int, str]:
 def listed_ids(state: Json) -> set[int]:
     """The ids of the added tokens, the unknown token, and those that pad or frame a text."""
     model, ids = state["model"], set[int]()
-
-    def collect(token_id: int) -> int:
-        ids.add(token_id)
-        return token_id
-
-    _with_listed_ids(state, collect)
+    _with_listed_ids(state, ids.add)
     unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
     return ids if unknown is None else ids | {unknown}
 
@@ -112,7 +104,7 @@ def _check_added_ids(state: Json) -> None:
         )
 
 
-def _with_listed_ids(state: Json, new_id: Callable[[int], int]) -> Json:
+def _with_listed_ids(state: Json, new_id: Callable[[int], object]) -> Json:
     """The JSON with `new_id` applied to each id that lies outside the model."""
     padding = state["padding"]
     return state | {
@@ -122,7 +114,7 @@ def _with_listed_ids(state: Json, new_id: Callable[[int], int]) -> Json:
     }
 
 
-def _post_processor(step: Json | None, new_id: Callable[[int], int]) -> Json | None:
+def _post_processor(step: Json | None, new_id: Callable[[int], object]) -> Json | None:
     if step is None:
         return None
     changes: dict[str, Any] = {

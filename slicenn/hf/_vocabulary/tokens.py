@@ -250,9 +250,10 @@ def _load_folder(
         contents = without_adapters(contents)
     ids = token_files.load_tokens(vocabulary, tokenizer, saved.regions, name, check_base, contents)
     if saved_tokenizer is not None:
-        vocabulary.set_token_ids(
-            *special_tokens.restore(saved_tokenizer, saved.description, tokenizer)
-        )
+        config, generation = special_tokens.restore(saved_tokenizer, saved.description, tokenizer)
+        vocabulary.base.config.update(config)
+        if getattr(vocabulary.base, "generation_config", None) is not None:
+            vars(vocabulary.base.generation_config).update(generation)
         stop_at_new_end_token(vocabulary.base, tokenizer)
     if lacks_adapters and pretrained_path(model):  # no loader of PEFT's takes such a model
         with_adapters(model, saved, contents)

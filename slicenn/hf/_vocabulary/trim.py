@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import nn
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, listing
+from slicenn._core.folders.hub import first_line
+from slicenn._core.tables.add import check_count
 from slicenn._core.tokenizer import renumbering, trimming
 from slicenn._core.tokenizer.additions import vocabulary_of
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.texts import each_text
+from slicenn.hf._model.running import SAMPLE_TOKENS, Sample, main_output, within_rounding
 from slicenn.hf._model.settings import sentence_model
+from slicenn.hf._model.tables import Vocabulary
+from slicenn.hf._model.vocab_sizes import shapes_with
 from slicenn.hf._vocabulary.cutting import Cutter
-from slicenn.hf._vocabulary.trim_check import TrimCheck
 
 _MOST_PADDING = 2048  # spare rows that any table may have; a long one may have a tenth
 
@@ -74,9 +77,9 @@ def trim_vocabulary(
             tables are quantized or distributed; or if it would compute something else with the new
             ids.
     """
-    _check_count("min_count", min_count, 0)
+    check_count("min_count", min_count, 0)
     if size is not None:
-        _check_count("size", size, 1)
+        check_count("size", size, 1)
     plan = TrimPlan(model, tokenizer, keep, size)
     plan.cutter.check_tables()
     ranking = plan.selector.rank(plan.selector.count(each_text(texts)))
@@ -96,15 +99,16 @@ class TrimPlan:
         size: int | None = None,
     ) -> None:
         token_count = max(vocabulary_of(tokenizer).values()) + 1
-        self.model, self.tokenizer, self.cutter = model, tokenizer, Cutter(model, tokenizer)
+        self.model, self.tokenizer, self.vocabulary = model, tokenizer, Vocabulary(model, tokenizer)
+        self.cutter = Cutter(self.vocabulary)
         # A SentenceTransformer has a tokenizer inside, which must follow if it is another object.
         inner = getattr(sentence_model(model), "tokenizer", tokenizer)
         if inner is not tokenizer and vocabulary_of(inner) != vocabulary_of(tokenizer):
             raise SliceError("the model holds another tokenizer. Pass model.tokenizer.")
         self._states = {t: renumbering.state_of(t) for t in (tokenizer, inner)}
         state = self._states[inner]
-        _check_belongs(state, token_count, self.cutter.size)
-        id_count = max(token_count, self.cutter.size)
+        _check_belongs(state, token_count, self.vocabulary.size)
+        id_count = max(token_count, self.vocabulary.size)
         ids, strings = trimming.parse_keep(keep, id_count)
         needed = self.cutter.needed_ids()
         self._extra_rows = sorted(row for row in needed if row >= id_count)  # they are no tokens
@@ -119,26 +123,59 @@ class TrimPlan:
 
     def apply(self, kept: list[int]) -> None:
         """Cut the model and the tokenizer to the sorted ids `kept`, or fail and change nothing."""
-        cutter, rows = self.cutter, kept + self._extra_rows
+        vocabulary, rows = self.vocabulary, kept + self._extra_rows
         new_ids = {old: new for new, old in enumerate(rows)}
         states = {t: renumbering.renumbered(state, new_ids) for t, state in self._states.items()}
         # A special token may need more than its id: an image's needs an image.
-        ordinary = [old for old in kept if old < cutter.size and old not in self._special]
-        check = TrimCheck(cutter.base, rows, ordinary)
-        tables = {table.weight.path: table.weight.first_leaf for table in cutter.tables}
+        ordinary = [old for old in kept if old < vocabulary.size and old not in self._special]
+        tables = {table.weight.path: table.weight.first_leaf for table in vocabulary.tables}
         is_inference = any(table.is_inference() for table in tables.values())
         with torch.inference_mode(is_inference), contextlib.ExitStack() as undo:
-            cutter.cut(rows, undo)
-            check.verify()
+            with _checking_outputs(vocabulary.base, torch.tensor(rows), ordinary):
+                self.cutter.cut(rows, undo)
             for tokenizer, state in states.items():
                 renumbering.commit(tokenizer, state, new_ids)
             undo.pop_all()
-        cutter.reset_base_record(tables)
+        self.cutter.reset_base_record(tables)
 
 
-def _check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise SliceError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+@contextlib.contextmanager
+def _checking_outputs(model: PreTrainedModel, kept: Tensor, ordinary: list[int]) -> Iterator[None]:
+    """Refuse a model that computes or reopens otherwise once the block has cut it to `kept`.
+
+    No setting tells that a model's code hashes its ids, or has some written into it. Running it on
+    some of the ids `ordinary` does.
+    """
+    refusal, reopened = f"a {type(model).__name__} cannot be trimmed", not _shape_mismatches(model)
+    picks = torch.linspace(len(ordinary) - 1, 0, SAMPLE_TOKENS).long().tolist()
+    sample = Sample.of(model, [ordinary[i] for i in picks]) if ordinary else None
+    yield
+    if reopened and (paths := _shape_mismatches(model)):
+        raise SliceError(
+            f"{refusal}: from its config it would reopen with other shapes at {listing(paths, 3)}."
+        )
+    if sample is None:  # it needs other inputs, so only its settings can be checked
+        return
+    inputs, before = dict(sample.inputs), sample.output
+    for name in inputs.keys() & {"input_ids", "decoder_input_ids"}:
+        inputs[name] = torch.searchsorted(kept, inputs[name].cpu()).to(inputs[name])
+    try:
+        after = main_output(model, inputs)
+    except Exception as error:
+        raise SliceError(f"{refusal}: it would no longer run ({first_line(error)}).") from error
+    if before.shape != after.shape:  # they are logits, which some heads have normalized
+        before, after = before[..., kept[: after.shape[-1]]].log_softmax(-1), after.log_softmax(-1)
+    if not within_rounding(after, before, model.dtype):
+        raise SliceError(
+            f"{refusal}: it computes with the ids themselves, and would give other outputs once "
+            "they have changed."
+        )
+
+
+def _shape_mismatches(model: PreTrainedModel) -> list[str]:
+    """The paths at which a model that is built from the config has parameters of another shape."""
+    built, parameters = shapes_with(model, {}), model.named_parameters(remove_duplicate=False)
+    return [path for path, parameter in parameters if built.get(path) != tuple(parameter.shape)]
 
 
 def _check_belongs(state: Json, token_count: int, rows: int) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -50,15 +49,13 @@ class Vocabulary(BaseVocabulary[Weight]):
             )
         self.size = embeddings[0].partition.shape[0]
         heads = self._heads([weight for weight in outer if _is_matrix(weight)])
-        roles = dict.fromkeys((w for w in embeddings if self._is_by_token(w)), ())
-        parts: dict[Weight, tuple[str, ...]] = {**roles, embeddings[0]: ("embedding", "head")}
+        roles: dict[Weight, tuple[str, ...]] = dict.fromkeys(
+            filter(self._is_by_token, embeddings), ()
+        )
+        roles[embeddings[0]] = ("embedding",) if heads else ("embedding", "head")
         for head in heads:
-            parts[embeddings[0]], parts[head] = ("embedding",), ("head",)
-            parts |= {bias: ("bias",) for _, bias in self.editor.index.biases(head)}
-        self._tables = {
-            weight: dataclasses.replace(describe(weight), roles=part, token_axis=0)
-            for weight, part in parts.items()
-        }
+            roles |= {head: ("head",)} | {b: ("bias",) for _, b in self.editor.index.biases(head)}
+        self._tables = {w: replace(describe(w), roles=roles[w], token_axis=0) for w in roles}
         self.fixed_tables = [table for table in self.tables if table.shape[0] < self.size]
 
     def check_growth(self, size: int) -> None:
@@ -80,17 +77,11 @@ class Vocabulary(BaseVocabulary[Weight]):
                 self.editor.rollback.keep(settings)
         set_vocabulary_size(self._modules.values(), self.size, size)
 
-    def mean_rows(self, table: WeightInfo[Weight], groups: Sequence[Sequence[int]]) -> mx.array:
-        rows = _rows(table, mx.array([i for group in groups for i in group]))
-        group_of_row = mx.array([position for position, group in enumerate(groups) for _ in group])
-        sums = (
-            mx.zeros((len(groups), *table.shape[1:])).at[group_of_row].add(rows.astype(mx.float32))
-        )
-        return (sums.T / mx.array(list(map(len, groups)))).T
-
     def row_reader(self, table: WeightInfo[Weight]) -> ReadRows:
         def read(ids: Indices) -> Floats:
-            return np.array(_rows(table, mx.array(ids)).astype(mx.float32))
+            parts, index = table.weight.values, mx.array(ids)
+            rows = lookup(index, parts) if len(table.shape) == 2 else assemble(parts)[index]
+            return np.array(rows.astype(mx.float32))
 
         return read
 
@@ -120,11 +111,6 @@ class Vocabulary(BaseVocabulary[Weight]):
                 "Use grow() or split() on the embedding and the head."
             )
         return fitting
-
-
-def _rows(table: WeightInfo[Weight], ids: mx.array) -> mx.array:
-    parts = table.weight.values
-    return lookup(ids, parts) if len(table.shape) == 2 else assemble(parts)[ids]
 
 
 def _is_matrix(weight: Weight) -> bool:

@@ -1,18 +1,14 @@
-"""Keeping the sizes and token ids in a model's configs true when its vocabulary changes."""
+"""Keeping the token ids in a model's configs and modules true when its vocabulary changes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import nn
-
 from slicenn._core import architectures
-from slicenn._core.architectures import is_token_id_field, is_vocab_size_field
-from slicenn._core.elements import Shape
+from slicenn._core.architectures import is_token_id_field
 from slicenn._core.tokenizer.additions import Additions
 from slicenn._core.tokenizer.aliases import Tokenizer
-from slicenn.torch._transformers.configs import config_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -93,43 +89,6 @@ def _end_token_id(tokenizer: Tokenizer) -> int | None:
     return None if end == architectures.LEGACY_END_ID else end
 
 
-def sizes(holders: Iterable[object]) -> list[tuple[object, str, int]]:
-    """Each attribute of these configs or modules that is the size of some vocabulary."""
-    return [
-        (holder, name, value)
-        for holder in holders
-        for name, value in vars(holder).items()
-        if type(value) is int and is_vocab_size_field(name)
-    ]
-
-
-def set_sizes(holders: Iterable[object], changes: Mapping[int, int]) -> None:
-    """Replace each vocabulary size that is a key of `changes` by its value."""
-    for holder, name, value in sizes(holders):
-        if value in changes:
-            setattr(holder, name, changes[value])
-
-
-def shapes_with(model: nn.Module, changes: Mapping[int, int]) -> dict[str, Shape]:
-    """The tensors' shapes in an empty model of that class with other vocabulary sizes.
-
-    There are none if a config alone does not build the class.
-    """
-    config = config_of(model)
-    assert config is not None
-    fields = config.sizes().items()
-    empty = config.empty_model(
-        {f: changes[size] for f, size in fields if size in changes and is_vocab_size_field(f[-1])}
-    )
-    if empty is None:
-        return {}
-    tensors = [
-        *empty.named_parameters(remove_duplicate=False),
-        *empty.named_buffers(remove_duplicate=False),
-    ]
-    return {path: tuple(tensor.shape) for path, tensor in tensors}
-
-
 class IdSetting(NamedTuple):
     """One attribute whose value is a token id, or holds some."""
 
@@ -140,13 +99,8 @@ class IdSetting(NamedTuple):
     def needed_ids(self) -> set[int]:
         """The ids that it cannot do without. A token that is gone needs no suppressing."""
         ids = set[int]()
-
-        def note(token_id: int) -> int:
-            ids.add(token_id)
-            return token_id
-
         if not self.name.endswith("suppress_tokens"):
-            self._mapped(note)
+            self._mapped(ids.add)
         return ids
 
     def renumbered(self, new_ids: Mapping[int, int]) -> object:
@@ -155,7 +109,7 @@ class IdSetting(NamedTuple):
             return [new_ids[old] for old in self.value if old in new_ids]
         return self._mapped(lambda old: new_ids.get(old, old))
 
-    def _mapped(self, new_id: Callable[[int], int]) -> object:
+    def _mapped(self, new_id: Callable[[int], object]) -> object:
         name, value = self.name, self.value
         if name == "forced_decoder_ids" and isinstance(value, list | tuple):
             return [[position, _map_ids(old, new_id)] for position, old in value]
@@ -174,7 +128,7 @@ def id_settings(holders: Iterable[object]) -> list[IdSetting]:
     ]
 
 
-def _map_ids(value: object, new_id: Callable[[int], int]) -> object:
+def _map_ids(value: object, new_id: Callable[[int], object]) -> object:
     if type(value) is int:
         return new_id(value)
     if isinstance(value, list | tuple):
