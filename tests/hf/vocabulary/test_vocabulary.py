@@ -342,7 +342,7 @@ def unread():
         ("gpt2", "data/corpus", 5, {}, "name of a file"),
         ("gpt2", "My Bücher.txt", 5, {}, "name of a file"),
         ("gpt2", pd.DataFrame({"corpus": GERMAN}), 5, {}, "is a DataFrame.*one column"),
-        ("gpt2", unread(), 0, {}, "one or more"),
+        ("gpt2", unread(), 0, {}, "count is 0"),
         ("gpt2", unread(), 2.5, {}, "whole number"),
         ("gpt2", unread(), 5, {"name": "rest"}, "reserved"),
         ("python", unread(), 5, {}, "need a BPE"),
