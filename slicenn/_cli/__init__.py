@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import signal
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -58,6 +60,8 @@ class _Commands(click.Group):
         # A scheduler's SIGTERM then acts as Ctrl-C does, and a half-written folder is removed.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+        if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe is not in UTF-8
+            sys.stdout.reconfigure(errors="backslashreplace")
         with _one_line_errors(ctx), warnings.catch_warnings(), progress.logged():
             warnings.showwarning = _show_warning
             return super().invoke(ctx)

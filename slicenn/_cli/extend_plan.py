@@ -36,14 +36,14 @@ def plan(
     stock, rows = len(_encoded(subwords, [], lines)), []
     for count in sorted({min(count, len(tokens)) for count in counts}):
         ids = _encoded(subwords, tokens[:count], lines)
-        unknown = ids.count(tokenizer.unk_token_id) if subwords.loses_characters else 0
         last = tokens[max(count - _SHOWN_TOKENS, 0) : count]
         shown = ", ".join(f"'{readable(token.content, subwords.byte_level)}'" for token in last)
-        rows.append(
-            (count, len(ids) / words, 1 - len(ids) / stock, unknown / words, printable(shown))
-        )
-    headers = ("New tokens", "Tokens per word", "Saved", "Unknown", "The last ones learned")
-    table = tabulate(rows, headers, floatfmt=("", ".3f", ".1%", ".3f"), intfmt=",")
+        per_word, saved = len(ids) / words, 1 - len(ids) / stock
+        row = {"New tokens": count, "Tokens per word": per_word, "Saved": saved}
+        if subwords.loses_characters:
+            row["Unknown per word"] = ids.count(tokenizer.unk_token_id) / words
+        rows.append(row | {"The last ones learned": printable(shown)})
+    table = tabulate(rows, "keys", floatfmt=("", ".3f", ".1%", ".3f"), intfmt=",")
     # No text could teach more about these lines than they do themselves.
     least = len(_encoded(subwords, learn(subwords, lines, sys.maxsize, for_gguf)[0], lines))
     return (

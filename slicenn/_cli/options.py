@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,7 +16,7 @@ from slicenn._core.folders import write_folder
 
 force = click.option("--force", is_flag=True, help="Write into a folder that has files.")
 column = click.option(
-    "--column", metavar="NAME", help="The field of JSON Lines or CSV files that holds the text."
+    "--column", metavar="NAME", help="The field of JSON or CSV files that holds the text."
 )
 out = click.option(
     "--out",
@@ -38,12 +39,19 @@ device = click.option(
     help="Such as cpu or cuda:1, or auto to spread the model over all devices. The default is "
     "the first accelerator, or else the CPU.",
 )
-load_in_4bit = click.option(
-    "--load-in-4bit", is_flag=True, help="Quantize the base with bitsandbytes, to save memory."
-)
 trust_remote_code = click.option(
     "--trust-remote-code", is_flag=True, help="Let the model run code of its own."
 )
+
+
+def count(name: str, help: str, least: int = 1, default: int | None = None) -> Any:
+    return click.option(name, type=click.IntRange(least), default=default, metavar="N", help=help)
+
+
+def keep(help: str) -> Any:
+    return click.option(
+        "--keep", multiple=True, type=Path, metavar="FILE", help=f"{help} May be repeated."
+    )
 
 
 def check_output_folder(

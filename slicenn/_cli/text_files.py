@@ -86,7 +86,9 @@ def _lines(path: Path, limit: int = -1) -> Iterator[str]:
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
         while line := file.readline(limit):
             if _UNDECODABLE.search(line):
-                raise SliceError(f"line {number} is not UTF-8 text. Save the file as UTF-8.")
+                raise SliceError(
+                    f"line {number} is not UTF-8, or has a NUL. Save it as UTF-8 text."
+                )
             number += line.endswith("\n")
             yield line.removeprefix("\ufeff")  # files that were joined have a mark each
 
@@ -184,6 +186,6 @@ def _name_of(column: str | None, names: Collection[str], where: str) -> str:
     if len(matches) > 1:
         raise SliceError(f"{where} names {column!r} twice. Rename one of them.")
     if not matches:
-        cause = "has columns" if column is None else f"has no column {column!r}"
-        raise SliceError(f"{where} {cause}. Give --column one of {listing(names)}.")
+        cause = "columns. Give --column" if column is None else f"no column {column!r}. Name"
+        raise SliceError(f"{where} has {cause} one of {listing(names)}.")
     return matches[0]

@@ -31,21 +31,14 @@ _NEARLY_ALL = 0.9  # of the tokens
 @click.argument("name", metavar="MODEL")
 @click.argument("files", metavar="TEXT...", nargs=-1, required=True, type=Path)
 @options.out
-@click.option("--size", type=click.IntRange(1), metavar="N", help="The most tokens to keep.")
-@click.option(
+@options.count("--size", "The most tokens to keep.")
+@options.count(
     "--min-count",
-    type=click.IntRange(0),
+    "Keep only tokens that the text uses N times. The default, 0, keeps unused ones too.",
+    least=0,
     default=0,
-    metavar="N",
-    help="Keep only tokens that the text uses N times. The default, 0, keeps unused ones too.",
 )
-@click.option(
-    "--keep",
-    multiple=True,
-    type=Path,
-    metavar="FILE",
-    help="Text whose tokens must all stay. May be repeated.",
-)
+@options.keep("Text whose tokens must all stay.")
 @options.dry_run
 @options.column
 @options.dtype

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from slicenn._core.progress import progress
@@ -43,6 +44,7 @@ COSINE = Measure("Cosine with the old embedding", True, 0.02)
 WORST_COSINE = Measure("Cosine, worst hundredth", True, 0.1)
 RETRIEVAL = Measure("Finds its translation", True, 0.02)
 AGREEMENT = Measure("Answers unchanged", True, 0.05)
+Results = dict[Measure, Any]  # a number, or the outputs for `_agreement` to compare
 
 
 class Figure(NamedTuple):
@@ -50,11 +52,7 @@ class Figure(NamedTuple):
     measure: Measure
     before: float
     after: float
-    counts: bool = True  # False if a change was the goal, so that it cannot be for the worse
-
-    @property
-    def name(self) -> str:
-        return self.measure.name
+    is_judged: bool  # False if a change was the goal, so that it cannot be for the worse
 
     @property
     def is_worse(self) -> bool:
@@ -62,11 +60,10 @@ class Figure(NamedTuple):
             is_within = self.after >= self.before - self.measure.tolerance - 1e-9
         else:
             is_within = self.after <= max(self.before, 0.01) * (1 + self.measure.tolerance)
-        return self.counts and not is_within  # NaN is not within
+        return self.is_judged and not is_within  # NaN is not within
 
 
-@dataclass
-class Report:
+class Report(NamedTuple):
     figures: list[Figure]
     line_counts: dict[str, int]
     caveats: list[str]  # why the figures do not show that all is well
@@ -75,35 +72,24 @@ class Report:
         """The table, and its verdict. Each piece of advice is given if those lines fared worse."""
         sentences = list(self.caveats)
         for lines, advice in ((TEXT, advice_for_text), (KNOWN, advice_for_known)):
-            if worse := [f for f in self.figures if f.lines == lines and f.is_worse]:
-                changes = (f"{f.name.lower()} {f.before:.3f} to {f.after:.3f}" for f in worse)
-                sentences.append(f"It got worse on {lines} ({'; '.join(changes)}). {advice}")
-        rows = [
-            (f"{self.line_counts[f.lines]} of {f.lines}", f.name, f.before, f.after, _change(f))
-            for f in self.figures
-        ]
+            worse = [
+                f"{f.measure.name.lower()} {f.before:.3f} to {f.after:.3f}"
+                for f in self.figures
+                if f.lines == lines and f.is_worse
+            ]
+            if worse:
+                sentences.append(f"It got worse on {lines} ({'; '.join(worse)}). {advice}")
+        rows = []
+        for lines, measure, before, after, _ in self.figures:
+            change = "" if measure.is_share or not before else f"{after / before - 1:+.1%}"
+            label = f"{self.line_counts[lines]} of {lines}"
+            rows.append((label, measure.name, before, after, change))
         headers = ("Held-out lines", "", "Before", "After", "Change")
         alignment = ("left", "left", "right", "right", "right")
         table = [tabulate(rows, headers, floatfmt=".3f", colalign=alignment)] if rows else []
         sentences = sentences or ["Nothing got clearly worse on these lines."]
         verdict = [textwrap.fill(sentence, 100, break_on_hyphens=False) for sentence in sentences]
         return "\n".join(table + verdict)
-
-
-def _change(figure: Figure) -> str:
-    if figure.measure.is_share or not figure.before:
-        return ""
-    return f"{figure.after / figure.before - 1:+.1%}"
-
-
-@dataclass
-class _Results:
-    """What a model gave for one set of lines."""
-
-    numbers: dict[Measure, float] = field(default_factory=dict)
-    embeddings: Tensor | None = None
-    answers: Sequence[object] = ()
-    continuations: Sequence[str] = ()
 
 
 class Baseline:
@@ -122,11 +108,11 @@ class Baseline:
         tokenizer: PreTrainedTokenizerBase,
         texts: Sequence[str],
         known: Sequence[str] = (),
-        translations: Sequence[str] | None = None,
+        translations: Sequence[str] = (),
     ) -> None:
         with inference(model):
             transformer, self._task = tasks.transformer_in(model), tasks.task_of(model, tokenizer)
-            lines = {TEXT: list(texts), KNOWN: list(known or translations or ())}
+            lines = {TEXT: list(texts), KNOWN: list(known or translations)}
             if self._task == "write":
                 limit = tasks.max_length(transformer, tokenizer)
                 if not lines[KNOWN] and scores.continues_text(transformer):
@@ -136,12 +122,10 @@ class Baseline:
                     )
                 lines = {name: _within_budget(some, limit) for name, some in lines.items()}
             self._lines = {name: some for name, some in lines.items() if "".join(some).strip()}
-            self._before = self._run_all(model, tokenizer)
-            # The index is the old model's, as a user's stored embeddings are.
-            self._translations = list(translations or ()) if self._task == "embed" else []
-            self._index = (
-                tasks.embed(model, tokenizer, self._translations) if self._translations else None
-            )
+            self._translations = list(translations) if self._task == "embed" else []
+            if self._translations:  # the index is the old model's, as stored embeddings are
+                self._index = tasks.embed(model, tokenizer, self._translations)
+        self._before = self._run_all(model, tokenizer)
 
     def compare(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> Report:
         """Do the same job with the changed model."""
@@ -155,75 +139,66 @@ class Baseline:
             )
         for name, after in self._run_all(model, tokenizer).items():
             before = self._before[name]
-            was_unreadable = before.numbers[UNKNOWN] - after.numbers[UNKNOWN] > _UNREADABLE
-            has_goal = name == TEXT and self._index is not None
+            was_unreadable = before[UNKNOWN] - after[UNKNOWN] > _UNREADABLE
+            has_goal = RETRIEVAL in before
             if was_unreadable and name == TEXT and not has_goal and self._task is not None:
                 caveats.append(
                     "The old model read much of your text as unknown tokens, so comparing with it "
                     "does not show that the new one understands it. Train it on that language: a "
                     "sentence encoder with translations, and any other model by fine-tuning."
                 )
-            for measure, old, new in self._pairs(name, before, after):
-                counts = measure in (TOKENS, UNKNOWN, RETRIEVAL) or not (has_goal or was_unreadable)
-                figures.append(Figure(name, measure, old, new, counts))
+            for measure, old in before.items():
+                new = after[measure]
+                if not isinstance(old, float):
+                    old, new = 1, _agreement(measure, old, new)
+                is_absolute = measure in (TOKENS, UNKNOWN, RETRIEVAL)
+                if old or new or measure.is_share:
+                    is_judged = is_absolute or not (has_goal or was_unreadable)
+                    figures.append(Figure(name, measure, old, new, is_judged))
         return Report(figures, {name: len(some) for name, some in self._lines.items()}, caveats)
 
-    def _run_all(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> dict[str, _Results]:
+    def _run_all(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> dict[str, Results]:
         with inference(model):
             names = progress(self._lines, "Measuring", unit="set")
             return {name: self._run(model, tokenizer, name) for name in names}
 
-    def _run(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, name: str) -> _Results:
+    def _run(self, model: nn.Module, tokenizer: PreTrainedTokenizerBase, name: str) -> Results:
         lines = self._lines[name]
         ids = list(itertools.chain(*encode_each(tokenizer, lines)))
         words = sum(len(line.split()) for line in lines)
         # GPT-2's unknown token is its end token, which a text may hold.
         is_distinct = tokenizer.unk_token_id != tokenizer.eos_token_id
         unknown = ids.count(tokenizer.unk_token_id) if is_distinct else 0
-        results = _Results({TOKENS: len(ids) / words, UNKNOWN: unknown / words})
+        results: Results = {TOKENS: len(ids) / words, UNKNOWN: unknown / words}
         if self._task == "write":
             transformer, prompts = tasks.transformer_in(model), lines[:_PROMPTS]
             if scores.continues_text(transformer):
                 prompts = list(map(tasks.first_half, prompts))
             written = scores.greedy_continuations(transformer, tokenizer, prompts, _CONTINUATION)
-            results.numbers[BITS] = scores.bits_per_byte(transformer, tokenizer, lines)
+            results[BITS] = scores.bits_per_byte(transformer, tokenizer, lines)
             if name == TEXT:
-                results.numbers[WRITTEN] = _bytes_per_token(tokenizer, written)
+                results[WRITTEN] = _bytes_per_token(tokenizer, written)
             else:  # the last token may end within a character
-                results.continuations = [tokenizer.decode(ids).rstrip("\ufffd") for ids in written]
+                results[UNCHANGED] = [tokenizer.decode(ids).rstrip("\ufffd") for ids in written]
         elif self._task == "embed":
-            results.embeddings = tasks.embed(model, tokenizer, lines)
+            results[COSINE] = results[WORST_COSINE] = tasks.embed(model, tokenizer, lines)
+            if name == TEXT and self._translations:
+                nearest = (results[COSINE] @ self._index.T).argmax(1).tolist()
+                retrieved = (self._translations[index] for index in nearest)
+                results[RETRIEVAL] = fmean(map(operator.eq, retrieved, self._translations))
         elif self._task is not None:
-            results.answers = tasks.labels(model, tokenizer, self._task, lines)
+            results[AGREEMENT] = tasks.labels(model, tokenizer, self._task, lines)
         return results
 
-    def _pairs(
-        self, name: str, before: _Results, after: _Results
-    ) -> Iterator[tuple[Measure, float, float]]:
-        """Each measure that applies, with its old value and its new one."""
-        for measure, number in before.numbers.items():
-            if number or after.numbers[measure]:
-                yield measure, number, after.numbers[measure]
-        if before.continuations:
-            # As many tokens may spell more text than they did, or less.
-            texts = list(zip(before.continuations, after.continuations, strict=True))
-            same = sum(old.startswith(new) or new.startswith(old) for old, new in texts)
-            yield UNCHANGED, 1, same / len(texts)
-        if before.answers:
-            same = sum(old == new for old, new in zip(before.answers, after.answers, strict=True))
-            yield AGREEMENT, 1, same / len(before.answers)
-        if before.embeddings is not None and after.embeddings is not None:
-            cosines = (before.embeddings * after.embeddings).sum(1).sort().values
-            yield COSINE, 1, float(cosines.mean())
-            yield WORST_COSINE, 1, float(cosines[: math.ceil(len(cosines) / 100)].mean())
-            if name == TEXT and self._index is not None:
-                old, new = before.embeddings @ self._index.T, after.embeddings @ self._index.T
-                yield RETRIEVAL, self._hit_rate(old), self._hit_rate(new)
 
-    def _hit_rate(self, similarities: Tensor) -> float:
-        """How often the nearest translation is the text's, or another with the same words."""
-        nearest = [self._translations[index] for index in similarities.argmax(1).tolist()]
-        return sum(a == b for a, b in zip(nearest, self._translations, strict=True)) / len(nearest)
+def _agreement(measure: Measure, old: Any, new: Any) -> float:
+    """How far the new embeddings, continuations or answers agree with the old ones, up to 1."""
+    if measure in (COSINE, WORST_COSINE):
+        cosines = sorted((old * new).sum(1).tolist())
+        return fmean(cosines if measure is COSINE else cosines[: math.ceil(len(cosines) / 100)])
+    if measure is UNCHANGED:  # as many tokens may spell more text than they did, or less
+        return fmean(a.startswith(b) or b.startswith(a) for a, b in zip(old, new, strict=True))
+    return fmean(map(operator.eq, old, new))
 
 
 def _within_budget(lines: Sequence[str], max_tokens: int) -> list[str]:

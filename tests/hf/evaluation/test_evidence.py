@@ -49,7 +49,7 @@ def damaged(model):
 
 
 def figures(report, lines=TEXT):
-    return {f.name: (f.before, f.after) for f in report.figures if f.lines == lines}
+    return {f.measure.name: (f.before, f.after) for f in report.figures if f.lines == lines}
 
 
 def said(report):
