@@ -92,30 +92,23 @@ def with_flat_rope(config: Json) -> Json:
     return flat
 
 
-def without_vocabulary_changes(changes: Json, vocab_size: int | None) -> Json:
-    """The changes that a model can be built with before its new tokens are added."""
+def before_growth(
+    changes: Json, vocab_size: int | None, shapes: Iterable[tuple[Shape, Shape]] = ()
+) -> Json:
+    """The changes that a base can be built with, before its tokens are added and its weights grow.
 
-    def waits(name: str, value: object) -> bool:
-        if is_vocab_size_field(name):
-            return True
-        return is_token_id_field(name) and isinstance(value, int) and value >= (vocab_size or 0)
-
-    return {
-        name: without_vocabulary_changes(value, vocab_size) if _is_nested(name, value) else value
-        for name, value in changes.items()
-        if not waits(name, value)
-    }
-
-
-def before_growth(changes: Json, shapes: Iterable[tuple[Shape, Shape]]) -> Json:
-    """The changes, with each size that came of growth put back. `shapes` are before and after."""
+    `shapes` has the shape of each weight in the base, and the shape that it grows to.
+    """
     pairs = (pair for before, after in shapes for pair in zip(before, after, strict=False))
     first_lengths = {last: first for first, last in pairs if last != first}
 
     def put_back(fields: Json) -> Json:
         result = dict(fields)
         for name, value in fields.items():
-            if name == "id2label" and len(value) in first_lengths:
+            is_id = is_token_id_field(name) and isinstance(value, int)
+            if is_vocab_size_field(name) or (is_id and value >= (vocab_size or 0)):
+                del result[name]
+            elif name == "id2label" and len(value) in first_lengths:
                 result[name] = dict(list(value.items())[: first_lengths[len(value)]])
                 result["label2id"] = {label: int(number) for number, label in result[name].items()}
             elif _is_nested(name, value):

@@ -23,12 +23,12 @@ class Base:
 
     name: str | None = None  # a Hub id or an absolute path
     revision: str | None = None  # a commit on the Hub
+    subfolder: str | None = None
+    variant: str | None = None
     class_name: str | None = None  # in transformers
     dtype: str | None = None  # such as "bfloat16"
     quantization: dict[str, Any] | None = None  # its "quant_method" says whose it is
     resized_to: int | None = None  # by `resize_token_embeddings`, before slicenn first changed it
-    subfolder: str | None = None
-    variant: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ PEFT_PREFIX = "base_model.model."  # before each key in PEFT_TENSORS
 MLX_TENSORS = "adapters.safetensors"  # mlx-lm's own adapter, whose config has PEFT's file name
 # The options of `from_pretrained` that say how to reach the Hub, and not what to fetch.
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
+NAME_THE_BASE = "Pass base= (or --base), with the name or path of the model that was trained."
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -49,12 +50,9 @@ def open_saved(source: File, options: Mapping[str, object]) -> Saved:
         if not (path / description.FILE).is_file():
             return Saved(path, _described_by_its_files(path))
         described = description.read(path / description.FILE)
-        missing = [name for name in (IN_FOLDER, *described.files) if not (path / name).is_file()]
-        if missing:
-            raise SliceError(
-                f"the folder is damaged: it lacks {listing(dict.fromkeys(missing))}. Copy or save "
-                "it again."
-            )
+        names = dict.fromkeys([IN_FOLDER, *described.files])
+        if missing := listing(name for name in names if not (path / name).is_file()):
+            raise SliceError(f"the folder is damaged: it lacks {missing}. Copy or save it again.")
         return Saved(path, described)
 
 
@@ -77,15 +75,12 @@ def base_to_load(saved: Saved, given: File | None) -> tuple[str, dict[str, str]]
     else:
         raise SliceError(
             "the folder does not name its base, as slicenn 0.2 saved it or the model was not "
-            "loaded by name. Pass base=, with the name or path of the model that was trained."
+            f"loaded by name. {NAME_THE_BASE}"
         )
     if not (Path(name).is_dir() or is_hub_id(name)):
-        raise SliceError(
-            f"the base {name!r} is no folder on this machine. Pass base=, with its present path "
-            "or its Hub id."
-        )
+        raise SliceError(f"the base {name!r} is no folder on this machine. {NAME_THE_BASE}")
     if Path(name, PEFT_CONFIG).is_file() and not Path(name, "config.json").is_file():
-        raise SliceError(f"the base {name!r} is an adapter. Pass base=, with a whole model.")
+        raise SliceError(f"the base {name!r} is an adapter, and no whole model. {NAME_THE_BASE}")
     # A copy of the base may have the same layout, or hold only the part that is needed.
     is_same = name == base.name
     inside = Path(name, base.subfolder or "")
@@ -109,12 +104,21 @@ def loading_base(name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise SliceError(
                 f"the base {name!r} runs code of its own. If you trust it, pass "
-                "trust_remote_code=True."
+                "trust_remote_code=True (or --trust-remote-code)."
             ) from error
-        raise SliceError(
-            f"cannot load the base {name!r} ({first_line(error)}). Pass base=, with the name or "
-            "path of the model that was trained."
-        ) from error
+        cause = f"cannot load the base {name!r} ({first_line(error)})"
+        raise SliceError(f"{cause}. {NAME_THE_BASE}") from error
+
+
+@contextlib.contextmanager
+def failing_as(cause: str, remedy: str = "") -> Iterator[None]:
+    """Turn another library's failure in this block into a `SliceError` that quotes it."""
+    try:
+        yield
+    except SliceError:
+        raise
+    except Exception as error:  # the Hub's errors, tokenizers' and json's share no other class
+        raise SliceError(f"{cause} ({first_line(error)}). {remedy}".rstrip()) from error
 
 
 def first_line(error: BaseException) -> str:
@@ -128,7 +132,8 @@ def _download(source: File, options: Mapping[str, Any]) -> Path:
     with needs_extra("hf"):
         from huggingface_hub import snapshot_download
 
-    try:
+    remedy = "Check the spelling and the connection; for a private model, log in."
+    with failing_as("there is no such folder, and the Hub gave no such model", remedy):
         # The two configs tell a whole model or an adapter from a folder of slicenn's.
         known = [description.FILE, "config.json", PEFT_CONFIG]
         first = Path(snapshot_download(source, allow_patterns=known, **options))
@@ -136,21 +141,9 @@ def _download(source: File, options: Mapping[str, Any]) -> Path:
             wanted = [IN_FOLDER, *description.read(first / description.FILE).files]
         else:
             wanted = [IN_FOLDER, PEFT_TENSORS, "*.json", "*.jinja", "*.model", "*.txt"]
-        snapshot = snapshot_download(
-            source,
-            revision=first.name,  # the same commit, whatever is pushed in between
-            allow_patterns=wanted,
-            ignore_patterns=["*checkpoint*/*"],
-            **options,
-        )
-    except SliceError:
-        raise
-    except Exception as error:  # the Hub's errors and those of its HTTP client share no class
-        raise SliceError(
-            f"there is no such folder, and the Hub gave no such model ({first_line(error)}). "
-            "Check the spelling and the connection; for a private model, log in."
-        ) from error
-    return Path(snapshot)
+        # It is the same commit, whatever is pushed in between.
+        where = {"revision": first.name, "ignore_patterns": ["*checkpoint*/*"], **options}
+        return Path(snapshot_download(source, allow_patterns=wanted, **where))
 
 
 def _described_by_its_files(folder: Path) -> Description:

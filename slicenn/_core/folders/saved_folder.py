@@ -19,7 +19,7 @@ from slicenn._core.folders.write_folder import staged
 from slicenn._core.model.difference import Difference, never_trained
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.edits import REGION_BITS, dtype_code
-from slicenn._core.model.weight import Leaf, Module, W, dtype_name
+from slicenn._core.model.weight import Module, W, dtype_name
 from slicenn._core.partition import REST
 from slicenn._core.tables import token_files
 from slicenn._core.tables.vocabulary import Vocabulary
@@ -29,28 +29,31 @@ _EXPLAINED = "_slicenn_explained"  # on a model, once a save has said why it is 
 _OPTIONS = "revision=, subfolder=, variant= or cache_dir="
 
 
+class Changes(NamedTuple):
+    """All that turns a model's checkpoint into the model."""
+
+    tensors: Difference[Any]
+    description: Description  # the base, and the changes to the two configs
+    failure: str | None = None  # why the checkpoint could not be opened. Then every tensor differs
+
+
 def check_options(options: Mapping[str, object]) -> None:
     if unknown := [name for name in options if name not in checkpoint.OPTIONS]:
         raise SliceError(f"save() takes no option {listing(unknown)}. It takes {_OPTIONS}.")
 
 
-def explain_size(model: Module, name: str, difference: Difference[W], failure: str | None) -> None:
+def explain_size(model: Module, changes: Changes) -> None:
     """Say once if the folder holds whole weights that may well be some checkpoint's."""
-    if _EXPLAINED in vars(model):
+    name = changes.description.base.name
+    if name is None or _EXPLAINED in vars(model):
         return
-    remedy = f"If the model was loaded with {_OPTIONS}, give save() the same."
-    if failure is not None:
-        warn(
-            f"cannot open the checkpoint {name!r} ({failure}), so every weight is saved "
-            f"whole. {remedy}"
-        )
-    elif weights := never_trained(difference):
-        warn(
-            f"{listing([weight.path for weight in weights], 2)} had other values than in "
-            f"{name!r} before slicenn's first call, and so are saved whole. {remedy}"
-        )
+    if changes.failure is not None:
+        cause = f"cannot open the checkpoint {name!r} ({changes.failure}), so every weight is"
+    elif paths := listing([weight.path for weight in never_trained(changes.tensors)], 2):
+        cause = f"{paths} had other values than in {name!r} before slicenn's first call, and so are"
     else:
         return
+    warn(f"{cause} saved whole. If the model was loaded with {_OPTIONS}, give save() the same.")
     vars(model)[_EXPLAINED] = True
 
 
@@ -105,17 +108,12 @@ def write_regions(
     """
     index = editor.index
     trainable = filter(index.trains, index.leaves()) if with_trainable else ()
-    leaves: list[Leaf[W]] = [
-        leaf
-        for leaf in dict.fromkeys([*difference.leaves, *trainable])
-        if leaf.region is not None or not index.is_adapter(leaf.weight)
-    ]
-    tokenizer = None if vocabulary is None else vocabulary.tokenizer_for_rows(tokenizer)
-    if vocabulary is None or tokenizer is None:
-        save_file.write(editor, file, leaves, difference)
-    else:
-        tokens = token_files.token_metadata(vocabulary, tokenizer)
-        save_file.write(editor, file, leaves, difference, tokens)
+    candidates = dict.fromkeys([*difference.leaves, *trainable])
+    leaves = [x for x in candidates if x.region is not None or not index.is_adapter(x.weight)]
+    tokens = None
+    if vocabulary is not None and (known := vocabulary.tokenizer_for_rows(tokenizer)) is not None:
+        tokens = token_files.token_metadata(vocabulary, known)
+    save_file.write(editor, file, leaves, difference, tokens)
 
 
 class Opened(NamedTuple):
@@ -135,25 +133,21 @@ class Opened(NamedTuple):
         widen: Callable[[W, Any], None],
     ) -> None:
         """Put the folder's file on the base. `widen` casts one of its tensors to a wider dtype."""
-        tensors = {path: tensor for tensor in editor.index.tensors for path in tensor.paths}
-        for path, dtype in self._wider_than_model():
-            tensor = tensors.get(path)
-            if tensor and not tensor.packed and _bits(dtype_name(tensor.dtype)) < _bits(dtype):
-                widen(tensor, editor.dtypes[dtype])
         file, manifest, check_base = self.saved.regions, self.manifest, self.check_base
+        whole = {p: e.dtype for e in manifest.weights if REST in e.saved for p in e.paths}
+        whole |= {path: manifest.tensors[path][0] for path in manifest.buffers}
+        model_bits = _bits(self.saved.description.base.dtype or "")
+        for tensor in editor.index.tensors:
+            # A tensor that was kept wider than the saved model stays so.
+            dtype = next((whole[path] for path in tensor.paths if path in whole), "")
+            bits = max(model_bits, _bits(dtype_name(tensor.dtype)))
+            if bits < _bits(dtype) < math.inf and not tensor.packed:
+                widen(tensor, editor.dtypes[dtype])
         with about(f"on the base {self.base_name!r}"):
             if manifest.tokens is None or tokenizer is None:
                 load_file.load(editor, file, manifest, check_base=check_base)
             else:
                 token_files.load_tokens(find_tables(), tokenizer, file, None, check_base, manifest)
-
-    def _wider_than_model(self) -> list[tuple[str, str]]:
-        """The path and dtype of each whole tensor that was kept wider than the saved model."""
-        manifest, model_bits = self.manifest, _bits(self.saved.description.base.dtype or "")
-        whole = (entry for entry in manifest.weights if REST in entry.saved)
-        dtypes = [(path, entry.dtype) for entry in whole for path in entry.paths]
-        dtypes += [(path, manifest.tensors[path][0]) for path in manifest.buffers]
-        return [(path, dtype) for path, dtype in dtypes if model_bits < _bits(dtype) < math.inf]
 
 
 def _bits(dtype: str) -> float:

@@ -19,14 +19,6 @@ def restore(saved: Tokenizer, description: Description, tokenizer: Tokenizer) ->
     Returns the start, end and padding ids that the folder changes in the config and in the
     generation config, as `tokenizer` numbers those tokens.
     """
-    _copy_settings(saved, tokenizer)
-    return (
-        _translated_ids(description.config, saved, tokenizer),
-        _translated_ids(description.generation_config, saved, tokenizer),
-    )
-
-
-def _copy_settings(saved: Tokenizer, tokenizer: Tokenizer) -> None:
     if saved.chat_template is not None:
         tokenizer.chat_template = saved.chat_template
     vocabulary = tokenizer.get_vocab()
@@ -34,17 +26,15 @@ def _copy_settings(saved: Tokenizer, tokenizer: Tokenizer) -> None:
         if isinstance(token, str) and token in vocabulary:
             setattr(tokenizer, role, token)
     already = set(tokenizer.all_special_tokens)
-    unlisted = [t for t in saved.all_special_tokens if t in vocabulary and t not in already]
-    if unlisted:
+    if unlisted := [t for t in saved.all_special_tokens if t in vocabulary and t not in already]:
         list_as_special(tokenizer, unlisted)
 
+    def translated(settings: Json) -> Json:
+        result = {}
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            tokens = saved.convert_ids_to_tokens(as_ids(settings.get(name)))
+            if ids := [vocabulary[token] for token in tokens if token in vocabulary]:
+                result[name] = ids if isinstance(settings[name], list) else ids[0]
+        return result
 
-def _translated_ids(settings: Json, saved: Tokenizer, tokenizer: Tokenizer) -> Json:
-    """The start, end and padding ids among `settings`, as `tokenizer` numbers those tokens."""
-    vocabulary, translated = tokenizer.get_vocab(), {}
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        tokens = saved.convert_ids_to_tokens(as_ids(settings.get(name)))
-        ids = [vocabulary[token] for token in tokens if token in vocabulary]
-        if ids:
-            translated[name] = ids if isinstance(settings[name], list) else ids[0]
-    return translated
+    return translated(description.config), translated(description.generation_config)

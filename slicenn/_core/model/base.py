@@ -78,10 +78,9 @@ def record(index: ModelIndex[W]) -> None:
     records = measure(index.measurer, readable)
     for tensor in fresh:
         recorded = records.get(tensor, BaseRecord())._replace(supplied=not index.is_adapter(tensor))
-        if tensor in buffers and tensor in records and is_small(tensor):
-            recorded = recorded._replace(
-                copy=index.measurer.copy(tensor.array(REST), to_host=False)
-            )
+        if tensor in buffers and tensor in records and tensor.size <= _SMALL:
+            copy = index.measurer.copy(tensor.array(REST), to_host=False)
+            recorded = recorded._replace(copy=copy)
         records[tensor] = recorded
     _store(records)
     directory = working_directory()
@@ -129,13 +128,9 @@ def follow_resizing(index: ModelIndex[W], tensor: W) -> Iterator[None]:
         _store({tensor: after._replace(supplied=before.supplied, copy=copy, resized=True)})
 
 
-def has_followed_resizing(tensor: Weight) -> bool:
-    return _or_blank(tensor).resized
-
-
 def was_resized(tensor: Weight) -> bool:
     """Whether a fresh base model has another shape for it."""
-    return has_followed_resizing(tensor) or shape_of(tensor) != tensor.base_shape
+    return _or_blank(tensor).resized or shape_of(tensor) != tensor.base_shape
 
 
 def record_migrated(measurer: Measurer, weight: W, has_changed: bool) -> None:
@@ -198,10 +193,6 @@ def comes_from_checkpoint(index: ModelIndex[W], tensor: W) -> bool:
     return not index.is_adapter(tensor) if recorded is None else recorded.supplied
 
 
-def is_small(buffer: Weight) -> bool:
-    return buffer.size <= _SMALL
-
-
 def base_values(measurer: Measurer, tensor: Weight) -> Values:
     """A tensor without its growth, and with initial values in its regions. It may be no copy."""
     if tensor.split is None:
@@ -260,11 +251,6 @@ def can_compare(tensor: Weight, checksums: Mapping[str, int]) -> bool:
     return dtype in checksums or (dtype in _CASTS and _PACKED not in checksums)
 
 
-def is_wider(tensor: Weight, checksums: Mapping[str, int]) -> bool:
-    """Whether a tensor is stored in a wider dtype than the values that these checksums are of."""
-    return not tensor.packed and dtype_name(tensor.dtype) not in checksums
-
-
 def tensors_to_save(index: ModelIndex[W], tensors: Sequence[W]) -> list[W]:
     """Those of `tensors` that the recorded base lacks, or has other values for."""
     unequal, recorded = set(changed(index, tensors)), _recorded_paths(index)
@@ -279,7 +265,7 @@ def tensors_to_save(index: ModelIndex[W], tensors: Sequence[W]) -> list[W]:
         if (record is None and _is_beneath(tensor, recorded)) or tensor.split is not None:
             return True  # it was added to the model since
         # There is nothing to compare it with, and it may well have changed.
-        is_statistic = tensor in buffers and tensor.has_values and is_small(tensor)
+        is_statistic = tensor in buffers and tensor.has_values and tensor.size <= _SMALL
         return is_statistic or _trains(index, tensor)
 
     return [tensor for tensor in tensors if tensor.has_rest and differs(tensor)]

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 from slicenn._core.elements import Shape
 from slicenn._core.model import base
 from slicenn._core.model.model_index import ModelIndex
-from slicenn._core.model.weight import Leaf, W, leaves_of
+from slicenn._core.model.weight import Leaf, W, dtype_name, leaves_of
 from slicenn._core.partition import REST
 
 
@@ -69,7 +69,7 @@ def from_checkpoint(
     missing = {tensor for tensor, given in stock.items() if given is None or not given.is_loaded}
     loaded = {t: given for t, given in stock.items() if given is not None and t not in missing}
     comparable = {t: given for t, given in loaded.items() if base.can_compare(t, given.checksums)}
-    followers = [tensor for tensor in comparable if base.has_followed_resizing(tensor)]
+    followers = [tensor for tensor in comparable if (r := base.record_of(tensor)) and r.resized]
     refilled = set(followers).difference(base.changed(index, followers))
     refilled |= {t for t, held in resized.items() if held and not base.was_resized(t)}
     records = {
@@ -77,7 +77,7 @@ def from_checkpoint(
         for tensor, given in comparable.items()
         if given.shape == tensor.base_shape or tensor in refilled
         if given.measured == tuple(map(min, given.shape, tensor.base_shape))
-        if not base.is_wider(tensor, given.checksums)
+        if tensor.packed or dtype_name(tensor.dtype) in given.checksums  # else it was widened
     }
     drawn = {tensor for tensor in missing if tensor.has_rest and not tensor.packed}
     same = base.matching(index, records)
@@ -87,16 +87,12 @@ def from_checkpoint(
     return Difference(index, differing, drawn, shapes, records.keys() - same)
 
 
-def stock_tensors(
-    index: ModelIndex[W], stock: Stock, prefix: str = ""
-) -> dict[W, StockTensor | None]:
-    """Pair the model's tensors under `prefix` with the checkpoint's, for `from_checkpoint`."""
-    start = prefix and f"{prefix}."
+def paired(index: ModelIndex[W], stock: Stock) -> dict[W, StockTensor | None]:
+    """What the checkpoint gives each of the model's float tensors, for `from_checkpoint`."""
     pairs: dict[W, StockTensor | None] = {}
     for tensor in index.tensors:
-        paths = [index.stock_path(path) for path in tensor.paths if path.startswith(start)]
-        if paths and not index.is_adapter(tensor) and not index.is_part_of_quantized(tensor):
-            first, *tied = (stock.get(path.removeprefix(start)) for path in paths)
+        if not index.is_adapter(tensor) and not index.is_part_of_quantized(tensor):
+            first, *tied = (stock.get(index.stock_path(path)) for path in tensor.paths)
             pairs[tensor] = first if all(other in (first, None) for other in tied) else None
     return pairs
 

@@ -26,8 +26,7 @@ from slicenn.hf._export.merged import commit
 from slicenn.hf._export.other_files import write_changed_modules
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._folders import save_folder, sentence_modules
-from slicenn.hf._folders.changes import difference_of
-from slicenn.hf._folders.save_folder import Processor
+from slicenn.hf._folders.save_folder import Processor, difference_of
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._compat.distributed import gathered, on_first_rank
@@ -178,7 +177,7 @@ def _differing_leaves(editor: Editor, vocabulary: Vocabulary | None) -> list[Lea
             "export_merged()."
         )
     checks.check_config_unchanged(pretrained, changes.description.config)
-    return changes.leaves
+    return changes.tensors.leaves
 
 
 def _modules_to_copy(

@@ -18,24 +18,18 @@ from slicenn._core.files.encoding import File
 from slicenn._core.files.manifest import FileEntry, Manifest
 from slicenn._core.folders import checkpoint, hub, saved_folder
 from slicenn._core.folders.description import Base
-from slicenn._core.folders.hub import Saved, first_line
+from slicenn._core.folders.hub import Saved
 from slicenn._core.folders.saved_folder import Opened
 from slicenn._core.partition import REST
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn.hf._folders import sentence_modules
-from slicenn.hf._folders.save_folder import Processor, new_end_token, tokenizer_in
+from slicenn.hf._folders.save_folder import PROCESSORS, Processor, new_end_token, tokenizer_in
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._module.weights import ModelIndex, Weight
 from slicenn.torch._surgery.weight_editor import Editor
 from slicenn.torch._transformers.pretrained import checkpoint_of, config_to_build, mismatched_paths
 
-_AUTO_PROCESSORS = {
-    "tokenizer": "AutoTokenizer",
-    "processor": "AutoProcessor",
-    "image_processor": "AutoImageProcessor",
-    "feature_extractor": "AutoFeatureExtractor",
-}
 # The methods that quantize a float checkpoint while it loads, and whose weights can hold regions.
 _QUANTIZERS = ("bitsandbytes", "torchao")
 # PEFT makes these modules, so any regions in them are loaded after the adapter.
@@ -112,16 +106,11 @@ def with_adapters(model: nn.Module, saved: Saved, manifest: Manifest) -> nn.Modu
 
 def load_processor(saved: Saved, trust_remote_code: bool) -> Processor | None:
     """The folder's tokenizer or processor, if it has one."""
-    if saved.description.processor is None:
+    if (kind := saved.description.processor) is None:
         return None
-    auto_class = getattr(transformers, _AUTO_PROCESSORS[saved.description.processor])
-    try:
+    auto_class = getattr(transformers, PROCESSORS[kind][1])
+    with hub.failing_as(f"its {kind} is damaged, or cannot be loaded here"):
         return auto_class.from_pretrained(saved.path, trust_remote_code=trust_remote_code)
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise SliceError(
-            f"its {saved.description.processor} is damaged, or cannot be loaded here "
-            f"({first_line(error)})."
-        ) from error
 
 
 def stop_at_new_end_token(model: PreTrainedModel, tokenizer: Tokenizer | None) -> None:
@@ -142,11 +131,8 @@ def _is_in_adapter(entry: FileEntry) -> bool:
 
 
 def _load_base(folder: Opened, options: dict[str, Any]) -> PreTrainedModel:
-    name, description, base = (
-        folder.base_name,
-        folder.saved.description,
-        folder.saved.description.base,
-    )
+    name, description = folder.base_name, folder.saved.description
+    base = description.base
     cls = None if base.class_name is None else _model_class(base.class_name)
     shapes = [(e.resized_from or e.base, _grown_shape(e)) for e in folder.manifest.weights]
     with hub.loading_base(name):
@@ -184,9 +170,8 @@ def _stock_config(
 ) -> transformers.PretrainedConfig:
     where = {key: options[key] for key in ("revision", "subfolder") if key in options}
     where |= hub.hub_options(options)
-    config = AutoConfig.from_pretrained(
-        name, trust_remote_code=options["trust_remote_code"], **where
-    )
+    trust = options["trust_remote_code"]
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust, **where)
     wanted = getattr(cls, "config_class", None)
     if wanted is None or isinstance(config, wanted):
         return config
@@ -195,17 +180,13 @@ def _stock_config(
         return wanted.from_pretrained(name, **where)
     raise SliceError(
         f"the base {name!r} is a {config.model_type} model, and the folder was trained on a "
-        f"{wanted.model_type} model. Pass base=, with the model that was trained."
+        f"{wanted.model_type} model. {hub.NAME_THE_BASE}"
     )
 
 
 def _is_field(config: transformers.PretrainedConfig, option: str) -> bool:
-    options = (
-        "dtype",
-        "torch_dtype",
-        "quantization_config",
-    )  # `from_pretrained` reads these itself
-    return option not in options and (option == "num_labels" or option in vars(config))
+    own = ("dtype", "torch_dtype", "quantization_config")  # `from_pretrained` reads these itself
+    return option not in own and (option == "num_labels" or option in vars(config))
 
 
 def _precision(
@@ -240,10 +221,8 @@ def _check_complete(report: Mapping[str, Any], folder: Opened) -> None:
     if folder.saved.description.wrapper is not None:  # its paths begin with two names of its own
         held = [path.split(".", 2)[-1] for path in held]
     if lost := sorted(mismatched_paths(report).difference(held)):
-        raise SliceError(
-            f"the base {folder.base_name!r} has other shapes for {listing(lost, 3)}. Pass base=, "
-            "with the model that was trained."
-        )
+        cause = f"the base {folder.base_name!r} has other shapes for {listing(lost, 3)}"
+        raise SliceError(f"{cause}. {hub.NAME_THE_BASE}")
 
 
 def _untie(model: nn.Module, manifest: Manifest) -> None:

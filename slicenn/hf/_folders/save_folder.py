@@ -14,21 +14,20 @@ from slicenn._core.errors import SliceError
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.files.scratch import files_under
 from slicenn._core.folders import checkpoint, saved_folder
-from slicenn._core.folders.description import ProcessorKind
-from slicenn._core.folders.write_folder import (
-    check_no_other_model,
-    check_overwritable,
-)
-from slicenn._core.model import base
+from slicenn._core.folders.config_diff import diff_config
+from slicenn._core.folders.description import Base, Description, ProcessorKind
+from slicenn._core.folders.saved_folder import Changes
+from slicenn._core.folders.write_folder import check_no_other_model, check_overwritable
+from slicenn._core.model import base, difference
+from slicenn._core.tables.rows import token_regions
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
 from slicenn.hf._folders import sentence_modules
-from slicenn.hf._folders.changes import difference_of
 from slicenn.hf._model import adapters, settings
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
-from slicenn.torch._module.weights import ModelIndex
+from slicenn.torch._module.weights import ModelIndex, Weight
 from slicenn.torch._surgery.weight_editor import Editor
-from slicenn.torch._transformers.pretrained import checkpoint_of
+from slicenn.torch._transformers.pretrained import checkpoint_of, read_checkpoint
 
 if TYPE_CHECKING:
     from transformers import (
@@ -41,12 +40,12 @@ if TYPE_CHECKING:
 Processor: TypeAlias = (
     "PreTrainedTokenizerBase | ProcessorMixin | ImageProcessingMixin | FeatureExtractionMixin"
 )
-# The kinds of processor that a description may name, with their base classes in transformers.
-_KINDS: dict[ProcessorKind, str] = {
-    "tokenizer": "PreTrainedTokenizerBase",
-    "processor": "ProcessorMixin",
-    "image_processor": "ImageProcessingMixin",
-    "feature_extractor": "FeatureExtractionMixin",
+# The kinds of processor that a description may name: transformers' base class, and its auto class.
+PROCESSORS: dict[ProcessorKind, tuple[str, str]] = {
+    "tokenizer": ("PreTrainedTokenizerBase", "AutoTokenizer"),
+    "processor": ("ProcessorMixin", "AutoProcessor"),
+    "image_processor": ("ImageProcessingMixin", "AutoImageProcessor"),
+    "feature_extractor": ("FeatureExtractionMixin", "AutoFeatureExtractor"),
 }
 
 
@@ -119,8 +118,7 @@ def write_folder(
     tokenizer, holder = tokenizer_in(processor), adapters.adapter_holder(model)
     state = {} if holder is None else adapters.adapter_state(holder)
     changes = difference_of(editor.index, vocabulary, new_end_token(vocabulary, tokenizer))
-    base_name = changes.description.base.name
-    if base_name is None and holder is None and not changes.leaves:
+    if changes.description.base.name is None and holder is None and not changes.tensors.leaves:
         _check_is_recorded(editor.index)
     tensors = {} if encoder is None else sentence_modules.module_tensors(editor)
     description = dataclasses.replace(
@@ -144,8 +142,55 @@ def write_folder(
             sentence_modules.write_modules(encoder, staging / sentence_modules.FOLDER, tensors)
 
     saved_folder.write(folder, editor, description, write_regions, write_others, **replacing)
-    if pretrained is not None and base_name is not None:
-        saved_folder.explain_size(pretrained, base_name, changes.tensors, changes.failure)
+    saved_folder.explain_size(pretrained, changes)
+
+
+def difference_of(
+    index: ModelIndex, vocabulary: Vocabulary | None, new_end_token: int | None = None
+) -> Changes:
+    """Compare a model with its checkpoint, or if it has none, with the first verb's record.
+
+    `vocabulary` has the same index. If the model is sharded, every rank must call this.
+    """
+    index.check_enabled()
+    pretrained = settings.pretrained_model(index.model)
+    if pretrained is None:
+        described = Description(Base(class_name=type(index.model).__name__))
+        return Changes(difference.from_record(index), described)
+    origin = settings.base_of(pretrained, index.weights)
+    stock = settings.stock_settings(type(pretrained.config), checkpoint_of(pretrained).folder)
+    configs = pretrained.config, settings.generation_config_of(pretrained, new_end_token)
+    changed = [
+        diff_config(a, b.to_dict() if b else {}) for a, b in zip(stock, configs, strict=True)
+    ]
+    if origin.name is None:
+        return Changes(difference.from_record(index), Description(origin, *changed))
+    pairs, stock_size, failure = read_checkpoint(index, settings.pretrained_path(index.model))
+    resized = {}
+    if vocabulary is not None and (size := _size_at_record(vocabulary)) not in (None, stock_size):
+        origin = dataclasses.replace(origin, resized_to=size)
+        resized = _hold_added_rows(vocabulary, stock_size or 0)
+    tensors = difference.from_checkpoint(index, pairs, resized)
+    return Changes(tensors, Description(origin, *changed), failure)
+
+
+def _size_at_record(vocabulary: Vocabulary) -> int | None:
+    """The config's `vocab_size` before slicenn grew the tables, if it is their size at all."""
+    embedding, config = vocabulary.tables[0], vocabulary.base.config.get_text_config()
+    if getattr(config, "vocab_size", None) != vocabulary.size:
+        return None
+    return vocabulary.size - (embedding.shape[0] - base.shape_of(embedding.weight)[0])
+
+
+def _hold_added_rows(vocabulary: Vocabulary, stock_size: int) -> dict[Weight, bool]:
+    """For each table, whether regions hold all the rows that `resize_token_embeddings` added."""
+    held = {}
+    for table in vocabulary.tables:
+        rows = {row for ids in token_regions(table).values() for row in ids.tolist()}
+        added = range(stock_size, table.weight.base_shape[table.token_axis or 0])
+        if table not in vocabulary.fixed_tables:
+            held[table.weight] = rows.issuperset(added)
+    return held
 
 
 def _check_is_recorded(index: ModelIndex) -> None:
@@ -182,9 +227,8 @@ def processor_to_export(vocabulary: Vocabulary | None, given: Processor | None) 
 
 
 def processor_kind(processor: object) -> ProcessorKind | None:
-    kinds = (
-        kind for kind, cls in _KINDS.items() if isinstance(processor, getattr(transformers, cls))
-    )
+    classes = ((kind, getattr(transformers, name)) for kind, (name, _) in PROCESSORS.items())
+    kinds = (kind for kind, cls in classes if isinstance(processor, cls))
     return None if processor is None else next(kinds, None)
 
 

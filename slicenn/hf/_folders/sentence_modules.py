@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError
-from slicenn._core.folders.hub import PEFT_CONFIG, Saved, first_line
+from slicenn._core.folders.hub import PEFT_CONFIG, Saved, failing_as
 from slicenn.hf._model import settings
 from slicenn.torch._surgery.weight_editor import Editor
 from slicenn.torch._transformers.pretrained import checkpoint_of
@@ -68,39 +68,28 @@ def wrap(model: PreTrainedModel, saved: Saved, trust_remote_code: bool) -> nn.Se
 
     sentence-transformers builds one only from a whole model's folder, so it is given one of links.
     """
-    try:
+    name = saved.description.wrapper or ""
+    with failing_as(
+        f"it holds a {name}, whose library is missing", "Install sentence-transformers."
+    ):
         import sentence_transformers
-    except ModuleNotFoundError as error:
-        raise SliceError(
-            f"it holds a {saved.description.wrapper}. Install {error.name}."
-        ) from error
-
-    cls = getattr(sentence_transformers, saved.description.wrapper or "", None)
+    cls = getattr(sentence_transformers, name, None)
     if not (isinstance(cls, type) and issubclass(cls, nn.Sequential)):
-        raise SliceError(f"sentence-transformers has no class {saved.description.wrapper!r}.")
+        raise SliceError(f"sentence-transformers has no class {name!r}.")
     source = checkpoint_of(model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as whole:
         shutil.copytree(saved.path / FOLDER, whole, dirs_exist_ok=True)
         _drop_loading_options(Path(whole))
-        links = [saved.path / name for name in saved.description.files if name != PEFT_CONFIG]
+        links = [saved.path / file for file in saved.description.files if file != PEFT_CONFIG]
         for pattern in ("config.json", "model*.safetensors*", "pytorch_model*", "*.py"):
             links += source.folder.glob(pattern) if source.folder else ()
         for file in links:
             if file.parent in (saved.path, source.folder) and not Path(whole, file.name).exists():
                 Path(whole, file.name).symlink_to(file.absolute())
         options = {"dtype": model.dtype, "variant": source.variant}
-        try:
-            encoder = cls(
-                whole,
-                device="cpu",
-                local_files_only=True,
-                trust_remote_code=trust_remote_code,
-                model_kwargs=options,
-            )
-        except Exception as error:  # each module raises what it likes
-            raise SliceError(
-                f"its {cls.__name__} is damaged, or cannot be loaded here ({first_line(error)})."
-            ) from error
+        local = {"device": "cpu", "local_files_only": True}
+        with failing_as(f"its {name} is damaged, or cannot be loaded here"):
+            encoder = cls(whole, trust_remote_code=trust_remote_code, model_kwargs=options, **local)
     path = settings.pretrained_path(encoder)
     encoder.set_submodule(path, nn.Identity())
     encoder.to(model.device).set_submodule(path, model)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.description import Adapter
-from slicenn._core.folders.hub import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, first_line
+from slicenn._core.folders.hub import MLX_TENSORS, PEFT_PREFIX, PEFT_TENSORS, failing_as
 from slicenn._core.partition import REST
 from slicenn.torch import merge
 from slicenn.torch._compat import zero
@@ -118,7 +118,7 @@ def load_adapters(
             )
         if not (path / PEFT_TENSORS).is_file():  # PEFT would turn to a pickle, or to the Hub
             raise SliceError(f"the folder is damaged: adapter {name!r} lacks its {PEFT_TENSORS}.")
-        try:
+        with failing_as(f"adapter {name!r} is damaged, or does not fit the base"):
             config = PeftConfig.from_pretrained(str(path))
             if getattr(config, "megatron_config", None):  # PEFT would import the module it names
                 raise ValueError("it is for Megatron")
@@ -132,10 +132,6 @@ def load_adapters(
                 wrapped.add_adapter(name, config)
             _merge_copies(wrapped)
             wrapped.load_adapter(str(path), name, is_trainable=not config.is_prompt_learning)
-        except (KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
-            raise SliceError(
-                f"adapter {name!r} is damaged, or does not fit the base ({first_line(error)})."
-            ) from error
     assert wrapped is not None
     with torch.no_grad():
         for leaf, values in exact.items():

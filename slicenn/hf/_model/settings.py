@@ -28,9 +28,8 @@ def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
 
     DDP, `torch.compile` and PEFT wrap one, and so does a `SentenceTransformer` that has just one.
     """
-    path = pretrained_path(model)
-    at_path = (module for module_path, module in modules(model) if module_path == path)
-    return next((module for module in at_path if isinstance(module, PreTrainedModel)), None)
+    inner = dict(modules(model))[pretrained_path(model)]
+    return inner if isinstance(inner, PreTrainedModel) else None
 
 
 def pretrained_path(model: nn.Module) -> str:
@@ -63,32 +62,15 @@ def source_of(model: PreTrainedModel) -> Checkpoint:
 
 def base_of(model: PreTrainedModel, weights: Iterable[Weight] | None = None) -> Base:
     """Where a model was loaded from, and how."""
-    name, revision, subfolder, variant, _ = checkpoint_of(model)
     # A class from a repository's own code is found again through the auto class that loaded it.
     cls = model_class(model)
     is_remote = cls.__module__.startswith("transformers_modules")
     auto_class = getattr(model, "_auto_class", None) if is_remote else None
     return Base(
-        name,
-        revision,
-        subfolder=subfolder,
-        variant=variant,
+        *checkpoint_of(model)[:4],
         class_name=auto_class or cls.__name__,
         dtype=dtype_name(model_dtype(model) if weights is None else float_dtype(weights)),
         quantization=config_diff.as_json(model.config.to_dict()).get("quantization_config"),
-    )
-
-
-def describe(
-    model: PreTrainedModel, weights: Iterable[Weight], new_end_token: int | None
-) -> Description:
-    """A model's base, and how its config and generation config differ from the base's."""
-    stock, stock_generation = stock_settings(type(model.config), checkpoint_of(model).folder)
-    generation = generation_config_of(model, new_end_token)
-    return Description(
-        base_of(model, weights),
-        config_diff.diff_config(stock, model.config.to_dict()),
-        config_diff.diff_config(stock_generation, generation.to_dict() if generation else {}),
     )
 
 

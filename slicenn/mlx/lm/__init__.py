@@ -9,8 +9,7 @@ lm.save(model, tokenizer, "plural")
 ```
 """
 
-from slicenn.mlx.lm._load_folder import load
-from slicenn.mlx.lm._save_folder import save
+from slicenn.mlx.lm._folders import load, save
 from slicenn.mlx.lm._tokens import (
     add_tokens,
     extend_vocabulary,

@@ -12,7 +12,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -25,7 +25,7 @@ from slicenn._core.folders.hub import (
     PEFT_CONFIG,
     PEFT_PREFIX,
     PEFT_TENSORS,
-    first_line,
+    failing_as,
 )
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.mlx._compat.internals import dropout_rate
@@ -40,29 +40,20 @@ def adapter_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {path: module for path, module in modules(model) if "lora_a" in module}
 
 
-def without_adapters(model: nn.Module) -> nn.Module:
-    """The model with each adapter layer replaced by the layer that it wraps. No array is copied."""
-    return cast(nn.Module, _unwrapped(model))
-
-
-def _unwrapped(node: object) -> object:
+def without_adapters(node: Any) -> Any:
+    """A model with each adapter layer replaced by the layer that it wraps. No array is copied."""
     if isinstance(node, nn.Module) and "lora_a" in node:
         return node["linear" if "linear" in node else "embedding"]
     if not isinstance(node, dict | list):  # a module is a dict of its children
         return node
     children = dict(node.items() if isinstance(node, dict) else enumerate(node))
-    replaced = {key: new for key, old in children.items() if (new := _unwrapped(old)) is not old}
+    replaced = {k: new for k, old in children.items() if (new := without_adapters(old)) is not old}
     if not replaced:
         return node
     shallow = copy.copy(node)
     for key, child in replaced.items():
         shallow[key] = child
     return shallow
-
-
-def describe_adapter(layers: Mapping[str, nn.Module]) -> dict[str, Adapter]:
-    trains = any("lora_a" in layer.trainable_parameters() for layer in layers.values())
-    return {"default": Adapter(trainable=trains)}
 
 
 def save_adapter(layers: Mapping[str, nn.Module], folder: Path) -> None:
@@ -82,17 +73,11 @@ def load_adapter(model: nn.Module, folder: Path, adapters: Mapping[str, Adapter]
     if len(active) != 1:
         raise _only_in_peft(f"it has {len(active)} active adapters")
     path = folder / active[0].folder
-    try:
+    with failing_as("its adapter is damaged, or does not fit the base"):
         if (path / MLX_TENSORS).is_file():
             load_adapters(model, str(path))
         else:
             _load_peft_lora(model, path)
-    except SliceError:
-        raise
-    except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
-        raise SliceError(
-            f"its adapter is damaged, or does not fit the base ({first_line(error)})."
-        ) from error
     if not active[0].trainable:
         for layer in adapter_layers(model).values():
             layer.freeze(recurse=False)
@@ -142,11 +127,8 @@ def _load_peft_lora(model: nn.Module, folder: Path) -> None:
     factors = [_FACTOR.fullmatch(key) for key in arrays]
     variants = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
     is_plain = config["peft_type"] == "LORA" and not any(map(config.get, variants))
-    if not (
-        is_plain
-        and all(factors)
-        and config.get("init_lora_weights") in (None, True, False, "gaussian")
-    ):
+    keeps_base = config.get("init_lora_weights") in (None, True, False, "gaussian")
+    if not (is_plain and keeps_base and all(factors)):
         raise _only_in_peft("its adapter is no plain LoRA on linear layers")
     layers, adapted = dict(modules(model)), []
     for path in dict.fromkeys(match[1] for match in factors if match):
@@ -154,9 +136,8 @@ def _load_peft_lora(model: nn.Module, folder: Path) -> None:
         patterns = (config.get("alpha_pattern") or {}).items()
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
         rank = a.shape[1]
-        scale = next(alphas, config["lora_alpha"]) / (
-            math.sqrt(rank) if config.get("use_rslora") else rank
-        )
+        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        scale = next(alphas, config["lora_alpha"]) / divisor
         layer = LoRALinear.from_base(layers[path], rank, config.get("lora_dropout", 0.0), scale)
         if (a.shape, b.shape) != (layer.lora_a.shape, layer.lora_b.shape):
             raise ValueError(f"{path} has another shape")

@@ -14,7 +14,7 @@ from slicenn._core.folders import hub, special_tokens
 from slicenn._core.region import Array, IndexLike
 from slicenn._core.tables import add, token_files
 from slicenn.mlx._compat.internals import inner_tokenizer, refresh_detokenizer
-from slicenn.mlx.lm._load_folder import load_tokenizer
+from slicenn.mlx.lm._folders import load_tokenizer
 from slicenn.mlx.lm._tables import Vocabulary
 
 if TYPE_CHECKING:

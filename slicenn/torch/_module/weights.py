@@ -14,7 +14,6 @@ from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base, model_index
 from slicenn._core.model import weight as core
-from slicenn._core.model.difference import StockTensor, stock_tensors
 from slicenn._core.model.weight import Owner
 from slicenn._core.selector import join
 from slicenn.torch._compat import internals, zero
@@ -266,37 +265,8 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         sharded = is_distributed() and any(map(is_sharded, leaves))
         return Measurer(sharded, max((leaf.numel() for leaf in leaves), default=0))
 
-    def read_checkpoint(
-        self, path: str, model: nn.Module, with_values: bool = True
-    ) -> tuple[pretrained.Reading, dict[Weight, StockTensor | None]]:
-        """Open the checkpoint of the transformers model at `path`, and pair the tensors."""
-        start = path and f"{path}."
-        inside = {self.stock_path(p): t for t in self.tensors for p in t.paths}
-        inside = {p.removeprefix(start): t for p, t in inside.items() if p.startswith(start)}
-        reading = pretrained.read_checkpoint(model, inside, with_values)
-        pairs = stock_tensors(self, reading.tensors, path)
-        if getattr(model, "hf_quantizer", None) is not None and reading.failure is None:
-            # A quantizer gives its layers tensors that the float model has no place for.
-            layers = {path.rpartition(".")[0] for path in reading.tensors}
-            added = {t for p, t in inside.items() if p.rpartition(".")[0] in layers}
-            pairs = {t: stock for t, stock in pairs.items() if stock or t not in added}
-        return reading, pairs
-
     def drawn_at_random(self) -> set[Weight]:
-        drawn, seen = set[Weight](), set[nn.Module]()
-        for path, model in modules(self.model):
-            if model in seen or not pretrained.is_pretrained(model):
-                continue
-            seen.update(model.modules())
-            if not model.name_or_path:
-                continue
-            reading, pairs = self.read_checkpoint(path, model, with_values=False)
-            if reading.failure is None:
-                drawn |= {t for t, stock in pairs.items() if not (stock and stock.is_loaded)}
-            else:
-                layers = pretrained.task_layers(model)
-                drawn |= {t for t in pairs if all(o.module in layers for o in t.owners)}
-        return {weight for weight in self.weights if weight in drawn and weight.has_rest}
+        return pretrained.drawn_at_random(self)
 
     def stock_path(self, path: str) -> str:
         """PEFT keeps a layer that it copies, or trains some rows of, inside a wrapper."""

@@ -26,10 +26,7 @@ class Config(ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        cls = type(model)
-        self.cls: type[PreTrainedModel] = (
-            plain_class(cls) if hasattr(cls, "_slicenn_plain") else cls
-        )
+        self.cls: type[PreTrainedModel] = plain_class(type(model))
 
     @abstractmethod
     def sizes(self) -> Sizes:
@@ -66,11 +63,8 @@ class _Transformers(Config):
         held = [vars(module).get("config") for module in self.model.modules()]
         for field, size in sizes.items():
             config, name = by_keys[field[:-1]], field[-1]
-            copies = [
-                c
-                for c in held
-                if type(c) is type(config) and getattr(c, name, None) == before[field]
-            ]
+            alike = (c for c in held if type(c) is type(config))
+            copies = [c for c in alike if getattr(c, name, None) == before[field]]
             for target in {id(c): c for c in (config, *copies)}.values():
                 _set(target, name, size)
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +24,10 @@ from slicenn._core.folders import checkpoint, config_diff
 from slicenn._core.folders.checkpoint import Checkpoint
 from slicenn._core.folders.hub import first_line
 from slicenn._core.model import base
-from slicenn._core.model.difference import Stock, StockTensor
-from slicenn._core.model.weight import Weight
+from slicenn._core.model.difference import Stock, StockTensor, paired
+from slicenn._core.model.model_index import ModelIndex
+from slicenn._core.model.weight import W, Weight
+from slicenn._core.selector import join
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.torch._compat.distributed import on_first_rank
 from slicenn.torch._compat.libraries import ancestor
@@ -34,20 +37,20 @@ from slicenn.torch._transformers.configs import nested
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
-_READING = "_slicenn_reading"  # on a model: the last `Reading`, as plain data, and what it was of
 _SEED = 0x51_1CE  # not the user's, so that what is drawn at random does not match by chance
 
 
-class Reading(NamedTuple):
-    """What came of opening a model's checkpoint again."""
+class _Loaded(NamedTuple):
+    """What loading a checkpoint gave."""
 
+    name: str | None
+    conditions: str | None  # the files, dtype and config for which it holds
     tensors: Stock
-    vocab_size: int | None = None
-    failure: str | None = None  # why it could not be opened
+    vocab_size: int | None
 
 
-def is_pretrained(module: nn.Module) -> bool:
-    return ancestor(type(module), "transformers", "PreTrainedModel") is not None
+# By model, and by whether it has checksums.
+_last_loaded: WeakKeyDictionary[nn.Module, dict[bool, _Loaded]] = WeakKeyDictionary()
 
 
 def model_class(model: PreTrainedModel) -> type[PreTrainedModel]:
@@ -85,54 +88,82 @@ def changed_config(config: PretrainedConfig, changes: Json) -> PretrainedConfig:
 def config_to_build(
     stock: PretrainedConfig, changes: Json, shapes: Iterable[tuple[Shape, Shape]]
 ) -> PretrainedConfig:
-    """The base's config with a folder's changes, but with the sizes from before any growth.
-
-    `shapes` has the shape of each weight in the base, and the shape that it has grown to.
-    """
-    early = config_diff.without_vocabulary_changes(changes, _vocab_size(stock))
-    wanted = config_diff.before_growth(early, shapes)
+    """The base's config with a folder's changes. `shapes` are as for `before_growth`."""
+    wanted = config_diff.before_growth(changes, _vocab_size(stock), shapes)
     return changed_config(stock, wanted) if wanted else stock
 
 
 def read_checkpoint(
-    model: PreTrainedModel, weights: Mapping[str, Weight], with_values: bool = True
-) -> Reading:
-    """What `hf.load` would start from. `weights` are the model's tensors, by their path in it.
+    index: ModelIndex[W], path: str, with_values: bool = True
+) -> tuple[dict[W, StockTensor | None], int | None, str | None]:
+    """What `hf.load` would start from, for the transformers model at that path.
 
     The files are read once, and again only if they or the model's config have changed. If the model
     is sharded, every rank must call this, and the first one reads.
+
+    Returns:
+        What the checkpoint gives each of that model's tensors, the size of its vocabulary, and
+        the cause if it cannot be opened.
     """
-
-    def read() -> Reading:
-        source = checkpoint_of(model)
-        name, key, fields = vars(model).get(_READING, {}).get(with_values, (None, None, ()))
-        try:
-            if source.folder is None:
-                raise FileNotFoundError("its files are not on this disk")
-            config = _config_to_compare(model, source.folder, weights.values())
-            files = [(f.name, f.stat().st_mtime_ns) for f in sorted(source.folder.glob("*model*"))]
-            dtype = float_dtype(weights.values())
-            wanted = repr((tuple(source), files, dtype, config.to_dict()))
-            if key != wanted:
-                tensors = _load_and_measure(model, source, config, weights, dtype, with_values)
-                fields = {path: tuple(t) for path, t in tensors.items()}, _vocab_size(config)
-                readings = vars(model).get(_READING, {})
-                vars(model)[_READING] = readings | {with_values: (source.name, wanted, fields)}
-                checkpoint.remember(model, source)
-        except Exception as error:  # safetensors', json's and the model's own share no class
-            if name is None or name != source.name:  # else an earlier reading still holds
-                return Reading({}, failure=first_line(error))
-        return Reading({path: StockTensor(*t) for path, t in fields[0].items()}, fields[1])
-
-    return on_first_rank(model, read)
+    model, start = index.modules()[path], path and f"{path}."
+    by_path = {index.stock_path(p): t for t in index.tensors for p in t.paths}
+    inside = {p.removeprefix(start): t for p, t in by_path.items() if p.startswith(start)}
+    loaded, failure = on_first_rank(model, lambda: _load_once(model, inside, with_values))
+    tensors = set(inside.values())
+    if getattr(model, "hf_quantizer", None) is not None:
+        # A quantizer gives its layers tensors that the float model has no place for.
+        layers = {p.rpartition(".")[0] for p in loaded.tensors}
+        added = inside.keys() - loaded.tensors.keys()
+        tensors -= {inside[p] for p in added if p.rpartition(".")[0] in layers}
+    pairs = paired(index, {join(path, p): given for p, given in loaded.tensors.items()})
+    pairs = {tensor: given for tensor, given in pairs.items() if given or tensor in tensors}
+    return pairs, loaded.vocab_size, failure
 
 
-def task_layers(model: PreTrainedModel) -> set[nn.Module]:
-    """The layers that a checkpoint often lacks: a task's head, and a pooler."""
+def drawn_at_random(index: ModelIndex[W]) -> set[W]:
+    """The weights of any transformers models in it that their checkpoints lack."""
+    drawn, seen = set[W](), set[nn.Module]()
+    for path, model in index.modules().items():
+        if model in seen or not ancestor(type(model), "transformers", "PreTrainedModel"):
+            continue
+        seen.update(model.modules())
+        if model.name_or_path:
+            pairs, _, failure = read_checkpoint(index, path, with_values=False)
+            missing = [t for t, given in pairs.items() if not (given and given.is_loaded)]
+            if failure is not None:  # then guess by the layers that a checkpoint often lacks
+                layers = _task_layers(model)
+                missing = [t for t in missing if all(o.module in layers for o in t.owners)]
+            drawn.update(missing)
+    return {weight for weight in index.weights if weight in drawn and weight.has_rest}
+
+
+def _task_layers(model: PreTrainedModel) -> set[nn.Module]:
+    """A task's head, and a pooler."""
     parts = [model.base_model, model.get_output_embeddings()]
     shared = {layer for part in parts if isinstance(part, nn.Module) for layer in part.modules()}
     layers = model.named_modules()
     return {layer for path, layer in layers if layer not in shared or "pooler" in path.split(".")}
+
+
+def _load_once(
+    model: PreTrainedModel, weights: Mapping[str, Weight], with_values: bool
+) -> tuple[_Loaded, str | None]:
+    source, known = checkpoint_of(model), _last_loaded.setdefault(model, {})
+    try:
+        if source.folder is None:
+            raise FileNotFoundError("its files are not on this disk")
+        config = _config_to_compare(model, source.folder, weights.values())
+        files = [(f.name, f.stat().st_mtime_ns) for f in sorted(source.folder.glob("*model*"))]
+        dtype = float_dtype(weights.values())
+        conditions = repr((source, files, dtype, config.to_dict()))
+        if with_values not in known or known[with_values].conditions != conditions:
+            tensors = _load_and_measure(model, source, config, weights, dtype, with_values)
+            known[with_values] = _Loaded(source.name, conditions, tensors, _vocab_size(config))
+            checkpoint.remember(model, source)
+    except Exception as error:  # safetensors', json's and the model's own share no class
+        if with_values not in known or known[with_values].name != source.name:
+            return _Loaded(source.name, None, {}, None), first_line(error)
+    return known[with_values], None  # it holds even if the files have gone since
 
 
 def _vocab_size(config: PretrainedConfig) -> int | None:
