@@ -71,12 +71,13 @@ def gguf(
         click.echo("Converting with llama.cpp", err=True)
         command = [sys.executable, "-m", "slicenn._cli.gguf_converter", converter, folder]
         _run(_CONVERTER, [*command, "--outfile", result], json.dumps([stock.sample_ids, added]))
-        outcome = "Ids were not compared" + (
-            "." if no_check else ": llama-tokenize is not on the PATH."
-        )
-        if not no_check and shutil.which("llama-tokenize"):
+        if no_check:
+            outcome = "Ids were not compared."
+        elif shutil.which("llama-tokenize"):
             count = _compare_ids(result, tokenizer, [text for _, text in added])
             outcome = f"llama.cpp and transformers give a sample the same {count:,} ids."
+        else:
+            outcome = "Ids were not compared: llama-tokenize is not on the PATH."
         result.replace(file)
     click.echo(f"{printable(f'Wrote {file}')}\n{outcome}")
 
@@ -115,20 +116,15 @@ def _compare_ids(file: Path, tokenizer: Tokenizer, added: list[str]) -> int:
         for text in added[-_MOST_TOKENS:]
         if text != tokenizer.eos_token  # no text follows that one
     ]
-    parts = [_TEXT, *words, *uses, *filter(added.__contains__, [tokenizer.eos_token])]
-    text = " ".join(parts)
+    text = " ".join([_TEXT, *words, *uses, *{tokenizer.eos_token}.intersection(added)])
     command = ["llama-tokenize", "--model", file, "--stdin", "--ids", "--no-bos", "--no-escape"]
-    actual, (expected,) = (
-        json.loads(_run("llama-tokenize", command, text)),
-        encode_each(tokenizer, [text]),
-    )
+    actual = json.loads(_run("llama-tokenize", command, text))
+    (expected,) = encode_each(tokenizer, [text])
     if actual == expected:
         return len(actual)
     pairs = enumerate(itertools.zip_longest(actual, expected))
     start = max(next(n for n, (one, other) in pairs if one != other) - 1, 0)
-    ours, theirs = (
-        tokenizer.convert_ids_to_tokens(ids[start : start + 4]) for ids in (expected, actual)
-    )
+    ours, theirs = (tokenizer.convert_ids_to_tokens(ids[start:][:4]) for ids in (expected, actual))
     is_added = any(token in added for token in ours[:3])
     cause = "treats the text around an added token" if is_added else "normalizes or splits text"
     raise SliceError(
@@ -137,11 +133,9 @@ def _compare_ids(file: Path, tokenizer: Tokenizer, added: list[str]) -> int:
     )
 
 
-def _run(program: str, command: list[object], standard_input: str) -> str:
+def _run(program: str, command: list[object], stdin: str) -> str:
     """Run one of llama.cpp's programs, and return what it prints."""
-    result = subprocess.run(
-        list(map(str, command)), input=standard_input.encode(), capture_output=True
-    )
+    result = subprocess.run([*map(str, command)], input=stdin.encode(), capture_output=True)
     if result.returncode:
         lines = result.stderr.decode(errors="replace").strip().splitlines()
         errors = [line for line in lines if "error" in line.lower()]

@@ -7,16 +7,17 @@ and fortunes-de. It is no part of CI. The vocabularies are real, and the weights
 import argparse
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import transformers as tf
+from click.testing import CliRunner
 from huggingface_hub import snapshot_download
 from tabulate import tabulate
 
 from slicenn import hf
+from slicenn._cli import main as slicenn
 from slicenn._core.tokenizer.llama_cpp import SAMPLE
 from tests.serving.real_clients import NAME, run
 
@@ -86,16 +87,15 @@ def cell(kind, change, base, converters, texts, lines):
     CHANGES[change](model, tokenizer, texts)
     folder, file = base.with_name(change), base.with_name(f"{change}.gguf")
     (hf.save if change == "Extended" else hf.export_merged)(model, tokenizer, folder)
-    command = [sys.executable, "-m", "slicenn", "gguf", folder, file, "--llama-cpp", converters]
-    result = subprocess.run(command, capture_output=True, text=True)
-    print(f"{kind}, {change}: {result.stdout or result.stderr}", flush=True)
-    if change != "Added tokens":
-        return "FAILED" if result.returncode else compare(file, tokenizer, lines)
-    if "around an added token" in result.stderr and not file.exists():
-        run(*command, "--no-check")
+    command = list(map(str, ["gguf", folder, file, "--llama-cpp", converters]))
+    result = CliRunner().invoke(slicenn, command)
+    print(f"{kind}, {change}: {result.output}", flush=True)
+    if "around an added token" in result.output and not file.exists():
+        CliRunner().invoke(slicenn, [*command, "--no-check"])
         return f"refused; without them, {compare(file, tokenizer, [*lines, '<tool>'])}"
-    lines = [line.replace(" ", " <tool> ", 1).replace(",", "<tool>") + "<done>" for line in lines]
-    return "FAILED" if result.returncode else compare(file, tokenizer, lines)
+    if change == "Added tokens":
+        lines = [s.replace(" ", " <tool> ", 1).replace(",", "<tool>") + "<done>" for s in lines]
+    return "FAILED" if result.exit_code else compare(file, tokenizer, lines)
 
 
 def with_the_converter_alone(kind, base, converters, texts, lines):
@@ -121,16 +121,11 @@ def main():
     for kind in args.kinds:
         with tempfile.TemporaryDirectory() as folder:
             write_base(kind, args.mistral, base := Path(folder, "base"))
-            cells = [cell(kind, name, base, args.converters, texts, lines) for name in CHANGES]
-            alone = "BPE" in kind and with_the_converter_alone(
-                kind, base, args.converters, texts, lines
-            )
-            rows.append([kind, *cells, alone or ""])
-    print(
-        table := tabulate(
-            rows, ["Tokenizer", *CHANGES, "Extended, converter alone"], tablefmt="github"
-        )
-    )
+            where = base, args.converters, texts, lines
+            rows.append({"Tokenizer": kind} | {name: cell(kind, name, *where) for name in CHANGES})
+            if "BPE" in kind:
+                rows[-1]["Extended, converter alone"] = with_the_converter_alone(kind, *where)
+    print(table := tabulate(rows, "keys", tablefmt="github"))
     sys.exit("DIFFERENT" in table or "FAILED" in table)
 
 

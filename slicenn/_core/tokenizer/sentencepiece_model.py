@@ -1,6 +1,6 @@
-"""Saving a tokenizer, with a SentencePiece model that agrees with it.
+"""Saving a tokenizer so that other programs read it as it is, with its SentencePiece model.
 
-llama.cpp's converter reads that file in place of tokenizer.json. transformers 5 does not write it,
+llama.cpp's converter reads that model in place of tokenizer.json. transformers 5 does not write it,
 and transformers 4 copies the checkpoint's, whatever has become of the vocabulary.
 """
 
@@ -23,46 +23,21 @@ _MODEL_FILES = (
     *("tokenizer.model", "spiece.model", "spm.model"),
     *("sentencepiece.model", "sentencepiece.bpe.model"),
 )
-_VOCABULARY_FILES = (
-    *("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("tekken.json", "tokenizer.model.v*", *_MODEL_FILES),
-)
 
 
-def write_tokenizer(processor: Processor, folder: Path, base_folder: Path | None) -> set[str]:
-    """Save a tokenizer or processor into `folder`, with its vocabulary in the base's formats too.
-
-    The base's SentencePiece model is copied, or rewritten if the vocabulary has changed.
-
-    Returns:
-        The names of the base's files that would contradict the saved tokenizer.
-    """
+def write_tokenizer(processor: Processor, folder: Path, base_folder: Path | None = None) -> None:
+    """Save a tokenizer or processor, with its vocabulary in the base's formats too."""
     processor.save_pretrained(folder)
     tokenizer = getattr(processor, "tokenizer", processor)
     if not hasattr(tokenizer, "backend_tokenizer"):  # one written in Python saves all its files
-        return set()
-    sources = [Path(source) for source in (base_folder, tokenizer.name_or_path) if source]
+        return
+    sources = [Path(source) for source in (base_folder, tokenizer.name_or_path, folder) if source]
     for name in _MODEL_FILES:
-        files = [source / name for source in (*sources, folder) if (source / name).is_file()]
-        if not files or (model := _parse(files[0])) is None:
-            continue
-        if (
-            _has_pieces(model, tokenizer)
-            and files[0].parent != folder
-            and _has_vocabulary(files[0].parent, tokenizer)
-        ):
-            (folder / name).write_bytes(files[0].read_bytes())
-        else:
+        if model := next(filter(None, (_parse(source / name) for source in sources)), None):
             (folder / name).write_bytes(_rewritten(model, tokenizer).SerializeToString())
-        _list_added_tokens(tokenizer, folder)
-    if base_folder is None:
-        return set()
-    names = {file.name for pattern in _VOCABULARY_FILES for file in base_folder.glob(pattern)}
-    if not names or _has_vocabulary(base_folder, tokenizer):
-        return set()
-    if names & {"vocab.txt", "merges.txt"}:
+    if base_folder and any((base_folder / name).is_file() for name in ("vocab.txt", "merges.txt")):
         tokenizer.backend_tokenizer.model.save(str(folder))
-    return names
+    _respell_config(tokenizer, folder)
 
 
 def lacks_model(tokenizer: Tokenizer, folder: Path) -> bool:
@@ -70,8 +45,9 @@ def lacks_model(tokenizer: Tokenizer, folder: Path) -> bool:
     subwords = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
     if not getattr(subwords, "byte_fallback", False):
         return False
-    file = folder / _MODEL_FILES[0]
-    return not (file.is_file() and (model := _parse(file)) and _has_pieces(model, tokenizer))
+    model = _parse(folder / _MODEL_FILES[0])
+    pieces = [] if model is None else [piece.piece for piece in model.pieces]
+    return not tokenizer.get_vocab().keys() <= {*pieces, *tokenizer.get_added_vocab()}
 
 
 def write_missing_model(tokenizer: Tokenizer, folder: Path) -> None:
@@ -83,7 +59,7 @@ def write_missing_model(tokenizer: Tokenizer, folder: Path) -> None:
         normalizer_spec={"remove_extra_whitespaces": False},
     )
     (folder / _MODEL_FILES[0]).write_bytes(_rewritten(empty, tokenizer).SerializeToString())
-    _list_added_tokens(tokenizer, folder)
+    _respell_config(tokenizer, folder)
 
 
 def _rewritten(model: ModelProto, tokenizer: Tokenizer) -> ModelProto:
@@ -120,14 +96,15 @@ def _rewritten(model: ModelProto, tokenizer: Tokenizer) -> ModelProto:
     result.trainer_spec.vocab_size = len(pieces)
     for field in ("unk_id", "bos_id", "eos_id", "pad_id"):
         if 0 <= getattr(spec, field) < len(model.pieces):
-            setattr(
-                result.trainer_spec, field, ids.get(model.pieces[getattr(spec, field)].piece, -1)
-            )
+            content = model.pieces[getattr(spec, field)].piece
+            setattr(result.trainer_spec, field, ids.get(content, -1))
     return result
 
 
 def _parse(file: Path) -> ModelProto | None:
     """None if the file is no SentencePiece model. Llama 3's `tokenizer.model` is tiktoken's."""
+    if not file.is_file():
+        return None
     with needs_extra("hf"):
         from google.protobuf.message import DecodeError
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -137,27 +114,6 @@ def _parse(file: Path) -> ModelProto | None:
     except DecodeError:
         return None
     return model if model.pieces else None
-
-
-def _has_pieces(model: ModelProto, tokenizer: Tokenizer) -> bool:
-    """Whether the model knows all tokens but the added ones. A stale one lacks learned tokens."""
-    pieces = (piece.piece for piece in model.pieces)
-    return tokenizer.get_vocab().keys() <= {*pieces, *tokenizer.get_added_vocab()}
-
-
-def _has_vocabulary(folder: Path, tokenizer: Tokenizer) -> bool:
-    """Whether the folder's files give the tokenizer's ids, and its roles to the special tokens."""
-    import tokenizers
-
-    file, roles_file = folder / "tokenizer.json", folder / "special_tokens_map.json"
-    roles = json.loads(roles_file.read_bytes()) if roles_file.is_file() else {}
-    for role, token in roles.items():
-        content = token["content"] if isinstance(token, dict) else token
-        if role.endswith("_token") and content != tokenizer.special_tokens_map.get(role):
-            return False
-    return file.is_file() and (
-        tokenizers.Tokenizer.from_file(str(file)).get_vocab() == tokenizer.get_vocab()
-    )
 
 
 def _tokens_in_order(tokenizer: Tokenizer, model: ModelProto) -> list[str | None]:
@@ -196,13 +152,17 @@ def _scores(model: Json, old_scores: dict[str, float]) -> dict[str | None, float
     return scores
 
 
-def _list_added_tokens(tokenizer: Tokenizer, folder: Path) -> None:
-    """List the added tokens in tokenizer_config.json, as transformers 4 does.
-
-    A converter that reads the SentencePiece model takes their ids and spelling from there.
-    """
+def _respell_config(tokenizer: Tokenizer, folder: Path) -> None:
+    """Spell tokenizer_config.json as transformers 4 does, which cannot open what 5 writes."""
     file = folder / "tokenizer_config.json"
-    config = json.loads(file.read_text(encoding="utf-8"))
-    added = json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"]
-    config["added_tokens_decoder"] = {token.pop("id"): token for token in added}
+    config = json.loads(file.read_bytes())
+    config = {key: config[key] for key in config if key not in ("is_local", "local_files_only")}
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    # A converter that reads the SentencePiece model takes the added tokens from here.
+    if any((folder / name).is_file() for name in _MODEL_FILES):
+        added = tokenizer.added_tokens_decoder.items()
+        config["added_tokens_decoder"] = {number: token.__getstate__() for number, token in added}
     file.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

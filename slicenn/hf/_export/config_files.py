@@ -31,7 +31,7 @@ class Storage(NamedTuple):
     architecture: str | None  # None keeps the checkpoint's
     is_untied: bool  # a server that read a tie would skip the head
 
-    def noted_in(self, fields: Json) -> Json:
+    def applied_to(self, fields: Json) -> Json:
         name = dtype_name(self.dtype)
         if not {"dtype", "torch_dtype"} & fields.keys() and name != "float32":
             fields["dtype"] = name
@@ -53,10 +53,8 @@ def write_configs(
     storage: Storage,
 ) -> None:
     """Write the configs of a stock model. `source` is the checkpoint's folder, if it has one."""
-    config, generation_changes = model.config.to_dict(), {}
-    if generation is not None:
-        _, before = settings.stock_settings(type(model.config), source)
-        generation_changes = diff_config(before, generation.to_dict())
+    _, stock_generation = settings.stock_settings(type(model.config), source)
+    generation_changes = diff_config(stock_generation, generation.to_dict() if generation else {})
     if generation is not None and generation_changes:
         fields = json.loads(generation.to_json_string())
         if source is not None and (source / _GENERATION).is_file():
@@ -64,17 +62,18 @@ def write_configs(
         fields.pop("_from_model_config", None)  # else transformers derives it from the config
         _write(folder / _GENERATION, fields)
     if source is not None:
-        fields = json.loads((source / CONFIG).read_bytes())
+        fields, config = json.loads((source / CONFIG).read_bytes()), model.config.to_dict()
         section = _section_for(model.config, fields)
         # transformers 5 drops these from a config, but older checkpoints have them there.
         section |= {k: v for k, v in generation_changes.items() if k in section and k not in config}
         _apply(diff_config(_as_built(model, source), config), section, model.config)
-        _write(folder / CONFIG, storage.noted_in(fields))
+        _write(folder / CONFIG, storage.applied_to(fields))
         misread = _sections(diff_config(_as_built(model, folder), config))
         if all(key == _TIE or isinstance(v, dict) for part in misread for key, v in part.items()):
             return
+    # There is no checkpoint, or its spelling cannot express the changes.
     fields = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    _write(folder / CONFIG, storage.noted_in(fields))
+    _write(folder / CONFIG, storage.applied_to(fields))
 
 
 def says_untied(source: Path | None) -> bool:

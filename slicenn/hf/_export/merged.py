@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import re
-import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import nn
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
 from slicenn._core.folders import checkpoint, hub, write_folder
-from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
-from slicenn.hf._export import config_files
-from slicenn.hf._export.other_files import other_files, write_changed_modules
+from slicenn.hf._export.config_files import says_untied, write_configs
+from slicenn.hf._export.other_files import OtherFiles
 from slicenn.hf._export.stock_weights import StockWeights
 from slicenn.hf._export.weight_files import StoredWeights, WeightFiles
-from slicenn.hf._folders import save_folder, sentence_modules
-from slicenn.hf._folders.save_folder import Processor
+from slicenn.hf._folders.save_folder import Processor, new_end_token
 from slicenn.hf._model import settings
 from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import is_sharded, on_first_rank
-from slicenn.torch._surgery.weight_editor import Editor
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
-_TOKENIZER_FILE = re.compile("token|tekken|vocab|merges|piece|spm")
-_OLD_TEMPLATE = "chat_template.json"  # a processor prefers it to the file that it now writes
-
-T = TypeVar("T")
 
 
 def export_merged(
@@ -79,41 +67,22 @@ def export_merged(
         )
     check_folder(target, model)
     vocabulary, source = vocabulary_or_none(model), settings.source_of(pretrained)
-    if (encoder := settings.sentence_model(model)) is not None:
-        module_tensors = sentence_modules.module_tensors(Editor(model))
-        tokenizer = sentence_modules.processor_of(encoder) if tokenizer is None else tokenizer
-    processor = save_folder.processor_to_export(vocabulary, tokenizer)
-    end = save_folder.new_end_token(vocabulary, save_folder.tokenizer_in(processor))
-    stored = StoredWeights(source)
+    others, stored = OtherFiles(model, vocabulary, tokenizer), StoredWeights(source)
     dtype = _parse_dtype(stored.dtype if dtype == "auto" else dtype)
     weights = StockWeights(model, pretrained, dtype or settings.model_dtype(pretrained))
-    ties = weights.ties()
-    is_untied = not all(ties.values())
-    # A config that turns off the head's tie turns off all the others too.
-    keeps_ties = not is_untied or config_files.says_untied(source.folder)
-    files = WeightFiles(weights, stored, [p for p, same in ties.items() if same and keeps_ties])
-    # A model without a head leaves the checkpoint's class as it is, if that head comes along.
-    keeps_class = weights.model.base_model is weights.model and files.has_same_keys
-    architecture = None if keeps_class else type(weights.model).__name__
-    storage = config_files.Storage(weights.export_dtype, architecture, is_untied)
-    generation = settings.generation_config_of(pretrained, end)
+    files = WeightFiles(weights, stored, says_untied(source.folder))
+    end_token = new_end_token(vocabulary, others.tokenizer)
+    generation, values = settings.generation_config_of(pretrained, end_token), files.values()
 
-    def write(values: Iterator[tuple[str, Tensor]]) -> None:
-        copies = other_files(source)
+    def write() -> None:
         staging.open()
         files.write(staging.path, values)
-        config_files.write_configs(weights.model, generation, source.folder, staging.path, storage)
-        outdated = _write_processor(processor, pretrained, copies, staging.path)
-        if encoder is not None:
-            outdated |= write_changed_modules(encoder, module_tensors, source.folder, staging.path)
-        for name in copies.keys() - {*staging.files()}:
-            if name.partition("/")[0] not in outdated:
-                (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(copies[name], staging.path / name)
+        write_configs(weights.model, generation, source.folder, staging.path, files.storage)
+        others.write(staging.path, source, checkpoint.trimmed_from(pretrained) is not None)
         commit(staging)
 
     with write_folder.staged(target) as staging:
-        _write_on_first_rank(model, write, files.values())
+        _write_on_first_rank(model, write, values)
 
 
 def check_folder(folder: Path, model: nn.Module) -> None:
@@ -146,32 +115,13 @@ def _parse_dtype(dtype: object) -> torch.dtype | None:
     return None if dtype is None else getattr(torch, name)
 
 
-def _write_processor(
-    processor: Processor | None, model: PreTrainedModel, copies: Mapping[str, Path], folder: Path
-) -> set[str]:
-    """Returns the names among `copies`, the checkpoint's files, that would contradict it."""
-    outdated = set()
-    if checkpoint.trimmed_from(model) and save_folder.tokenizer_in(processor) is None:
-        outdated = set(filter(_TOKENIZER_FILE.search, copies))
-    if processor is not None:
-        outdated |= write_tokenizer(processor, folder, settings.source_of(model).folder)
-    if _OLD_TEMPLATE in copies and save_folder.processor_kind(processor) == "processor":
-        template = json.loads(copies[_OLD_TEMPLATE].read_bytes()).get("chat_template")
-        outdated |= (
-            {_OLD_TEMPLATE} if template != getattr(processor, "chat_template", None) else set()
-        )
-    return outdated
-
-
-def _write_on_first_rank(
-    model: nn.Module, write: Callable[[Iterator[T]], None], values: Iterator[T]
-) -> None:
+def _write_on_first_rank(model: nn.Module, write: Callable[[], None], values: Iterator) -> None:
     """If the model is sharded, all ranks gather each of `values`, even after a write has failed."""
     needs_all = any(is_sharded(p) or zero.is_partitioned(p) for p in model.parameters())
 
     def write_all() -> None:
         try:
-            write(values)
+            write()
         finally:
             deque(values if needs_all else (), maxlen=0)
 

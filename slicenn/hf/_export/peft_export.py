@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +10,13 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from slicenn._core import architectures
 from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
-from slicenn._core.errors import SliceError, listing
+from slicenn._core.errors import SliceError, listing, warn
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
+from slicenn._core.folders.checkpoint import Checkpoint
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
 from slicenn._core.model import difference
@@ -20,18 +24,18 @@ from slicenn._core.model.edits import WeightInfo
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokenizer.aliases import Json
-from slicenn._core.tokenizer.sentencepiece_model import write_tokenizer
-from slicenn.hf._export import checks, lora
+from slicenn.hf._export import lora
 from slicenn.hf._export.merged import commit
-from slicenn.hf._export.other_files import write_changed_modules
+from slicenn.hf._export.other_files import OtherFiles
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
-from slicenn.hf._folders import save_folder, sentence_modules
 from slicenn.hf._folders.save_folder import Processor, difference_of
 from slicenn.hf._model import adapters, settings
+from slicenn.hf._model.running import Sample
 from slicenn.hf._model.tables import Vocabulary, vocabulary_or_none
 from slicenn.torch._compat.distributed import gathered, on_first_rank
 from slicenn.torch._module.weights import Leaf, Weight
 from slicenn.torch._surgery.weight_editor import Editor
+from slicenn.torch._transformers.pretrained import changed_config
 
 
 def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = None) -> None:
@@ -69,18 +73,14 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
             "export_merged(), which hold both."
         )
     # An encoder's adapter is its transformer's. Its other modules are stored beside it.
-    encoder = None if pretrained is None else settings.sentence_model(model)
-    adapted = model if encoder is None or pretrained is None else pretrained
-    if encoder is not None:
-        module_tensors = sentence_modules.module_tensors(Editor(model))
-        tokenizer = sentence_modules.processor_of(encoder) if tokenizer is None else tokenizer
+    adapted = pretrained if pretrained is not None and settings.pretrained_path(model) else model
     vocabulary = vocabulary_or_none(adapted)
     editor = Editor(adapted) if vocabulary is None else vocabulary.editor
-    if encoder is not None and any(weight.partition.growth for weight in editor.index.weights):
+    if adapted is not model and any(weight.partition.growth for weight in editor.index.weights):
         raise SliceError(
             "sentence-transformers does not resize a base for an adapter. Use export_merged()."
         )
-    processor = save_folder.processor_to_export(vocabulary, tokenizer)
+    others = OtherFiles(model, vocabulary, tokenizer)
     config, tensors = _adapter(editor, vocabulary)
     text = json.dumps(config | _origin(model) | {"inference_mode": True}, indent=2)
     tensors = {PEFT_PREFIX + key: values.contiguous() for key, values in tensors.items()}
@@ -89,10 +89,7 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         staging.open()
         safetensors.torch.save_file(tensors, staging.path / PEFT_TENSORS, {"format": "pt"})
         (staging.path / PEFT_CONFIG).write_text(text, encoding="utf-8")
-        if processor is not None:
-            write_tokenizer(processor, staging.path, None)
-        if encoder is not None:
-            write_changed_modules(encoder, module_tensors, None, staging.path)
+        others.write(staging.path, Checkpoint())
         commit(staging)
 
     with staged(target) as staging:
@@ -142,7 +139,7 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
             "split_tokens() or choose() first."
         )
     layers = lora.layers_of(linear)
-    checks.check_lora_applies(editor, layers)
+    lora.check_applies(editor, layers)
     if copies and not layers:  # only a LoRA's config has `modules_to_save`, and it needs a target
         layers = _spare_layer(editor, [*copies, *(p for table in tables for p in table.paths)])
     config, tensors = lora.adapter(editor, layers, linear) if layers else ({}, {})
@@ -167,6 +164,11 @@ def _differing_leaves(editor: Editor, vocabulary: Vocabulary | None) -> list[Lea
     """What differs from the checkpoint. Refuses a model that was another before it had regions."""
     changes = difference_of(editor.index, vocabulary)
     pretrained, base = settings.pretrained_model(editor.index.model), changes.description.base
+    if changes.failure is not None:
+        warn(
+            f"cannot open the base {base.name!r} ({changes.failure}), so the adapter has only what "
+            "changed after slicenn's first call."
+        )
     if pretrained is None or base.name is None or changes.failure is not None:
         return difference.from_record(editor.index).leaves
     earlier = difference.never_trained(changes.tensors)
@@ -176,8 +178,45 @@ def _differing_leaves(editor: Editor, vocabulary: Vocabulary | None) -> list[Lea
             f"adapter: {listing(paths, 2)} differed before slicenn's first call. Use save(), or "
             "export_merged()."
         )
-    checks.check_config_unchanged(pretrained, changes.description.config)
+    config, names = _architecture_changes(changes.description.config)
+    if names and not _is_harmless(pretrained, config, names):
+        raise SliceError(
+            f"the config differs from the base's in {listing(names, 3)}, and an adapter holds no "
+            "config. Use save(), or export_merged()."
+        )
     return changes.tensors.leaves
+
+
+def _architecture_changes(changes: Json) -> tuple[Json, list[str]]:
+    """The changes that the user of an adapter does not expect to pass, and their fields' names."""
+    kept, names = {}, []
+    for name, value in changes.items():
+        if name.endswith("_config") and isinstance(value, dict):
+            kept[name], inner = _architecture_changes(value)
+            names += inner
+        elif not architectures.is_set_by_caller(name):
+            kept[name] = value
+            names.append(name)
+    return kept, names
+
+
+def _is_harmless(model: PreTrainedModel, changes: Json, names: Collection[str]) -> bool:
+    """Whether the base computes the same with these changes to its config, as with dropout's."""
+    base, cls = settings.checkpoint_of(model), settings.model_class(model)
+
+    def output(changes: Json) -> Tensor:
+        config = changed_config(type(model.config).from_pretrained(base.folder), changes)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)  # for what the base lacks, such as a new head
+            opened = cls.from_pretrained(
+                base.folder, config=config, variant=base.variant, dtype="auto"
+            )
+        return Sample.of(opened).output  # type: ignore[union-attr]
+
+    with contextlib.suppress(Exception):  # the changed config may not fit the base at all
+        is_visible = not any(map(architectures.shows_only_in_long_texts, names))
+        return base.folder is None or (is_visible and torch.equal(output({}), output(changes)))
+    return False
 
 
 def _modules_to_copy(
@@ -249,7 +288,7 @@ def _for_lora(
         elif any(matrix.path in token_rows for matrix in _layer_weights(editor, weight)):
             cause = "its layer also has token rows. Use save(), or export_merged()."
         else:
-            cause = lora.why_not(leaf)
+            cause = lora.obstacle(leaf)
         if cause is None:
             for_lora.append(leaf)
         elif leaf.array.requires_grad or not _is_unchanged(leaf):
@@ -266,14 +305,10 @@ def _layer_weights(editor: Editor, tensor: Weight) -> list[Weight]:
 
 def _is_unchanged(leaf: Leaf) -> bool:
     """Whether a region still holds the values that it was made with."""
-    if leaf.name == REST:
-        return False
-    try:
-        initial = leaf.weight.initial_values(leaf.name)
-    except SliceError:  # none were kept
+    if leaf.name == REST or not leaf.weight.has_initial_values(leaf.name):
         return False
     now = gathered(leaf.array.detach())
-    return torch.equal(initial.to(now), now)
+    return torch.equal(leaf.weight.initial_values(leaf.name).to(now), now)
 
 
 def _rows(table: WeightInfo[Weight], ids: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from slicenn._core.elements import Block, as_axis, as_indices, slab
+from slicenn._core.elements import as_axis, slab
 from slicenn._core.errors import SliceError, about, listing, warn
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
@@ -19,7 +19,7 @@ from slicenn._core.model import edits
 from slicenn._core.model.editor import LeafWrite
 from slicenn._core.model.edits import WeightEdit, WeightInfo
 from slicenn._core.partition import REST
-from slicenn._core.tables.rows import existing_ids, plan_rows
+from slicenn._core.tables.rows import existing_ids, plan_rows, row_ids
 from slicenn.hf._model.tables import Vocabulary
 from slicenn.torch._module.weights import Weight
 
@@ -83,13 +83,8 @@ def import_peft(model: nn.Module, folder: File, *, name: str = "tokens") -> list
 
 def row_regions(table: WeightInfo[Weight]) -> dict[str, list[int]]:
     """The ids of each named region that is whole rows."""
-    return {
-        name: as_indices(elements.axes[0]).tolist()
-        for name, elements in table.partition.elements.items()
-        if name != REST
-        and isinstance(elements, Block)
-        and elements.cut_axes(table.shape) in ([], [0])
-    }
+    regions = {n: row_ids(e, 0, table.shape) for n, e in table.partition.elements.items()}
+    return {name: ids.tolist() for name, ids in regions.items() if name != REST and ids is not None}
 
 
 def _read(folder: Path) -> tuple[object, dict[str, Tensor]]:
@@ -136,17 +131,14 @@ def _plan(table: WeightInfo[Weight], name: str, key: str, ids: list[int]) -> Wei
     regions = row_regions(table)
     covered = {i for rows in regions.values() for i in rows}
     in_no_region = [i for i in ids if i not in covered]
-    edit = (
-        plan_rows(table, name, in_no_region, start_as_mean=False)
-        if in_no_region
-        else WeightEdit(table, [], [], {})
-    )
+    edit = WeightEdit(table, [], [], {})
+    if in_no_region:
+        edit = plan_rows(table, name, in_no_region, start_as_mean=False)
+        regions[name] = in_no_region
     numbers, writes = {i: number for number, i in enumerate(ids)}, []
-    for region, rows in (regions | ({name: in_no_region} if in_no_region else {})).items():
-        pairs = [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]
-        if pairs:
-            pick, into = (
-                slab(table.shape, 0, as_axis(side)).key() for side in zip(*pairs, strict=True)
-            )
+    for region, rows in regions.items():
+        if pairs := [(numbers[i], place) for place, i in enumerate(rows) if i in numbers]:
+            sides = map(as_axis, zip(*pairs, strict=True))
+            pick, into = (slab(table.shape, 0, side).key() for side in sides)
             writes.append(LeafWrite(region, key, True, (0, 1), pick, into))
     return edit._replace(writes=writes)

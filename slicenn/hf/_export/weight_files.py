@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -15,6 +16,7 @@ from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.checkpoint import Checkpoint
+from slicenn.hf._export.config_files import Storage
 from slicenn.hf._export.stock_weights import StockWeights
 from slicenn.torch._transformers.key_names import to_checkpoint_names
 
@@ -30,7 +32,7 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors, self.files = dict[str, Tensor](), dict[str, Path]()
         for file in _files_of(checkpoint):
-            tensors = _without_values(file)
+            tensors = _meta_tensors(file)
             self.tensors |= tensors
             self.files |= dict.fromkeys(tensors, file)
         floats = [t for t in self.tensors.values() if t.is_floating_point() and t.itemsize > 1]
@@ -38,43 +40,33 @@ class StoredWeights:
 
 
 class WeightFiles:
-    """The plan of the files: the model's tensors, and the checkpoint's that it did not load.
+    """The plan of the files: the model's tensors, and the checkpoint's that it did not load."""
 
-    Attributes:
-        has_same_keys: Whether the files have the checkpoint's tensors and no others.
-    """
-
-    def __init__(self, weights: StockWeights, stored: StoredWeights, ties: Collection[str]) -> None:
-        """`ties` are the paths that a loader fills by itself. They are stored if they were."""
+    def __init__(self, weights: StockWeights, stored: StoredWeights, says_untied: bool) -> None:
+        """`says_untied` is whether the checkpoint's config already turns off the head's tie."""
         self._weights, self._stored = weights, stored
-        prefix = f"{weights.model.base_model_prefix}."
+        model, ties = weights.model, weights.ties()
+        prefix, is_untied = f"{model.base_model_prefix}.", not all(ties.values())
+        # A loader fills a tied tensor by itself, so that is stored only if it was. But a config
+        # that now turns off the head's tie turns off all the others too.
+        tied = [path for path in ties if ties[path] and (says_untied or not is_untied)]
         bare_keys = {key.removeprefix(prefix) for key in stored.tensors}
-        tied = {path: next(iter(self._empty_tensors([path]))) for path in ties}
-        paths = [
-            p for p in weights.shapes if p not in tied or tied[p].removeprefix(prefix) in bare_keys
-        ]
-        self._blocks = _by_block(paths)
-        tensors = {k: t for block in self._blocks for k, t in self._empty_tensors(block).items()}
+        omitted = {p for p in tied if min(self._empty([p])).removeprefix(prefix) not in bare_keys}
+        self._blocks = _by_block(path for path in weights.shapes if path not in omitted)
+        tensors = {key: t for block in self._blocks for key, t in self._empty(block).items()}
+        self._keys, self._stored_keys = _match_keys(tensors, stored.tensors, prefix)
 
-        # A model with a head has the prefix on all its other keys, and one without has none.
-        has_head = not all(key.startswith(prefix) for key in tensors)
-        spellings = [{k: k for k in tensors}, {k: prefix + k for k in tensors}]
-        spellings.append({key: key.removeprefix(prefix) for key in tensors})
-        self._keys = max(spellings, key=lambda keys: len(stored.tensors.keys() & keys.values()))
-        self._stored_keys = {key: key for key in stored.tensors}  # by their keys in the export
-        if has_head and self._keys is spellings[2]:
-            self._keys, self._stored_keys = spellings[0], {prefix + k: k for k in stored.tensors}
-
-        self._tensors = {self._keys[key]: tensor for key, tensor in tensors.items()}
+        exported = {self._keys[key]: tensor for key, tensor in tensors.items()}
         originals = {key: stored.tensors[old] for key, old in self._stored_keys.items()}
-        unloaded = _unloaded(originals, self._tensors)
-        self._carried = _still_fitting(unloaded, originals, self._tensors)
-        self.has_same_keys = (
-            len(self._carried) == len(unloaded) and originals.keys() >= self._tensors.keys()
-        )
-        self._tensors |= {key: originals[key] for key in self._carried}
-        for key, tensor in self._tensors.items():
-            self._tensors[key] = tensor.to(self._dtype(tensor, originals.get(key)))
+        unloaded = _unloaded(originals, exported)
+        self._carried = _still_fitting(unloaded, originals, exported)
+        exported |= {key: originals[key] for key in self._carried}
+        self._tensors = {k: t.to(self._dtype(t, originals.get(k))) for k, t in exported.items()}
+
+        # A model without a head leaves the checkpoint's class as it is, if that head comes along.
+        is_complete = len(self._carried) == len(unloaded) and originals.keys() >= exported.keys()
+        architecture = None if model.base_model is model and is_complete else type(model).__name__
+        self.storage = Storage(weights.export_dtype, architecture, is_untied)
 
     def values(self) -> Iterator[tuple[str, Tensor]]:
         """Compute the model's tensors, a block at a time. Every rank must iterate over this."""
@@ -87,15 +79,14 @@ class WeightFiles:
     def write(self, folder: Path, values: Iterable[tuple[str, Tensor]]) -> None:
         """Write each tensor as it comes. `save_file` would need a whole shard in memory."""
         places = self._write_headers(folder)
-        for part in (values, self._carried_values()):
-            for key, tensor in part:
-                file, offset = places[key]
-                cast = tensor.to(self._tensors[key].dtype)
-                if cast.dtype == torch.float16 and (cast.isinf() & tensor.isfinite()).any():
-                    raise SliceError(f"{key}: it overflows float16. Export in bfloat16 or float32.")
-                with file.open("r+b") as stream:
-                    stream.seek(offset)
-                    stream.write(cast.contiguous().view(-1).view(torch.uint8).numpy().data)
+        for key, tensor in itertools.chain(values, self._carried_values()):
+            file, offset = places[key]
+            cast = tensor.to(self._tensors[key].dtype)
+            if cast.dtype == torch.float16 and (cast.isinf() & tensor.isfinite()).any():
+                raise SliceError(f"{key}: it overflows float16. Export in bfloat16 or float32.")
+            with file.open("r+b") as stream:
+                stream.seek(offset)
+                stream.write(cast.contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def _write_headers(self, folder: Path) -> dict[str, tuple[Path, int]]:
         """Start the shards and write their index. Returns each tensor's file and offset."""
@@ -128,11 +119,10 @@ class WeightFiles:
         for file in sorted({self._stored.files[key] for key in keys}):
             yield from ((keys[k], t) for k, t in load_state_dict(str(file)).items() if k in keys)
 
-    def _empty_tensors(self, paths: Iterable[str]) -> dict[str, Tensor]:
+    def _empty(self, paths: Iterable[str]) -> dict[str, Tensor]:
+        """Those tensors without values, under the checkpoint's names."""
         shapes, dtypes = self._weights.shapes, self._weights.dtypes
-        empty = {
-            path: torch.empty(shapes[path], dtype=dtypes[path], device="meta") for path in paths
-        }
+        empty = {p: torch.empty(shapes[p], dtype=dtypes[p], device="meta") for p in paths}
         return to_checkpoint_names(self._weights.model, empty)
 
     def _dtype(self, tensor: Tensor, original: Tensor | None) -> torch.dtype:
@@ -145,6 +135,21 @@ class WeightFiles:
         if original is not None and original.itemsize > (self._stored.dtype or dtype).itemsize:
             dtype = torch.promote_types(dtype, original.dtype)
         return dtype
+
+
+def _match_keys(
+    keys: Collection[str], stored: Collection[str], prefix: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Each of the model's keys as it is exported, and the checkpoint's keys by theirs there.
+
+    A model with a head has `prefix` on its body's keys, and one without has none.
+    """
+    same, bare = {k: k for k in keys}, {k: k.removeprefix(prefix) for k in keys}
+    spellings = [same, {k: prefix + k for k in keys}, bare]
+    best = max(spellings, key=lambda spelling: len({*spelling.values()}.intersection(stored)))
+    if best is bare and not all(key.startswith(prefix) for key in keys):  # it has gained a head
+        return same, {prefix + key: key for key in stored}
+    return best, {key: key for key in stored}
 
 
 def _unloaded(originals: Mapping[str, Tensor], exported: Mapping[str, Tensor]) -> list[str]:
@@ -180,17 +185,16 @@ def _by_block(paths: Iterable[str]) -> list[list[str]]:
     return list(blocks.values())
 
 
-def _without_values(file: Path) -> dict[str, Tensor]:
+def _meta_tensors(file: Path) -> dict[str, Tensor]:
     if file.suffix != ".safetensors":
         return load_state_dict(str(file), map_location="meta")
+    tensors = {}
     with safe_open(file, "np") as opened:  # "pt" would reserve memory for the whole file
-        slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-        dtypes = {
-            key: str_to_torch_dtype.get(s.get_dtype(), torch.uint8) for key, s in slices.items()
-        }
-        return {
-            k: torch.empty(s.get_shape(), dtype=dtypes[k], device="meta") for k, s in slices.items()
-        }
+        for key in opened.keys():  # noqa: SIM118
+            entry = opened.get_slice(key)
+            dtype = str_to_torch_dtype.get(entry.get_dtype(), torch.uint8)
+            tensors[key] = torch.empty(entry.get_shape(), dtype=dtype, device="meta")
+    return tensors
 
 
 def _files_of(checkpoint: Checkpoint) -> list[Path]:

@@ -1,7 +1,9 @@
 """An export is the checkpoint's folder with what changed, and the base's clients open it."""
 
 import json
+import os
 import shutil
+import signal
 
 import peft
 import pytest
@@ -13,10 +15,12 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import SliceError, hf
-from tests.hf.checkpoints import OLD_PROBE, PROBE, files_in
+from tests.hf.checkpoints import OLD_PROBE, PROBE, editing, files_in
+from tests.hf.commands.test_command import difference, run
 from tests.hf.export.test_peft_export import nudge
 from tests.hf.models import TOKENS, WORDS, outputs
 from tests.hf.published import CONFIGS, FILES, STALE_FILES, TEXT, publish, stored_tensors
+from tests.hf.vocabularies import ENGLISH, pair
 
 AUTO_CLASSES = {
     "decoder": tf.AutoModelForCausalLM,
@@ -44,10 +48,8 @@ def inputs_from(folder, kind):
     """What the folder's own processor makes of a text with a new token, and an image or a sound."""
     text = "w9 <a> w4 <c>"
     if kind == "vision":
-        image, processor = (
-            Image.new("RGB", (20, 12), "red"),
-            tf.AutoProcessor.from_pretrained(folder),
-        )
+        image = Image.new("RGB", (20, 12), "red")
+        processor = tf.AutoProcessor.from_pretrained(folder)
         inputs = processor(images=image, text=f"w{WORDS - 1} {text}", return_tensors="pt")
         return {name: inputs[name] for name in ("input_ids", "pixel_values")}
     ids = tf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
@@ -78,6 +80,80 @@ def test_an_export_differs_from_its_checkpoint_only_in_what_changed(kind, base, 
     assert new.keys().isdisjoint(STALE_FILES)
 
 
+@pytest.mark.filterwarnings("ignore:.*(timestamp|mel filter)")
+@pytest.mark.parametrize("kind", ["experts", "vision", "speech"])
+def test_the_command_exports_a_saved_folder(kind, base, folder, tmp_path):
+    model, tokenizer = trained(publish(kind, base), AUTO_CLASSES[kind])
+    if kind == "vision":
+        processor = tf.AutoProcessor.from_pretrained(base)
+        processor.tokenizer = tokenizer
+    hf.save(model, processor if kind == "vision" else tokenizer, tmp_path / "tuned")
+    assert difference(run("export", tmp_path / "tuned", folder)) < 1e-4
+    inputs = inputs_from(folder, kind)
+    assert_close(AUTO_CLASSES[kind].from_pretrained(folder)(**inputs)[0], model(**inputs)[0])
+    assert all(files_in(folder)[name] == files_in(base)[name] for name in FILES.get(kind, ()))
+
+
+@pytest.mark.parametrize("kind", ["decoder", "vision"])
+def test_an_unchanged_tokenizer_or_processor_keeps_the_checkpoint_s_files(kind, base, folder):
+    with editing(publish(kind, base) / "tokenizer_config.json") as config:
+        config["chat_template"] = "theirs"
+    processor = tf.AutoProcessor.from_pretrained(base)
+    hf.export_merged(AUTO_CLASSES[kind].from_pretrained(base), processor, folder)
+    old, new = files_in(base), files_in(folder)
+    different = {name for name in new if new[name] != old.get(name)}
+    assert different <= {"config.json", "model.safetensors", ".slicenn-files.json"}
+
+
+def test_a_changed_tokenizer_is_spelled_as_transformers_4_reads_it(base, folder):
+    (publish("decoder", base) / "special_tokens_map.json").write_text('{"eos_token": "w2"}')
+    model, tokenizer = trained(base, tf.AutoModelForCausalLM)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["w5"], "eos_token": "w6"})
+    hf.export_merged(model, tokenizer, folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert config["additional_special_tokens"] == ["w5"] and not config.get("extra_special_tokens")
+    served = tf.AutoTokenizer.from_pretrained(folder)
+    assert (served.eos_token, served.all_special_ids) == ("w6", tokenizer.all_special_ids)
+
+
+def test_a_processor_s_new_chat_template_replaces_the_old_one(base, folder):
+    (publish("vision", base) / "chat_template.json").write_text('{"chat_template": "old"}')
+    model, tokenizer = trained(base, AUTO_CLASSES["vision"])
+    hf.export_merged(model, tokenizer, folder)
+    processor = tf.AutoProcessor.from_pretrained(folder)
+    assert processor.chat_template == "old"
+    processor.chat_template = "new"
+    hf.export_merged(model, processor, folder)
+    assert tf.AutoProcessor.from_pretrained(folder).chat_template == "new"
+
+
+OWN_CODE = """
+from transformers import Qwen3MoeForCausalLM
+
+class Doubled(Qwen3MoeForCausalLM):
+    def forward(self, input_ids, **options):
+        result = super().forward(input_ids, **options)
+        result.logits = 2 * result.logits
+        return result
+"""
+
+
+def test_a_model_s_own_code_comes_along(base, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
+    monkeypatch.syspath_prepend(tmp_path / "py")
+    (publish("experts", base) / "doubled.py").write_text(OWN_CODE)
+    with editing(base / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "doubled.Doubled"}
+        config["architectures"] = ["Doubled"]
+    model, tokenizer = trained(base, tf.AutoModelForCausalLM, trust_remote_code=True)
+    hf.save(model, tokenizer, tmp_path / "tuned")
+    assert difference(run("export", tmp_path / "tuned", folder, "--trust-remote-code")) < 1e-4
+    served = tf.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert type(served).__name__ == "Doubled"
+    assert_close(served(torch.tensor([PROBE])).logits, model(torch.tensor([PROBE])).logits)
+
+
 def test_changed_values_keep_the_checkpoint_s_spelling(base, folder):
     config = tf.AutoConfig.from_pretrained(publish("decoder", base), rms_norm_eps=0.1)
     if hasattr(config, "rope_parameters"):
@@ -103,6 +179,24 @@ def test_tensors_that_the_class_did_not_load_come_along(cls, base, folder):
     assert_close(outputs(cls.from_pretrained(folder), OLD_PROBE), outputs(model, OLD_PROBE))
     named = "BertForMaskedLM" if cls is tf.AutoModel else type(model).__name__
     assert config_in(folder)["architectures"] == [named]
+
+
+def test_a_trimmed_model_keeps_its_pooler(base, folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text(f"{ENGLISH[1]}\n" * 40)
+    tokenizer = pair("uncased")[1]
+    config = tf.BertConfig(**TEXT | {"vocab_size": len(tokenizer)})
+    tf.BertForPreTraining(config).save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    with editing(base / "config.json") as fields:
+        fields["architectures"] = ["BertForMaskedLM"]  # as in bert-base-uncased
+    result = run("trim", base, text, "--min-count", 1, "--out", folder)
+    assert result.exit_code == 0, result.output
+    assert config_in(folder)["vocab_size"] < len(tokenizer)
+    pooled = []
+    for source in (base, folder):
+        ids = tf.AutoTokenizer.from_pretrained(source)(ENGLISH[1], return_tensors="pt").input_ids
+        pooled.append(tf.AutoModel.from_pretrained(source)(ids).pooler_output)
+    assert_close(*pooled)
 
 
 def test_tensors_that_no_longer_fit_stay_behind(base, folder):
@@ -209,6 +303,34 @@ def test_the_user_s_files_stay_where_the_base_has_the_same_names(base, folder):
     assert [(folder / name).read_text() for name in ("README.md", "LICENSE")] == ["mine", "Apache"]
 
 
+def test_an_export_inside_its_base_does_not_copy_itself(base, tmp_path):
+    hf.save(*trained(publish("decoder", base), tf.AutoModelForCausalLM), tmp_path / "tuned")
+    for folder in (tmp_path / "outside", base / "inside"):
+        difference(run("export", tmp_path / "tuned", folder))
+    assert files_in(base / "inside").keys() == files_in(tmp_path / "outside").keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_export_that_is_killed_leaves_the_earlier_one(base, folder):
+    model, tokenizer = trained(publish("decoder", base), tf.AutoModelForCausalLM)
+    hf.export_merged(model, tokenizer, folder)
+    (folder / "notes.txt").write_text("mine")
+    before = files_in(folder)
+    nudge(model)
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)
+            tokenizer.save_pretrained = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            hf.export_merged(model, tokenizer, folder)
+        finally:
+            os._exit(0)
+    assert os.WIFSIGNALED(os.waitpid(child, 0)[1]) and files_in(folder).items() > before.items()
+    hf.export_merged(model, tokenizer, folder)
+    assert files_in(folder).keys() == before.keys()
+    served = tf.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(outputs(served, PROBE), outputs(model, PROBE))
+
+
 def test_a_relative_base_is_not_overwritten_after_a_change_of_directory(base, monkeypatch):
     monkeypatch.chdir(publish("decoder", base).parent)
     model, tokenizer = trained(base.relative_to(base.parent), tf.AutoModelForCausalLM)
@@ -227,6 +349,14 @@ def test_a_model_whose_base_is_gone_still_exports(base, folder):
         hf.export_merged(model, tokenizer, folder)
     served = tf.AutoModelForCausalLM.from_pretrained(folder)
     assert_close(outputs(served, PROBE), outputs(model, PROBE))
+
+
+def test_an_adapter_whose_base_is_gone_says_what_it_may_lack(base, folder):
+    model, _ = trained(publish("pretrained", base), tf.AutoModel)
+    shutil.rmtree(base)
+    with pytest.warns(UserWarning, match="only what changed after"):
+        hf.export_peft(model, folder)
+    assert (folder / "adapter_model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("with_lora", [False, True])

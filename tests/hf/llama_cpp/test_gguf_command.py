@@ -93,7 +93,7 @@ def test_other_ids_are_refused_unless_accepted(convert, base, folder):
     result, file = convert(base, converter, tokenize=True)
     assert result.exit_code == 1
     assert "where transformers gives" in result.output
-    assert not any(file.parent.iterdir())
+    assert not file.parent.exists()
     assert convert(base, converter, "--no-check")[0].exit_code == 0
     assert file.is_file()
 
