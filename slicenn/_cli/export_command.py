@@ -49,7 +49,7 @@ def export(
     options.quiet_libraries()
     from slicenn import hf
     from slicenn.hf._export import merged, peft_export
-    from slicenn.hf._export.checks import Reference
+    from slicenn.hf._export.verification import Reference
 
     try:
         model, processor = hf.load(source, base=base, trust_remote_code=trust_remote_code)
