@@ -22,7 +22,7 @@ from slicenn.torch._storage import flattened
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, dense, refine, take
 from slicenn.torch._storage.state import Leaves, SplitState, splits
 from slicenn.torch._transformers import callers
-from slicenn.torch._transformers.unsaved import warn_if_unsaved
+from slicenn.torch._transformers.beside_peft import warn_if_unsaved
 
 State = dict[str, Any]
 

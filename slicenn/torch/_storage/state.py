@@ -76,7 +76,7 @@ class SplitState:
         self.uses: set[str] = set()
         self.disabled: frozenset[str] = frozenset()
         self._switches: Switches | None = None  # until the first `disabled` block
-        # For `unsaved.py`: each leaf's checksum when it was last saved or loaded, and whether a
+        # For `beside_peft.py`: each leaf's checksum when it was last saved or loaded, and whether a
         # callback writes the regions beside each adapter that is saved.
         self.in_file: dict[str, Tensor] = {}
         self.saved_with_adapters = False

@@ -36,7 +36,7 @@ from slicenn.torch._surgery import preconditions, rebuild, scoring, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers import configs
-from slicenn.torch._transformers.unsaved import note_in_file
+from slicenn.torch._transformers.beside_peft import note_in_file
 
 _CONTAINERS = (
     nn.Module,
