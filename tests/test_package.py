@@ -69,6 +69,14 @@ assert not {name for name in set(sys.modules) - before if name.startswith(("slic
     )
 
 
+def test_the_checks_of_a_stock_trainer_need_no_more_than_that_trainer_does():
+    """A split model imports them in its first step, also where the `hf` extra is not installed."""
+    run(
+        "import sys; sys.modules.update(dict.fromkeys(['peft', 'sentencepiece', 'google']))\n"
+        "import slicenn.hf._trainer.stock_checks"
+    )
+
+
 def test_files_share_a_name_only_as_twins_in_the_two_back_ends():
     root, folders = Path(slicenn.__file__).parent, defaultdict(set)
     for file in root.rglob("*.py"):

@@ -12,26 +12,30 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from slicenn._core.errors import SliceError
-from slicenn._core.files import encoding
-from slicenn._core.folders import description, hub, saved_folder
+from slicenn._core.files.encoding import IN_FOLDER
+from slicenn._core.folders import description, hub
 from slicenn._core.folders.write_folder import staged
-from slicenn._core.model.difference import from_record
 from slicenn.hf._folders.save_folder import Processor, write_folder
 from slicenn.hf._model.adapters import adapter_holder, describe_adapters, is_peft_model
-from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat.distributed import is_sharded, sharded_like
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._storage.state import splits
-from slicenn.torch._surgery.weight_editor import Editor
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
-FILE = encoding.IN_FOLDER
-
 
 def has_regions(model: object) -> bool:
     return isinstance(model, nn.Module) and any(map(splits, model.modules()))
+
+
+def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that a trainer would save with its model, or None."""
+    for holder in (trainer.processing_class, trainer.data_collator):
+        for candidate in (holder, getattr(holder, "tokenizer", None)):
+            if isinstance(candidate, PreTrainedTokenizerBase):
+                return candidate
+    return None
 
 
 def takes_part(model: nn.Module, should_save: bool) -> bool:
@@ -40,12 +44,16 @@ def takes_part(model: nn.Module, should_save: bool) -> bool:
 
 
 def save_folder(
-    model: nn.Module, processor: Processor | None, folder: Path, is_checkpoint: bool
+    model: nn.Module, processor: Processor | None, folder: Path, is_checkpoint: bool = False
 ) -> None:
     """Write the folder of `hf.save`. As a stock trainer's does, it replaces an older run's."""
-    # A trainer of sentence-transformers has put the whole model beside its last save.
-    replace_model = is_checkpoint or (folder / description.FILE).is_file()
+    replace_model = is_checkpoint or _is_saved(folder)
     write_folder(model, processor, folder, True, overwrite=True, replace_model=replace_model)
+
+
+def _is_saved(folder: Path) -> bool:
+    """Then a whole model in it is the one that a trainer of sentence-transformers has added."""
+    return (folder / description.FILE).is_file()
 
 
 def extend_save_model(trainer: Trainer) -> None:
@@ -56,19 +64,11 @@ def extend_save_model(trainer: Trainer) -> None:
         try:
             if not is_checkpoint and takes_part(model, trainer.args.should_save):
                 folder = Path(output_dir or trainer.args.output_dir)
-                save_folder(model, trainer.processing_class, folder, is_checkpoint=False)
+                save_folder(model, trainer.processing_class, folder)
         finally:
             type(trainer).save_model(trainer, output_dir, _internal_call)
 
     vars(trainer).setdefault("save_model", save_model)
-
-
-def save_regions(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    """Add the file of regions to a folder, with any tokens' strings and without any adapter."""
-    vocabulary = vocabulary_or_none(model)
-    editor = Editor(model) if vocabulary is None else vocabulary.editor
-    difference = from_record(editor.index)
-    saved_folder.write_regions(editor, vocabulary, tokenizer, difference, folder / FILE, True)
 
 
 def copy_model_files(checkpoint: Path, folder: Path) -> None:
@@ -76,16 +76,16 @@ def copy_model_files(checkpoint: Path, folder: Path) -> None:
     listed = hub.open_saved(checkpoint, {}).description.files
     with staged(folder) as staging:
         staging.open()
-        for name in dict.fromkeys([FILE, description.FILE, *listed]):
+        for name in dict.fromkeys([IN_FOLDER, description.FILE, *listed]):
             (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(checkpoint / name, staging.path / name)
-        staging.commit(overwrite=True, replace_model=(folder / description.FILE).is_file())
+        staging.commit(overwrite=True, replace_model=_is_saved(folder))
 
 
 def check_adapters(model: nn.Module, checkpoint: Path) -> None:
     """Raise if only one of the model and the checkpoint has a PEFT adapter."""
     holder = adapter_holder(model)
-    if holder is None and _has_adapter(checkpoint):
+    if holder is None and (checkpoint / hub.PEFT_CONFIG).is_file():
         raise SliceError(
             f"{checkpoint}: it has a PEFT adapter, and the model has none. Make the trainer as it "
             "was made for that run."
@@ -105,23 +105,17 @@ def restore_adapters(model: nn.Module, checkpoint: Path) -> None:
     from peft import load_peft_weights, set_peft_model_state_dict
 
     # A file's keys are a `PeftModel`'s, whatever wrote it.
-    prefix = "" if is_peft_model(holder) else "base_model.model."
+    prefix = "" if is_peft_model(holder) else hub.PEFT_PREFIX
     with _sharding_on_load(holder):
         for name, folder in _adapter_folders(holder, checkpoint).items():
             saved = load_peft_weights(str(folder), "cpu").items()
             set_peft_model_state_dict(holder, {k.removeprefix(prefix): v for k, v in saved}, name)
 
 
-def _has_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file()
-
-
 def _adapter_folders(holder: PeftModel | PreTrainedModel, checkpoint: Path) -> dict[str, Path]:
     """The folder of each of the model's adapters that the checkpoint has."""
-    folders = {
-        name: checkpoint / adapter.folder for name, adapter in describe_adapters(holder).items()
-    }
-    return {name: folder for name, folder in folders.items() if _has_adapter(folder)}
+    folders = {name: checkpoint / a.folder for name, a in describe_adapters(holder).items()}
+    return {name: path for name, path in folders.items() if (path / hub.PEFT_CONFIG).is_file()}
 
 
 @contextlib.contextmanager

@@ -12,14 +12,14 @@ from transformers import Trainer
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.model.weight import leaves_of
 from slicenn._core.selector import join
-from slicenn.hf._trainer.base_values import BaseValues
 from slicenn.hf._trainer.checkpoint_files import has_regions
-from slicenn.hf._trainer.optimizer import OptimizerGroups
+from slicenn.hf._trainer.optimizer import OptimizerGroups, inner_optimizer, named, parameters_of
+from slicenn.hf._trainer.restoring import BaseValues
 from slicenn.torch._compat import ddp
 from slicenn.torch._compat.distributed import reshard
 from slicenn.torch._module.weights import Leaf, ModelIndex
+from slicenn.torch._surgery.optimizers import OptimizerSync
 from slicenn.torch._training.freezing import set_trainable
-from slicenn.torch._transformers import trainers
 
 FILE = "trainable.json"
 
@@ -130,9 +130,7 @@ class OptimizerUpdater:
         if absent := [key for key in saved if key is not None and key not in leaves]:
             raise _missing_error(absent)
         in_model = {leaf.array for leaf in leaves.values()} | self._known
-        others = [
-            p for g in groups.optimizer.param_groups for p in g["params"] if p not in in_model
-        ]
+        others = [p for p in parameters_of(groups.optimizer) if p not in in_model]
         if len(others) != saved.count(None):
             raise _missing_error(["parameters outside the model"])
         members = [
@@ -147,24 +145,24 @@ class OptimizerUpdater:
         self._known = set(self._trainer.model.parameters()) if self._trainer.optimizer else set()
 
     def _groups(self) -> OptimizerGroups:
-        optimizer = trainers.inner_optimizer(self._trainer)
+        optimizer = inner_optimizer(self._trainer)
         if self.groups is None or self.groups.optimizer is not optimizer:
-            self.use(OptimizerGroups(optimizer))
-        assert self.groups is not None
+            self.groups, self._left_out = OptimizerGroups(optimizer), None
         return self.groups
 
     def _in_optimizer(self) -> set[Tensor]:
-        return {p for group in self._groups().optimizer.param_groups for p in group["params"]}
+        return set(parameters_of(self._groups().optimizer))
 
     def _update_optimizer(self, index: ModelIndex) -> None:
         """Take what has left the model out of the optimizer, and put in what now trains."""
         trainer, groups, held = self._trainer, self._groups(), self._in_optimizer()
-        groups.remove((held & self._known).difference(index.model.parameters()))
+        sync = OptimizerSync(groups.optimizer)
+        for parameter in (held & self._known).difference(index.model.parameters()):
+            sync.remove(parameter)
         settled = held | (self._left_out or set())
         new = [x for x in index.leaves() if x.array.requires_grad and x.array not in settled]
         if new:
-            names = set(trainer.get_decay_parameter_names(index.model))
-            decaying = {p for name, p in index.model.named_parameters() if name in names}
+            decaying = named(index.model, trainer.get_decay_parameter_names(index.model))
             groups.add(index, new, decaying, trainer.lr_scheduler)
 
     def _record(self, index: ModelIndex, unfrozen: list[Tensor]) -> None:

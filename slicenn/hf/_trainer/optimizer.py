@@ -1,24 +1,29 @@
-"""A trainer's optimizer: options by selector, and groups that follow the model in mid-run."""
+"""A trainer's optimizer: options by selector or by weight, and groups that follow the model."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from transformers import Trainer
 
 from slicenn._core.errors import SliceError
 from slicenn._core.selector import Groups, select
+from slicenn.torch._compat import internals
+from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._module.weights import Leaf, ModelIndex
-from slicenn.torch._surgery.optimizers import OptimizerSync
+from slicenn.torch._storage.state import splits
 
 Options = Groups[Mapping[str, object]]
 Name = str | tuple[str, ...]  # a group's: the selectors that claim its leaves
 Group = dict[str, Any]
-_MEMBERS = ("params", "param_names")
+_TAG = re.compile(r":\w+@\w+$")  # what the name of a leaf adds to its weight's
 # The lists in which torch's and transformers' schedulers keep one item for each group.
 _RATES, _SCHEDULES = ("base_lrs", "_last_lr"), ("lr_lambdas", "min_lrs")
 
@@ -33,13 +38,15 @@ class OptimizerGroups:
         self.optimizer = optimizer
         self._options: dict[Name, Mapping[str, object]] = dict((options or {}).items())
         # The groups as the trainer made them: by default, one with weight decay and one without.
-        self._templates = [_options_of(group) for group in optimizer.param_groups]
+        self._templates = [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in optimizer.param_groups
+        ]
 
     def divide(self, model: nn.Module) -> None:
         """Divide each group by the selectors. Every part keeps the options that are not given."""
         claims = _claims(ModelIndex(model).leaves(), self._options)
-        made = list(self.optimizer.param_groups)
-        held = {parameter for group in made for parameter in group["params"]}
+        made, held = list(self.optimizer.param_groups), set(parameters_of(self.optimizer))
         if any(parameter.requires_grad and parameter not in held for parameter in claims):
             raise ignores_groups(type(self.optimizer).__name__)
         self.optimizer.param_groups.clear()
@@ -47,9 +54,7 @@ class OptimizerGroups:
         for name in (None, *self._options):
             for group in made:
                 if members := [p for p in group["params"] if claims.get(p) == name]:
-                    self.optimizer.add_param_group(
-                        {**self._claimed(group, name), "params": members}
-                    )
+                    self.optimizer.add_param_group(self._claimed(group, name) | {"params": members})
 
     def add(
         self,
@@ -65,11 +70,6 @@ class OptimizerGroups:
             group = self._group_for(claims.get(leaf.array), leaf.array in decaying, scheduler)
             group["params"].append(leaf.array)
             group.get("param_names", []).append(leaf.address)
-
-    def remove(self, parameters: Collection[Tensor]) -> None:
-        sync = OptimizerSync(self.optimizer)
-        for parameter in parameters:
-            sync.remove(parameter)
 
     def arrange(self, members: Sequence[Sequence[Tensor]], scheduler: LRScheduler | None) -> None:
         """Give the groups these parameters, ahead of a saved state that has their options."""
@@ -88,11 +88,11 @@ class OptimizerGroups:
 
     def _group_for(self, name: Name | None, decays: bool, scheduler: LRScheduler | None) -> Group:
         groups = self.optimizer.param_groups
-        named = [group for group in groups if group.get("name", "default") == (name or "default")]
+        alike = [group for group in groups if group.get("name", "default") == (name or "default")]
         if not self._options:
-            return _by_decay(named or groups, decays)
+            return _by_decay(alike or groups, decays)
         wanted = self._claimed(_by_decay(self._templates, decays), name)
-        for group in named:
+        for group in alike:
             if group.get("weight_decay") == wanted.get("weight_decay"):
                 return group
         return self._add_group(wanted, scheduler)
@@ -115,15 +115,67 @@ class OptimizerGroups:
         return group
 
 
+def inner_optimizer(trainer: Trainer) -> Optimizer:
+    """The trainer's optimizer, without the wrappers of accelerate and DeepSpeed."""
+    optimizer = trainer.optimizer
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer) or ancestor(
+        type(optimizer), "accelerate", "AcceleratedOptimizer"
+    ):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def has_default_groups(trainer: Trainer) -> bool:
+    """Whether the optimizer has the two groups that `Trainer` makes, with decay and without."""
+    if trainer.is_deepspeed_enabled:
+        return "optimizer" not in trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+    options = [(g.get("name"), g.get("weight_decay")) for g in trainer.optimizer.param_groups]
+    return options == [(None, trainer.args.weight_decay), (None, 0.0)]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def decay_names(rule: Callable[[nn.Module], Iterable[str]], model: nn.Module) -> list[str]:
+    """The parameters that a trainer's rule gives weight decay, if it sees a leaf as its weight."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(splits, model.modules()):
+            table = internals.own_parameters(module)
+            stack.callback(internals.set_own_parameters, module, table)
+            internals.set_own_parameters(module, {_TAG.sub("", k): p for k, p in table.items()})
+        picked = set(rule(model))
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    return [name for name in names if _TAG.sub("", name) in picked]
+
+
+def named(model: nn.Module, names: Iterable[str]) -> set[Tensor]:
+    """The parameters of those names, as a trainer looks them up."""
+    parameters = dict(model.named_parameters())
+    return {parameters[name] for name in names if name in parameters}
+
+
+def extend_overrides(model: nn.Module) -> None:
+    """Apply bitsandbytes' options for a weight, such as 32-bit state, to each of its leaves.
+
+    An optimizer reads these options at its first step.
+    """
+    if (optim := sys.modules.get("bitsandbytes.optim")) is None:
+        return
+    manager, modules = optim.GlobalOptimManager.get_instance(), set(model.modules())
+    known = {(m, name): config for m, name, config in manager.module_weight_config_triple}
+    for (module, name), config in known.items():
+        split = splits(module).get(name) if module in modules else None
+        for key in () if split is None else split.keys(name):
+            if (module, key) not in known:
+                manager.register_module_override(module, key, config)
+
+
 def ignores_groups(optimizer: str) -> SliceError:
     return SliceError(
         f"groups: the optimizer {optimizer!r} does not step the leaves by its parameter groups. "
         "Choose another, or leave groups out."
     )
-
-
-def _options_of(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
 def _claims(leaves: Sequence[Leaf], names: Collection[Name]) -> dict[Tensor, Name]:

@@ -13,6 +13,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,23 +22,29 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from slicenn._core.errors import SliceError
+from slicenn._core.files.encoding import IN_FOLDER
 from slicenn._core.model import base
 from slicenn.hf._model.adapters import adapter_holder
 from slicenn.hf._trainer import checkpoint_files, restoring
-from slicenn.hf._trainer.checkpoint_files import has_regions
+from slicenn.hf._trainer.checkpoint_files import has_regions, tokenizer_of
 from slicenn.hf._trainer.deepspeed import DeepSpeedRun
 from slicenn.hf._trainer.following import OptimizerUpdater, RunState, leaves_by_key
-from slicenn.hf._trainer.optimizer import OptimizerGroups, Options, ignores_groups
+from slicenn.hf._trainer.optimizer import (
+    OptimizerGroups,
+    Options,
+    decay_names,
+    has_default_groups,
+    ignores_groups,
+)
 from slicenn.hf._trainer.sentences import for_sentence_transformers
 from slicenn.hf._trainer.trainable import TrainableLeaves
 from slicenn.hf._trainer.trl import chat_template
 from slicenn.hf._trainer.trl.fused_head import trainable_rows_only
 from slicenn.hf._trainer.trl.reference import with_reference
+from slicenn.hf._trainer.trl.trl_compat import is_from_trl
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import ModelIndex
 from slicenn.torch._training.groups import check_options, param_groups
-from slicenn.torch._transformers import trainers
-from slicenn.torch._transformers.trainer_checks import decayed
 
 
 def with_regions(cls: type[Trainer]) -> type[Trainer]:
@@ -102,12 +109,12 @@ class _Outer(Trainer):
             check_options(groups)
         model = kwargs.get("model", next((a for a in args if isinstance(a, nn.Module)), None))
         self._slicenn_groups = groups
-        self._slicenn_follower = OptimizerUpdater(self)
+        self._slicenn_updater = OptimizerUpdater(self)
         self._slicenn_trainable = None
         with contextlib.ExitStack() as stack:
             if isinstance(model, nn.Module) and has_regions(model):
                 call = inspect.signature(self._slicenn_stock.__init__).bind(self, *args, **kwargs)
-                if trainers.is_from_trl(type(self)):
+                if is_from_trl(type(self)):
                     stack.enter_context(_supplying_tokens(model, call))
                 args, kwargs = call.args[1:], call.kwargs
                 self._slicenn_trainable = TrainableLeaves(model)
@@ -121,21 +128,21 @@ class _Outer(Trainer):
         if is_new and self._slicenn_groups:
             groups = OptimizerGroups(self.optimizer, self._slicenn_groups)
             groups.divide(self.model)
-            self._slicenn_follower.use(groups)
+            self._slicenn_updater.use(groups)
         return made
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        return decayed(super().get_decay_parameter_names, model)
+        return decay_names(super().get_decay_parameter_names, model)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._slicenn_follower.update()
+        self._slicenn_updater.update()
         with trainable_rows_only():
             return super().training_step(*args, **kwargs)
 
 
 class _Inner(Trainer):
     _slicenn_trainable: TrainableLeaves | None
-    _slicenn_follower: OptimizerUpdater
+    _slicenn_updater: OptimizerUpdater
     _slicenn_deepspeed: DeepSpeedRun | None = None
 
     def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
@@ -167,7 +174,7 @@ class _Inner(Trainer):
                 preparing.close()
                 if self._slicenn_deepspeed is not None:
                     self._slicenn_deepspeed.begin(resumed=checkpoint is not None)
-                self._slicenn_follower.begin()
+                self._slicenn_updater.begin()
 
             callbacks = self.callback_handler.callbacks
             callbacks.insert(0, first := _OnTrainBegin(begin))
@@ -179,9 +186,7 @@ class _Inner(Trainer):
             super().save_model(output_dir, _internal_call)
             return
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        processor = self.processing_class
-        if processor is None:
-            processor = trainers.tokenizer_of(self)
+        processor = tokenizer_of(self) if self.processing_class is None else self.processing_class
         deepspeed = self._slicenn_deepspeed
         with contextlib.nullcontext() if deepspeed is None else deepspeed.exact_values():
             if checkpoint_files.takes_part(self.model, self.args.should_save):
@@ -194,7 +199,7 @@ class _Inner(Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self.is_in_train:
-            self._slicenn_follower.update()
+            self._slicenn_updater.update()
         super()._save_checkpoint(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -204,23 +209,23 @@ class _Inner(Trainer):
         if self._slicenn_deepspeed is not None:
             with self._slicenn_deepspeed.saving():
                 self.model_wrapped.save_checkpoint(output_dir, exclude_frozen_parameters=True)
-            self._slicenn_save_scheduler(output_dir)
         elif self.is_fsdp_enabled:  # `Trainer` would write the whole model too
             from accelerate.utils import save_fsdp_optimizer
 
             plugin = self.accelerator.state.fsdp_plugin
             save_fsdp_optimizer(plugin, self.accelerator, self.optimizer, self.model, output_dir)
-            self._slicenn_save_scheduler(output_dir)
         else:
             super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
-            self._slicenn_follower.state().write(Path(output_dir))
+            if self._slicenn_deepspeed is not None or self.is_fsdp_enabled:
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+            self._slicenn_updater.state().write(Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         state = None if checkpoint is None else RunState.read(Path(checkpoint))
         with contextlib.ExitStack() as stack:
             if state is not None and not self.is_deepspeed_enabled:
-                self._slicenn_follower.restore_groups(state)
+                self._slicenn_updater.restore_groups(state)
                 if self.is_fsdp_enabled:
                     stack.enter_context(_training_only(self.model, set(state.stepped)))
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -243,36 +248,30 @@ class _Inner(Trainer):
         if uploading and not self.args.hub_always_push:
             return
         pushes = self.is_world_process_zero() and self.args.hub_strategy != "end"
-        if pushes and Path(checkpoint_folder, checkpoint_files.FILE).is_file():
+        if pushes and Path(checkpoint_folder, IN_FOLDER).is_file():
             checkpoint_files.copy_model_files(Path(checkpoint_folder), Path(self.args.output_dir))
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _slicenn_saves_regions(self, is_checkpoint: bool) -> bool:
         """A run that has had regions keeps to their checkpoints, even once all are merged."""
-        had_regions = is_checkpoint and self.is_in_train and self._slicenn_follower.regions
+        had_regions = is_checkpoint and self.is_in_train and self._slicenn_updater.regions
         return has_regions(self.model) or bool(had_regions)
-
-    def _slicenn_save_scheduler(self, output_dir: str) -> None:
-        if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
 
     def _slicenn_is_ours(self, checkpoint: Path) -> bool:
         """The stock `Trainer`'s checkpoint has the whole model, unless that has an adapter."""
         has_adapter = has_regions(self.model) and adapter_holder(self.model) is not None
-        return has_adapter or (checkpoint / checkpoint_files.FILE).is_file()
+        return has_adapter or (checkpoint / IN_FOLDER).is_file()
 
     def _slicenn_resume(self, checkpoint: Path) -> None:
-        model, updater, state = self.model, self._slicenn_follower, RunState.read(checkpoint)
+        model, updater, state = self.model, self._slicenn_updater, RunState.read(checkpoint)
         checkpoint_files.check_adapters(model, checkpoint)
         if state is None:
             restoring.restore_values(model, checkpoint)
         else:
             updater.before_restoring()
             goes_back = self.args.load_best_model_at_end and not self.is_deepspeed_enabled
-            tokenizer, kept = trainers.tokenizer_of(self), updater.base_values
-            restoring.resume(
-                model, tokenizer, checkpoint, state.regions, kept if goes_back else None
-            )
+            kept = updater.base_values if goes_back else None
+            restoring.resume(model, tokenizer_of(self), checkpoint, state.regions, kept)
             updater.restore_flags(state)
         # PEFT cannot load beside partitioned weights, and DeepSpeed restores all that trains.
         if not any(map(is_partitioned, model.parameters())):
@@ -289,7 +288,7 @@ class _Inner(Trainer):
                 Trainer._load_best_model(self)
         else:
             checkpoint_files.check_adapters(self.model, checkpoint)
-            restoring.go_back(self.model, checkpoint, self._slicenn_follower.base_values)
+            restoring.go_back(self.model, checkpoint, self._slicenn_updater.base_values)
             checkpoint_files.restore_adapters(self.model, checkpoint)
         return True
 
@@ -324,7 +323,7 @@ def _check_groups(trainer: Trainer, groups: Options) -> None:
             "groups applies to the optimizer that the arguments name, and optimizers= gives "
             "another. Make that one from param_groups(), or leave it out."
         )
-    if trainer.is_deepspeed_enabled and not trainers.has_default_groups(trainer):
+    if trainer.is_deepspeed_enabled and not has_default_groups(trainer):
         raise SliceError(
             "groups applies to the optimizer that the arguments name, and DeepSpeed's config gives "
             'another. Take "optimizer" out of that config, or leave groups out.'
@@ -343,21 +342,10 @@ def _training_only(model: nn.Module, keys: set[str]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _accepting_quantized(model: Any) -> Iterator[None]:
+def _accepting_quantized(model: Any) -> contextlib.AbstractContextManager[object]:
     """`Trainer` refuses a quantized model that has no adapter, in a function of its own."""
-    quantizer = getattr(model, "hf_quantizer", None)
-    hides = (
-        has_regions(model)
-        and vars(model).get("is_quantized", False)
-        and any(parameter.requires_grad for parameter in model.parameters())
-        and quantizer is not None
-        and quantizer.is_trainable
-    )
-    try:
-        if hides:
-            model.is_quantized = False
-        yield
-    finally:
-        if hides:
-            model.is_quantized = True
+    can_train = getattr(getattr(model, "hf_quantizer", None), "is_trainable", False)
+    if not (can_train and has_regions(model) and vars(model).get("is_quantized")):
+        return contextlib.nullcontext()
+    is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+    return mock.patch.object(model, "is_quantized", is_frozen)

@@ -12,7 +12,7 @@ from slicenn.hf._model.adapters import adapter_holder
 from slicenn.torch._module.weights import Leaf, ModelIndex
 from slicenn.torch._storage.state import splits
 from slicenn.torch._training.freezing import set_trainable
-from slicenn.torch._transformers.trainer_checks import is_frozen_on_purpose, is_unused_original
+from slicenn.torch._transformers.beside_peft import is_frozen_on_purpose
 
 
 class TrainableLeaves:
@@ -35,7 +35,7 @@ class TrainableLeaves:
     def restore(self, model: nn.Module) -> None:
         """Have them train again, in their dtypes. `model` may since have been wrapped."""
         index = ModelIndex(model)
-        leaves = [x for x in index.leaves() if x.array in self._values and _is_used(x)]
+        leaves = [x for x in index.leaves() if x.array in self._values and not is_unused(x)]
         if adapter_holder(model) is None:
             train = [leaf for leaf in leaves if leaf.array in self._trained]
         else:
@@ -49,12 +49,16 @@ class TrainableLeaves:
     def _trains_beside_adapter(self, leaf: Leaf) -> bool:
         if leaf.name == REST:
             return not self._adapter_replaces_base
-        module, attribute = leaf.weight.attributes[0]
-        return leaf.array in self._trained or not is_frozen_on_purpose(module, attribute, leaf.name)
+        return leaf.array in self._trained or not is_meant_frozen(leaf)
 
 
-def _is_used(leaf: Leaf) -> bool:
-    return not all(map(is_unused_original, leaf.paths))
+def is_meant_frozen(leaf: Leaf) -> bool:
+    return is_frozen_on_purpose(*leaf.weight.attributes[0], leaf.name)
+
+
+def is_unused(leaf: Leaf) -> bool:
+    """Whether it is only in a module that PEFT keeps beside the copy that it trains."""
+    return all("original_module" in path.split(".") for path in leaf.paths)
 
 
 def _was_frozen_by_user(leaf: Leaf) -> bool:

@@ -28,7 +28,7 @@ from slicenn.torch._proxy.weight_proxy import WeightProxy, weight_proxy
 from slicenn.torch._storage import flattened, plans
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
 from slicenn.torch._storage.state import SPLITS, Leaves, SplitState, splits
-from slicenn.torch._transformers import callers, trainer_checks
+from slicenn.torch._transformers import beside_peft, callers
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -98,8 +98,11 @@ class SplitModule(nn.Module):
         return self if callers.resizing_embeddings() else super().requires_grad_(requires_grad)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and not internals.tracing():
-            trainer_checks.check_running_trainer()
+        if mode and not internals.tracing() and (trainer := callers.running_trainer()):
+            # A stock trainer comes here in a program that may never have imported `slicenn.hf`.
+            from slicenn.hf._trainer.stock_checks import check_step
+
+            check_step(trainer)
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -169,7 +172,7 @@ def release(module: nn.Module) -> None:
     cls = classes.plain_class(type(module))
     if quantized.was_unpacked(module):
         cls = quantized.become_floats(module, cls)
-    for attribute in (SPLITS, trainer_checks.FROZEN, "_slicenn_format"):
+    for attribute in (SPLITS, beside_peft.FROZEN, "_slicenn_format"):
         vars(module).pop(attribute, None)
     if "forward" in vars(module):  # a wrapper may have kept the split class's, which reads this
         vars(module)[SPLITS] = {}

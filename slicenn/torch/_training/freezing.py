@@ -13,7 +13,7 @@ from slicenn._core.selector import select_one, select_some
 from slicenn.torch._compat import ddp
 from slicenn.torch._compat.quantized import repacks_in_eval_mode
 from slicenn.torch._module.weights import Leaf, ModelIndex
-from slicenn.torch._transformers.trainer_checks import note_frozen
+from slicenn.torch._transformers.beside_peft import note_frozen
 
 
 def leaves(model: nn.Module, *selectors: str) -> dict[str, nn.Parameter]:

@@ -1,17 +1,31 @@
-"""The warning that a PEFT adapter is being saved without the regions that trained beside it."""
+"""Notes by which to tell that PEFT has frozen a region, or is saving an adapter without it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from slicenn._core.errors import listing, warn
 from slicenn._core.partition import REST
 from slicenn.torch._compat.distributed import local_part
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import Leaves, SplitState
+
+FROZEN = "_slicenn_frozen"  # on a module: its regions that slicenn froze, as "weight:region"
+
+
+def note_frozen(module: nn.Module, attribute: str, region: str, frozen: bool) -> None:
+    """Record that slicenn has set a region's `requires_grad`, so that PEFT's changes show."""
+    entry, known = {f"{attribute}:{region}"}, set(vars(module).pop(FROZEN, ()))
+    if known := known | entry if frozen else known - entry:
+        vars(module)[FROZEN] = tuple(sorted(known))
+
+
+def is_frozen_on_purpose(module: nn.Module, attribute: str, region: str) -> bool:
+    """Whether `freeze`, `train_only` or a loaded file was the last of slicenn to set its flag."""
+    return f"{attribute}:{region}" in vars(module).get(FROZEN, ())
 
 
 def note_in_file(split: SplitState, leaves: Mapping[str, Tensor], measurer: Measurer) -> None:

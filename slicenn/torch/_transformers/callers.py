@@ -70,8 +70,7 @@ def running_trainer() -> Trainer | None:
 def resumed_checkpoint() -> str | None:
     """The folder that the running `Trainer` resumes from. Its callbacks are not told."""
     frame = _frame("transformers", "train")
-    folder = None if frame is None else frame.f_locals.get("resume_from_checkpoint")
-    return folder or None
+    return None if frame is None else frame.f_locals.get("resume_from_checkpoint")
 
 
 def resizing_embeddings() -> bool:

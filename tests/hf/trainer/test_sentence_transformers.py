@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from torch.testing import assert_close
 
 import slicenn.torch as snn
-from slicenn import hf
+from slicenn import SliceError, hf
 from tests.hf.models import COMMON, TOKENS, WORDS
 from tests.hf.trainers import SHORT, assert_all_moved, padding_tokenizer, trained
 
@@ -75,3 +75,5 @@ def test_the_best_model_is_kept_and_its_folder_opens(base, tmp_path):
         assert_close(torch.tensor(served.encode(TEXTS)), expected)
         assert_close(torch.tensor(hf.load(tmp_path / folder)[0].encode(TEXTS)), expected)
     trainer.save_model(str(tmp_path / "final"))  # its own whole model is not in the way
+    with pytest.raises(SliceError, match="holds a whole model"):  # it would be left stale
+        hf.save(trainer.model, None, tmp_path / "final")

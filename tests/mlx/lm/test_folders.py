@@ -247,3 +247,25 @@ def test_a_packed_checkpoint_is_compared_too(base, folder, tmp_path):
     model.layers[0].self_attn.q_proj = lora.fuse()
     with pytest.raises(SliceError, match="q_proj"):
         lm.save(model, tokenizer, folder)
+
+
+def test_the_user_s_files_and_other_models_stay(base, folder, tmp_path):
+    trained, other = trained_in_mlx(base), shutil.copytree(base, tmp_path / "other")
+    lm.save(*trained, folder)
+    (folder / "vocab.txt").write_text("mine")
+    before = files_in(tmp_path)
+    lm.save(*trained, folder)
+    for target, message in [(base, "is the model's base"), (other, "holds a whole model")]:
+        with pytest.raises(SliceError, match=message):
+            lm.save(*trained, target)
+    assert files_in(tmp_path) == before
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(base, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(base, tmp_path / "here" / "copy").parent)
+    model, tokenizer = mlx_lm.load("copy")
+    lm.add_tokens(model, tokenizer, TOKENS)
+    monkeypatch.chdir(tmp_path)
+    lm.save(model, tokenizer, folder)
+    assert whole_tensors(folder) == set()
+    assert np.array_equal(logits(*lm.load(folder)), logits(model, tokenizer))

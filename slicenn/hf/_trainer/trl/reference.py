@@ -18,15 +18,12 @@ from slicenn._core.errors import SliceError
 from slicenn._core.files.scratch import replace_file
 from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn.hf._model.adapters import adapter_holder
+from slicenn.hf._model.adapters import adapter_holder, is_peft_model
 from slicenn.hf._trainer.checkpoint_files import has_regions, takes_part
 from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.hf._trainer.trl import trl_compat
 from slicenn.hf._trainer.trl.fused_head import log_probs_only
-from slicenn.torch._compat.distributed import (
-    gathered,
-    sharded_like,
-)
+from slicenn.torch._compat.distributed import gathered, sharded_like
 from slicenn.torch._compat.libraries import ancestor
 from slicenn.torch._module.split_module import using_regions_format
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight
@@ -50,10 +47,8 @@ class _Place(NamedTuple):
 
     @classmethod
     def of(cls, leaf: Leaf) -> _Place:
-        weight = leaf.weight
-        return cls(
-            weight.path, weight.shape, weight.partition.elements[leaf.name], leaf.name == REST
-        )
+        weight, name = leaf.weight, leaf.name
+        return cls(weight.path, weight.shape, weight.partition.elements[name], name == REST)
 
 
 class Reference(nn.Module):
@@ -71,10 +66,8 @@ class Reference(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> object:
         model = self.trainer.model
-        # In eval mode, bitsandbytes may repack a weight for the processor, and end its training.
-        modules = [module for module in model.modules() if not hasattr(module, "compute_dtype")]
         swapped = trl_compat.swapped_values(model, self._pairs())
-        with torch.no_grad(), eval_mode(modules), swapped, log_probs_only():
+        with torch.no_grad(), eval_mode(model.modules()), swapped, log_probs_only():
             return model(*args, **kwargs)
 
     def remember(self) -> None:
@@ -142,9 +135,7 @@ class Reference(nn.Module):
 
     def _pairs(self) -> list[tuple[nn.Parameter, Tensor]]:
         leaves = self._leaves()
-        return [
-            (leaves[key].array, values.to(leaves[key].array)) for key, values in self.values.items()
-        ]
+        return [(leaves[key].array, x.to(leaves[key].array)) for key, x in self.values.items()]
 
 
 class _SyncCallback(TrainerCallback):
@@ -180,7 +171,8 @@ def with_reference(cls: type) -> type | None:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             call = signature.bind(self, *args, **kwargs)
             given = call.arguments
-            model, settings = given.get("model"), given.get("args")
+            model: Any = given.get("model")
+            settings = given.get("args")
             if not has_regions(model):
                 super().__init__(*args, **kwargs)
                 return
@@ -201,9 +193,9 @@ def with_reference(cls: type) -> type | None:
                     "under DeepSpeed ZeRO-3, the model cannot be its own reference. Pass a copy of "
                     "it as ref_model, or use ZeRO-2 or FSDP2."
                 )
-            reference, holder = Reference(self), adapter_holder(model)  # type: ignore[arg-type]
+            reference, holder = Reference(self), adapter_holder(model)
             adapters = set(holder.peft_config) if holder else set()
-            is_peft = given.get("peft_config") or ancestor(type(model), "peft", "PeftModel")
+            is_peft = given.get("peft_config") or is_peft_model(model)
             if "ref_model" in signature.parameters and not is_peft:
                 given["ref_model"] = reference
             with trl_compat.hiding_reference(self, settings):

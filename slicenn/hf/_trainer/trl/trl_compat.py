@@ -141,6 +141,11 @@ def hiding_reference(trainer: Trainer, settings: TrainingArguments) -> Iterator[
             settings.sync_ref_model = True
 
 
+def is_from_trl(cls: type) -> bool:
+    """Whether a trainer's class is one of TRL's, or derives from one. They tokenize their data."""
+    return any(base.__module__.startswith("trl.") for base in cls.__mro__)
+
+
 def check_version(stock: type) -> None:
     version = sys.modules["trl"].__version__
     if version.startswith("0.") or ".experimental." in stock.__module__:
