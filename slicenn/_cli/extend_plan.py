@@ -38,8 +38,9 @@ def plan(
         ids = _encoded(subwords, tokens[:count], lines)
         last = tokens[max(count - _SHOWN_TOKENS, 0) : count]
         shown = ", ".join(f"'{readable(token.content, subwords.byte_level)}'" for token in last)
-        per_word, saved = len(ids) / words, 1 - len(ids) / stock
-        row = {"New tokens": count, "Tokens per word": per_word, "Saved": saved}
+        row: dict[str, object] = {"New tokens": count, "Tokens per word": len(ids) / words}
+        # An unknown token may stand for a whole word, and spelling that out takes more.
+        row["Saved"] = 1 - len(ids) / stock if len(ids) <= stock else None
         if subwords.loses_characters:
             row["Unknown per word"] = ids.count(tokenizer.unk_token_id) / words
         rows.append(row | {"The last ones learned": printable(shown)})
@@ -48,7 +49,7 @@ def plan(
     least = len(_encoded(subwords, learn(subwords, lines, sys.maxsize, for_gguf)[0], lines))
     return (
         f"{table}\nOn these {len(lines)} lines, no count and no text could save more than "
-        f"{1 - least / stock:.1%}, at {least / words:.3f} tokens a word."
+        f"{max(1 - least / stock, 0):.1%}, at {least / words:.3f} tokens a word."
     )
 
 

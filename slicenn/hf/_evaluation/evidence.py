@@ -151,9 +151,8 @@ class Baseline:
                 new = after[measure]
                 if not isinstance(old, float):
                     old, new = 1, _agreement(measure, old, new)
-                is_absolute = measure in (TOKENS, UNKNOWN, RETRIEVAL)
                 if old or new or measure.is_share:
-                    is_judged = is_absolute or not (has_goal or was_unreadable)
+                    is_judged = measure is RETRIEVAL or not (has_goal or was_unreadable)
                     figures.append(Figure(name, measure, old, new, is_judged))
         return Report(figures, {name: len(some) for name, some in self._lines.items()}, caveats)
 

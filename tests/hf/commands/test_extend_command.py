@@ -253,6 +253,8 @@ def test_an_unknown_script_without_translations_is_warned_of(tmp_path):
     sentence_encoder()
     lines = lines_from(["ఇది ఒక పుస్తకం నాకు నీళ్లు కావాలి వాన పడుతోంది ఇల్లు చెట్టు"], 20)
     (tmp_path / "te.txt").write_text("\n".join(lines), encoding="utf-8")
+    planned = extend("encoder", "te.txt", "--dry-run").stdout
+    assert re.search(r"0.0% +1.000", planned) and not re.search(r"-\d", planned)
     result = extend("encoder", "te.txt")
     assert re.search("^Warning: .*translations", result.stderr, re.MULTILINE)
     assert "does not show that the new one understands it" in " ".join(result.stdout.split())

@@ -123,7 +123,7 @@ def test_agreement_with_a_model_that_could_not_read_the_text_is_no_success():
     hf.extend_vocabulary(model, tokenizer, telugu, 25)
     verdict = said(baseline.compare(model, tokenizer))
     assert "does not show that the new one understands it" in verdict
-    assert "Nothing got" not in verdict
+    assert "Nothing got" not in verdict and "It got worse" not in verdict  # for its longer spelling
 
 
 def test_a_model_that_needs_images_gets_the_tokenizer_s_figures():
