@@ -1,6 +1,8 @@
 """The manual's recipe for new characters in a CTC speech model."""
 
 import json
+import re
+from pathlib import Path
 
 import torch
 import transformers as tf
@@ -8,6 +10,8 @@ from torch.testing import assert_close
 
 import slicenn.torch as snn
 from slicenn import hf
+
+PAGE = Path(__file__).parents[3] / "docs" / "models.md"
 
 
 def write_checkpoint(folder):
@@ -31,9 +35,8 @@ def test_new_characters_train_and_are_transcribed_by_transformers(base, folder, 
     sound = torch.randn(1, 400)
     stock = model(sound).logits
 
-    processor.tokenizer.add_tokens(["Ä", "Ö", "Ü"])
-    snn.grow(model, "lm_head", len(processor.tokenizer) - model.config.vocab_size)
-    snn.train_only(model, "new")
+    recipe = re.search(r"A CTC model.*?```py\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
+    exec(recipe, {"snn": snn, "model": model, "processor": processor})
 
     for text in ("BÄR ÜBER", "SÖ Ä"):
         ids = processor.tokenizer(text).input_ids
