@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -124,6 +123,13 @@ class Partition:
             return self
         return replace(self, is_overlay=True, stays_overlay=True)
 
+    def as_quantized(self) -> Partition:
+        """The partition of a split weight of floats once it is quantized: an overlay for good."""
+        if REST not in self.elements:
+            return replace(self, stays_overlay=True)
+        elements = {**self.elements, REST: Block.whole(self.base)}
+        return replace(self, elements=elements, is_overlay=True, stays_overlay=True)
+
     @property
     def ungrown_shape(self) -> Shape:
         """The weight's shape before it grew: `base`, and any entries that growth took from it."""
@@ -153,9 +159,8 @@ class Partition:
         """Eight hex digits that differ when a leaf holds other elements. Checkpoint keys use it."""
         if name != REST:
             return self.elements[name].digest
-        return (
-            f"{sum(int(self.elements[n].digest, 16) for n in (REST, *self.covering)) % 2**32:08x}"
-        )
+        total = sum(int(self.elements[part].digest, 16) for part in (REST, *self.covering))
+        return f"{total % 2**32:08x}"
 
     def carved(self, regions: Mapping[str, RegionLike]) -> Partition:
         """With `regions` cut from `rest`. Returns `self` if all of them are already there."""
@@ -234,9 +239,7 @@ class Partition:
         after = after.carved(carved) if carved else after
         for name, axis, added in growth:
             after = after.grown(name, axis, added)
-        elements = {
-            name: after.elements[name] for name in (REST, *self.names) if name in after.elements
-        }
+        elements = {n: after.elements[n] for n in (REST, *self.names) if n in after.elements}
         return replace(after, elements=elements, taken=self.taken if base == self.base else 0)
 
     def added_entries(self, name: str) -> tuple[slice, ...]:
@@ -249,6 +252,8 @@ class Partition:
         """Where `elements`, which `rest` must still cover, lie in the leaf of `rest`."""
         rest = self.elements[REST]
         assert isinstance(rest, Block)
+        if self.is_overlay:
+            return elements
         axes = elements.axes if isinstance(elements, Block) else elements.key()
         local = [
             np.searchsorted(as_indices(outer), as_indices(inner))
@@ -263,9 +268,9 @@ class Partition:
         units = {}
         for name in names:
             elements = self.elements[name]
-            if isinstance(elements, Block) and elements.size * self.shape[axis] == len(
-                elements.axes[axis]
-            ) * math.prod(self.shape):
+            if isinstance(elements, Block) and all(
+                len(elements.axes[d]) == size for d, size in enumerate(self.shape) if d != axis
+            ):
                 units[name] = Resolved(Block((elements.axes[axis],)))
         return units
 

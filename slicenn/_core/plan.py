@@ -114,9 +114,8 @@ def tiles(partition: Partition) -> tuple[list[int], list[int]] | None:
         return None
     axes = partition.leaf_axes
     thin = (axis for axis in axes if len(axis) < _THIN_FOR_PRODUCT)
-    if any(itertools.islice(map(len, thin), FEW_LEAVES, None)) or not all(
-        isinstance(axis, range) for axis in axes
-    ):
+    many_are_thin = any(itertools.islice(map(len, thin), FEW_LEAVES, None))
+    if many_are_thin or not all(isinstance(axis, range) for axis in axes):
         return None
     order = sorted(range(len(axes)), key=lambda number: axes[number][0])
     return order, [len(axes[number]) for number in order]
@@ -194,9 +193,7 @@ def lookup_plan(
     assert partition.cut_axis == 0
     bundles = _bundles(partition, _THIN_FOR_LOOKUP if bundle else 0, trainable)
     # An overlay's `rest` comes first, so that the regions replace the rows that they cover.
-    bundles.sort(
-        key=lambda bundle: (not partition.is_overlay or bundle[0] != (0,), -len(bundle[1]))
-    )
+    bundles.sort(key=lambda b: (not partition.is_overlay or b[0] != (0,), -len(b[1])))
     table = np.empty((partition.shape[0], 2), dtype=np.int64)
     for number, (_, rows) in enumerate(bundles):
         table[as_indices(rows)] = np.stack([np.full(len(rows), number), np.arange(len(rows))], 1)
@@ -235,11 +232,9 @@ def _bundles(
     axes = partition.leaf_axes
     small = [i for i, axis in enumerate(axes) if len(axis) < thin and i >= partition.is_overlay]
     if len(small) <= FEW_LEAVES:
-        return [((i,), axis) for i, axis in enumerate(axes)]
-    bundles: list[tuple[tuple[int, ...], Axis]]
-    bundles = [
-        ((i,), axis) for i, axis in enumerate(axes) if len(axis) >= thin or i < partition.is_overlay
-    ]
+        small = []
+    alone = sorted(set(range(len(axes))).difference(small))
+    bundles: list[tuple[tuple[int, ...], Axis]] = [((i,), axes[i]) for i in alone]
     small.sort(key=lambda i: axes[i][0])
     for flag in (False, True):
         leaves = tuple(i for i in small if (trainable is None or trainable[i]) == flag)

@@ -22,7 +22,6 @@ from slicenn.mlx._module.split_module import empty_module
 from slicenn.mlx._module.weights import Weight
 from slicenn.mlx._storage.arrays import Arrays, Location, can_train, flat, get_at, index, set_at
 from slicenn.mlx._storage.measuring import Measurer
-from slicenn.mlx._storage.rest import as_packed
 from slicenn.mlx._storage.state import SplitState
 from slicenn.mlx._training.groups import GroupedOptimizer, Member
 
@@ -90,14 +89,14 @@ def _converted(layout: Layout) -> SplitState:
     split = SplitState(
         layout.path,
         layout.route,
-        as_packed(partition) if layout.quantized else partition,
+        partition.as_quantized() if layout.quantized else partition,
         layout.quantized,
         layout.dtype,
         layout.stored,
         without_initial_values=frozenset(partition.names) - {REST, *layout.first},
         taken_rows=dict(layout.tail),
     )
-    covered = split.storage.covered_regions(split.partition)
+    covered = split.covered
     split.initial_values = {n: values for n, values in layout.first.items() if n not in covered}
     return split
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -12,13 +10,11 @@ import mlx.nn as nn
 from mlx.optimizers import MultiOptimizer, Optimizer
 
 from slicenn._core.errors import SliceError
-from slicenn._core.model.weight import HostArray, leaves_of
-from slicenn._core.partition import REST
+from slicenn._core.model.weight import leaves_of
 from slicenn._core.pickling import pickled_as
 from slicenn._core.reports import picture
-from slicenn._core.reports.snapshot import Packed, Part, Snapshot, take_snapshot
+from slicenn._core.reports.snapshot import LeafReader, Snapshot
 from slicenn._core.reports.summary import Summary, summarize
-from slicenn._core.selector import Entry
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys
 from slicenn.mlx._storage.arrays import to_numpy
@@ -93,34 +89,12 @@ def snapshot(model: nn.Module, *selectors: str) -> Snapshot:
     As `slicenn.torch.snapshot`, but it shares memory with each leaf until that leaf changes, so
     frozen ones cost nothing.
     """
-    return take_snapshot(_LeafReader(model), selectors)
+    return _LeafReader(model).snapshot(selectors)
 
 
 @pickled_as("mlx.snapshot_reader")
-@dataclass(frozen=True)
-class _LeafReader:
-    model: nn.Module
-
-    def read(self) -> list[Entry[Part]]:
-        return [Entry(x.paths, x.region, _part(x)) for x in ModelIndex(self.model).leaves()]
-
-    def copy(self, array: mx.array | Packed) -> mx.array | Packed:
-        return array  # `read` has made a new object
-
-    def to_numpy(self, array: mx.array) -> HostArray:
-        return to_numpy(array)
-
-
-def _part(leaf: Leaf) -> Part:
-    """A leaf's values as new array objects, which a later write in place does not reach."""
-    weight = leaf.weight
-    if weight.packed and leaf.name == REST:
-        rest = copy.deepcopy(weight.values.rest)
-        return Part(
-            weight.split_partition,
-            Packed(rest.floats, weight.partition.elements[REST].shape),
-        )
-    return Part(weight.split_partition, mx.array(leaf.array))
+class _LeafReader(LeafReader):
+    index_type, to_numpy = ModelIndex, to_numpy
 
 
 def reach(

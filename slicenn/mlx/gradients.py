@@ -90,7 +90,5 @@ def _(primals: _Pair, tangents: _Pair) -> mx.array:
 def _(inputs: _Pair, axes: tuple[int | None, int | None]) -> tuple[mx.array, int]:
     """Without this rule, MLX would map the plain function and forget its gradient."""
     pairs = zip(inputs, axes, strict=True)
-    batched = [
-        array[None] if axis is None else mx.moveaxis(array, axis, 0) for array, axis in pairs
-    ]
+    batched = [x[None] if axis is None else mx.moveaxis(x, axis, 0) for x, axis in pairs]
     return _scaled(*mx.broadcast_arrays(*batched)), 0

@@ -15,7 +15,7 @@ from slicenn.mlx._storage.arrays import can_train
 from slicenn.mlx._surgery.weight_editor import Editor
 
 
-class SlicedLinear(Quantizable, LinearForward):
+class SlicedLinear(Quantizable, LinearForward, nn.Linear):
     """`y = x @ weight.T + bias`, as `nn.Linear`, with one array for each region of the weight.
 
     Examples:
@@ -52,7 +52,7 @@ class SlicedLinear(Quantizable, LinearForward):
         return split_layer(Editor, copied_as(cls, LINEARS, layer), regions, fresh=False)
 
 
-class SlicedEmbedding(Quantizable, EmbeddingForward):
+class SlicedEmbedding(Quantizable, EmbeddingForward, nn.Embedding):
     """A lookup table, as `nn.Embedding`, with one array for each region.
 
     Examples:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import operator
@@ -190,12 +191,10 @@ def _gradient_scores(
     passes = (np.cumsum(sizes) - sizes // 2) * _PASSES // (sizes.sum() + 1)
     unreached = []
     for number in tqdm(np.unique(passes), "Taking gradients", leave=False, disable=None):
-        in_pass = [
-            weight for weight, its_pass in zip(weights, passes, strict=True) if its_pass == number
-        ]
+        in_pass = list(itertools.compress(weights, passes == number))
         gradients = dict(editor.gradients(in_pass, loss, batches))
         unreached += [weight.path for weight in in_pass if weight not in gradients]
-        yield from ((w, np.abs(gradients.pop(w)) if w in gradients else None) for w in in_pass)
+        yield from ((w, _gradient_score(w, gradients.pop(w, None))) for w in in_pass)
     if len(unreached) == len(weights):
         raise SliceError("the loss reaches none of the weights. Compute it from the model given.")
     if unreached:
@@ -203,6 +202,15 @@ def _gradient_scores(
             f"the loss does not reach {listing(unreached, 3)}, so the choice there is random. "
             "Pass paths to leave them out."
         )
+
+
+def _gradient_score(weight: W, grad: HostArray | None) -> HostArray | None:
+    """The absolute gradient of `rest` in the whole weight's shape, with zeros for its regions."""
+    if grad is None or grad.shape == weight.shape:
+        return grad if grad is None else np.abs(grad)
+    whole = np.zeros(weight.shape, grad.real.dtype)
+    whole[weight.partition.elements[REST].key()] = np.abs(grad)
+    return whole
 
 
 def _top_elements(weight: W, budget: _Budget, scores: HostArray | None, seed: int) -> Elements:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from typing import TypeVar
 
 from slicenn._core.errors import SliceError
@@ -35,10 +36,13 @@ def importable_class(cls: type) -> type:
     return plain_class(cls) if "_slicenn_made" in vars(cls) else cls
 
 
-def stock_class(cls: type, package: str) -> type:
-    """The nearest base class that `package`, torch.nn or mlx.nn, defines."""
+def is_container(cls: type) -> bool:
+    """Whether its nearest stock class is a bare module or container, which keeps no sizes."""
     bases = (c for c in cls.__mro__ if "_slicenn_made" not in vars(c))
-    return next(c for c in bases if c.__module__.startswith(package))
+    stock = next(c for c in bases if c.__module__.startswith(("torch.nn", "mlx.nn")))
+    return (
+        re.fullmatch("Module|Sequential|(Module|Parameter)(List|Dict)", stock.__name__) is not None
+    )
 
 
 def copied_as(cls: type[T], stock: tuple[type, ...], layer: object) -> T:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
 from slicenn._core.axes import Order
 from slicenn._core.elements import ArrayKey, Elements, Shape
 from slicenn._core.errors import SliceError
+from slicenn._core.model import refusals
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import DType, HostArray, Leaf, Module, Values, W, leaf_of
 from slicenn._core.partition import Partition
@@ -40,27 +42,26 @@ class Editor(Protocol[W]):
     the other methods do not raise once they have passed.
     """
 
-    @property
-    def index(self) -> ModelIndex[W]: ...
-
-    @property
-    def optimizers(self) -> OptimizerSync[W]: ...
-
-    @property
-    def dtypes(self) -> Mapping[str, DType]:
-        """The dtypes that a region can be stored in, as safetensors spells them."""
+    framework: str  # its name, for messages
+    index: ModelIndex[W]
+    optimizers: OptimizerSync[W]
+    dtypes: Mapping[str, DType]  # those that a region can be stored in, as safetensors spells them
 
     def check_changeable(self, weights: Sequence[W]) -> None:
         """Raise unless these weights' leaves can be replaced by new parameters."""
 
     def check_dtype(self, weight: W, dtype: DType | None) -> None:
         """Raise unless a region of the weight can be stored in `dtype`."""
+        if dtype is not None and not _holds_all_values(dtype, weight.dtype):
+            raise SliceError(
+                f"dtype={dtype!r} is narrower than the weight's {weight.dtype}, or of another "
+                f"kind, so values would change. Give a wider {self.framework} dtype, or none."
+            )
 
     def check_partition(self, weight: W, after: Partition) -> None:
         """Raise unless the weight's layers can compute with the regions of `after`."""
-
-    def is_container(self, module: Module) -> bool:
-        """Whether it is a plain module or container, with no sizes that a weight must match."""
+        if weight.packed:
+            refusals.check_packable(after)
 
     def is_linear(self, weight: W) -> bool:
         """Whether it is the weight of linear layers only, none of them known to be the head."""
@@ -71,13 +72,14 @@ class Editor(Protocol[W]):
     def gradients(
         self, weights: Sequence[W], loss: Loss, batches: Iterable[Batch]
     ) -> Mapping[W, HostArray]:
-        """The gradients summed over the batches, of those weights that the loss reaches."""
+        """The gradients summed over the batches, of the leaves `rest` that the loss reaches."""
 
     def values(self, weight: W) -> Values:
         """The whole weight as floats, to be read and not written."""
 
     def to_numpy(self, values: Values) -> HostArray:
         """`values` on the host. A dtype that NumPy lacks is widened, so nothing is lost."""
+        return self.index.measurer.to_numpy(values)
 
     def from_numpy(self, values: HostArray) -> Values: ...
 
@@ -96,7 +98,7 @@ class Editor(Protocol[W]):
     def join(self, weight: W, requantize: bool) -> None:
         """Replace the leaves by one ordinary parameter. A quantized one may be quantized again."""
 
-    def check_unpackable(self, weight: W, merging: Sequence[W], requantize: bool) -> None:
+    def check_unpackable(self, weight: W, requantize: bool) -> None:
         """Raise unless a quantized weight can be merged in the way that `requantize` asks."""
 
     def dissolve(self, weight: W, after: Partition, restore: bool) -> None:
@@ -148,9 +150,11 @@ class Editor(Protocol[W]):
 
     def on_first_rank(self, write: Callable[[], None]) -> None:
         """Call `write` once. A distributed model's other ranks wait, and share any failure."""
+        write()
 
     def note_in_file(self, leaves: Iterable[Leaf[W]]) -> None:
         """Note that a file holds these leaves as they are now, so that they count as saved."""
+        return
 
 
 _WITHOUT = "Leave out optimizer=, and build a new optimizer afterwards."
@@ -201,20 +205,14 @@ class OptimizerSync(ABC, Generic[W]):
 
         A merged weight joins their parameter group.
         """
-        active = [
-            x
-            for x in leaves
-            if trains(x) or any(membership.state for membership in self.memberships(x))
-        ]
+        active = [x for x in leaves if trains(x) or any(m.state for m in self.memberships(x))]
         return active or list(leaves[:1])
 
     def check_joinable(self, leaves: Sequence[Leaf[W]]) -> None:
         """Raise unless the leaves' optimizer state can be joined into one parameter's."""
         memberships = list(map(self.memberships, leaves))
-        if (
-            len({tuple(id(membership.group) for membership in of_leaf) for of_leaf in memberships})
-            > 1
-        ):
+        groups = {tuple(id(membership.group) for membership in of_leaf) for of_leaf in memberships}
+        if len(groups) > 1:
             raise SliceError(f"its leaves are not all in the same optimizer group. {_WITHOUT}")
         for leaf in leaves:
             self.check_divisible(leaf)
@@ -247,3 +245,13 @@ def is_per_element(value: object, leaf: Values) -> bool:
 def is_shared(value: object) -> bool:
     """Whether a piece of state, such as the step count, holds for every element alike."""
     return value is None or isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+
+
+def _holds_all_values(dtype: object, other: DType) -> bool:
+    """Whether `dtype` is `other`, or a wider dtype of the same kind and framework."""
+    if not isinstance(dtype, type(other)):
+        return False
+    wide, narrow = (re.search(r"(float|complex)(\d+)", str(d)) for d in (dtype, other))
+    return dtype == other or bool(
+        wide and narrow and wide[1] == narrow[1] and int(wide[2]) > int(narrow[2])
+    )

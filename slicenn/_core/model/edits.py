@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple
 
 from slicenn._core.elements import ArrayKey, Block, Elements, Points, Shape, slab
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model import base, refusals
+from slicenn._core.model import base
 from slicenn._core.model.editor import Editor, LeafWrite
 from slicenn._core.model.surgery import check_resizable
 from slicenn._core.model.weight import Leaf, Values, W, dtype_name, leaf_of
@@ -196,12 +196,15 @@ def check_edits(editor: Editor[W], edits: Sequence[WeightEdit]) -> None:
         with about(weight.path):
             editor.check_writable(weight)
             if weight.packed and any(write.name == REST for write in edit.writes):
-                raise refusals.values_for_packed()
+                raise SliceError(
+                    "the file has values for rows that are packed here. Load it before "
+                    "quantizing, or save only the named regions."
+                )
             for step in edit.steps:
                 editor.check_partition(weight, step.after)
             for axis, (old, new) in enumerate(zip(edit.info.shape, edit.shape, strict=True)):
                 if old != new and not is_bias:
-                    check_resizable(editor, weight, axis)
+                    check_resizable(weight, axis)
             if weight.is_sharded and _too_narrow(edit):
                 raise SliceError("the file has a region in a wider dtype. Load before sharding.")
     shapes = {edit.info.weight: edit.shape for edit in edits}

@@ -18,13 +18,13 @@ from slicenn._core.selector import Entry, Selectors, join, select
 class ModelIndex(ABC, Generic[W]):
     """A model's weights, found in one walk. They stay valid through a split, grow or merge."""
 
-    def __init__(self, model: Module, weights: list[W]) -> None:
-        self.model, self.weights = model, weights
+    def __init__(self, model: Module, modules: dict[str, Module], weights: list[W]) -> None:
+        self.model, self.weights, self._modules = model, weights, modules
         self._at = {(id(o.module), o.name): w for w in weights for o in w.owners}
 
-    @abstractmethod
     def modules(self) -> Mapping[str, Module]:
         """Every module, by path."""
+        return self._modules
 
     @property
     @abstractmethod
@@ -65,7 +65,7 @@ class ModelIndex(ABC, Generic[W]):
     def check_enabled(self) -> None:
         """Raise inside a `disabled` block."""
         for weight in self.weights:
-            if weight.split is not None and weight.split.disabled:
+            if (split := weight.split) is not None and split.disabled:
                 raise refusals.inside_disabled(weight.path)
 
     def leaves(self, selectors: Iterable[Selectors] = ()) -> list[Leaf[W]]:
@@ -107,7 +107,7 @@ class ModelIndex(ABC, Generic[W]):
             layers = [o for o in weight.owners if matches(o.module_path) and weight.axis_order(o)]
             if any(owner.name == "weight" for owner in layers):
                 weights[weight] = True
-            elif not layers and any(matches(weight_path) for weight_path in weight.paths):
+            elif not layers and any(matches(owner.path) for owner in weight.owners):
                 weights[weight] = False
         return weights
 
@@ -148,9 +148,8 @@ class ModelIndex(ABC, Generic[W]):
                 f"{suggest(join(path, 'weight'), inside)}"
             )
         layers = [o.module_path for w in self.weights for o in w.owners if w.axis_order(o)]
-        return SliceError(
-            f"{path!r} matches no parameter or layer. {suggest(path, layers + paths)}"
-        )
+        nearest = suggest(path, layers + paths)
+        return SliceError(f"{path!r} matches no parameter or layer. {nearest}")
 
 
 def check_path(path: object) -> None:

@@ -7,13 +7,6 @@ from slicenn._core.errors import SliceError
 from slicenn._core.partition import Partition
 
 
-def narrow_dtype(dtype: object, weight_dtype: object, framework: str) -> SliceError:
-    return SliceError(
-        f"dtype={dtype!r} is narrower than the weight's {weight_dtype}, or of another kind, so "
-        f"values would change. Give a wider {framework} dtype, or none."
-    )
-
-
 def already_stored(name: str, dtype: object) -> SliceError:
     return SliceError(
         f"region {name!r} is already stored as {dtype}. To change that, merge() first."
@@ -45,13 +38,6 @@ def cannot_train(address: str, dtype: object) -> SliceError:
     return SliceError(f"{address}: {dtype} cannot train. Narrow the selector.")
 
 
-def packed_cannot_train(address: str) -> SliceError:
-    return SliceError(
-        f"{address}: it is quantized, and packed values cannot train. Narrow the selector; "
-        "choose() and split() make regions of floats in it."
-    )
-
-
 def inside_disabled(path: str) -> SliceError:
     return SliceError(
         f"{path}: its regions are disabled, so they cannot be saved or changed. Do this outside "
@@ -72,21 +58,8 @@ def check_packable(partition: Partition) -> None:
         )
 
 
-def still_split(name: str) -> SliceError:
-    return SliceError(
-        f"its layer would change class while {name!r} is still split. Give the layer's path."
-    )
-
-
 def packed_rest_in_file(address: str) -> SliceError:
     return SliceError(
         f"{address}: it is selected, or is no longer the base's, but these files hold no "
         "packed rows. Select the named regions, or save the whole model."
-    )
-
-
-def values_for_packed() -> SliceError:
-    return SliceError(
-        "the file has values for rows that are packed here. Load it before quantizing, or save "
-        "only the named regions."
     )

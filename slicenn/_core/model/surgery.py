@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model import base, refusals
+from slicenn._core.model import base, classes, refusals
 from slicenn._core.model.editor import Editor
 from slicenn._core.model.weight import DType, Leaf, Owner, Values, W, Weight, dtype_name, leaf_of
 from slicenn._core.partition import REST, Partition, normal_axis
@@ -95,16 +95,13 @@ def carve(editor: Editor[W], cuts: Iterable[Cut[W]], overlay: bool) -> list[W]:
                 if units := _output_units(cut.weight, owner, after, list(cut.regions)):
                     plan(bias, units, cut.dtype, default)
                     biases.append(bias)
-    editor.check_changeable(biases)
+    if biases:
+        editor.check_changeable(biases)
     changing = {w: after for w, after in planned.items() if after.names != w.partition.names}
-    for weight in changing:
+    for weight, after in changing.items():
         with about(weight.path):
             editor.optimizers.check_divisible(leaf_of(weight, REST))
-            fresh = [
-                Leaf(weight, n)
-                for n in changing[weight].names
-                if n not in weight.partition.elements
-            ]
+            fresh = [Leaf(weight, n) for n in after.names if n not in weight.partition.elements]
             if weight.packed and not all(map(editor.optimizers.has_vacancy, fresh)):
                 editor.optimizers.source_for_growth(weight)  # its regions train at once
     base.record(editor.index)
@@ -181,7 +178,7 @@ def grow(
             editor.check_partition(weight, after)
             start = None
             if weight not in biases:
-                check_resizable(editor, weight, along)
+                check_resizable(weight, along)
                 is_output = any(along == (weight.out_axis(o) or 0) for o in weight.owners)
                 start = editor.mean(weight, along) if init is None and is_output else init
             elif any(weight.axis_order(o) and id(o.module) not in growing for o in weight.owners):
@@ -198,13 +195,13 @@ def grow(
     editor.follow_sizes(shapes)
 
 
-def check_resizable(editor: Editor[W], weight: W, axis: int) -> None:
+def check_resizable(weight: Weight, axis: int) -> None:
     """Raise unless every owner of the weight still works once it is longer along `axis`."""
     for owner in weight.owners:
         axis_order, kind = weight.axis_order(owner), type(owner.module).__name__
         remedy = f"Build a larger {kind}, and copy the values in."
         if axis_order is None:
-            if not editor.is_container(owner.module):
+            if not classes.is_container(type(owner.module)):
                 raise SliceError(f"a {kind}'s other tensors and sizes cannot follow. {remedy}")
         elif owner.name == "bias":
             raise SliceError("a bias cannot grow without its weight. Give the layer's path.")

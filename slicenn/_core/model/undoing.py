@@ -21,14 +21,16 @@ def merge(editor: Editor[W], path: str | None, requantize: bool | None) -> None:
     joining = [weight for weight in whole if weight.split is not None]
     editor.check_changeable([*joining, *regions])
     planned = {weight: weight.partition.merged(names) for weight, names in regions.items()}
+    staying = {weight for weight in index.weights if weight.split is not None}.difference(joining)
+    still_split = {id(owner.module): owner.name for weight in staying for owner in weight.owners}
     for weight in (*joining, *regions):
         with about(weight.path):
             if weight.packed:
-                _check_quantized_merge(weight in regions, requantize)
-                editor.check_unpackable(weight, joining, bool(requantize))
-            editor.optimizers.check_joinable(
-                _leaves_with_state(editor, weight, regions.get(weight))
-            )
+                other = still_split.get(id(weight.owners[0].module))
+                _check_quantized_merge(weight in regions, requantize, other)
+                editor.check_unpackable(weight, bool(requantize))
+            with_state = _leaves_with_state(editor, weight, regions.get(weight))
+            editor.optimizers.check_joinable(with_state)
     base.mark_unknown(filter(base.is_pending, joining))
     for weight in joining:
         editor.join(weight, bool(requantize))
@@ -52,13 +54,18 @@ def _to_merge(index: ModelIndex[W], path: str) -> tuple[list[W], dict[W, set[str
     return whole, {weight: names for weight, names in chosen.items() if weight not in whole}
 
 
-def _check_quantized_merge(in_part: bool, requantize: bool | None) -> None:
+def _check_quantized_merge(in_part: bool, requantize: bool | None, other: str | None) -> None:
+    """`other` names a weight of the same layer that is to stay split."""
     if in_part:
         raise SliceError("it is quantized, so its regions merge only together. Give its path.")
     if not isinstance(requantize, bool):
         raise SliceError(
             "it is quantized, and its regions are floats. Pass requantize=False to make the whole "
             "layer floats, or requantize=True to pack the regions' values with some loss."
+        )
+    if other is not None and not requantize:
+        raise SliceError(
+            f"its layer would change class while {other!r} is still split. Give the layer's path."
         )
 
 

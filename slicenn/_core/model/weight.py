@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -34,6 +34,13 @@ class Owner(NamedTuple):
         return join(self.module_path, self.name)
 
 
+class Packed(NamedTuple):
+    """A quantized leaf in a snapshot. It is dequantized for each comparison, to save memory."""
+
+    unpack: Callable[[], Values]
+    shape: Shape
+
+
 class Weight(Protocol):
     """A parameter, split or not, or a buffer.
 
@@ -47,7 +54,7 @@ class Weight(Protocol):
     def split(self) -> Any:
         """The back end's `SplitState` for this weight, or None if it is not split.
 
-        The core reads its `partition` and its `disabled` regions.
+        The core reads its `partition`, its `region_dtypes` and its `disabled` regions.
         """
 
     @property
@@ -105,9 +112,13 @@ class Weight(Protocol):
     def stamp(self) -> object:
         """A cheap version mark of `rest`: most changes to it give one that compares unequal."""
 
+    def for_snapshot(self, name: str, copy: bool) -> Values | Packed:
+        """A leaf's values. With `copy`, in a form that later training cannot change."""
+
     @property
     def region_dtypes(self) -> Collection[str]:
         """The names of the regions that are stored in a dtype of their own."""
+        return () if self.split is None else self.split.region_dtypes.keys()
 
     @property
     def split_partition(self) -> Partition | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slicenn._core.elements import Block, Elements, Indices, Points, Shape, as_indices
+from slicenn._core.elements import Block, Elements, Indices, Points, Shape, as_indices, flat_places
 from slicenn._core.errors import SliceError, about, listing, needs_extra
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import W, leaves_of
@@ -65,16 +65,9 @@ def draw(path: str, partition: Partition, trainable: Mapping[str, bool]) -> Figu
 
     shape = partition.shape
     height, width = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
-    footprints = {
-        name: _footprint(elements, shape) for name, elements in partition.elements.items()
-    }
-    down = _bands(
-        [_boundaries(footprint.rows, footprint.paired) for footprint in footprints.values()], height
-    )
-    across = _bands(
-        [_boundaries(footprint.columns, footprint.paired) for footprint in footprints.values()],
-        width,
-    )
+    footprints = {name: _footprint(part, shape) for name, part in partition.elements.items()}
+    down = _bands([_boundaries(f.rows, f.paired) for f in footprints.values()], height)
+    across = _bands([_boundaries(f.columns, f.paired) for f in footprints.values()], width)
     tiles = _tiles(partition, footprints, down, across)
     flags = np.array([bool(trainable[name]) for name in partition.names])
     colors = _colors(partition, flags, colormaps["tab20"](np.arange(20))[:, :3])
@@ -114,8 +107,8 @@ def _footprint(elements: Elements, shape: Shape) -> _Footprint:
         return _Footprint(*np.divmod(elements.reframed(shape).flat, width), paired=True)
     if len(shape) == 1:
         return _Footprint(np.zeros(1, np.int64), as_indices(elements.axes[0]), paired=False)
-    first, *others = Block(elements.axes[1:]).offsets(shape[1:])
-    return _Footprint(as_indices(elements.axes[0]), sum(others, first).ravel(), paired=False)
+    columns = flat_places(Block(elements.axes[1:]), shape[1:]).ravel()
+    return _Footprint(as_indices(elements.axes[0]), columns, paired=False)
 
 
 def _boundaries(positions: Indices, paired: bool) -> Indices:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from slicenn._core.elements import ArrayKey, Block, Mask, Shape
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model.weight import HostArray, Values
+from slicenn._core.model.model_index import ModelIndex
+from slicenn._core.model.weight import HostArray, Module, Packed, Values
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import Reduced, builds, reduced
 from slicenn._core.selector import Entry, flatten, select
@@ -23,27 +25,28 @@ class Part(NamedTuple):
     array: Values
 
 
-class Packed(NamedTuple):
-    """A quantized leaf in a snapshot. It is dequantized for each comparison, to save memory."""
-
-    unpack: Callable[[], Values]
-    shape: Shape
-
-
 Parts = Sequence[Entry[Part]]
 
 
-class LeafReader(Protocol):
-    """A back end's access to one model's leaves."""
+@dataclass(frozen=True)
+class LeafReader:
+    """Reads one model's leaves afresh. A back end's subclass sets the two class attributes."""
 
-    def read(self) -> Parts:
-        """The leaves as they are now, each weight's in partition order."""
+    model: Module
+    index_type: ClassVar[Callable[[Module], ModelIndex[Any]]]
+    to_numpy: ClassVar[Callable[[Values], HostArray]]
 
-    def copy(self, array: Values) -> Values:
-        """An array that later training cannot change."""
+    def read(self, selectors: Sequence[str] = (), copy: bool = False) -> Parts:
+        """The selected leaves as they are now, or all, each weight's in partition order."""
+        entries = []
+        for leaf in type(self).index_type(self.model).leaves(selectors):
+            with about(leaf.address):
+                part = Part(leaf.weight.split_partition, leaf.weight.for_snapshot(leaf.name, copy))
+            entries.append(Entry(leaf.paths, leaf.region, part))
+        return entries
 
-    def to_numpy(self, array: Values) -> HostArray:
-        """A live array or such a copy, with no loss of bits."""
+    def snapshot(self, selectors: Sequence[str]) -> Snapshot:
+        return Snapshot(self, self.read(selectors, copy=True))
 
 
 class Snapshot:
@@ -125,18 +128,13 @@ class Snapshot:
 
     def _selected_changes(self, selector: str) -> dict[Entry[Part], float]:
         live = self._reader.read()
-        both = [*live, *self._saved]
-        picked = set(select(both, [selector]))
+        picked = set(select([*live, *self._saved], [selector]))
         live_matches = [entry for entry in live if entry in picked]
         # Where the selector matches nothing now, use the regions' names at the snapshot.
         matched_paths = {path for entry in live_matches for path in entry.paths}
-        saved_matches = [
-            e for e in self._saved if e in picked and matched_paths.isdisjoint(e.paths)
-        ]
+        renamed = [e for e in self._saved if e in picked and matched_paths.isdisjoint(e.paths)]
         changes = self._changes(live_matches, self._saved, forward=False)
-        changes |= dict.fromkeys(saved_matches, math.inf) | self._changes(
-            saved_matches, live, forward=True
-        )
+        changes |= dict.fromkeys(renamed, math.inf) | self._changes(renamed, live, forward=True)
         if not changes:
             raise SliceError(
                 f"the snapshot holds nothing of {selector!r}, which was left out or added later. "
@@ -190,17 +188,7 @@ class Snapshot:
 
     def _values(self, entry: Entry[Part]) -> HostArray:
         with about(entry.address):
-            return self._reader.to_numpy(_floats(entry))
-
-
-def take_snapshot(reader: LeafReader, selectors: Sequence[str]) -> Snapshot:
-    """Copy the selected leaves, or all of them if there is no selector."""
-    saved = []
-    for entry in select(reader.read(), selectors) if selectors else reader.read():
-        with about(entry.address):
-            part = Part(entry.value.partition, reader.copy(entry.value.array))
-        saved.append(Entry(entry.paths, entry.region, part))
-    return Snapshot(reader, saved)
+            return type(self._reader).to_numpy(_floats(entry))
 
 
 @builds("snapshot")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -104,9 +103,8 @@ class Summary:
                 "Build the optimizer after splitting, or freeze them."
             )
         regions = (row for row in self.rows if row.trainable and ":" in row.address)
-        narrow = [
-            r.address for r in regions if r.dtype in _HALVES and not r.address.endswith(":rest")
-        ]
+        named = (row for row in regions if not row.address.endswith(":rest"))
+        narrow = [row.address for row in named if row.dtype in _HALVES]
         if narrow:
             notes.append(
                 f"Half precision rounds small updates away in {listing(narrow, 3)}. Pass "
@@ -129,9 +127,7 @@ def summarize(
         partition = leaf.weight.split_partition
         leaf_rates = () if rates is None else rates(leaf)
         with about(leaf.address):
-            count = (
-                math.prod(leaf.weight.shape) if partition is None else partition.count(leaf.name)
-            )
+            count = leaf.weight.size if partition is None else partition.count(leaf.name)
         packed = leaf.weight.packed and leaf.name == REST
         shape = leaf.weight.partition.elements[REST].shape if packed else tuple(leaf.array.shape)
         rows.append(

@@ -30,9 +30,8 @@ from slicenn.hf._trainer.following import leaves_by_key
 from slicenn.hf._trainer.optimizer import has_default_groups, inner_optimizer, parameters_of
 from slicenn.hf._trainer.trainable import is_meant_frozen, is_unused
 from slicenn.hf._trainer.trl.trl_compat import is_from_trl
-from slicenn.torch._compat.distributed import flattened_by, gathered, reshard
+from slicenn.torch._compat.distributed import WHAT_FAILS, flattened_by, gathered, reshard
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight
-from slicenn.torch._storage import flattened
 from slicenn.torch._storage.state import splits
 
 _RUN = "_slicenn_run"  # on a trainer: its `_Run`
@@ -72,7 +71,7 @@ def _check_first_step(trainer: Trainer) -> None:
     if engine := next(filter(None, map(flattened_by, model.parameters())), None):
         is_dense = any(m._slicenn_format == "dense" for m in filter(splits, model.modules()))
         if is_dense and trainer.args.save_strategy != "no":
-            raise SliceError(flattened.explanation(engine))
+            raise SliceError(WHAT_FAILS[engine])
         return
     if not leaves:
         return

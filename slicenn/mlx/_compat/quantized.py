@@ -29,9 +29,8 @@ class Packed(NamedTuple):
     def of(cls, module: nn.Module, weight: mx.array) -> Packed:
         """The matrix of a quantized layer, given its packed `weight`."""
         arrays = {"weight": weight} | {key: module[key] for key in COMPANIONS if key in module}
-        return cls(
-            arrays, Options(group_size=module.group_size, bits=module.bits, mode=module.mode)
-        )
+        options = Options(group_size=module.group_size, bits=module.bits, mode=module.mode)
+        return cls(arrays, options)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -47,10 +46,7 @@ class Packed(NamedTuple):
 
     def rows(self, index: slice | mx.array) -> mx.array:
         """Some rows, as floats."""
-        picked = {key: array[index] for key, array in self.arrays.items()}
-        return mx.dequantize(
-            picked["weight"], picked["scales"], picked.get("biases"), **self.options
-        )
+        return mx.dequantize(*[array[index] for array in self.arrays.values()], **self.options)
 
     def times(self, x: mx.array) -> mx.array:
         """`x @ matrix.T`."""

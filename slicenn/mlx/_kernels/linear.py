@@ -54,8 +54,10 @@ def times_rows(x: mx.array, block: mx.array) -> mx.array:
     return (block @ flat.T).T.reshape(*x.shape[:-1], len(block))
 
 
-def columns(array: mx.array, which: Span) -> mx.array:
+def columns(array: mx.array, which: Span | None) -> mx.array:
     """`array[..., which]`. On a CPU, `take` is much quicker than indexing with an array."""
+    if which is None:
+        return array
     return array[..., which] if isinstance(which, slice) else mx.take(array, which, -1)
 
 
@@ -73,7 +75,7 @@ class _Term(NamedTuple):
 
     leaves: tuple[int, ...]
     outputs: Span | None  # None means all of them
-    inputs: Span
+    inputs: Span | None
 
 
 class _Plan(NamedTuple):
@@ -135,16 +137,8 @@ def _plan(partition: Partition, trainable: tuple[bool, ...]) -> _Plan | None:
     return _Plan(terms, None, ordered[1:], [ordered.index(start) for start in starts])
 
 
-class _Patch(NamedTuple):
-    """Leaves that lie over `rest` as one block. None means all outputs, or all inputs."""
-
-    leaves: tuple[int, ...]
-    outputs: Span | None
-    inputs: Span | None
-
-
 class _OverlayPlan(NamedTuple):
-    patches: list[_Patch]
+    patches: list[_Term]
     uncovered_inputs: mx.array | None  # a mask; None if no region covers whole columns
     only_columns: mx.array | None  # their positions, if one patch of whole columns is all
 
@@ -172,7 +166,6 @@ def _over_the_base(
     for leaves, outputs, inputs in plan.patches:
         block = concatenated(values, leaves, dtype)
         if outputs is None:
-            assert inputs is not None
             out = mx.addmm(out, columns(x, inputs), block.T)
         elif inputs is None:
             out = with_columns(out, outputs, times_rows(x, block))
@@ -213,15 +206,15 @@ def _overlay_plan(split: SplitState, trainable: tuple[bool, ...]) -> _OverlayPla
         rows, inputs = elements.axes
         cut_axes = elements.cut_axes(partition.base)
         if 1 not in cut_axes:
-            patches.append(_Patch(leaves, span(rows), None))
+            patches.append(_Term(leaves, span(rows), None))
         elif 0 not in cut_axes:
-            patches.append(_Patch(leaves, None, span(inputs)))
+            patches.append(_Term(leaves, None, span(inputs)))
             covered_inputs = as_indices(inputs)
             uncovered[covered_inputs] = False
         elif trainable[0]:  # a difference would leave rounding errors in the gradient of `rest`
             return None
         else:
-            patches.append(_Patch(leaves, span(rows), span(inputs)))
+            patches.append(_Term(leaves, span(rows), span(inputs)))
     if covered_inputs is None:
         return _OverlayPlan(patches, None, None)
     only_columns = mx.array(covered_inputs, mx.int32) if len(patches) == 1 else None

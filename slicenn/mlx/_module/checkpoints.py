@@ -49,9 +49,7 @@ def save_weights(stock: StockMethod, model: nn.Module, file: File) -> None:
         values.split.check_enabled()
         saved = stock_arrays(values, weight.name)
         dtype = saved[weight.name].dtype
-        saved |= {
-            keys[name]: leaf for name, leaf in values.regions().items() if leaf.dtype != dtype
-        }
+        saved |= {keys[name]: x for name, x in values.regions().items() if x.dtype != dtype}
         for owner in weight.owners:
             for key in keys.values():
                 del arrays[join(owner.module_path, key)]

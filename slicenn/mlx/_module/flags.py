@@ -64,7 +64,7 @@ class _FrozenKeys(set[str]):
         if module is None:
             return
         own_splits = splits(module).values()
-        super().update(split.keys[REST] for split in own_splits if not split.storage.can_train)
+        super().update(split.keys[REST] for split in own_splits if split.quantized)
         if any("." in key for key in self):
             wrap(update)
         leaves = [("/".join(split.keys.values()), sorted(split.disabled)) for split in own_splits]

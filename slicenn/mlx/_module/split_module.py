@@ -30,7 +30,7 @@ from slicenn.mlx._module.forwards import forward_class
 from slicenn.mlx._module.weights import ModelIndex
 from slicenn.mlx._proxy.weight_proxy import PackedWeightOutline, WeightProxy
 from slicenn.mlx._storage.arrays import Arrays, Location, can_train, dotted, get_at, owned, set_at
-from slicenn.mlx._storage.rest import PackedRest, as_packed
+from slicenn.mlx._storage.rest import PackedRest
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 
@@ -151,7 +151,7 @@ def _with_regions_disabled(module: nn.Module) -> nn.Module:
 
 def _install_packed(layer: nn.Module, values: SplitValues) -> None:
     """Overlay the regions in `values` on a stock layer that was quantized from their base."""
-    old, partition = values.split, as_packed(values.split.partition)
+    old, partition = values.split, values.split.partition.as_quantized()
     refusals.check_packable(partition)
     rest = layer["weight"]
     taken_rows: Arrays = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,7 @@ from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED, Packed
 from slicenn.mlx._module.flags import set_flags
 from slicenn.mlx._storage.arrays import Location, can_train, contents, dotted, flat, get_at, set_at
 from slicenn.mlx._storage.measuring import Identity, Measurer
+from slicenn.mlx._storage.rest import PackedRest, Rest
 from slicenn.mlx._storage.state import SplitState, SplitValues, splits, update_split
 
 
@@ -54,7 +56,8 @@ class Weight(core.Weight):
         partition, array, dtype = self.partition, self._whole, dtype_name(self.dtype)
         split = SplitState(self.path, self.location, partition, self.packed, dtype)
         trains = self.name not in frozen_keys(self.module)
-        return SplitValues(split, [array], (trains,), split.storage(partition, self.module, array))
+        rest = (PackedRest if self.packed else Rest)(partition, self.module, array)
+        return SplitValues(split, [array], (trains,), rest)
 
     @property
     def _whole(self) -> mx.array:
@@ -81,12 +84,6 @@ class Weight(core.Weight):
     def array(self, name: str) -> mx.array:
         return get_at(self.module, self.location_of(name))
 
-    def set(self, name: str, array: mx.array) -> None:
-        """Give a leaf new values. The elements of `rest` that regions cover stay as they are."""
-        if name == REST and self.split is not None:
-            array = self.split.rest(self.module).with_values(array)
-        self.substitute(name, array)
-
     def substitute(self, name: str, array: mx.array) -> None:
         """Put this array object in a leaf's place, with no copy or check, as `mx.grad` needs."""
         set_at(self.module, self.location_of(name), array)
@@ -103,7 +100,9 @@ class Weight(core.Weight):
         return self.split.initial_values_of(name, self.split.rest(self.module))
 
     def axis_order(self, owner: Owner) -> str | None:
-        return layer_axis_order(self.module)
+        return next(
+            (o for o, kinds in _AXIS_ORDERS.items() if isinstance(self.module, kinds)), None
+        )
 
     def disable(self, names: frozenset[str]) -> None:
         self.values.split.disabled = names
@@ -155,9 +154,11 @@ class Weight(core.Weight):
     def stamp(self) -> Identity:
         return Identity(self.first_leaf)
 
-    @property
-    def region_dtypes(self) -> Collection[str]:
-        return () if self.split is None else self.split.region_dtypes.keys()
+    def for_snapshot(self, name: str, copy: bool) -> mx.array | core.Packed:
+        """Always new array objects: they cost nothing, and no write in place reaches them."""
+        if self.packed and name == REST:
+            return core.Packed(deepcopy(self.values.rest).floats, self.partition.base)
+        return mx.array(self.array(name))
 
 
 Leaf = core.Leaf[Weight]
@@ -177,13 +178,10 @@ class ModelIndex(model_index.ModelIndex[Weight]):
     """A model's weights. MLX keeps running statistics among them; here those are `buffers`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = dict(modules(model))
-        tensors = _weights(self._modules.items())
+        walked = dict(modules(model))
+        tensors = _weights(walked.items())
         self._statistics = [w for w in tensors if is_statistic(w.module, w.name)]
-        super().__init__(model, [w for w in tensors if not is_statistic(w.module, w.name)])
-
-    def modules(self) -> dict[str, nn.Module]:
-        return self._modules
+        super().__init__(model, walked, [w for w in tensors if not is_statistic(w.module, w.name)])
 
     @property
     def buffers(self) -> list[Weight]:
@@ -214,10 +212,9 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         return not self._training.isdisjoint(flat_keys(leaf)) and can_train(leaf.array)
 
     def why_no_parameter(self, path: str) -> str | None:
-        is_statistic = any(weight.path == path for weight in self._statistics)
-        return (
-            "it is a running statistic, which never trains. Leave it out." if is_statistic else None
-        )
+        if any(weight.path == path for weight in self._statistics):
+            return "it is a running statistic, which never trains. Leave it out."
+        return None
 
 
 def modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -236,13 +233,8 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, a module's own before its children's."""
     weights: dict[tuple[int, Location], Weight] = {}
     for path, module in walked:
-        weight_of_leaf = {
-            leaf: split.location
-            for split in splits(module).values()
-            for leaf in split.locations.values()
-        }
-        arrays = [location for location, _ in contents(module, mx.array)]
-        for location in dict.fromkeys(weight_of_leaf.get(where, where) for where in arrays):
+        leaves = {x: s.location for s in splits(module).values() for x in s.locations.values()}
+        for location in dict.fromkeys(leaves.get(x, x) for x, _ in contents(module, mx.array)):
             weight = weights.setdefault((id(module), location), Weight(module, location, []))
             weight.owners.append(Owner(module, dotted(location), path))
     return list(weights.values())
@@ -261,11 +253,6 @@ _AXIS_ORDERS = {
     "OHWI": (nn.Conv2d, nn.ConvTranspose2d),
     "ODHWI": (nn.Conv3d, nn.ConvTranspose3d),
 }
-
-
-def layer_axis_order(module: nn.Module) -> str | None:
-    """What the axes of a linear, convolution or embedding layer's weight mean, as in `OHWI`."""
-    return next((order for order, kinds in _AXIS_ORDERS.items() if isinstance(module, kinds)), None)
 
 
 def is_statistic(module: nn.Module, name: str) -> bool:

@@ -66,7 +66,7 @@ class Measurer:
         return [np.array(result) for result in results]
 
     def to_numpy(self, values: mx.array) -> HostArray:
-        return to_numpy(values)
+        return to_numpy(mx.array(values))
 
     def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, mx.array]]) -> mx.array:
         whole = mx.zeros(shape, pieces[0][1].dtype)

@@ -7,8 +7,6 @@ covered elements, so they are the regions' initial values. A quantized weight is
 
 from __future__ import annotations
 
-import dataclasses
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,37 +28,22 @@ class Divided(NamedTuple):
     dtype: mx.Dtype  # what the layer computes in
 
 
-class Rest(ABC):
-    """The leaf `rest` at one moment, and how to read it. A subclass is a way of storing it."""
-
-    can_train = True
+class Rest:
+    """The leaf `rest` at one moment, and how to read it. This class is for a weight of floats."""
 
     def __init__(self, partition: Partition, module: nn.Module, leaf: mx.array) -> None:
         self.partition, self.leaf = partition, leaf
 
-    @staticmethod
-    @abstractmethod
-    def cut(before: Partition, after: Partition, old: mx.array) -> mx.array:
-        """Lay out per-element data of `rest`, such as optimizer state, for a new partition.
-
-        `old` has the shape of the `rest` of `before`. Elements that regions cover get zeros.
-        """
-
-    @staticmethod
-    def covered_regions(partition: Partition) -> tuple[str, ...]:
-        """The regions whose initial values the leaf holds."""
-        return partition.covering
-
-    @abstractmethod
     def read(self, elements: Elements) -> mx.array:
         """The floats that the leaf holds for these elements of the weight."""
-
-    @abstractmethod
-    def holds(self, after: Partition) -> bool:
-        """Whether this leaf has all the base's values that `rest` needs under `after`."""
+        return self.leaf[index(self.partition.within_rest(elements))]
 
     def with_values(self, values: mx.array) -> mx.array:
-        """The leaf after it is assigned `values`, which have its shape."""
+        """The leaf after it is assigned `values`, which have its shape. Covered elements stay."""
+        values = mx.array(values)  # a new object, so that the caller's is not written to
+        for name in self.partition.covering:
+            covered = index(self.partition.elements[name])
+            values[covered] = self.leaf[covered]
         return values
 
     def take_rows(self, count: int) -> tuple[mx.array, Arrays, Arrays]:
@@ -68,14 +51,15 @@ class Rest(ABC):
 
         Returns the leaf, its companion arrays, and whatever `put_rows` needs to undo this.
         """
-        return self.leaf, {}, {}
+        return self.leaf[:count] if self.partition.is_overlay else self.leaf, {}, {}
 
     def rearranged(self, after: Partition, base: Callable[[], mx.array]) -> mx.array:
         """The leaf for another partition. `base` assembles the weight with initial values."""
-        wanted = after.elements[REST]
-        if not self.holds(after):
+        before, wanted = self.partition, after.elements[REST]
+        cut_out, still_cut_out = ({*p.carved_names}.difference(p.covering) for p in (before, after))
+        if REST not in before.elements or after.base != before.base or cut_out - still_cut_out:
             return base()[index(wanted)]
-        return self.leaf if wanted == self.partition.elements[REST] else self.read(wanted)
+        return self.leaf if wanted == before.elements[REST] else self.read(wanted)
 
     def put_rows(self, rows: Arrays) -> tuple[mx.array, Arrays]:
         """The leaf and its companion arrays with the rows that `take_rows` set aside."""
@@ -121,69 +105,12 @@ class Rest(ABC):
         return Divided(leaves, {}, whole.dtype)
 
 
-class BlockRest(Rest):
-    """The `rest` of a weight that is cut into blocks, or whose regions leave nothing."""
-
-    @staticmethod
-    def cut(before: Partition, after: Partition, old: mx.array) -> mx.array:
-        return old[index(before.within_rest(after.elements[REST]))]
-
-    def read(self, elements: Elements) -> mx.array:
-        return self.leaf[index(self.partition.within_rest(elements))]
-
-    def holds(self, after: Partition) -> bool:
-        before = self.partition
-        if REST not in before.elements or after.base != before.base:
-            return False
-        still_cut_out = set(after.carved_names).difference(after.covering)
-        return still_cut_out.issuperset(before.carved_names)
-
-
-class OverlayRest(Rest):
-    """The `rest` of an overlaid weight of floats: the whole base, covered elements included."""
-
-    @staticmethod
-    def cut(before: Partition, after: Partition, old: mx.array) -> mx.array:
-        base = mx.zeros(after.base, old.dtype)
-        base[index(before.elements[REST])] = old
-        for name in after.covering:
-            base[index(after.elements[name])] = 0
-        return base
-
-    def read(self, elements: Elements) -> mx.array:
-        return self.leaf[index(elements)]
-
-    def holds(self, after: Partition) -> bool:
-        return after.base == self.partition.base
-
-    def with_values(self, values: mx.array) -> mx.array:
-        values = mx.array(values)  # a new object, so that the caller's is not written to
-        for name in self.partition.covering:
-            covered = index(self.partition.elements[name])
-            values[covered] = self.leaf[covered]
-        return values
-
-    def take_rows(self, count: int) -> tuple[mx.array, Arrays, Arrays]:
-        return self.leaf[:count], {}, {}  # the grown region's initial values have the others
-
-
-def storage_for(partition: Partition) -> type[Rest]:
-    """How a weight of floats with this partition is stored."""
-    return OverlayRest if partition.is_overlay else BlockRest
-
-
-class PackedRest(OverlayRest):
+class PackedRest(Rest):
     """An overlay's `rest` that is quantized. It is kept even if regions cover all of it."""
-
-    can_train = False
 
     def __init__(self, partition: Partition, module: nn.Module, leaf: mx.array) -> None:
         super().__init__(partition, module, leaf)
         self.packed = Packed.of(module, leaf)
-
-    @staticmethod
-    def covered_regions(partition: Partition) -> tuple[str, ...]:
-        return partition.carved_names
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -240,9 +167,7 @@ class PackedRest(OverlayRest):
         return Divided(regions | {REST: base.pop("weight")}, base, dtype)
 
     def _region_blocks(self) -> dict[str, Block]:
-        return {
-            name: _block(part) for name, part in self.partition.elements.items() if name != REST
-        }
+        return {name: _block(e) for name, e in self.partition.elements.items() if name != REST}
 
     def _is_saved_from_this_base(self, stock: Arrays, regions: Arrays) -> bool:
         """Whether `stock` is just what this base gives when `regions` are packed into it."""
@@ -283,15 +208,6 @@ class PackedRest(OverlayRest):
             grown = self.packed.pack(regions[growth.name])
             arrays = {key: mx.concatenate([array, grown[key]]) for key, array in arrays.items()}
         return arrays
-
-
-def as_packed(partition: Partition) -> Partition:
-    """The partition of a split weight of floats once it is quantized: an overlay for good."""
-    partition = dataclasses.replace(partition, stays_overlay=True)
-    if REST not in partition.elements:
-        return partition
-    elements = {**partition.elements, REST: Block.whole(partition.base)}
-    return dataclasses.replace(partition, elements=elements, is_overlay=True)
 
 
 def _unpacked_region(loaded: Packed, block: Block, exact: mx.array | None) -> mx.array:

@@ -15,7 +15,7 @@ from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import pickled_as
 from slicenn.mlx._compat.internals import frozen_keys
 from slicenn.mlx._storage.arrays import Arrays, Location, dotted, get_at
-from slicenn.mlx._storage.rest import Divided, PackedRest, Rest, storage_for
+from slicenn.mlx._storage.rest import Divided, PackedRest, Rest
 
 T = TypeVar("T")
 
@@ -78,13 +78,14 @@ class SplitState:
         return {name: (*self.location, key[start:]) for name, key in self.keys.items()}
 
     @property
-    def storage(self) -> type[Rest]:
-        return PackedRest if self.quantized else storage_for(self.partition)
+    def covered(self) -> tuple[str, ...]:
+        """The regions whose initial values lie in the leaf `rest`."""
+        return self.partition.carved_names if self.quantized else self.partition.covering
 
     def rest(self, module: nn.Module) -> Rest:
         """The module's `rest` of this weight. If the regions leave none, its leaf is a region's."""
         first_leaf = get_at(module, next(iter(self.locations.values())))
-        return self.storage(self.partition, module, first_leaf)
+        return (PackedRest if self.quantized else Rest)(self.partition, module, first_leaf)
 
     def read(self, module: nn.Module) -> SplitValues:
         """The leaves that the module holds now."""

@@ -15,72 +15,30 @@ from slicenn._core.model.editor import Membership, is_shared
 from slicenn._core.model.weight import leaves_of
 from slicenn.mlx._module.weights import Leaf, Weight, flat_keys
 from slicenn.mlx._storage.arrays import can_train, owned
-from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.groups import GroupedOptimizer
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 State = dict[str, mx.array]  # what an optimizer keeps for one leaf
 
 
-class _GroupedState:
-    """Reads and edits what an optimizer from `optimizer()` keeps for each leaf."""
+class _StockState(NamedTuple):
+    """`GroupedOptimizer`'s methods for a stock optimizer, whose state is a tree like the model."""
 
-    def __init__(self, optimizer: GroupedOptimizer, rollback: Rollback) -> None:
-        self.optimizer, self._rollback = optimizer, rollback
+    optimizer: Optimizer
 
-    def keep(self) -> None:
-        """Call this before an edit, so that a rollback can take the edit back."""
-        for container in self.optimizer.containers():
-            self._rollback.keep(container)
+    def containers(self, weight: Weight) -> list[Any]:
+        routes = [path.split(".") for path in weight.paths]
+        nodes = [self._node(steps) for route in routes for steps in (route[:-1], route)]
+        return [node for node in nodes if node is not None]
 
-    def holds(self, leaf: Leaf) -> bool:
-        return self.optimizer.member(leaf) is not None
-
-    def group(self, leaf: Leaf) -> Optimizer | None:
-        member = self.optimizer.member(leaf)
-        return None if member is None else member.inner
-
-    def state(self, leaf: Leaf) -> State:
-        member = self.optimizer.member(leaf)
-        if member is None or member.inner is None:
-            return {}
-        return member.inner.state.get(member.key, {})
-
-    def remove(self, leaf: Leaf) -> None:
-        self.keep()
-        member = self.optimizer.member(leaf)
-        if member is not None and member.inner is not None:
-            member.inner.state.pop(member.key, None)
-        self.optimizer.remove_leaf(leaf)
-
-    def put(self, leaf: Leaf, group: Optimizer | None, state: State) -> None:
-        self.keep()
-        self.optimizer.add_leaf(leaf, group)
-        member = self.optimizer.member(leaf)
-        if member is not None and group is not None and state:
-            group.state[member.key] = state
-
-
-class _StockState:
-    """Reads and edits a stock optimizer's state. It has all leaves, in a tree like the model's."""
-
-    def __init__(self, optimizer: Optimizer, rollback: Rollback) -> None:
-        self.optimizer, self._rollback = optimizer, rollback
-
-    def holds(self, leaf: Leaf) -> bool:
-        return True
-
-    def group(self, leaf: Leaf) -> Optimizer | None:
-        return self.optimizer
-
-    def state(self, leaf: Leaf) -> State:
+    def entry(self, leaf: Leaf) -> tuple[Optimizer | None, State] | None:
         # Of a module's several paths, the update of the last is the one that stays.
-        return self._node(flat_keys(leaf)[-1].split(".")) or {}
+        return self.optimizer, self._node(flat_keys(leaf)[-1].split(".")) or {}
 
     def remove(self, leaf: Leaf) -> None:
         for path in flat_keys(leaf):
             *above, last = path.split(".")
-            parent = self._node_to_edit(above)
+            parent = self._node(above)
             if isinstance(parent, dict):
                 parent.pop(last, None)
             elif parent is not None:
@@ -90,17 +48,11 @@ class _StockState:
         if state:
             for path in flat_keys(leaf):
                 *above, last = path.split(".")
-                parent = self._node_to_edit(above)
+                parent = self._node(above)
                 if parent is None:  # a weight in a dict, whose entry has just been removed
-                    parent = self._node_to_edit(above[:-1]).setdefault(above[-1], {})
+                    parent = self._node(above[:-1]).setdefault(above[-1], {})
                 parent[last if isinstance(parent, dict) else int(last)] = dict(state)
         self.optimizer.state = self.optimizer.state  # the setter has it make any missing state
-
-    def _node_to_edit(self, steps: list[str]) -> Any:
-        node = self._node(steps)
-        if node is not None:
-            self._rollback.keep(node)
-        return node
 
     def _node(self, steps: list[str]) -> Any:
         """The dict or list that these steps lead to in the state, or None."""
@@ -116,7 +68,7 @@ class _StockState:
 class Removed(NamedTuple):
     """One optimizer's group and state for leaves that were removed, for their successors."""
 
-    held: _GroupedState | _StockState
+    held: GroupedOptimizer | _StockState
     group: Optimizer | None
     states: list[State]
     leader: int  # the leaf whose group and step count its successors get
@@ -139,69 +91,67 @@ class Removed(NamedTuple):
 class OptimizerSync(core.OptimizerSync[Weight]):
     """Moves groups and state in the optimizers that a verb was given, as it replaces leaves."""
 
-    def __init__(self, given: Optimizers, rollback: Rollback | None = None) -> None:
+    def __init__(self, given: Optimizers) -> None:
         super().__init__(given, "apply_gradients")
         if any(isinstance(optimizer, MultiOptimizer) for optimizer in self.optimizers):
             raise SliceError(
                 "a MultiOptimizer's filters may send the new leaves elsewhere than their state. "
                 "Use slicenn.mlx.optimizer() in its place, or leave out optimizer=."
             )
-        rollback = rollback or Rollback()
-        self._states = [
-            _GroupedState(optimizer, rollback)
-            if isinstance(optimizer, GroupedOptimizer)
-            else _StockState(optimizer, rollback)
-            for optimizer in self.optimizers
-        ]
+        self._grouped = [o for o in self.optimizers if isinstance(o, GroupedOptimizer)]
+        self._states = [o if o in self._grouped else _StockState(o) for o in self.optimizers]
+
+    def containers(self, weight: Weight) -> list[Any]:
+        """The dicts and lists that may change when the weight's leaves are replaced."""
+        return [container for held in self._states for container in held.containers(weight)]
+
+    def _holding(self, leaf: Leaf) -> list[tuple[Any, Optimizer | None, State]]:
+        """Each optimizer that knows the leaf, with its group and state there."""
+        return [(held, *entry) for held in self._states if (entry := held.entry(leaf))]
 
     def memberships(self, leaf: Leaf) -> list[Membership]:
-        pairs = [(held.group(leaf), held.state(leaf)) for held in self._states]
-        return [Membership(group, group, state) for group, state in pairs if group is not None]
+        return [Membership(group, group, state) for _, group, state in self._holding(leaf) if group]
 
     def progress(self, membership: Membership) -> dict[str, float | None]:
         """Adds the state's keys: stock optimizers count no steps, but give a new leaf no state."""
         return dict.fromkeys(membership.state) | super().progress(membership)
 
-    def _holding(self, leaf: Leaf) -> list[_GroupedState | _StockState]:
-        return [held for held in self._states if held.holds(leaf)]
-
     def has_vacancy(self, leaf: Leaf) -> bool:
-        return any(
-            isinstance(o, GroupedOptimizer) and leaf.address in o.vacant for o in self.optimizers
-        )
+        return any(leaf.address in optimizer.vacant for optimizer in self._grouped)
 
     def remove(self, leaves: Sequence[Leaf], leader: int = 0) -> list[Removed]:
         """Take out leaves that are about to be replaced."""
         removed, first = [], leaves[leader]
-        for held in self._holding(first):
-            states = [held.state(leaf) if can_train(leaf.array) else {} for leaf in leaves]
-            removed.append(Removed(held, held.group(first), states, leader, first.array.dtype))
+        for held, group, _ in self._holding(first):
+            states = [_entry(held, leaf)[1] if can_train(leaf.array) else {} for leaf in leaves]
+            removed.append(Removed(held, group, states, leader, first.array.dtype))
         for held, leaf in itertools.product(self._states, leaves):
             held.remove(leaf)
         return removed
 
     def vacate(self, leaf: Leaf) -> None:
         """Take out a region, and reserve its group for a later region with the same address."""
-        for held in self._holding(leaf):
-            if isinstance(held, _GroupedState) and (group := held.group(leaf)) is not None:
-                held.keep()
-                held.optimizer.vacant[leaf.address] = group
+        for held, group, _ in self._holding(leaf):
+            if held in self._grouped and group is not None:
+                held.vacant[leaf.address] = group
             held.remove(leaf)
 
     def add_to_param_group(self, leaf: Leaf) -> None:
         """Give a new region the group of a merged one of its name, or else of a sibling leaf."""
-        for held in self._states:
-            if not isinstance(held, _GroupedState):
-                continue
-            held.keep()
-            group = held.optimizer.vacant.pop(leaf.address, None)
-            if group is None and leaf.weight.partition.stays_overlay and held.group(leaf) is None:
-                group = next(filter(None, map(held.group, leaves_of(leaf.weight))), None)
+        for held in self._grouped:
+            group = held.vacant.pop(leaf.address, None)
+            if not group and leaf.weight.partition.stays_overlay and not _entry(held, leaf)[0]:
+                groups = (_entry(held, sibling)[0] for sibling in leaves_of(leaf.weight))
+                group = next(filter(None, groups), None)
             if group is not None:
                 held.remove(leaf)
                 held.put(leaf, group, {})
 
     def add(self, source: Leaf, new: Leaf) -> None:
         """Put `new` in the groups of `source`, with fresh state."""
-        for held in self._holding(source):
-            held.put(new, held.group(source), {})
+        for held, group, _ in self._holding(source):
+            held.put(new, group, {})
+
+
+def _entry(held: GroupedOptimizer | _StockState, leaf: Leaf) -> tuple[Optimizer | None, State]:
+    return held.entry(leaf) or (None, {})

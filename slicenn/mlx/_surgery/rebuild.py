@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,7 +18,6 @@ from slicenn.mlx._module.weights import Leaf, Weight
 from slicenn.mlx._storage.arrays import Arrays, index, owned
 from slicenn.mlx._storage.assemble import assemble, stock_arrays
 from slicenn.mlx._storage.assemble import join as join_arrays
-from slicenn.mlx._storage.rest import storage_for
 from slicenn.mlx._storage.state import SplitState, SplitValues
 from slicenn.mlx._surgery.optimizers import OptimizerSync, Removed
 
@@ -32,7 +31,7 @@ def carve(
 
     def share_of_state(name: str, states: list[mx.array]) -> mx.array:
         if name == REST:
-            return storage_for(after).cut(before, after, states[0])
+            return _state_of_rest(before, after, states[0])
         return states[0][index(before.within_rest(after.elements[name]))]
 
     initial = {name: owned(values.rest.read(after.elements[name])) for name in new_names}
@@ -42,7 +41,7 @@ def carve(
         made[REST] = rest_leaf(values, after)
     frozen = values.frozen()
     # A packed `rest` is frozen only because it cannot train. Floats made from it can.
-    if REST in frozen and values.rest.can_train:
+    if REST in frozen and not weight.packed:
         frozen.update(new_names)
     removed = optimizers.remove(leaves_of(weight)[:1])
     replace_leaves(weight, split, made, frozen)
@@ -116,7 +115,7 @@ def repartitioned(
     )
     if REST not in split.keys:  # keeping initial values would double the weight's memory
         split.without_initial_values = frozenset(regions)
-    needs_no_copy = split.without_initial_values.union(split.storage.covered_regions(after))
+    needs_no_copy = split.without_initial_values.union(split.covered)
     for name in regions:
         if name in needs_no_copy:
             continue
@@ -170,7 +169,7 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
     if REST in before.elements:
         trains = REST not in frozen
     else:
-        trains = values.rest.can_train and not frozen.issuperset(gone)
+        trains = not weight.packed and not frozen.issuperset(gone)
 
     # The optimizer state of a merged region goes to `rest`, if that trains.
     with_state = [name for name in before.names if name == REST or (trains and name in merged)]
@@ -188,12 +187,12 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
     else:
         _make_plain(weight, rest, trains)
 
-    def state_of_rest(states: Sequence[mx.array | None]) -> mx.array:
+    def joined_state(states: Sequence[mx.array | None]) -> mx.array:
         base = _whole_state(values.split, with_state, states)[index(Block.whole(after.base))]
-        return storage_for(after).cut(Partition.whole(after.base), after, base)
+        return _state_of_rest(Partition.whole(after.base), after, base)
 
     for old in removed:
-        old.hand_over(leaf_of(weight, REST), state_of_rest)
+        old.hand_over(leaf_of(weight, REST), joined_state)
 
 
 def _remove(values: SplitValues, leaves: list[Leaf], optimizers: OptimizerSync) -> list[Removed]:
@@ -209,11 +208,20 @@ def _whole_state(
     split: SplitState, names: Sequence[str], states: Sequence[mx.array | None]
 ) -> mx.array:
     """Join the optimizer state of the named leaves, with zeros for every leaf that has none."""
-    known: Mapping[str, mx.array] = {
-        name: state for name, state in zip(names, states, strict=True) if state is not None
-    }
+    known = {name: state for name, state in zip(names, states, strict=True) if state is not None}
     leaves = [known.get(name, mx.zeros(e.shape)) for name, e in split.partition.elements.items()]
     return join_arrays(split, leaves, next(iter(known.values())).dtype)
+
+
+def _state_of_rest(before: Partition, after: Partition, old: mx.array) -> mx.array:
+    """Lay the optimizer state of `rest` out for a new partition, with zeros under its regions."""
+    if not after.is_overlay:
+        return old[index(before.within_rest(after.elements[REST]))]
+    base = mx.zeros(after.base, old.dtype)
+    base[index(before.elements[REST])] = old
+    for name in after.covering:
+        base[index(after.elements[name])] = 0
+    return base
 
 
 def _make_plain(weight: Weight, whole: mx.array, trains: bool) -> None:

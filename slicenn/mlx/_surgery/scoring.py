@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from numpy.typing import NDArray
 
 from slicenn._core.errors import SliceError
 from slicenn._core.model.editor import Loss
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import REST
 from slicenn.mlx._compat.internals import frozen_keys, set_frozen_keys
 from slicenn.mlx._module.weights import EMBEDDINGS, ModelIndex, Weight
-from slicenn.mlx._storage import assemble
 from slicenn.mlx._storage.arrays import dotted, to_numpy
 
 # Adds an array of zeros to a weight, so that the gradient of the zeros is that of the weight. It
@@ -26,7 +24,7 @@ _ZEROS = "slicenn_zeros"
 
 def gradients(
     index: ModelIndex, weights: Sequence[Weight], loss: Loss, batches: Iterable[object]
-) -> Mapping[Weight, NDArray[Any]]:
+) -> Mapping[Weight, HostArray]:
     """The gradients summed over the batches and ranks, of the weights that the loss reaches."""
     model = index.model
 
@@ -50,7 +48,7 @@ def gradients(
             sums = [total + grad for total, grad in zip(sums, grads, strict=True)]
             mx.eval(sums)
     pairs = zip(weights, map(mx.distributed.all_sum, sums), strict=True)
-    return {weight: to_numpy(_whole(weight, grad)) for weight, grad in pairs if grad.any()}
+    return {weight: to_numpy(grad) for weight, grad in pairs if grad.any()}
 
 
 @contextlib.contextmanager
@@ -98,11 +96,3 @@ def _probe_packed(weight: Weight) -> Iterator[Probe]:
     finally:
         module.__class__ = cls
         dict.pop(module, _ZEROS, None)
-
-
-def _whole(weight: Weight, grad: mx.array) -> mx.array:
-    """The gradient of `rest` in the shape of the weight, with zeros for its regions."""
-    if grad.shape == weight.shape:
-        return grad
-    regions = map(mx.zeros_like, weight.values.regions().values())
-    return assemble.join(weight.values.split, [grad, *regions], grad.dtype)

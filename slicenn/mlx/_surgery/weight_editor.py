@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,30 +14,70 @@ from safetensors import safe_open
 from slicenn._core.elements import Shape
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.model import classes, refusals
+from slicenn._core.model import editor as core
 from slicenn._core.model.editor import LeafWrite, Loss
 from slicenn._core.model.weight import HostArray, dtype_name
 from slicenn._core.partition import REST, Partition
 from slicenn.mlx._compat.quantized import COMPANIONS, QUANTIZED
 from slicenn.mlx._module import split_module
 from slicenn.mlx._module.weights import LINEARS, Leaf, ModelIndex, Weight
-from slicenn.mlx._storage.arrays import as_index, can_train, get_at, index, owned, to_numpy
+from slicenn.mlx._storage.arrays import as_index, can_train, get_at, index, owned
 from slicenn.mlx._storage.assemble import assemble
-from slicenn.mlx._storage.state import splits
 from slicenn.mlx._surgery import rebuild, scoring, sizes
 from slicenn.mlx._surgery.optimizers import Optimizers, OptimizerSync
-from slicenn.mlx._surgery.rollback import Rollback
 from slicenn.mlx._training.freezing import set_trainable
 
 _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is never widened whole
 
 
-class Editor:
+class Rollback:
+    """Undoes a change that an exception, such as Ctrl-C, has interrupted.
+
+    No verb writes into an array, so shallow copies of the containers that it alters restore the
+    model. They keep the old arrays alive, so a verb that replaces large ones should open one block
+    for each weight.
+    """
+
+    def __init__(self) -> None:
+        # By id: a container, its class and its items. None outside a block.
+        self._kept: dict[int, tuple[Any, type, list[Any]]] | None = None
+
+    @contextmanager
+    def on_error(self) -> Iterator[None]:
+        """A block whose kept objects are restored if it raises. An inner block joins the outer."""
+        if self._kept is not None:
+            yield
+            return
+        kept = self._kept = {}
+        try:
+            yield
+        except BaseException:
+            for container, cls, items in kept.values():
+                container.clear()
+                (dict.update if isinstance(container, dict) else list.extend)(container, items)
+                if type(container) is not cls:
+                    object.__setattr__(container, "__class__", cls)
+            raise
+        finally:
+            self._kept = None
+
+    def keep(self, container: dict[Any, Any] | list[Any]) -> None:
+        """Remember a dict, list or module, unless this block already has."""
+        if self._kept is not None and id(container) not in self._kept:
+            items = container.items() if isinstance(container, dict) else container
+            self._kept[id(container)] = container, type(container), list(items)
+
+
+class Editor(core.Editor[Weight]):
     """Changes a model's weights one at a time, as `slicenn._core.model.editor` describes.
 
     The change to each weight is made whole or not at all. To extend that to a whole verb, run it
     inside `editor.rollback.on_error()`.
     """
 
+    framework = "MLX"
+    index: ModelIndex
+    optimizers: OptimizerSync
     dtypes = MappingProxyType(
         {"F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32, "F64": mx.float64}
     )
@@ -45,14 +85,15 @@ class Editor:
     def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
         self.index = ModelIndex(model)
         self.rollback = Rollback()
-        self.optimizers = OptimizerSync(optimizer, self.rollback)
+        self.optimizers = OptimizerSync(optimizer)
 
     @contextmanager
     def _changing(self, weight: Weight) -> Iterator[None]:
         """A block that changes this weight and its optimizer state whole, or not at all."""
+        module, holder = weight.module, get_at(weight.module, weight.location[:-1])
         with self.rollback.on_error():
-            self.rollback.keep_module(weight.module)
-            self.rollback.keep(get_at(weight.module, weight.location[:-1]))
+            for container in (module, vars(module), holder, *self.optimizers.containers(weight)):
+                self.rollback.keep(container)
             yield
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
@@ -72,23 +113,6 @@ class Editor:
                         "has as_linear); otherwise give each its own mx.array(weight)."
                     )
 
-    def check_dtype(self, weight: Weight, dtype: mx.Dtype | None) -> None:
-        if dtype is None or (isinstance(dtype, mx.Dtype) and dtype == weight.dtype):
-            return
-        if not (
-            isinstance(dtype, mx.Dtype)
-            and all(mx.issubdtype(kind, mx.floating) for kind in (dtype, weight.dtype))
-            and dtype.size > weight.dtype.size
-        ):
-            raise refusals.narrow_dtype(dtype, weight.dtype, "MLX")
-
-    def check_partition(self, weight: Weight, after: Partition) -> None:
-        if weight.packed:
-            refusals.check_packable(after)
-
-    def is_container(self, module: nn.Module) -> bool:
-        return classes.stock_class(type(module), "mlx.nn") in (nn.Module, nn.Sequential)
-
     def is_linear(self, weight: Weight) -> bool:
         return weight.name == "weight" and isinstance(weight.module, LINEARS)
 
@@ -101,14 +125,9 @@ class Editor:
     ) -> Mapping[Weight, HostArray]:
         return scoring.gradients(self.index, weights, loss, batches)
 
-    def check_unpackable(self, weight: Weight, merging: Sequence[Weight], requantize: bool) -> None:
-        if requantize:
-            return
+    def check_unpackable(self, weight: Weight, requantize: bool) -> None:
         module = weight.module
-        merged = {other.name for other in merging if other.module is module}
-        if left := set(splits(module)) - merged:
-            raise refusals.still_split(left.pop())
-        if classes.plain_class(type(module)) not in QUANTIZED:
+        if not requantize and classes.plain_class(type(module)) not in QUANTIZED:
             raise SliceError(
                 f"a {type(module).__name__} has no stock layer of floats to become. Pass "
                 "requantize=True, or leave it split."
@@ -117,9 +136,6 @@ class Editor:
     def values(self, weight: Weight) -> mx.array:
         values = weight.values
         return mx.array(values.rest.floats()) if weight.split is None else assemble(values)
-
-    def to_numpy(self, values: mx.array) -> HostArray:
-        return to_numpy(mx.array(values))
 
     def from_numpy(self, values: HostArray) -> mx.array:
         return mx.array(values)
@@ -195,7 +211,7 @@ class Editor:
         weight.update_split(initial_values={}, without_initial_values=regions)
 
     def follow_sizes(self, before: Mapping[Weight, Shape]) -> None:
-        sizes.follow(self.index.model, before, self.rollback)
+        sizes.follow(self.index.model, before, self.rollback.keep)
 
     def release(self, module: nn.Module) -> None:
         split_module.release(module)
@@ -237,12 +253,6 @@ class Editor:
         tensors = cast(dict[str, mx.array], mx.load(path, format="safetensors"))
         mx.eval(tensors)
         return tensors
-
-    def on_first_rank(self, write: Callable[[], None]) -> None:
-        write()
-
-    def note_in_file(self, leaves: Iterable[Leaf]) -> None:
-        """No adapter library for MLX asks."""
 
 
 def _check_storage(weight: Weight) -> None:

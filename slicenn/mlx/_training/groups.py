@@ -15,7 +15,7 @@ from slicenn._core.model import refusals
 from slicenn._core.pickling import pickled_as
 from slicenn._core.selector import Groups, claim
 from slicenn.mlx._compat.internals import LEAF_STEP, counting_by_leaf
-from slicenn.mlx._module.weights import Leaf, ModelIndex, flat_keys, trainable_paths
+from slicenn.mlx._module.weights import Leaf, ModelIndex, Weight, flat_keys, trainable_paths
 from slicenn.mlx._storage.arrays import flat
 
 Tree = dict[str, Any]  # nested dicts and lists, as MLX keeps parameters and optimizer state
@@ -49,19 +49,18 @@ def optimizer(
     """
     if not isinstance(groups, Mapping) or (not groups and default is None):
         raise SliceError("groups must map selectors to optimizers, as in {'new': Adam(0.01)}.")
-    for key, given in [*groups.items(), *([] if default is None else [("default", default)])]:
+    named = [*groups.items(), *([] if default is None else [("default", default)])]
+    for key, given in named:
         if not isinstance(given, Optimizer) or isinstance(given, MultiOptimizer | GroupedOptimizer):
             raise SliceError(
                 f"{key!r} is given a {type(given).__name__}. Give it a single MLX optimizer, such "
                 "as mlx.optimizers.Adam(0.01)."
             )
     shares, others = claim(ModelIndex(model).leaves(), groups)
-    made = GroupedOptimizer(
-        model, [*groups.values(), *([] if default is None else [default])], {}, {}
-    )
+    made = GroupedOptimizer(model, [given for _, given in named], {}, {})
     for inner, share in zip([*groups.values(), default], [*shares, others], strict=True):
         for leaf in share:
-            made.add_leaf(leaf, inner)
+            made.put(leaf, inner, {})
     made.check_claimed(trainable_paths(model))
     return made
 
@@ -94,20 +93,28 @@ class GroupedOptimizer(Optimizer):
         # One lasting dict, so that a compiled step which captured it sees every later change.
         self._state: Tree = {"groups": []}
 
-    def containers(self) -> list[Tree]:
+    def containers(self, weight: Weight) -> list[Tree]:
         """The dicts that change when a leaf is added or removed."""
         return [self._members, self.vacant, *(inner.state for inner in self._inners)]
 
-    def member(self, leaf: Leaf) -> Member | None:
-        return self._members.get(flat_keys(leaf)[0])
+    def entry(self, leaf: Leaf) -> tuple[Optimizer | None, Tree] | None:
+        """The leaf's group, if one claimed it, and its state there. None for an unknown leaf."""
+        member = self._members.get(flat_keys(leaf)[0])
+        if member is None:
+            return None
+        return member.inner, {} if member.inner is None else member.inner.state.get(member.key, {})
 
-    def add_leaf(self, leaf: Leaf, inner: Optimizer | None) -> None:
-        key, name = flat_keys(leaf)[0].replace(".", "/"), leaf.address
-        self._members |= dict.fromkeys(flat_keys(leaf), Member(inner, key, name))
+    def put(self, leaf: Leaf, inner: Optimizer | None, state: Tree) -> None:
+        key = flat_keys(leaf)[0].replace(".", "/")
+        self._members |= dict.fromkeys(flat_keys(leaf), Member(inner, key, leaf.address))
+        if inner is not None and state:
+            inner.state[key] = state
 
-    def remove_leaf(self, leaf: Leaf) -> None:
+    def remove(self, leaf: Leaf) -> None:
         for path in flat_keys(leaf):
-            self._members.pop(path, None)
+            member = self._members.pop(path, None)
+            if member is not None and member.inner is not None:
+                member.inner.state.pop(member.key, None)
 
     def check_claimed(self, paths: set[str]) -> None:
         """Raise if a parameter at one of these paths is in no group."""
@@ -122,9 +129,8 @@ class GroupedOptimizer(Optimizer):
         """Make state for these parameters now, and not at their first update."""
         members = [(self._members.get(path), array) for path, array in flat(parameters).items()]
         for inner in self._inners:
-            _init_missing_state(
-                inner, {m.key: array for m, array in members if m and m.inner is inner}
-            )
+            arrays = {m.key: array for m, array in members if m and m.inner is inner}
+            _init_missing_state(inner, arrays)
 
     def apply_gradients(self, gradients: Tree, parameters: Tree) -> Tree:
         """The updated parameters, laid out as `gradients`. Frozen ones come back as they are."""
@@ -136,11 +142,9 @@ class GroupedOptimizer(Optimizer):
         for inner in self._inners:
             arrays = {member.key: current[member] for member in summed if member.inner is inner}
             _init_missing_state(inner, arrays)
+            grads = {member.key: summed[member] for member in summed if member.inner is inner}
             with counting_by_leaf(inner):
-                updated |= inner.apply_gradients(
-                    {member.key: summed[member] for member in summed if member.inner is inner},
-                    arrays,
-                )
+                updated |= inner.apply_gradients(grads, arrays)
         values |= {path: updated[m.key] for path, m in self._members.items() if m.key in updated}
         return tree_map_with_path(lambda path, _: values[path], gradients)
 

@@ -32,19 +32,16 @@ def saved_tensors_intact(node: Node) -> bool:
         return _readable(node, "_raw_saved_tensors")
     else:
         names = {"saved_tensors": "_raw_saved_tensors"}
-    return all(_readable(node, raw) and _readable(node, name, raw) for name, raw in names.items())
+    return all(_readable(node, raw, name) for name, raw in names.items())
 
 
-def _readable(node: Node, name: str, unless_hooked: str | None = None) -> bool:
-    """Whether a node's saved tensor can be read, unless its raw form has an unpack hook."""
+def _readable(node: Node, raw_name: str, name: str | None = None) -> bool:
+    """Whether a saved tensor can be read in its raw form and, if it has no hook, as `name`."""
     try:
-        if unless_hooked is None:
+        raw = getattr(node, raw_name)
+        listed = raw if isinstance(raw, tuple) else [raw]
+        if name and all(saved is None or saved.unpack_hook is None for saved in listed):
             getattr(node, name)
-        else:
-            raw = getattr(node, unless_hooked)
-            listed = raw if isinstance(raw, tuple) else [raw]
-            if all(saved is None or saved.unpack_hook is None for saved in listed):
-                getattr(node, name)
     except RuntimeError:
         return False
     return True

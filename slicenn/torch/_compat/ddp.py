@@ -94,9 +94,7 @@ def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 def _check(wrapper: DistributedDataParallel, changes: Iterable[FlagChange]) -> None:
     """Raise if DDP would skip a trainable parameter, or wait for a frozen one's gradient."""
     named = wrapper.module.named_parameters()
-    managed = {
-        id(parameter) for name, parameter in named if name not in wrapper.parameters_to_ignore
-    }
+    managed = {id(p) for name, p in named if name not in wrapper.parameters_to_ignore}
     averaged = _averaged(wrapper)
     for address, parameter, trains in changes:
         if trains and id(parameter) in managed and id(parameter) not in averaged:

@@ -1,4 +1,8 @@
-"""Leaves that FSDP2 has sharded, or that FSDP1 or DeepSpeed has flattened."""
+"""Leaves that FSDP2 has sharded, or that FSDP1 or DeepSpeed's ZeRO-3 has flattened.
+
+Regions train under all three, but a dense state dict cannot be made from flat pieces. The user is
+warned when such an engine takes the model, and a piece is never saved as if it were the leaf.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,12 @@ NO_TENSOR_PARALLELISM = (
 )
 FSDP1, ZERO_3 = "FSDP1", "DeepSpeed ZeRO-3"
 ZERO_3_MARK = "ds_id"  # set on each module and each parameter
+_FLAT = "keeps only a flat piece of each region on a rank, so"
+WHAT_FAILS = {
+    FSDP1: f"{FSDP1} {_FLAT} its checkpoints and save_regions() fail. Use FSDP2 or DDP.",
+    ZERO_3: f"{ZERO_3} {_FLAT} dense state dicts and checkpoints fail. Make a Trainer from "
+    "slicenn.hf.with_regions(), or call set_state_dict_format(model, 'regions') first.",
+}
 T = TypeVar("T")
 
 
@@ -91,9 +101,8 @@ def is_flat_piece(parameter: Tensor) -> bool:
 def on_first_rank(model: nn.Module, function: Callable[[], T]) -> T:
     """For a distributed model, the other ranks wait for the first one, and share its outcome."""
     wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
-    if not wrappers and not any(
-        is_sharded(p) or zero.is_partitioned(p) for p in model.parameters()
-    ):
+    sharded = (is_sharded(p) or zero.is_partitioned(p) for p in model.parameters())
+    if not (wrappers or any(sharded)):
         return function()
     group = wrappers[0].process_group if wrappers else dist.group.WORLD
     outcome: list[Any] = [None, None]  # a result, and a failure

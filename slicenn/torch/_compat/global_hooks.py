@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from slicenn._core.errors import SliceError, warn
 from slicenn._core.model import refusals
+from slicenn._core.model.weight import Owner
 from slicenn.torch._compat import internals
 
 _LAYER_OPERATIONS = {
@@ -82,10 +83,10 @@ def expect(grown: Tensor, siblings: Sequence[Tensor], path: str) -> None:
     _watch(grown, path, list(map(weakref.ref, siblings)), None)
 
 
-def check_not_replaced(parameter: Tensor, path: str) -> None:
-    """Refuse a model that has, at `path`, the old parameter of a weight that was split."""
-    if isinstance(parameter, ReplacedParameter) and _replacement(parameter) is not None:
-        raise SliceError(f"{path}: {_untied_message(parameter)}")
+def check_not_replaced(parameter: Tensor, owner: Owner) -> None:
+    """Refuse a module that holds the old parameter of a weight that was split."""
+    if type(parameter) is ReplacedParameter and _replacement(parameter) is not None:
+        raise SliceError(f"{owner.path}: {_untied_message(parameter)}")
 
 
 def _replacement(parameter: Tensor) -> Tensor | None:

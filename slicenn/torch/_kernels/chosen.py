@@ -16,6 +16,7 @@ from slicenn.torch._compat import internals
 from slicenn.torch._kernels import products
 from slicenn.torch._kernels.products import block_gradient, thin_product
 from slicenn.torch._storage import plans
+from slicenn.torch._storage.plans import OverlayPlan
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -29,25 +30,21 @@ def product(x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None) -
     if torch.is_grad_enabled():
         if rest.requires_grad or not region.requires_grad:
             return None
-        return _ChosenInputs.apply(x, region, bias, rest, index, plan)[0]
+        return _ChosenInputs.apply(x, region, bias, rest, plan)[0]
     if rest.numel() >= products.MANY_ELEMENTS and products.is_one_vector(x):
         y = F.linear(x.index_select(-1, index), region.to(rest.dtype), bias)
         products.add_product(y.view(-1), rest, plan.zero_covered(x).view(-1))
         return y
-    return _forward(x, region, bias, rest, index, plan)[0]
+    return _forward(x, region, bias, rest, plan)[0]
 
 
 def _forward(
-    x: Tensor,
-    region: Tensor,
-    bias: Tensor | None,
-    rest: Tensor,
-    index: Tensor,
-    plan: plans.OverlayPlan,
+    x: Tensor, region: Tensor, bias: Tensor | None, rest: Tensor, plan: OverlayPlan
 ) -> tuple[Tensor, Tensor]:
     """The layer's output, and the columns of the flattened input that the region read."""
     flat = x.reshape(-1, x.shape[-1])
-    columns = flat.index_select(1, index)
+    assert plan.only_columns is not None
+    columns = flat.index_select(1, plan.only_columns)
     # The thin product goes first, since the large one adds to its result at no cost.
     y = F.linear(columns, region if region.dtype == rest.dtype else region.to(rest.dtype), bias)
     if flat.dtype != y.dtype or rest.dtype != y.dtype:  # autocast skips an operation with `out=`
@@ -64,18 +61,12 @@ class _ChosenInputs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        region: Tensor,
-        bias: Tensor | None,
-        rest: Tensor,
-        index: Tensor,
-        plan: plans.OverlayPlan,
+        ctx: Any, x: Tensor, region: Tensor, bias: Tensor | None, rest: Tensor, plan: OverlayPlan
     ) -> tuple[Tensor, Tensor]:
-        y, columns = _forward(x, region, bias, rest, index, plan)
+        y, columns = _forward(x, region, bias, rest, plan)
         ctx.input_shape = x.shape
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(columns, region, rest, index)
+        ctx.save_for_backward(columns, region, rest, plan.only_columns)
         return y.detach(), columns  # autograd would not let the caller change a view in place
 
     @staticmethod
@@ -98,4 +89,4 @@ class _ChosenInputs(torch.autograd.Function):
             if grad_columns is not None:
                 grad_x = grad_x.scatter_add(1, positions, grad_columns)
             grad_x = grad_x.view(ctx.input_shape)
-        return grad_x, grad_region, grad_bias, None, None, None
+        return grad_x, grad_region, grad_bias, None, None

@@ -96,9 +96,9 @@ def grouped(
             base = functools.partial(internals.grouped_mm, offs=ends)
             return _over_base(base, functools.partial(thin, ends), x, split, leaves, in_axis)
         # Reading `ends` would make a GPU wait.
-        return (
-            _grouped_mm_by_expert(x, split, leaves, ends.tolist(), in_axis) if ends.is_cpu else None
-        )
+        if not ends.is_cpu:
+            return None
+        return _grouped_mm_by_expert(x, split, leaves, ends.tolist(), in_axis)
 
 
 def _padded_grouped_mm(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
@@ -119,10 +119,10 @@ def _grouped_mm_by_row(ends: Tensor, x: Tensor, block: Tensor) -> Tensor:
     expert = torch.searchsorted(ends, rows, right=True)
     ids = expert.clamp(max=len(ends) - 1)
     # Selecting in the order of memory is several times faster.
-    picked = (
-        block.index_select(0, ids) if block.is_contiguous() else block.mT.index_select(0, ids).mT
-    )
-    matrices = picked.to(x.dtype)
+    if block.is_contiguous():
+        matrices = block.index_select(0, ids).to(x.dtype)
+    else:
+        matrices = block.mT.index_select(0, ids).mT.to(x.dtype)
     if not (matrices.requires_grad or x.requires_grad):
         return torch.bmm(x[:, None], matrices)[:, 0]
     # Rows after the last end belong to no expert. They and their gradients may hold anything.

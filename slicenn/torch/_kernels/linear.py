@@ -11,15 +11,7 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._kernels import chosen, overlay, products
-from slicenn.torch._kernels.products import (
-    Piece,
-    block_gradient,
-    kept_for_gradient,
-    sum_dtype,
-    sum_products,
-    thin_product,
-    write_columns,
-)
+from slicenn.torch._kernels.products import Piece, block_gradient, sum_products, thin_product
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import assemble, joined, restrict, stitch
 from slicenn.torch._storage.plans import Product, Span
@@ -69,7 +61,7 @@ def _product_with_blocks(
         y = _with_plain_operations(x, pieces, plan)
         return y if bias is None else y + bias
     flat = x.reshape(-1, plan.inputs)
-    kept = [kept_for_gradient(flat, piece) for piece in pieces]
+    kept = [products.kept_for_gradient(flat, piece) for piece in pieces]
     y = BlockMatmul.apply(plan, flat, bias, *(piece.block for piece in pieces), *kept)
     return y.view(*x.shape[:-1], plan.outputs)
 
@@ -99,7 +91,7 @@ def _sum_in_place(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -
 
     `tiled` says that each output position is written by exactly one piece.
     """
-    dtype = x.dtype if tiled else sum_dtype(x, len(pieces))
+    dtype = x.dtype if tiled else products.sum_dtype(x, len(pieces))
     out = x.new_empty((len(x), width), dtype=dtype)
     if not tiled:  # a thin product that fills the output goes first: adding it would cost more
         pieces = sorted(pieces, key=lambda piece: (piece.writes is not None, piece.block.numel()))
@@ -109,7 +101,7 @@ def _sum_in_place(x: Tensor, pieces: Sequence[Piece], width: int, tiled: bool) -
     for block, writes, reads in pieces:
         source = restrict(x, 1, reads)
         if writes is not None and writes.index is not None:
-            write_columns(out, thin_product(source, block).to(dtype), writes, overwrite)
+            products.write_columns(out, thin_product(source, block).to(dtype), writes, overwrite)
         else:
             target = restrict(out, 1, writes)
             if dtype != x.dtype or not (target.is_contiguous() or _writes_strided(target)):
@@ -217,12 +209,10 @@ def convolve(
             parts.append(operation(restrict(x, channels, term.inputs), weight))
         if plan.stitch is not None:
             y = stitch(parts, plan.stitch, channels)
+        elif len(parts) == 2:
+            y = parts[0] + parts[1]
         else:
-            y = (
-                parts[0] + parts[1]
-                if len(parts) == 2
-                else torch.stack(parts).sum(0).to(parts[0].dtype)
-            )
+            y = torch.stack(parts).sum(0).to(parts[0].dtype)
     return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (-1 - channels))
 
 

@@ -188,27 +188,21 @@ def _sum_over_leaves(ids: Tensor, split: SplitState, leaves: Leaves, options: Ba
     total = None
     for number, positions in enumerate(plan.groups):
         table, hits = rows_of(leaves, positions, dtype), (group == number).nonzero()[:, 0]
-        weights = options.per_sample_weights
+        if (weights := options.per_sample_weights) is not None:
+            weights = weights.reshape(-1).index_select(0, hits)
+            weights = weights if table.dtype == dtype else weights.to(table.dtype)
         sums = F.embedding_bag(
             row.index_select(0, hits),
             table,
             torch.searchsorted(hits, offsets.long().contiguous()),
             mode="sum",
             sparse=options.sparse,
-            per_sample_weights=None
-            if weights is None
-            else _sample_weights(weights, hits, table, dtype),
+            per_sample_weights=weights,
             include_last_offset=last,
         )
         total = sums if total is None else total + sums
     assert total is not None
     return (total / counts.clamp(min=1) if options.mode == "mean" else total).to(dtype)
-
-
-def _sample_weights(weights: Tensor, hits: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-    """`per_sample_weights` at `hits`, in the dtype of the leaf that they are used with."""
-    picked = weights.reshape(-1).index_select(0, hits)
-    return picked if table.dtype == dtype else picked.to(table.dtype)
 
 
 def _over_gathered_rows(

@@ -10,7 +10,7 @@ The base is only read, so the same code serves floats and quantized weights.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slicenn.torch._compat import internals
-from slicenn.torch._kernels.products import (
-    Piece,
-    block_gradient,
-    kept_for_gradient,
-    sum_products,
-    thin_product,
-    write_columns,
-)
+from slicenn.torch._kernels import products
+from slicenn.torch._kernels.products import Piece, block_gradient, kept_for_gradient, sum_products
 from slicenn.torch._kernels.scattered import add_scattered, has_sparse_kernels
 from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import cat, joined, restrict
@@ -77,26 +71,20 @@ def product(
     x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     """`F.linear` for an overlay that has its outputs along `out_axis`. None says to assemble it."""
-    quantization, plan = split.quantization, split.plan(plans.overlay, leaves)
+    quantization = split.quantization
     if quantization is None:
-        return _product_with_growth(x, split, plan, leaves, bias, out_axis)
+        return _product_with_growth(x, split, leaves, bias, out_axis)
     if out_axis:
         return None
-    y = _product_with_growth(
-        x.to(quantization.compute_dtype(x)), split, plan, leaves, bias, out_axis
-    )
+    y = _product_with_growth(x.to(quantization.compute_dtype(x)), split, leaves, bias, out_axis)
     return y.to(x.dtype) if y is not None and quantization.casts_back else y
 
 
 def _product_with_growth(
-    x: Tensor,
-    split: SplitState,
-    plan: OverlayPlan,
-    leaves: Leaves,
-    bias: Tensor | None,
-    out_axis: int,
+    x: Tensor, split: SplitState, leaves: Leaves, bias: Tensor | None, out_axis: int
 ) -> Tensor | None:
     """The product with the base and its regions, and then with each grown region in turn."""
+    plan = split.plan(plans.overlay, leaves)
     if not plan.grown:
         return _product_with_base(x, split, plan, leaves, bias, out_axis)
     inputs = split.base[1 - out_axis]
@@ -137,7 +125,7 @@ def _product_with_base(
     ):
         return None
     else:
-        mode, blocks = _Mode.ADD, _differences(blocks, split.storage.floats(rest), plan)
+        mode, blocks = _Mode.ADD, _differences(blocks, split.rest_floats(rest), plan)
     if out_axis:
         blocks = [block.t() for block in blocks]
     call = _Call(split, plan, mode, out_axis)
@@ -146,12 +134,13 @@ def _product_with_base(
     if plain:
         return _with_plain_operations(call, x, rest, bias, blocks)
 
-    flat = x.reshape(-1, x.shape[-1])
+    flat, pieces = x.reshape(-1, x.shape[-1]), call.pieces(blocks)
     if recording:
-        kept = [kept_for_gradient(flat, piece) for piece in call.pieces(blocks)]
+        kept = [kept_for_gradient(flat, piece) for piece in pieces]
         y = _OverlayProduct.apply(call, flat, bias, rest, *blocks, *kept)
     else:
-        y = _product_without_graph(call, flat, bias, rest, blocks, [None] * len(blocks))
+        y = call.base_product(_without_covered(flat, plan, mode), rest, bias)
+        _write_regions(y, flat, bias, mode, pieces, [None] * len(blocks))
     for region in plan.scattered:
         difference = leaves[region.leaf].to(dtype) - rest.flatten().index_select(0, region.offsets)
         by_output, by_input = region.by_axis[out_axis], region.by_axis[1 - out_axis]
@@ -188,41 +177,27 @@ def _with_plain_operations(
             assert where.index is not None
             y = y.index_copy(-1, where.index.to(y.device), F.linear(x, block).to(y.dtype))
         return y if bias is None else y + bias.to(y.dtype)
-    plan = call.plan.masks_on(x.device)
-    masked = plan.zero_covered(x) if call.mode is _Mode.REPLACE_INPUTS else x
-    y = call.base_product(masked, rest, bias)
+    y = call.base_product(_without_covered(x, call.plan.masks_on(x.device), call.mode), rest, bias)
     return y + sum_products(x, call.pieces(blocks), y.shape[-1]).to(y.dtype)
 
 
-def _product_without_graph(
-    call: _Call,
-    x: Tensor,
-    bias: Tensor | None,
-    rest: Tensor,
-    blocks: Sequence[Tensor],
-    columns: Sequence[Tensor | None],
-) -> Tensor:
-    """The product with a 2-D `x`, with no graph."""
-    pieces = call.pieces(blocks)
-    return _with_regions_written_in(
-        x, lambda x: call.base_product(x, rest, bias), bias, call.plan, call.mode, pieces, columns
-    )
+def _without_covered(x: Tensor, plan: OverlayPlan, mode: _Mode) -> Tensor:
+    """The input of the base's product."""
+    return plan.zero_covered(x) if mode is _Mode.REPLACE_INPUTS else x
 
 
-def _with_regions_written_in(
+def _write_regions(
+    y: Tensor,
     x: Tensor,
-    base_product: Callable[[Tensor], Tensor],
     bias: Tensor | None,
-    plan: OverlayPlan,
     mode: _Mode,
     pieces: Sequence[Piece],
     columns: Sequence[Tensor | None],
-) -> Tensor:
-    """Run the base's product, which adds `bias`, and write the pieces' products into its result.
+) -> None:
+    """Write the pieces' products with a 2-D `x` into `y`, the base's product with `bias` added.
 
     `columns` has what each piece reads of `x`, if the caller has gathered that already.
     """
-    y = base_product(plan.zero_covered(x) if mode is _Mode.REPLACE_INPUTS else x)
     for (block, writes, reads), source in zip(pieces, columns, strict=True):
         source = restrict(x, 1, reads) if source is None else source
         if source.dtype != y.dtype or block.dtype != y.dtype:  # as under autocast
@@ -230,11 +205,10 @@ def _with_regions_written_in(
         if writes is None:
             y.addmm_(source, block.t())
             continue
-        part = thin_product(source, block).to(y.dtype)
+        part = products.thin_product(source, block).to(y.dtype)
         if mode is _Mode.REPLACE_OUTPUTS and bias is not None:
             part += restrict(bias, 0, writes)
-        write_columns(y, part, writes, overwrite=mode is _Mode.REPLACE_OUTPUTS)
-    return y
+        products.write_columns(y, part, writes, overwrite=mode is _Mode.REPLACE_OUTPUTS)
 
 
 class _OverlayProduct(torch.autograd.Function):
@@ -252,7 +226,9 @@ class _OverlayProduct(torch.autograd.Function):
         # Saving a quantized parameter would strip what its library has attached to it.
         ctx.call, ctx.packed = call, rest if is_packed else None
         ctx.save_for_backward(None if is_packed else rest, *tensors)
-        return _product_without_graph(call, x, bias, rest, tensors[:count], tensors[count:])
+        y = call.base_product(_without_covered(x, call.plan, call.mode), rest, bias)
+        _write_regions(y, x, bias, call.mode, call.pieces(tensors[:count]), tensors[count:])
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -263,12 +239,11 @@ class _OverlayProduct(torch.autograd.Function):
         rows = [restrict(grad, 1, piece.writes) for piece in pieces]
         grad_x = None
         if ctx.needs_input_grad[1]:
-            base = call.split.storage.floats(ctx.packed) if rest is None else rest
+            base = call.split.rest_floats(ctx.packed) if rest is None else rest
             matrix = _outputs_first(base.to(grad.dtype), call.out_axis)
             transposed, mode = [piece.transposed() for piece in pieces], _TRANSPOSED[call.mode]
-            grad_x = _with_regions_written_in(
-                grad, lambda g: g @ matrix, None, call.plan, mode, transposed, rows
-            )
+            grad_x = _without_covered(grad, call.plan, mode) @ matrix
+            _write_regions(grad_x, grad, None, mode, transposed, rows)
         grad_blocks = [
             None if columns is None else block_gradient(part, columns.to(grad.dtype))
             for part, columns in zip(rows, kept, strict=True)

@@ -46,9 +46,7 @@ def _at_least_fp32(tensor: Tensor) -> Tensor:
 
 def _features_first(x: Tensor) -> Tensor:
     """`x` transposed, so that each element of the matrix reads one contiguous row."""
-    return _at_least_fp32(
-        x.t()[None].contiguous()[0]
-    )  # torch transposes a 2-D tensor on one thread only
+    return _at_least_fp32(x.t()[None].contiguous()[0])  # a 2-D transpose gets only one thread
 
 
 def _sorted(values: Tensor, points: SparseRows) -> Tensor:
@@ -81,9 +79,8 @@ class _AddScattered(torch.autograd.Function):
         if torch.is_grad_enabled() or internals.tracing() or internals.is_batched(grad):
             grad_x, by_output = _dense_gradients(grad, x, values, ctx.plan)
         else:
-            grad_x, by_output = _sparse_gradients(
-                grad, x, values, ctx.plan, ctx.needs_input_grad[1]
-            )
+            for_input = ctx.needs_input_grad[1]
+            grad_x, by_output = _sparse_gradients(grad, x, values, ctx.plan, for_input)
         order = ctx.plan.by_output.order
         if by_output is None or order is None:
             return grad, grad_x, by_output, None

@@ -74,9 +74,7 @@ def reaching_all_leaves(result: Tensor, leaves: Leaves) -> Tensor:
     trainable = [leaf for leaf in leaves if leaf.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return result
-    nothing = _memoized(
-        "none", trainable, lambda: cat([leaf[:0].flatten() for leaf in trainable], 0)
-    )
+    nothing = _memoized("none", trainable, lambda: cat([x[:0].flatten() for x in trainable], 0))
     return with_zero_gradients(result, [nothing])
 
 
@@ -123,14 +121,11 @@ def runs(split: SplitState, leaves: Leaves, rows: range) -> list[Run] | None:
 
 def read(split: SplitState, leaves: Leaves, rows: range, dtype: torch.dtype) -> Tensor:
     """A new tensor with `weight[rows].to(dtype)`."""
-    weight_dtype = split.weight_dtype(
-        leaves
-    )  # a leaf that is stored wider is rounded to this first
+    weight_dtype = split.weight_dtype(leaves)  # a wider leaf is rounded to this first
     leaf_runs = runs(split, leaves, rows)
     if leaf_runs is not None and torch.is_grad_enabled():  # a recorded write costs a whole gradient
-        return reaching_all_leaves(
-            cat([view.to(weight_dtype).to(dtype) for view, _ in leaf_runs], 0), leaves
-        )
+        parts = [view.to(weight_dtype).to(dtype) for view, _ in leaf_runs]
+        return reaching_all_leaves(cat(parts, 0), leaves)
     out = leaves[0].new_empty((len(rows), *split.shape[1:]), dtype=dtype)
     if leaf_runs is not None:
         for view, span in leaf_runs:

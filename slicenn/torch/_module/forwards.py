@@ -120,37 +120,26 @@ def _conv_forward(stock: Any) -> type:
 
 
 @functools.cache
-def _packed_forward(stock: Any) -> type:
-    class PackedForward(stock):
-        def forward(self, x: Tensor) -> Tensor:
-            split = self._slicenn_splits.get("weight")
-            if split is None:
-                return (nn.Linear if was_unpacked(self) else stock).forward(self, x)
-            split, leaves = split.for_forward(self)
-            return linear.linear(x, split, leaves, _bias(self))
+def _linear_forward(stock: Any, out_axis: int) -> type:
+    """For another library's linear layer: a quantized one, or one with its outputs on axis 1."""
 
-    return PackedForward
-
-
-@functools.cache
-def _conv1d_forward(stock: Any) -> type:
-    class Conv1DForward(stock):
-        _slicenn_planners = (plans.transposed_product,)
+    class OtherLinearForward(stock):
+        _slicenn_planners = (plans.transposed_product,) if out_axis else ()
 
         def forward(self, x: Tensor) -> Tensor:
             split = self._slicenn_splits.get("weight")
             if split is None:
-                return stock.forward(self, x)
+                return (stock if out_axis or not was_unpacked(self) else nn.Linear).forward(self, x)
             split, leaves = split.for_forward(self)
-            return linear.linear(x, split, leaves, _bias(self), 1)
+            return linear.linear(x, split, leaves, _bias(self), out_axis)
 
-    return Conv1DForward
+    return OtherLinearForward
 
 
 def forward_class(cls: type) -> type | None:
     """The class to put between `cls` and the stock layer that it derives from, if there is one."""
     if packed := packed_linear_class(cls):
-        return _packed_forward(packed)
+        return _linear_forward(packed, 0)
     for fast in (LinearForward, EmbeddingForward, EmbeddingBagForward, internals.UncachedRNN):
         if issubclass(cls, fast.__bases__):
             return fast
@@ -160,4 +149,4 @@ def forward_class(cls: type) -> type | None:
     if cls.__name__.endswith("Experts"):  # as transformers names its fused experts
         return _experts_forward(cls)
     stock = conv1d_class(cls)
-    return None if stock is None else _conv1d_forward(stock)
+    return None if stock is None else _linear_forward(stock, 1)

@@ -53,11 +53,9 @@ def over_packed(module: nn.Module, attribute: str, packed: Any) -> tuple[SplitSt
     if not is_base:  # once it is packed, no comparison could tell
         mark_changed(*weights)
     rest = nn.Parameter(packed, requires_grad=False)
-    elements = {**partition.elements, REST: base}
-    after = replace(partition, elements=elements, is_overlay=True, stays_overlay=True, taken=0)
+    after = replace(partition.as_quantized(), taken=0)
     kept = split.initial_values | dict.fromkeys(after.covering)
-    dtypes = split.region_dtypes
-    made = SplitState(split.path, after, packed.dtype, dtypes, kept, quantization)
+    made = SplitState(split.path, after, packed.dtype, split.region_dtypes, kept, quantization)
     return made, [rest, *leaves[1:]]
 
 

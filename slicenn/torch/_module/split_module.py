@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slicenn._core.errors import SliceError
+from slicenn._core.errors import SliceError, warn
 from slicenn._core.model import classes
 from slicenn._core.pickling import builds, reduced
-from slicenn.torch._compat import ddp, dynamo, global_hooks, internals, quantized
+from slicenn.torch._compat import ddp, distributed, dynamo, global_hooks, internals, quantized
 from slicenn.torch._compat.distributed import NO_TENSOR_PARALLELISM, is_sharded
 from slicenn.torch._module import quantizing, state_dict
 from slicenn.torch._module.forwards import forward_class
 from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.weight_proxy import WeightProxy, weight_proxy
-from slicenn.torch._storage import flattened, plans
+from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, take
 from slicenn.torch._storage.state import SPLITS, Leaves, SplitState, splits
 from slicenn.torch._transformers import beside_peft, callers
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Attribute = tuple[nn.Module, str]  # a module, and the name under which it has a weight
+_WARNED = "_slicenn_warned_of_fsdp1"  # set on a module
 
 
 class SplitModule(nn.Module):
@@ -61,7 +62,8 @@ class SplitModule(nn.Module):
         elif is_sharded(value) and _split_with_leaf(self, name):  # FSDP2 sets its shards this way
             internals.own_parameters(self)[name] = value
         else:
-            flattened.note_set(self, name)
+            if name == distributed.ZERO_3_MARK and self._slicenn_format == "dense":
+                warn(distributed.WHAT_FAILS[distributed.ZERO_3])  # it is taking the module now
             super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -74,8 +76,10 @@ class SplitModule(nn.Module):
         if name in self._slicenn_splits:
             apply([Change.of(self).with_weight(name, None, {})])
             return
-        if _split_with_leaf(self, name):
-            flattened.note_deleted(self, getattr(self, name))
+        is_leaf = _split_with_leaf(self, name) and _WARNED not in vars(self)
+        if is_leaf and distributed.flattened_by(getattr(self, name)) == distributed.FSDP1:
+            vars(self)[_WARNED] = True  # FSDP1 deletes the leaves as it wraps the model
+            warn(distributed.WHAT_FAILS[distributed.FSDP1])
         super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
@@ -143,22 +147,14 @@ class SplitModule(nn.Module):
         prepare(self)
 
 
-def install(owners: Iterable[Attribute], split: SplitState, leaves: Leaves) -> None:
-    """Make these leaves the weight of each of `owners`, in place of whatever was there."""
+def install(owners: Iterable[Attribute], split: SplitState | None, leaves: Leaves) -> None:
+    """Make these leaves the weight of each of `owners`. With no `split`, one ordinary parameter."""
     changes: dict[int, Change] = {}
     for module, name in owners:
         change = changes.get(id(module)) or Change.of(module)
-        change = change.with_weight(name, split, dict(zip(split.keys(name), leaves, strict=True)))
+        keys = (name,) if split is None else split.keys(name)
+        change = change.with_weight(name, split, dict(zip(keys, leaves, strict=True)))
         changes[id(module)] = change._replace(cls=split_class(change.cls))
-    apply(changes.values())
-
-
-def install_plain(owners: Iterable[Attribute], parameter: nn.Parameter) -> None:
-    """Replace the split weight of each of `owners` by one ordinary parameter."""
-    changes: dict[int, Change] = {}
-    for module, name in owners:
-        change = changes.get(id(module)) or Change.of(module)
-        changes[id(module)] = change.with_weight(name, None, {name: parameter})
     apply(changes.values())
 
 

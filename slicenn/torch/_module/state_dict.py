@@ -18,7 +18,6 @@ from slicenn.torch._compat.libraries import is_exporting_to_onnx
 from slicenn.torch._module.weights import record_loaded
 from slicenn.torch._proxy.proxy import Proxy
 from slicenn.torch._proxy.weight_proxy import StateDictEntry
-from slicenn.torch._storage import flattened
 from slicenn.torch._storage.assemble import as_own_tensor, assemble, dense, refine, take
 from slicenn.torch._storage.state import Leaves, SplitState, splits
 from slicenn.torch._transformers import callers
@@ -62,11 +61,8 @@ def entries(
             whole = _stock_entry(split, leaves, keep_vars, to_disk=saving is not None)
             split.note_entry(leaves, prefix + name, whole)
             # Copies, or a loop that averages into every entry would move these regions twice.
-            wide = {
-                key: leaf_entries[key].clone()
-                for key in keys
-                if leaf_entries[key].dtype != whole.dtype
-            }
+            wider = (key for key in keys if leaf_entries[key].dtype != whole.dtype)
+            wide = {key: leaf_entries[key].clone() for key in wider}
         replacements |= {key: {} for key in keys}
         replacements[keys[0]] = {prefix + name: whole, **({} if saving == "export" else wide)}
     converted: State = {}
@@ -78,12 +74,12 @@ def entries(
 def _stock_entry(split: SplitState, leaves: Leaves, keep_vars: bool, to_disk: bool) -> Tensor:
     """The dense entry: a proxy that takes no memory where that is safe, or else a copy."""
     with about(split.path):
-        flattened.check_whole(split, leaves)
+        split.check_whole(leaves)
     first_leaf = leaves[0]
     if not is_sharded(first_leaf):
         if keep_vars:
             return assemble(split, leaves)
-        if not (to_disk or first_leaf.is_meta or flattened.is_managed(first_leaf)):
+        if not (to_disk or first_leaf.is_meta or distributed.flattened_by(first_leaf)):
             return StateDictEntry.of(split, leaves)
     parts = [gathered(leaf.detach()) for leaf in leaves]
     whole = dense(split.partition, parts, split.weight_dtype(leaves))
@@ -177,7 +173,7 @@ class _WeightLoad:
         if awaited:
             record_loaded(self.module, self.name)
         for name in self.to_reset:
-            under = take(split, split.storage.floats(leaves[0]), name)
+            under = take(split, split.rest_floats(leaves[0]), name)
             leaves[split.positions[name]].copy_(under)
 
     def _split_dense_entry(self, whole: Tensor, state: State, assign: bool) -> list[Tensor]:

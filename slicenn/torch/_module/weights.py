@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +15,10 @@ from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import base, model_index
 from slicenn._core.model import weight as core
 from slicenn._core.model.weight import Owner
+from slicenn._core.partition import REST
 from slicenn._core.selector import join
-from slicenn.torch._compat import internals, zero
-from slicenn.torch._compat.distributed import (
-    FSDP1,
-    flattened_by,
-    gathered,
-    is_distributed,
-    is_flat_piece,
-    is_sharded,
-    reshard,
-)
+from slicenn.torch._compat import distributed, internals, zero
+from slicenn.torch._compat.distributed import flattened_by, gathered, is_flat_piece, is_sharded
 from slicenn.torch._compat.global_hooks import check_not_replaced
 from slicenn.torch._compat.libraries import (
     WRAPPED_NAMES,
@@ -35,7 +28,7 @@ from slicenn.torch._compat.libraries import (
     wraps,
 )
 from slicenn.torch._compat.quantized import Quantization, quantization_of
-from slicenn.torch._storage import flattened
+from slicenn.torch._storage.assemble import host_copy
 from slicenn.torch._storage.measuring import Measurer
 from slicenn.torch._storage.state import SplitState, splits
 from slicenn.torch._transformers import pretrained
@@ -80,9 +73,9 @@ class Weight(core.Weight):
     def quantization(self) -> Quantization | None:
         """How it is quantized, if it is."""
         (module, name, _), split = self.owners[0], self.split
-        return (
-            quantization_of(module, name, self.first_leaf) if split is None else split.quantization
-        )
+        if split is not None:
+            return split.quantization
+        return quantization_of(module, name, self.first_leaf)
 
     @property
     def packed(self) -> bool:
@@ -114,11 +107,9 @@ class Weight(core.Weight):
         split, quantization = self.split, self.quantization
         if quantization is not None:
             return quantization.dtype(self.first_leaf)
-        return (
-            self.first_leaf.dtype
-            if split is None or not split.region_dtypes
-            else split.weight_dtype(self.leaves)
-        )
+        if split is not None and split.region_dtypes:
+            return split.weight_dtype(self.leaves)
+        return self.first_leaf.dtype
 
     def array(self, name: str) -> nn.Parameter:
         number = 0 if self.split is None else self.split.positions[name]
@@ -138,10 +129,6 @@ class Weight(core.Weight):
     def read_initial_values(self, name: str) -> Tensor:
         assert self.split is not None
         return self.split.read_initial_values(name, [zero.whole(self.first_leaf)])
-
-    @property
-    def region_dtypes(self) -> Collection[str]:
-        return () if self.split is None else self.split.region_dtypes.keys()
 
     @property
     def has_values(self) -> bool:
@@ -176,25 +163,28 @@ class Weight(core.Weight):
 
     @property
     def bits(self) -> int:
-        leaf, quantization = self.first_leaf, self.quantization
-        return (
-            min(16, 8 * leaf.itemsize)
-            if quantization is None
-            else quantization.bits_per_value(leaf)
-        )
+        if self.quantization is not None:
+            return self.quantization.bits_per_value(self.first_leaf)
+        return min(16, 8 * self.first_leaf.itemsize)
 
     def stamp(self) -> tuple[int, int]:
         leaf = self.first_leaf
         return id(leaf), 0 if leaf.is_inference() else internals.version(leaf)
 
+    def for_snapshot(self, name: str, copy: bool) -> Tensor | core.Packed:
+        leaf, quantization = self.array(name), self.quantization
+        if quantization is not None and name == REST:
+            unpack = quantization.copied(leaf) if copy else partial(quantization.unpack, leaf)
+            return core.Packed(unpack, self.partition.base)
+        return host_copy(zero.whole(leaf)) if copy else zero.whole(leaf)
+
     @contextmanager
     def substituted(self, values: Tensor) -> Iterator[None]:
         original = self.first_leaf
         stand_in = values.to(original.device, original.dtype, copy=True)
+        stand_in = nn.Parameter(stand_in, False) if isinstance(original, nn.Parameter) else stand_in
         try:
-            self.set_tensor(
-                nn.Parameter(stand_in, False) if isinstance(original, nn.Parameter) else stand_in
-            )
+            self.set_tensor(stand_in)
             yield
         finally:
             self.set_tensor(original)
@@ -207,11 +197,11 @@ class Weight(core.Weight):
                 internals.refresh_flat_weights(module)
 
     def check_whole(self) -> None:
-        if flattened_by(self.first_leaf) == FSDP1:  # ZeRO-3's pieces are gathered as they are read
+        if flattened_by(self.first_leaf) == distributed.FSDP1:  # ZeRO-3's pieces can be gathered
             if is_flat_piece(self.first_leaf):
-                raise SliceError(flattened.explanation(FSDP1))
+                raise SliceError(distributed.WHAT_FAILS[distributed.FSDP1])
             if self.split is not None:
-                flattened.check_whole(self.split, self.leaves)
+                self.split.check_whole(self.leaves)
 
     def check_readable(self) -> None:
         """Raise unless `floats` gives its values."""
@@ -242,11 +232,8 @@ class ModelIndex(model_index.ModelIndex[Weight]):
 
     def __init__(self, model: nn.Module) -> None:
         walked = list(modules(model))
-        reshard(module for _, module in walked)
-        super().__init__(model, _weights(walked))
-
-    def modules(self) -> dict[str, nn.Module]:
-        return dict(modules(self.model))
+        distributed.reshard(module for _, module in walked)
+        super().__init__(model, dict(walked), _weights(walked))
 
     @cached_property
     def buffers(self) -> list[Weight]:
@@ -254,15 +241,14 @@ class ModelIndex(model_index.ModelIndex[Weight]):
         for path, module in modules(self.model):
             for name in internals.persistent_buffer_names(module):
                 if (tensor := internals.own_buffers(module)[name]) is not None:
-                    by_id.setdefault(id(tensor), Buffer([])).owners.append(
-                        Owner(module, name, path)
-                    )
+                    buffer = by_id.setdefault(id(tensor), Buffer([]))
+                    buffer.owners.append(Owner(module, name, path))
         return list(by_id.values())
 
     @cached_property
     def measurer(self) -> Measurer:
         leaves = [w.first_leaf for w in self.weights if not nn.parameter.is_lazy(w.first_leaf)]
-        sharded = is_distributed() and any(map(is_sharded, leaves))
+        sharded = distributed.is_distributed() and any(map(is_sharded, leaves))
         return Measurer(sharded, max((leaf.numel() for leaf in leaves), default=0))
 
     def drawn_at_random(self) -> set[Weight]:
@@ -328,15 +314,14 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     """Every weight once, in the order of `model.parameters()`."""
     by_id: dict[int, Weight] = {}
     for path, module in walked:
-        names: dict[str, str | None] = {}
-        for name, split in splits(module).items():
-            names |= dict.fromkeys(split.keys(name)) | {split.keys(name)[0]: name}
+        own_splits = splits(module)
+        split_at = {split.keys(name)[0]: name for name, split in own_splits.items()}
         for key, parameter in internals.own_parameters(module).items():
-            attribute = names.get(key, key)
-            if parameter is not None and attribute is not None:
-                check_not_replaced(parameter, join(path, attribute))
-                weight = by_id.setdefault(id(parameter), Weight([]))
-                weight.owners.append(Owner(module, attribute, path))
+            if parameter is None or (key not in split_at and key.partition(":")[0] in own_splits):
+                continue
+            owner = Owner(module, split_at.get(key, key), path)
+            check_not_replaced(parameter, owner)
+            by_id.setdefault(id(parameter), Weight([])).owners.append(owner)
     return list(by_id.values())
 
 

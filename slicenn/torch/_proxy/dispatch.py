@@ -159,11 +159,8 @@ def _wrap_views(
 ) -> Any:
     """`result`, with a proxy in place of each tensor in it that is a view of `whole`."""
     if isinstance(result, Tensor) and internals.share_storage(result, whole):
-        tracked = (
-            proxy.tracked
-            and torch.is_grad_enabled()
-            and result.requires_grad == whole.requires_grad
-        )
+        keeps_flag = result.requires_grad == whole.requires_grad
+        tracked = proxy.tracked and torch.is_grad_enabled() and keeps_flag
         if transposed is None and (part := _as_slice(proxy, result)):
             return proxy.make(part, shell_of(result), (), tracked, False)
         return proxy.make(proxy.source, shell_of(result), (*proxy.views, view), tracked, transposed)
@@ -325,9 +322,8 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
         for proxy in proxies:
             source = sources[proxy.source]
             whole = copies[source]
-            values[id(proxy)] = proxy.value(
-                whole if source is proxy.source else proxy.source.within(whole)
-            )
+            part = whole if source is proxy.source else proxy.source.within(whole)
+            values[id(proxy)] = proxy.value(part)
     before = {s: (internals.version(c), internals.history(c)) for s, c in copies.items()}
     result = _call(func, args, kwargs, lambda proxy: values[id(proxy)])
 
@@ -348,9 +344,8 @@ def _on_copies(func: Function, args: Args, kwargs: Kwargs, proxies: list[Proxy])
             )
     for source in written:
         is_plain = len(sources) == 1 and func in _SETTERS and source.split.region_dtypes
-        source.write(
-            copies[source], _assigned_mask(func, args, kwargs, copies[source]) if is_plain else None
-        )
+        assigned = _assigned_mask(func, args, kwargs, copies[source]) if is_plain else None
+        source.write(copies[source], assigned)
 
     for proxy in proxies:
         if result is values[id(proxy)]:

@@ -132,20 +132,13 @@ def _whole(weight: object) -> Source | None:
     return weight.source if is_whole and not weight.transposed else None  # type: ignore[attr-defined]
 
 
-def _embedding(input: Tensor, weight: object, *args: Any, **kwargs: Any) -> Tensor:
+def _embedding(
+    kernel: Any, options: type, input: Tensor, weight: object, *args: Any, **kwargs: Any
+) -> Tensor:
     source = _whole(weight)
     if source is None or len(source.split.shape) != 2:
         return NotImplemented
-    return lookup.lookup(input, source.split, source.leaves, lookup.Options(*args, **kwargs))
-
-
-def _embedding_bag(input: Tensor, weight: object, *args: Any, **kwargs: Any) -> Tensor:
-    source = _whole(weight)
-    if source is None or len(source.split.shape) != 2:
-        return NotImplemented
-    return lookup.embedding_bag(
-        input, source.split, source.leaves, lookup.BagOptions(*args, **kwargs)
-    )
+    return kernel(input, source.split, source.leaves, options(*args, **kwargs))
 
 
 def _rows(weight: object, ids: object) -> Tensor | PickedExperts:
@@ -224,8 +217,8 @@ def _convolution(
 
 FAST_PATHS: dict[object, Callable[..., Tensor | PickedExperts]] = {
     F.linear: _linear,
-    F.embedding: _embedding,
-    F.embedding_bag: _embedding_bag,
+    F.embedding: functools.partial(_embedding, lookup.lookup, lookup.Options),
+    F.embedding_bag: functools.partial(_embedding, lookup.embedding_bag, lookup.BagOptions),
     torch.addmm: _addmm,
     Tensor.addmm_: _addmm_in_place,
     Tensor.__getitem__: _rows,

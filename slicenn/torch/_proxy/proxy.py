@@ -19,7 +19,15 @@ from slicenn._core.partition import REST
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import is_sharded
 from slicenn.torch._kernels import experts, slices
-from slicenn.torch._storage.assemble import assemble, dense, keeping_bits, restrict, take, write
+from slicenn.torch._storage.assemble import (
+    assemble,
+    dense,
+    keeping_bits,
+    restrict,
+    take,
+    write,
+    zero_covered,
+)
 from slicenn.torch._storage.state import Leaves, SplitState
 
 View = Callable[[Tensor], Tensor]
@@ -54,7 +62,7 @@ class Source:
                 continue
             share = take(self.split, grad, name)
             if name == REST and self.split.is_overlay:
-                shares.append(self.split.storage.zero_covered(share))
+                shares.append(zero_covered(self.split.partition, share))
             else:
                 shares.append(share.to(leaf.dtype, copy=True))
         return shares
@@ -123,8 +131,7 @@ class Gradient(Source):
         return id(next(grad for grad in self.grads if grad is not None))
 
     def read(self) -> Tensor:
-        grads = [None if grad is None else grad.to_dense() for grad in self.grads]
-        return dense(self.split.partition, grads, self.split.weight_dtype(self.leaves))
+        return dense(self.split.partition, self.grads, self.split.weight_dtype(self.leaves))
 
     def check_writable(self) -> None:
         """Gradients are floats, whatever the weight is."""
@@ -221,23 +228,13 @@ class Proxy(Tensor):
         views: tuple[View, ...],
         tracked: bool,
         transposed: bool | None,
+        link: bool = True,
     ) -> P:
         """A proxy with the shape, strides and dtype of `shell`, which is on `meta`."""
-        new = functools.partial(cls._unlinked, source, shell, views, tracked, transposed)
-        if not (tracked and any(leaf.requires_grad for leaf in source.leaves)):
-            return new()
-        with torch.enable_grad():
-            return _LinkToLeaves.apply(new, *source.leaves)
-
-    @classmethod
-    def _unlinked(
-        cls: type[P],
-        source: Source,
-        shell: Tensor,
-        views: tuple[View, ...],
-        tracked: bool,
-        transposed: bool | None,
-    ) -> P:
+        if link and tracked and any(leaf.requires_grad for leaf in source.leaves):
+            unlinked = functools.partial(cls.make, source, shell, views, tracked, transposed, False)
+            with torch.enable_grad():
+                return _LinkToLeaves.apply(unlinked, *source.leaves)
         proxy = internals.storageless(cls, shell)
         vars(proxy).update(source=source, views=views, tracked=tracked, transposed=transposed)
         if not tracked and cls.outlives_data_assignment and not isinstance(source, Gradient):
@@ -246,9 +243,8 @@ class Proxy(Tensor):
 
     def alias(self) -> Proxy:
         """A second proxy for the same values, with no autograd history yet."""
-        return self._unlinked(
-            self.source, shell_of(self), self.views, self.tracked, self.transposed
-        )
+        shell = shell_of(self)
+        return self.make(self.source, shell, self.views, self.tracked, self.transposed, link=False)
 
     @property
     def is_whole(self) -> bool:

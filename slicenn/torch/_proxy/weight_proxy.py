@@ -14,7 +14,7 @@ from slicenn._core.partition import REST
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._proxy import dispatch
 from slicenn.torch._proxy.proxy import Gradient, Proxy, Source, detached_aliases, shell_of
-from slicenn.torch._storage.assemble import as_own_tensor, take
+from slicenn.torch._storage.assemble import as_own_tensor, take, zero_covered
 from slicenn.torch._storage.state import Leaves, SplitState
 
 # The proxy that each weight last gave out, and the state of the leaves for which it is valid.
@@ -138,7 +138,7 @@ class WeightProxy(Proxy):
                 leaf.grad = None
             else:
                 part = take(split, values, name)
-                part = split.storage.zero_covered(part) if name == REST else part
+                part = zero_covered(split.partition, part) if name == REST else part
                 leaf.grad = as_own_tensor(part, values, leaf.dtype)
 
     is_leaf = False  # so that an optimizer asks `retains_grad`
@@ -172,11 +172,8 @@ class WeightProxy(Proxy):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         values = repr(self.value().detach())
-        return (
-            f"Split weight ({', '.join(self.source.split.names)}):\n{values}"
-            if self.is_whole
-            else values
-        )
+        names = ", ".join(self.source.split.names)
+        return f"Split weight ({names}):\n{values}" if self.is_whole else values
 
 
 def weight_proxy(split: SplitState, leaves: Leaves) -> WeightProxy:

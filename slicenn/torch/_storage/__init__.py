@@ -1,1 +1,1 @@
-"""How leaves hold a weight: the kinds of `rest`, assembly, and plans on a device."""
+"""How leaves hold a weight: its state, assembly, and plans on a device."""

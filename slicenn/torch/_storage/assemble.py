@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
+from slicenn._core.model.weight import HostArray
 from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat.distributed import gathered
 from slicenn.torch._storage import plans
@@ -31,7 +31,12 @@ def assemble(split: SplitState, leaves: Leaves) -> Tensor:
     parts = [leaf.to(dtype) for leaf in split.floats(leaves)]
     if plan.stitch is not None:
         return stitch(parts, plan.stitch, plan.axis or 0)
-    whole, remaining = split.storage.start_assembly(parts)
+    if not split.is_overlay:
+        whole, remaining = parts[0].new_zeros(split.shape), parts
+    else:
+        sizes = zip(split.shape[::-1], split.base[::-1], strict=True)
+        padding = [amount for new, old in sizes for amount in (0, new - old)]
+        whole, remaining = F.pad(parts[0], padding) if any(padding) else parts[0], parts[1:]
     if not remaining:
         return whole.clone()
     with without_autocast(whole):
@@ -102,6 +107,7 @@ def with_zero_gradients(result: Tensor, leaves: Leaves) -> Tensor:
 @torch.no_grad()
 def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
     """The values that `assemble` gives, with one allocation and no graph. A None part is zeros."""
+    parts = [part.to_dense() if part is not None and part.is_sparse else part for part in parts]
     whole = next(part for part in parts if part is not None).new_empty(partition.shape, dtype=dtype)
     with without_autocast(whole):
         for elements, part in zip(partition.elements.values(), parts, strict=True):
@@ -112,6 +118,14 @@ def dense(partition: Partition, parts: Sequence[Tensor | None], dtype: torch.dty
 def take(split: SplitState, whole: Tensor, name: str) -> Tensor:
     """The elements of one leaf in a tensor of the weight's shape. It may be a view."""
     return whole[split.partition.elements[name].key()]
+
+
+def zero_covered(partition: Partition, values: Tensor) -> Tensor:
+    """A gradient or optimizer state for `rest`. An overlay's is copied, with zeros in regions."""
+    zeroed = values.clone() if partition.is_overlay else values
+    for name in partition.covering:
+        zeroed[partition.elements[name].key()] = 0
+    return zeroed
 
 
 def as_own_tensor(part: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
@@ -158,11 +172,16 @@ def keeping_bits(values: Tensor, old: Tensor, assigned: Tensor | None) -> Tensor
     return torch.where(assigned, values, refine(values, old))
 
 
-def to_numpy(values: Tensor) -> NDArray[Any]:
-    """The tensor as an array, with no loss of bits. The two may share memory."""
+def host_copy(values: Tensor, copy: bool = True) -> Tensor:
+    """All of the tensor on the CPU, with no graph. Without `copy`, the two may share memory."""
     if nn.parameter.is_lazy(values) or values.is_meta:
         raise SliceError("it has no values yet. Load or run the model first.")
-    values = gathered(values.detach()).cpu().to_dense()
+    return gathered(values.detach()).to("cpu", copy=copy)
+
+
+def to_numpy(values: Tensor) -> HostArray:
+    """The tensor as an array, with no loss of bits. The two may share memory."""
+    values = host_copy(values, copy=False).to_dense()
     if values.is_floating_point() and values.dtype not in _IN_NUMPY:
         values = values.float()  # which holds bfloat16 and the 8-bit formats exactly
     return np.from_dlpack(values.resolve_conj().resolve_neg())

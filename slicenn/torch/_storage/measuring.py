@@ -82,7 +82,7 @@ class Measurer:
         return [next(fetched[result.device]) for result in results]
 
     def to_numpy(self, values: Tensor) -> HostArray:
-        return to_numpy(values)
+        return to_numpy(torch.as_tensor(values))
 
     def assemble(self, shape: Shape, pieces: Sequence[tuple[ArrayKey, Tensor]]) -> Tensor:
         whole = pieces[0][1].new_zeros(shape)

@@ -210,31 +210,43 @@ def _scattered_region(
     return ScatteredRegion(leaf, _tensor(points.offsets(base)[0], device), by_axis)
 
 
-def product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
-    """The product with a weight that has its outputs on axis 0. None says to assemble it."""
-    return _product(partition, 0, device, flags)
+def product(
+    partition: Partition, device: torch.device, flags: Flags, out_axis: int = 0
+) -> Product | None:
+    """The product with a weight that has its outputs on `out_axis`. None says to assemble it."""
+    plan = core.product_plan(partition, out_axis, flags, device.type != "cpu")
+    if plan is None:
+        return None
+    outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
+    terms, axes = [], []
+    for term in plan:
+        cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
+        axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
+        runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
+        spans = _span(term.outputs, device), _span(term.inputs, device)
+        terms.append(Term(term.leaves, *spans, runs))
+    by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
+    stitch = _stitch(axes, device) if by_outputs else None
+    packing = _packing(axes, device) if by_outputs or by_inputs else None
+    return Product(tuple(terms), outputs, inputs, by_outputs, by_inputs, stitch, packing)
 
 
 def transposed_product(partition: Partition, device: torch.device, flags: Flags) -> Product | None:
-    return _product(partition, 1, device, flags)
+    return product(partition, device, flags, out_axis=1)
 
 
-def lookup(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
-    return _lookup(partition, device, flags, bundle=True)
-
-
-def lookup_by_leaf(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
-    """A lookup plan that concatenates no leaves."""
-    return _lookup(partition, device, flags, bundle=False)
-
-
-def _lookup(
-    partition: Partition, device: torch.device, flags: Flags, bundle: bool
+def lookup(
+    partition: Partition, device: torch.device, flags: Flags, bundle: bool = True
 ) -> Lookup | None:
     if partition.cut_axis != 0:
         return None
     plan = core.lookup_plan(partition, flags, bundle=bundle)
     return Lookup(plan.groups, _tensor(plan.table, device), plan.table)
+
+
+def lookup_by_leaf(partition: Partition, device: torch.device, flags: Flags) -> Lookup | None:
+    """A lookup plan that concatenates no leaves."""
+    return lookup(partition, device, flags, bundle=False)
 
 
 def _tensor(array: Indices, device: torch.device) -> Tensor:
@@ -253,26 +265,6 @@ def _stitch(axes: Sequence[Axis], device: torch.device) -> Stitch:
     plan = core.stitch_plan(axes)
     gather = None if plan.gather is None else _tensor(plan.gather, device)
     return Stitch(plan.sizes, plan.order, gather, plan.order == tuple(enumerate([0] * len(axes))))
-
-
-def _product(
-    partition: Partition, out_axis: int, device: torch.device, flags: Flags
-) -> Product | None:
-    plan = core.product_plan(partition, out_axis, flags, device.type != "cpu")
-    if plan is None:
-        return None
-    outputs, inputs = partition.shape[out_axis], partition.shape[1 - out_axis]
-    terms, axes = [], []
-    for term in plan:
-        cut = [axis for axis in (term.outputs, term.inputs) if axis is not None]
-        axes.append(cut[0] if cut else range(partition.shape[partition.axis or 0]))
-        runs = core.long_runs(cut[0]) if len(cut) == 1 and not isinstance(cut[0], range) else None
-        spans = _span(term.outputs, device), _span(term.inputs, device)
-        terms.append(Term(term.leaves, *spans, runs))
-    by_outputs, by_inputs = partition.axis == out_axis, partition.axis == 1 - out_axis
-    stitch = _stitch(axes, device) if by_outputs else None
-    packing = _packing(axes, device) if by_outputs or by_inputs else None
-    return Product(tuple(terms), outputs, inputs, by_outputs, by_inputs, stitch, packing)
 
 
 def _packing(axes: list[Axis], device: torch.device) -> Packing | None:

@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary, ref
 import torch
 from torch import Tensor, nn
 
+from slicenn._core.errors import SliceError
 from slicenn._core.model import refusals
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import pickled_as
 from slicenn._core.plan import FEW_LEAVES, tiles
 from slicenn.torch._compat import ddp, internals
 from slicenn.torch._compat.autograd import Switches
-from slicenn.torch._compat.distributed import gathered
+from slicenn.torch._compat.distributed import WHAT_FAILS, flattened_by, gathered
 from slicenn.torch._compat.quantized import Quantization
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.rest import storage_for
 
 Leaves = Sequence[Tensor]  # in the order of `partition.names`
 # A copy of each region's initial values, or None where `rest` holds them under the region.
@@ -27,6 +27,8 @@ InitialValues = dict[str, Tensor | None]
 
 _CPU = torch.device("cpu")
 _MOST_PLANS = 32  # a schedule that keeps changing what trains would otherwise pile them up
+# A covered value this many times larger than its region's largest counts as uninitialized memory.
+_PLAUSIBLE = 256
 
 
 @pickled_as("torch.split")
@@ -37,6 +39,9 @@ class SplitState:
     identify its geometry, so a checkpoint that is keyed by parameter names cannot load into other
     elements. Indices live here and not in buffers, which `to_empty`, `from_pretrained` and weight
     averaging would overwrite.
+
+    In an overlay, `rest` is the base weight. The elements under a region are that region's initial
+    values, and slicenn never changes them, so other models and threads may share its memory.
     """
 
     def __init__(
@@ -64,7 +69,6 @@ class SplitState:
         self.names, self.shape, self.base = partition.names, partition.shape, partition.base
         self.axis, self.cut_axis = partition.axis, partition.cut_axis
         self.is_overlay = partition.is_overlay
-        self.storage = storage_for(partition, self.quantization)
         self.positions = {name: position for position, name in enumerate(self.names)}
         self._tiles, self._wide_dtypes = tiles(partition), tuple({*self.region_dtypes.values()})
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
@@ -170,6 +174,13 @@ class SplitState:
         if self.disabled:
             raise refusals.inside_disabled(self.path)
 
+    def check_whole(self, leaves: Leaves) -> None:
+        """Raise if a leaf is a flat shard, as it is outside `summon_full_params` or its like."""
+        if engine := flattened_by(leaves[0]):
+            floats = list(zip(self.partition.elements.values(), leaves, strict=True))
+            if any(e.shape != leaf.shape for e, leaf in floats[self.quantization is not None :]):
+                raise SliceError(WHAT_FAILS[engine])
+
     def weight_dtype(self, leaves: Leaves) -> torch.dtype:
         """The dtype that the layer computes in."""
         if self.quantization is not None:
@@ -187,21 +198,38 @@ class SplitState:
             return self.region_dtypes[name]
         return torch.promote_types(self.region_dtypes[name], weight_dtype)
 
+    def rest_floats(self, rest: Tensor) -> Tensor:
+        """The values of the leaf `rest`, dequantized if need be."""
+        if self.quantization is None:
+            return rest
+        # Packed values cannot be cut, so they keep any last rows that a grown region took over.
+        return self.quantization.unpack(rest)[: self.base[0]]
+
     def floats(self, leaves: Leaves) -> Leaves:
         """The leaves, with `rest` unpacked if it is quantized."""
-        return [self.storage.floats(leaves[0]), *leaves[1:]]
+        return [self.rest_floats(leaves[0]), *leaves[1:]]
 
     def read_initial_values(self, name: str, leaves: Leaves) -> Tensor:
         """What a region held when it was made. The result may be a view of `rest`."""
         values = self.initial_values[name]
         if values is not None:
             return values
-        base = self.storage.floats(leaves[0])
+        base = self.rest_floats(leaves[0])
         return gathered(base.detach())[self.partition.elements[name].key()]
 
     def keep_covered(self, new: Tensor, rest: Tensor) -> Tensor:
         """`new` values for `rest`, except under the regions, where the initial values stay."""
-        return new if self.awaits_values else self.storage.keep_covered(new, rest)
+        if self.awaits_values or not self.is_overlay:
+            return new
+        # What uninitialized memory may hold is not kept. The products multiply covered elements by
+        # zero or subtract them, so a NaN or a huge value there would spoil every output.
+        kept = new.clone()
+        for name in self.partition.covering:
+            key = self.partition.elements[name].key()
+            under, over = rest[key].to(kept), new[key]
+            limit = _PLAUSIBLE * _magnitudes(over).max().clamp(min=1)
+            kept[key] = under.where(_magnitudes(under) <= limit, over)
+        return kept
 
     def cast_to(self, dtype: torch.dtype, device: torch.device, keeps_values: bool) -> None:
         """Follow a cast or move of the leaves. `to_empty` and `meta` keep no values."""
@@ -283,6 +311,10 @@ class SplitState:
     @internals.never_compiled
     def _build_untraced(self, planner: plans.Planner[plans.P], device: torch.device) -> plans.P:
         return planner(self.partition, device, None)
+
+
+def _magnitudes(values: Tensor) -> Tensor:
+    return (values if values.is_complex() else values.float()).abs()
 
 
 SPLITS = "_slicenn_splits"  # the attribute that maps each split weight's name to its record

@@ -58,7 +58,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
         for optimizer, group in self._holding(leaf):
             optimizer.state.pop(leaf, None)
             place = [id(p) for p in group["params"]].index(id(leaf))
-            self._replace_in_group(optimizer, group, [leaf], {})
+            self._replace_in_group(optimizer, group, leaf, {})
             for vacant in sorted(group.get(_VACANT, {}).values()):
                 place += vacant <= place
             if address is not None:
@@ -71,7 +71,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             for group in (g for g in optimizer.param_groups if leaf.address in g.get(_VACANT, ())):
                 if id(new) in groups:
                     optimizer.state.pop(new, None)
-                    self._replace_in_group(optimizer, groups[id(new)], [new], {})
+                    self._replace_in_group(optimizer, groups[id(new)], new, {})
                 place = group[_VACANT].pop(leaf.address)
                 place -= sum(vacant < place for vacant in group[_VACANT].values())
                 group["params"].insert(place, new)
@@ -97,14 +97,14 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                     else:
                         share = copy.deepcopy(value)
                     optimizer.state[leaf][key] = share
-            self._replace_in_group(optimizer, group, [old], new)
+            self._replace_in_group(optimizer, group, old, new)
 
     def rename(self, old: Tensor, new: Tensor) -> None:
         """Replace `old` by a `rest` of the same shape, whatever its state is like."""
         for optimizer, group in self._holding(old):
             if old in optimizer.state:
                 optimizer.state[new] = optimizer.state.pop(old)
-            self._replace_in_group(optimizer, group, [old], {REST: new})
+            self._replace_in_group(optimizer, group, old, {REST: new})
 
     def join(
         self,
@@ -124,22 +124,18 @@ class OptimizerSync(core.OptimizerSync[Weight]):
             for leaf, state in zip(old, states, strict=True):
                 for key, value in state.items():
                     if is_per_element(value, leaf) and optimizer.state[new].get(key) is None:
-                        parts = [
-                            s.get(key) if s.get(key) is None else s[key].to_dense() for s in states
-                        ]
-                        optimizer.state[new][key] = _as_state_of(
-                            joined(parts, value.dtype), value, leaf, new
-                        )
+                        whole = joined([s.get(key) for s in states], value.dtype)
+                        optimizer.state[new][key] = _as_state_of(whole, value, leaf, new)
                     else:
                         optimizer.state[new].setdefault(key, value)
-            self._replace_in_group(optimizer, group, [lead], {None if lead is new else "": new})
+            self._replace_in_group(optimizer, group, lead, {None if lead is new else "": new})
         for leaf in (leaf for leaf in old if leaf is not new):
             self.remove(leaf)
 
     def add(self, source: Tensor, name: str, new: Tensor) -> None:
         """Put `new` in the groups of `source`, just after it, with fresh state."""
         for optimizer, group in self._holding(source):
-            self._replace_in_group(optimizer, group, [source], {None: source, name: new})
+            self._replace_in_group(optimizer, group, source, {None: source, name: new})
             _initialize_state(optimizer, group, new)
 
     def arrange(self, leaves: Sequence[Tensor]) -> None:
@@ -155,35 +151,24 @@ class OptimizerSync(core.OptimizerSync[Weight]):
                     column[place] = value
 
     def _replace_in_group(
-        self,
-        optimizer: Optimizer,
-        group: Group,
-        old: Sequence[Tensor],
-        new: Mapping[str | None, Tensor] | Mapping[str, Tensor],
+        self, optimizer: Optimizer, group: Group, old: Tensor, new: Mapping[Any, Tensor]
     ) -> None:
-        """Replace the leaves `old` in a group by `new`, which has leaves by their region's name.
+        """Replace `old`, which a group may list twice, by `new`: leaves by their region's name.
 
         The key None keeps the old parameter name, and the key "" is for an unsplit weight.
         """
-        gone, parameters = {id(leaf) for leaf in old}, group["params"]
-        places = [place for place, leaf in enumerate(parameters) if id(leaf) in gone]
-        columns: list[tuple[list[Any], list[Any]]] = [(parameters, list(new.values()))]
+        first, *repeats = [place for place, leaf in enumerate(group["params"]) if leaf is old]
+        columns: dict[str, list[Any]] = {"params": list(new.values())}
         if "param_names" in group:
-            name = group["param_names"][places[0]]
+            name = group["param_names"][first]
             stem = name.partition(":")[0]
-            columns.append(
-                (
-                    group["param_names"],
-                    [name if r is None else f"{stem}:{r}".rstrip(":") for r in new],
-                )
-            )
-        for column, values in columns:
-            for place in reversed(places[1:]):
-                del column[place]
-            column[places[0] : places[0] + 1] = values
+            columns["param_names"] = [name if r is None else f"{stem}:{r}".rstrip(":") for r in new]
+        for key, values in columns.items():
+            for place in reversed(repeats):
+                del group[key][place]
+            group[key][first : first + 1] = values
         groups = self._groups[[id(o) for o in self.optimizers].index(id(optimizer))]
-        for key in gone:
-            del groups[key]
+        del groups[id(old)]
         groups.update({id(leaf): group for leaf in new.values()})
 
 

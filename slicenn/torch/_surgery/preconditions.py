@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from slicenn._core.errors import SliceError, about, listing
-from slicenn._core.model import refusals
-from slicenn._core.partition import REST, Partition
+from slicenn._core.selector import join
 from slicenn.torch._compat import internals, quantized, zero
 from slicenn.torch._compat.ddp import check_unwrapped
 from slicenn.torch._compat.distributed import is_sharded
@@ -21,30 +20,32 @@ from slicenn.torch._module.weights import ModelIndex, Weight
 
 def check_changeable(index: ModelIndex, changing: Sequence[Weight]) -> None:
     index.check_enabled()
-    sharing = _sharing_memory(index) if changing else {}
+    sharing = _paths_by_address(index, {_address(weight.first_leaf) for weight in changing} - {0})
     for weight in changing:
         with about(weight.path):
             _check_storage(weight)
             _check_owners(weight)
-            if weight.path in sharing:
+            if len(paths := sharing.get(_address(weight.first_leaf), {})) > 1:
                 raise SliceError(
-                    f"{listing(sharing[weight.path])} share memory without being one parameter, "
-                    "and would stop sharing it. Tie them first (a.weight = b.weight, or "
+                    f"{listing(paths.values())} share memory without being one parameter, and "
+                    "would stop sharing it. Tie them first (a.weight = b.weight, or "
                     "model.tie_weights()), or clone one."
                 )
     check_unwrapped(index.model, [(weight.path, weight.first_leaf) for weight in changing])
 
 
-def _sharing_memory(index: ModelIndex) -> dict[str, list[str]]:
-    """For each tensor that has another's data pointer, the paths of all that have it."""
-    starts: dict[tuple[torch.device, int], list[str]] = {}
-    for path, tensor in [
-        *((w.path, w.first_leaf) for w in index.weights),
-        *index.model.named_buffers(),
-    ]:
-        if _is_ordinary(tensor) and tensor.data_ptr():
-            starts.setdefault((tensor.device, tensor.data_ptr()), []).append(path)
-    return {path: paths for paths in starts.values() if len(paths) > 1 for path in paths}
+def _paths_by_address(index: ModelIndex, wanted: set[int]) -> dict[int, dict[int, str]]:
+    """For each of these data pointers, the path of each tensor that has it, by the tensor's id."""
+    paths: dict[int, dict[int, str]] = {}
+    for path, module in index.modules().items():
+        for name, t in (internals.own_parameters(module) | internals.own_buffers(module)).items():
+            if (address := _address(t)) in wanted:
+                paths.setdefault(address, {}).setdefault(id(t), join(path, name.partition(":")[0]))
+    return paths
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() if _is_ordinary(tensor) else 0
 
 
 def _check_owners(weight: Weight) -> None:
@@ -64,38 +65,7 @@ def _check_owners(weight: Weight) -> None:
 def _has_other_owner(weight: Weight) -> bool:
     split, known = weight.split, {id(owner.module) for owner in weight.owners}
     others = [] if split is None else [m for key, m in split.modules.items() if key not in known]
-    return any(
-        p is weight.first_leaf for module in others for p in module.parameters(recurse=False)
-    )
-
-
-def check_dtype(dtype: torch.dtype | None, weight_dtype: torch.dtype) -> None:
-    if dtype is None or dtype == weight_dtype:
-        return
-    if not (
-        isinstance(dtype, torch.dtype)
-        and (dtype.is_floating_point, dtype.is_complex)
-        == (weight_dtype.is_floating_point, weight_dtype.is_complex)
-        and dtype.itemsize > weight_dtype.itemsize
-    ):
-        raise refusals.narrow_dtype(dtype, weight_dtype, "torch")
-
-
-def check_partition(weight: Weight, after: Partition) -> None:
-    if weight.packed:
-        refusals.check_packable(after)
-        if REST not in after.elements:
-            raise SliceError(
-                "it is quantized, and the regions would cover all of it. Leave some of it out, or "
-                "keep this layer as floats."
-            )
-    for module, _, _ in weight.owners:
-        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        if is_table and module.sparse and after.cut_axis is None:
-            raise SliceError(
-                "sparse gradients need regions of whole rows, or of whole columns. Set "
-                "sparse=False."
-            )
+    return any(p is weight.first_leaf for m in others for p in m.parameters(recurse=False))
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -15,10 +15,9 @@ from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import sharded_like
 from slicenn.torch._compat.global_hooks import expect, retire
 from slicenn.torch._compat.libraries import layer_kind
-from slicenn.torch._module.split_module import install, install_plain
+from slicenn.torch._module.split_module import install
 from slicenn.torch._module.weights import Leaf, Weight
-from slicenn.torch._storage.assemble import as_own_tensor, dense
-from slicenn.torch._storage.rest import storage_for
+from slicenn.torch._storage.assemble import as_own_tensor, dense, zero_covered
 from slicenn.torch._storage.state import InitialValues, SplitState
 from slicenn.torch._surgery.optimizers import OptimizerSync
 
@@ -39,13 +38,13 @@ def carve(
 ) -> None:
     """Make the regions that are new in `after`, from the values of `rest`."""
     before, source, was_split = weight.partition, weight.first_leaf, weight.split is not None
-    storage, values = storage_for(after, weight.quantization), weight.floats[0]
+    values = weight.floats[0]
     fresh = [name for name in after.names if name not in before.elements]
 
     def cut(tensor: Tensor, name: str) -> Tensor:
         """A leaf's share of a gradient or optimizer state of the old `rest`."""
         if name == REST:
-            return storage.zero_covered(storage.from_earlier_rest(before, tensor))
+            return zero_covered(after, _as_rest_of(after, before, tensor))
         return tensor[before.within_rest(after.elements[name]).key()]
 
     made = {REST: _smaller_rest(weight, after)} if REST in after.elements else {}
@@ -70,6 +69,17 @@ def carve(
     optimizers.arrange(weight.leaves)
 
 
+def _as_rest_of(after: Partition, before: Partition, values: Tensor) -> Tensor:
+    """Convert a tensor from the shape that `rest` had `before` a split to the one `after` it."""
+    if not after.is_overlay:
+        return values[before.within_rest(after.elements[REST]).key()]
+    if before.is_overlay or not before.carved_names:
+        return values
+    base = values.new_zeros(after.base)
+    base[before.elements[REST].key()] = values
+    return base
+
+
 def _smaller_rest(weight: Weight, after: Partition) -> nn.Parameter:
     """The leaf `rest` once it has given up the new regions of `after`.
 
@@ -79,7 +89,7 @@ def _smaller_rest(weight: Weight, after: Partition) -> nn.Parameter:
     before, source = weight.partition, weight.first_leaf
     if weight.packed:
         return source
-    values = storage_for(after).from_earlier_rest(before, source.detach())
+    values = _as_rest_of(after, before, source.detach())
     if not after.is_overlay:
         return parameter_like(as_own_tensor(values, source, source.dtype), [source])
     for name in before.carved_names:
@@ -113,9 +123,8 @@ def append(
             made[REST].grad = old_rest.grad
     initial = values.detach().to(weight.dtype, copy=True)
     if weight.has_initial_values(name):  # it takes over the end of the base
-        initial.narrow(after.growth[-1].axis, 0, after.taken).copy_(
-            weight.read_initial_values(name)
-        )
+        taken = weight.read_initial_values(name)
+        initial.narrow(after.growth[-1].axis, 0, after.taken).copy_(taken)
     replace(weight, after, made, {name: dtype}, {name: initial})
     if REST in made:
         retire(old_rest, weight.path, None if split else weight.attributes[0])
@@ -218,8 +227,7 @@ def join(weight: Weight, optimizers: OptimizerSync) -> None:
     whole = _join_values(weight, optimizers)  # the old leaves are gone before the gradient is made
     known = [grad for grad in grads if grad is not None]
     if known and known[0].is_sparse:
-        parts = [None if grad is None else grad.to_dense() for grad in grads]
-        set_grad(whole, dense(partition, parts, dtype), sparse=True)
+        set_grad(whole, dense(partition, grads, dtype), sparse=True)
     elif known:
         whole.grad = torch.zeros_like(whole)
         for elements, grad in zip(partition.elements.values(), grads, strict=True):
@@ -265,12 +273,11 @@ def dissolve(weight: Weight, after: Partition, restore: bool, optimizers: Optimi
         """One tensor for the new `rest`, from one for each merging leaf."""
         named = dict(zip(merging, parts, strict=True))
         whole = dense(before, [named.get(name) for name in before.names], dtype)
-        return storage_for(after).zero_covered(whole[after.elements[REST].key()])
+        return zero_covered(after, whole[after.elements[REST].key()])
 
     grads = [old[name].grad for name in merging]
     if rest.requires_grad and (known := [grad for grad in grads if grad is not None]):
-        parts = [None if grad is None else grad.to_dense() for grad in grads]
-        set_grad(rest, joined(parts, rest.dtype), known[0].is_sparse)
+        set_grad(rest, joined(grads, rest.dtype), known[0].is_sparse)
     dropped = [old[name] for name in (REST, *gone) if name in old and old[name] is not rest]
     if after.is_split:
         replace(weight, after, {REST: rest}, {}, {})
@@ -311,7 +318,7 @@ def _make_plain(weight: Weight, whole: nn.Parameter, dropped: Sequence[nn.Parame
     """Make `whole` the weight's one parameter. The leaves `dropped` are no longer the model's."""
     split, first_leaf, packed = weight.split, weight.first_leaf, weight.packed
     assert split is not None
-    install_plain(weight.attributes, whole)
+    install(weight.attributes, None, [whole])
     split.replaced[id(first_leaf)] = first_leaf
     for leaf in dropped:
         if not (packed and leaf is first_leaf):

@@ -16,7 +16,7 @@ from slicenn._core.model.weight import HostArray
 from slicenn.torch._compat.distributed import is_distributed
 from slicenn.torch._compat.zero import is_partitioned
 from slicenn.torch._module.weights import ModelIndex, Weight
-from slicenn.torch._storage.assemble import dense, to_numpy
+from slicenn.torch._storage.assemble import to_numpy
 from slicenn.torch._training.freezing import eval_mode
 
 
@@ -32,16 +32,16 @@ def gradients(
             if not isinstance(value, Tensor) or value.numel() != 1:
                 given = getattr(value, "shape", f"a {type(value).__name__}")
                 raise SliceError(f"loss gave {given}. Return a tensor of one number.")
-            grads = (
-                torch.autograd.grad(value, probes, allow_unused=True) if value.requires_grad else ()
-            )
-            for weight, grad in zip(weights, grads, strict=False):
+            if not value.requires_grad:
+                continue
+            grads = torch.autograd.grad(value, probes, allow_unused=True)
+            for weight, grad in zip(weights, grads, strict=True):
                 if grad is not None:
                     grad = grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32))
                     sums[weight] = sums[weight] + grad if weight in sums else grad
     if is_distributed():
         sums = _summed_over_ranks(sums, dict(zip(weights, probes, strict=True)))
-    return {weight: to_numpy(_whole(weight, grad)) for weight, grad in sums.items()}
+    return {weight: to_numpy(grad) for weight, grad in sums.items()}
 
 
 @contextlib.contextmanager
@@ -103,10 +103,3 @@ def _summed_over_ranks(
         if total.any():
             totals[weight] = total
     return totals
-
-
-def _whole(weight: Weight, grad: Tensor) -> Tensor:
-    """A gradient of `rest` in the shape of the whole weight, with zeros for the regions."""
-    if grad.shape == weight.shape:
-        return grad
-    return dense(weight.partition, [grad, *[None] * len(weight.leaves[1:])], grad.dtype)

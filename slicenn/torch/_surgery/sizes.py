@@ -57,9 +57,8 @@ def _update_config(config: Config, weights: Sequence[Weight]) -> list[str]:
                 best, remaining, chosen = trial, left, chosen | changes
                 break
     config.set(chosen)
-    return sorted(paths & {path for path, _ in remaining}) + _update_modules(
-        config.model, stock, best
-    )
+    unmatched = sorted(paths & {path for path, _ in remaining})
+    return unmatched + _update_modules(config.model, stock, best)
 
 
 def _candidate_changes(
@@ -110,11 +109,11 @@ def _update_modules(model: nn.Module, old: nn.Module, new: nn.Module) -> list[st
         for name, buffer in [*module.named_buffers(recurse=False), *empty]:
             shapes = [getattr(getattr(m[path], name, None), "shape", None) for m in (before, after)]
             if shapes[0] == buffer.shape != shapes[1] and shapes[1] is not None:
-                resized = _resized(buffer, shapes[1])
-                left += [join(path, name)] if resized is None else []
-                if resized is not None and isinstance(buffer, nn.Parameter):
-                    resized = nn.Parameter(resized, buffer.requires_grad)
-                if resized is not None:
+                if (resized := _resized(buffer, shapes[1])) is None:
+                    left.append(join(path, name))
+                elif isinstance(buffer, nn.Parameter):
+                    set_resized(module, name, nn.Parameter(resized, buffer.requires_grad))
+                else:
                     set_resized(module, name, resized)
     return left
 

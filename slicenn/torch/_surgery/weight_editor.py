@@ -14,23 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from slicenn._core.elements import Shape
-from slicenn._core.errors import about
+from slicenn._core.errors import SliceError, about
 from slicenn._core.model import classes, refusals
+from slicenn._core.model import editor as core
 from slicenn._core.model.editor import LeafWrite, Loss
 from slicenn._core.model.weight import HostArray
-from slicenn._core.partition import Partition
+from slicenn._core.partition import REST, Partition
 from slicenn.torch._compat import quantized, zero
-from slicenn.torch._compat.distributed import (
-    gathered,
-    is_sharded,
-    on_first_rank,
-    sharded_like,
-)
+from slicenn.torch._compat.distributed import gathered, is_sharded, on_first_rank, sharded_like
 from slicenn.torch._compat.libraries import conv1d_class
 from slicenn.torch._compat.quantized import Torchao
 from slicenn.torch._module import split_module
 from slicenn.torch._module.weights import Leaf, ModelIndex, Weight, modules
-from slicenn.torch._storage.assemble import dense, to_numpy
+from slicenn.torch._storage.assemble import dense
 from slicenn.torch._storage.state import splits
 from slicenn.torch._surgery import preconditions, rebuild, scoring, sizes
 from slicenn.torch._surgery.optimizers import Optimizers, OptimizerSync
@@ -38,20 +34,15 @@ from slicenn.torch._training.freezing import set_trainable
 from slicenn.torch._transformers import configs
 from slicenn.torch._transformers.beside_peft import note_in_file
 
-_CONTAINERS = (
-    nn.Module,
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ModuleDict,
-    nn.ParameterList,
-    nn.ParameterDict,
-)
 _CHUNK = 2**22  # elements summed at a time, so that a half-precision table is never widened whole
 
 
-class Editor:
+class Editor(core.Editor[Weight]):
     """Implements `slicenn._core.model.editor.Editor`, which documents the methods."""
 
+    framework = "torch"
+    index: ModelIndex
+    optimizers: OptimizerSync
     dtypes = MappingProxyType(
         {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
     )
@@ -60,20 +51,26 @@ class Editor:
         self.optimizers = OptimizerSync(optimizer)
         self.index = ModelIndex(model)
         # A newly split weight takes the state dict format of the split ones, if they all agree.
-        owners = (owner.module for w in self.index.weights if w.split for owner in w.owners)
+        owners = filter(splits, self.index.modules().values())
         self._regions_format = {module._slicenn_format for module in owners} == {"regions"}
 
     def check_changeable(self, weights: Sequence[Weight]) -> None:
         preconditions.check_changeable(self.index, weights)
 
-    def check_dtype(self, weight: Weight, dtype: torch.dtype | None) -> None:
-        preconditions.check_dtype(dtype, weight.dtype)
-
     def check_partition(self, weight: Weight, after: Partition) -> None:
-        preconditions.check_partition(weight, after)
-
-    def is_container(self, module: nn.Module) -> bool:
-        return classes.stock_class(type(module), "torch.nn") in _CONTAINERS
+        super().check_partition(weight, after)
+        if weight.packed and REST not in after.elements:
+            raise SliceError(
+                "it is quantized, and the regions would cover all of it. Leave some of it out, or "
+                "keep this layer as floats."
+            )
+        for module, _, _ in weight.owners:
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            if is_table and module.sparse and after.cut_axis is None:
+                raise SliceError(
+                    "sparse gradients need regions of whole rows, or of whole columns. "
+                    "Set sparse=False."
+                )
 
     @cached_property
     def _heads(self) -> set[int]:
@@ -105,21 +102,15 @@ class Editor:
     ) -> Mapping[Weight, HostArray]:
         return scoring.gradients(self.index, weights, loss, batches)
 
-    def check_unpackable(self, weight: Weight, merging: Sequence[Weight], requantize: bool) -> None:
-        module, quantization = weight.owners[0].module, weight.quantization
-        assert quantization is not None
-        quantization.check_merge(weight.first_leaf, requantize, classes.plain_class(type(module)))
-        merged = {o.name for other in merging for o in other.owners if o.module is module}
-        if not requantize and (left := set(splits(module)) - merged):
-            raise refusals.still_split(left.pop())
+    def check_unpackable(self, weight: Weight, requantize: bool) -> None:
+        assert weight.quantization is not None
+        plain = classes.plain_class(type(weight.owners[0].module))
+        weight.quantization.check_merge(weight.first_leaf, requantize, plain)
 
     @torch.no_grad()
     def values(self, weight: Weight) -> Tensor:
         parts = [gathered(part.detach()) for part in weight.floats]
         return parts[0] if weight.split is None else dense(weight.partition, parts, weight.dtype)
-
-    def to_numpy(self, values: Tensor) -> HostArray:
-        return to_numpy(torch.as_tensor(values))
 
     def from_numpy(self, values: HostArray) -> Tensor:
         return torch.from_numpy(np.array(values))
@@ -168,15 +159,10 @@ class Editor:
         with rebuild.trainable_mode(weight):
             if not weight.packed:
                 rebuild.join(weight, self.optimizers)
-            else:
-                dtype = None if requantize else self._float_dtype(weight)
-                rebuild.unpack(weight, dtype, self.optimizers)
-
-    def _float_dtype(self, weight: Weight) -> torch.dtype:
-        """The dtype to dequantize to. A bitsandbytes layer has none, so the model's is used."""
-        if isinstance(weight.quantization, Torchao):
-            return weight.dtype
-        return self._model_dtype or weight.dtype
+                return
+            # A bitsandbytes layer has no dtype of its own to dequantize to.
+            dtype = None if isinstance(weight.quantization, Torchao) else self._model_dtype
+            rebuild.unpack(weight, None if requantize else dtype or weight.dtype, self.optimizers)
 
     @cached_property
     def _model_dtype(self) -> torch.dtype | None:

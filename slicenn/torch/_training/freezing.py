@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
+from slicenn._core.errors import SliceError
 from slicenn._core.model import base, refusals
 from slicenn._core.partition import REST
 from slicenn._core.selector import select_one, select_some
@@ -112,7 +113,10 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
     """Check, then set the flags. Every verb that changes what trains goes through here."""
     for leaf in train:
         if leaf.name == REST and leaf.weight.packed:
-            raise refusals.packed_cannot_train(leaf.address)
+            raise SliceError(
+                f"{leaf.address}: it is quantized, and packed values cannot train. Narrow the "
+                "selector; choose() and split() make regions of floats in it."
+            )
         if not (leaf.array.is_floating_point() or leaf.array.is_complex()):
             raise refusals.cannot_train(leaf.address, leaf.array.dtype)
     changes = [ddp.FlagChange(leaf.address, leaf.array, True) for leaf in train]

@@ -71,27 +71,21 @@ def param_groups(
 
 
 def check_options(groups: object) -> None:
+    """torch ignores an option it does not know. Refuse near misses, and let others through."""
     if not isinstance(groups, Mapping):
         raise SliceError("groups must map selectors to options, as in {'new': {'lr': 0.01}}.")
+    spellings = {name: name for name in _known_options()} | _OTHER_SPELLINGS
     for key, options in groups.items():
-        _check_options(key, options)
-
-
-def _check_options(key: object, options: object) -> None:
-    """torch ignores an option it does not know. Refuse near misses, and let others through."""
-    if not isinstance(options, Mapping) or "params" in options:
-        raise SliceError(
-            f"the options for {key!r} must be a dict without 'params', such as {{'lr': 0.01}}."
-        )
-    known = _known_options()
-    for option in set(options) - known - _NOT_TYPOS:
-        spellings = {name: name for name in known} | _OTHER_SPELLINGS
-        near = difflib.get_close_matches(str(option).lower(), spellings, n=1, cutoff=0.84)
-        if near:
+        if not isinstance(options, Mapping) or "params" in options:
             raise SliceError(
-                f"the options for {key!r} hold {option!r}, which torch's optimizers would ignore. "
-                f"Write {spellings[near[0]]!r}."
+                f"the options for {key!r} must be a dict without 'params', such as {{'lr': 0.01}}."
             )
+        for option in set(options) - _known_options() - _NOT_TYPOS:
+            if near := difflib.get_close_matches(str(option).lower(), spellings, n=1, cutoff=0.84):
+                raise SliceError(
+                    f"the options for {key!r} hold {option!r}, which torch's optimizers would "
+                    f"ignore. Write {spellings[near[0]]!r}."
+                )
 
 
 @functools.cache

@@ -172,8 +172,8 @@ def test_checkpoints(table, tmp_path):
     snn.grow(resumed, "", 2, dtype=mx.float32)
     same(resumed.load_weights(file)(mx.arange(10)), expected)
     same(snn.leaf(resumed, "new"), snn.leaf(table, "new"))
-    snn.save_regions(table, file)
-    snn.load_regions(base, file)
+    snn.save_regions(table, tmp_path / "regions.safetensors")
+    snn.load_regions(base, tmp_path / "regions.safetensors")
     same(base(mx.arange(10)), expected)
 
 
