@@ -8,16 +8,8 @@ from pathlib import Path
 import click
 
 from slicenn._cli import options
-from slicenn._core.errors import SliceError
 from slicenn._core.folders.card import printable
 from slicenn._core.folders.write_folder import staged
-
-# The remedies in `load`'s errors, as the command spells them.
-_REMEDIES = {
-    "Pass base=": "Pass --base",
-    "trust_remote_code=True": "--trust-remote-code",
-    ", or pass check_base=False": "",
-}
 
 
 @click.command()
@@ -48,17 +40,11 @@ def export(
     options.check_output_folder(folder, force, [source])
     options.quiet_libraries()
     from slicenn import hf
-    from slicenn.hf._export import merged, peft_export
+    from slicenn.hf._export import merged
     from slicenn.hf._export.verification import Reference
 
-    try:
-        model, processor = hf.load(source, base=base, trust_remote_code=trust_remote_code)
-    except SliceError as error:
-        message = str(error)
-        for python, command in _REMEDIES.items():
-            message = message.replace(python, command)
-        raise SliceError(message) from error
-    (peft_export if peft else merged).check_folder(folder, model)
+    model, processor = hf.load(source, base=base, trust_remote_code=trust_remote_code)
+    merged.check_folder(folder, model, for_adapter=peft)
     reference = Reference.of(model, None if peft else getattr(processor, "tokenizer", processor))
     with staged(folder) as staging:
         staging.open()

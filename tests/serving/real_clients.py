@@ -141,11 +141,12 @@ def run(*command):
 def clients(with_tokens, folder, converters):
     """Yield each client's name and answer, for the model that is saved in `folder / "saved"`."""
     merged, adapter, gguf = folder / "merged", folder / "adapter", folder / "model.gguf"
-    print(run(sys.executable, "-m", "slicenn", "export", folder / "saved", adapter, "--peft"))
+    export = [sys.executable, "-m", "slicenn", "export", folder / "saved"]
+    print(run(*export, adapter, "--peft"))
     yield "PEFT, adapter", in_own_process(PEFT + GENERATE, adapter)
     convert = [sys.executable, converters / "convert_hf_to_gguf.py", "--outtype", "f32"]
     if with_tokens:
-        print(run(sys.executable, "-m", "slicenn", "export", folder / "saved", merged))
+        print(run(*export, merged, "--dtype", "float32"))  # as it trained; the base is bfloat16
         yield "pipeline, merged", in_own_process(TRANSFORMERS + GENERATE, merged)
         yield "mlx-lm, merged", in_own_process(MLX_LM, merged)
         run(*convert, "--outfile", gguf, merged)

@@ -85,16 +85,18 @@ def export_merged(
         _write_on_first_rank(model, write, values)
 
 
-def check_folder(folder: Path, model: nn.Module) -> None:
-    """Refuse the model's base, and a folder whose files would change a whole model in it."""
+def check_folder(folder: Path, model: nn.Module, for_adapter: bool = False) -> None:
+    """Refuse the base, and a folder from which a loader would take the training a second time."""
     if (pretrained := settings.pretrained_model(model)) is not None:
         settings.source_of(pretrained).check_not_overwritten(folder)
-    for name in (IN_FOLDER, hub.PEFT_CONFIG):
+    for name in [IN_FOLDER] if for_adapter else [IN_FOLDER, hub.PEFT_CONFIG]:
         if (folder / name).exists():
             raise SliceError(
-                f"{folder}: it holds {name}, which would be loaded on top of the merged model. "
-                "Name another folder."
+                f"{folder}: it holds {name}, which would be loaded on top of the export. Name "
+                "another folder."
             )
+    if for_adapter:
+        write_folder.check_no_other_model(folder)
 
 
 def commit(staging: write_folder.Staging) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel
 from slicenn._core import architectures
 from slicenn._core.architectures import PEFT_TASK_CLASSES, PEFT_TASK_HEADS
 from slicenn._core.errors import SliceError, listing, warn
-from slicenn._core.files.encoding import IN_FOLDER, File, as_path
+from slicenn._core.files.encoding import File, as_path
 from slicenn._core.folders.checkpoint import Checkpoint
 from slicenn._core.folders.hub import PEFT_CONFIG, PEFT_PREFIX, PEFT_TENSORS
 from slicenn._core.folders.write_folder import staged
@@ -25,7 +24,7 @@ from slicenn._core.partition import REST
 from slicenn._core.selector import join
 from slicenn._core.tokenizer.aliases import Json
 from slicenn.hf._export import lora
-from slicenn.hf._export.merged import commit
+from slicenn.hf._export.merged import check_folder, commit
 from slicenn.hf._export.other_files import OtherFiles
 from slicenn.hf._export.peft_import import ROWS_SUFFIX, row_regions
 from slicenn.hf._folders.save_folder import Processor, difference_of
@@ -66,7 +65,7 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
             if the folder cannot be written, or holds a model or what `save` wrote.
     """
     target, pretrained = as_path(folder), settings.pretrained_model(model)
-    check_folder(target, model)
+    check_folder(target, model, for_adapter=True)
     if adapters.adapter_holder(model) is not None:
         raise SliceError(
             "the model has a PEFT adapter of its own, which the export would lack. Use save() or "
@@ -96,16 +95,6 @@ def export_peft(model: nn.Module, folder: File, tokenizer: Processor | None = No
         on_first_rank(model, write)
 
 
-def check_folder(folder: Path, model: nn.Module) -> None:
-    """A loader would put the adapter on top of a model there, and so count the training twice."""
-    if (folder / IN_FOLDER).exists():
-        raise SliceError(f"{folder}: it holds a model that save() wrote. Name another folder.")
-    if (pretrained := settings.pretrained_model(model)) is not None:
-        settings.source_of(pretrained).check_not_overwritten(folder)
-    if (folder / "config.json").exists() and any(folder.glob("model*.safetensors")):
-        raise SliceError(f"{folder}: it holds a whole model. Name another folder.")
-
-
 def _origin(model: nn.Module) -> Json:
     """The config's fields by which `AutoPeftModel` finds the base and its class.
 
@@ -126,13 +115,12 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
     """The adapter's config, and its tensors by their keys within the base model."""
     tables = [] if vocabulary is None else vocabulary.tables
     with_rows = [t for t in tables if len(t.shape) == 2 and t.token_axis == 0 and row_regions(t)]
-    ids = list(
-        dict.fromkeys(i for t in with_rows for rows in row_regions(t).values() for i in rows)
-    )
+    token_rows = {table.paths[0]: row_regions(table) for table in with_rows}
+    ids = list(dict.fromkeys(i for t in token_rows.values() for rows in t.values() for i in rows))
     differing = _differing_leaves(editor, vocabulary)
     copies = _modules_to_copy(editor, differing, {table.weight for table in tables})
     outside = [leaf for leaf in differing if not _is_inside(leaf.weight.path, copies)]
-    linear = _for_lora(editor, outside, {table.paths[0]: row_regions(table) for table in with_rows})
+    linear = _for_lora(editor, outside, token_rows)
     if not (ids or linear or any(leaf.region for leaf in set(differing).difference(outside))):
         raise SliceError(
             "the model has no token rows, and no regions of linear layers. Call add_tokens(), "
@@ -145,7 +133,8 @@ def _adapter(editor: Editor, vocabulary: Vocabulary | None) -> tuple[Json, dict[
     config, tensors = lora.adapter(editor, layers, linear) if layers else ({}, {})
     if copies:
         config["modules_to_save"] = copies
-        tensors |= _whole_tensors(editor, copies)
+        whole = {p: t for t in editor.index.tensors for p in t.paths if _is_inside(p, copies)}
+        tensors |= {path: editor.values(t).to("cpu", copy=True) for path, t in whole.items()}
     if vocabulary is not None and ids:
         targets = [vocabulary.layer_path(table) for table in with_rows]
         # PEFT is told of one owner of a tied table. Without a LoRA, it expects the rows under each.
@@ -242,26 +231,12 @@ def _can_copy(editor: Editor, path: str) -> bool:
     weight = editor.index.at(module, "weight")
     is_plain = weight is None or not (weight.packed or weight.partition.growth or weight.paths[1:])
     is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
-    return bool(path) and is_plain and not is_container and not any(True for _ in module.children())
+    return bool(path) and is_plain and not is_container and not [*module.children()]
 
 
 def _is_inside(path: str, modules: Collection[str]) -> bool:
     """Whether `path` is one of `modules`, or lies under one."""
-    parts = path.split(".")
-    return any(".".join(parts[: depth + 1]) in modules for depth in range(len(parts)))
-
-
-def _whole_tensors(editor: Editor, copies: Collection[str]) -> dict[str, Tensor]:
-    tensors = {
-        path: editor.values(weight)
-        for weight in editor.index.weights
-        for path in weight.paths
-        if _is_inside(path, copies)
-    }
-    for path, module in editor.index.modules().items():
-        if _is_inside(path, copies):
-            tensors |= {join(path, name): b for name, b in module.named_buffers(recurse=False)}
-    return {path: values.detach().to("cpu", copy=True) for path, values in tensors.items()}
+    return f"{path}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def _spare_layer(editor: Editor, taken: Collection[str]) -> dict[str, nn.Module]:
@@ -281,11 +256,12 @@ def _for_lora(
         weight = leaf.weight
         if leaf.name in token_rows.get(weight.path, ()):
             continue
+        matrices = (editor.index.at(owner.module, "weight") for owner in weight.owners)
         if leaf.name == REST:
             cause: str | None = (
                 "it is no region, and its layer cannot be copied. Use save(), or export_merged()."
             )
-        elif any(matrix.path in token_rows for matrix in _layer_weights(editor, weight)):
+        elif any(matrix and matrix.path in token_rows for matrix in matrices):
             cause = "its layer also has token rows. Use save(), or export_merged()."
         else:
             cause = lora.obstacle(leaf)
@@ -296,11 +272,6 @@ def _for_lora(
                 f"{leaf.address}: it trains, or has changed, and no adapter can hold it: {cause}"
             )
     return for_lora
-
-
-def _layer_weights(editor: Editor, tensor: Weight) -> list[Weight]:
-    """The `weight` of each layer that has the tensor, which may be its bias."""
-    return [weight for o in tensor.owners if (weight := editor.index.at(o.module, "weight"))]
 
 
 def _is_unchanged(leaf: Leaf) -> bool:

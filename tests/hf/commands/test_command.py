@@ -168,7 +168,7 @@ def test_a_failure_is_one_line(saved, base, tmp_path):
         (["inspect", tmp_path / "absent.safetensors"], "no such file"),
         (["inspect", base], "holds a whole model"),
         (["inspect", base / "config.json"], "not a safetensors file"),
-        (["export", saved, tmp_path / "out", "--base", tmp_path / "absent"], "Pass --base"),
+        (["export", saved, tmp_path / "out", "--base", tmp_path / "absent"], "--base"),
         (["export", saved], "Missing argument 'FOLDER'"),
         (["inspect", saved, "--jsn"], "--json"),
         (["--bogus"], "No such option"),

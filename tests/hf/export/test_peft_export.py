@@ -108,7 +108,7 @@ def test_a_loaded_folder_exports(base, folder, tmp_path):
     hf.export_peft(hf.load(tmp_path / "first")[0], folder)
     served = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     assert_close(outputs(served, PROBE), outputs(model, PROBE))
-    with pytest.raises(SliceError, match="holds a model that save"):
+    with pytest.raises(SliceError, match="holds regions"):
         hf.export_peft(model, tmp_path / "first")
 
 
