@@ -142,15 +142,15 @@ def _model_class(config: PretrainedConfig, trust_remote_code: bool) -> Any:
     """
     import transformers
 
+    from slicenn.hf._model.settings import auto_class_for
+
     named = (config.architectures or [""])[0]
-    targets = getattr(config, "auto_map", {}).items()
-    auto_classes = [auto for auto, target in targets if str(target).endswith(f".{named}")]
-    cls = getattr(transformers, named, None)
-    if auto_classes and trust_remote_code:
-        return getattr(transformers, auto_classes[0])
+    cls, auto_class = getattr(transformers, named, None), auto_class_for(named, config)
+    if auto_class and trust_remote_code:
+        return getattr(transformers, auto_class)
     if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
         return cls
-    if auto_classes:
+    if auto_class:
         raise ValueError("its class needs trust_remote_code")
     raise ValueError('the "architectures" in its config.json name no class of transformers')
 

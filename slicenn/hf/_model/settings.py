@@ -65,13 +65,19 @@ def base_of(model: PreTrainedModel, weights: Iterable[Weight] | None = None) -> 
     # A class from a repository's own code is found again through the auto class that loaded it.
     cls = model_class(model)
     is_remote = cls.__module__.startswith("transformers_modules")
-    auto_class = getattr(model, "_auto_class", None) if is_remote else None
+    auto_class = auto_class_for(cls.__name__, model.config) if is_remote else None
     return Base(
         *checkpoint_of(model)[:4],
         class_name=auto_class or cls.__name__,
         dtype=dtype_name(model_dtype(model) if weights is None else float_dtype(weights)),
         quantization=config_diff.as_json(model.config.to_dict()).get("quantization_config"),
     )
+
+
+def auto_class_for(class_name: str, config: PretrainedConfig) -> str | None:
+    """The auto class that leads to a class in a repository's own code."""
+    targets = getattr(config, "auto_map", {}).items()
+    return next((auto for auto, to in targets if str(to).endswith(f".{class_name}")), None)
 
 
 def stock_end_token(model: PreTrainedModel) -> str | None:
