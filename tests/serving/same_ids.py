@@ -92,7 +92,7 @@ def cell(kind, change, base, converters, texts, lines):
     print(f"{kind}, {change}: {result.output}", flush=True)
     if "around an added token" in result.output and not file.exists():
         CliRunner().invoke(slicenn, [*command, "--no-check"])
-        return f"refused; without them, {compare(file, tokenizer, [*lines, '<tool>'])}"
+        return f"refused; without them, {compare(file, tokenizer, lines)}"
     if change == "Added tokens":
         lines = [s.replace(" ", " <tool> ", 1).replace(",", "<tool>") + "<done>" for s in lines]
     return "FAILED" if result.exit_code else compare(file, tokenizer, lines)

@@ -6,9 +6,12 @@ import functools
 import json
 import re
 import sys
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from slicenn._core.errors import SliceError
 from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
@@ -211,7 +214,10 @@ class Unigram(Subwords):
     def new_token(self, parts: tuple[str, ...]) -> Learned:
         token = super().new_token(parts)
         scores = [self._scores.get(part, self._lowest_score) for part in parts]
-        self._scores[token.content] = score = sum(scores) + _BONUS
+        # With one bonus for all, "ab c" would tie with "a bc", and each program's rounding would
+        # pick its own. A SentencePiece model and a GGUF file hold scores in 32 bits.
+        bonus = _BONUS * (1 + zlib.crc32(token.content.encode()) % 32 / 32)
+        self._scores[token.content] = score = float(np.float32(sum(scores) + bonus))
         return token._replace(score=score)
 
     def existing_token(self, content: str) -> Learned:

@@ -1,8 +1,11 @@
 """An export's SentencePiece model, read by the sentencepiece library, gives transformers' ids."""
 
+import random
+
 import pytest
 import sentencepiece
 import transformers as tf
+from tokenizers.models import Unigram
 
 import slicenn.torch as snn
 from slicenn import hf
@@ -52,6 +55,20 @@ def test_a_changed_tokenizer_gives_the_same_ids(kind, changes, base, folder):
         tool, done = (n - shift for n in tokenizer.convert_tokens_to_ids(["<tool>", "<done>"]))
         assert library.encode("in<tool>")[-1] == tool
         assert library.is_control(done)
+
+
+def test_overlapping_unigram_tokens_split_alike_with_the_file_s_32_bit_scores(base, folder):
+    """With "ab" and "bc" learned, "abc" has two splits. llama.cpp sums the file's scores."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("aeinrst", k=6)) for _ in range(1_000)]
+    model, tokenizer = open_checkpoint(write_checkpoint("t5", base))
+    hf.extend_vocabulary(model, tokenizer, words[:500] * 2, 60)
+    hf.export_merged(model, tokenizer, folder)
+    file = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model"))
+    from_file = Unigram([(file.id_to_piece(n), file.get_score(n)) for n in range(len(file))], 2)
+    served = tf.AutoTokenizer.from_pretrained(folder)
+    for word in words[500:]:
+        assert [token.id for token in from_file.tokenize(f"▁{word}")] == encode(served, word)
 
 
 def test_a_saved_folder_has_no_stale_model_and_exports_a_right_one(base, folder, tmp_path):
