@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from slicenn._core.errors import SliceError, listing, suggest
 
@@ -29,19 +28,6 @@ E = TypeVar("E", bound=Addressed)
 Selectors = str | Iterable["Selectors"]  # lists and tuples of them may nest
 # A selector, or a tuple of them, to what their leaves get. A mapping's key type is invariant.
 Groups = Mapping[str, T] | Mapping[tuple[str, ...], T] | Mapping[str | tuple[str, ...], T]
-
-
-@dataclass(frozen=True, eq=False)
-class Entry(Generic[T]):
-    """Any value, under the address of a leaf or of an unsplit parameter."""
-
-    paths: tuple[str, ...]  # one for each owner; the first gives the address
-    region: str | None  # None for an unsplit parameter
-    value: T
-
-    @property
-    def address(self) -> str:
-        return address(self.paths[0], self.region)
 
 
 def address(path: str, region: str | None) -> str:

@@ -2,5 +2,6 @@
 
 Such a pickle names private modules and classes, and `paths` makes those names resolve.
 `torch` and `mlx` convert the state that it holds; each is imported only when a pickle asks for one
-of its names. `band_fingerprint` checks old files. The samples are in `tests/data`.
+of its names. `band_fingerprint` checks old files, and `zeroed_rest` mends old checkpoints. The
+samples that must keep opening are in `tests/data`.
 """

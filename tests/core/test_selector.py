@@ -1,7 +1,20 @@
+from typing import NamedTuple
+
 import pytest
 
 from slicenn import SliceError
-from slicenn._core.selector import Entry, claim, select, select_one
+from slicenn._core.selector import address, claim, select, select_one
+
+
+class Entry(NamedTuple):
+    paths: tuple[str, ...]
+    region: str | None
+    value: object
+
+    @property
+    def address(self):
+        return address(self.paths[0], self.region)
+
 
 TIED = ("body.embed.weight", "head.weight")
 ENTRIES = [

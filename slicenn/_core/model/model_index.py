@@ -12,7 +12,7 @@ from slicenn._core.errors import SliceError, suggest
 from slicenn._core.model import refusals
 from slicenn._core.model.measurer import Measurer
 from slicenn._core.model.weight import Leaf, Module, Owner, W, leaves_of
-from slicenn._core.selector import Entry, Selectors, join, select
+from slicenn._core.selector import Selectors, join, select
 
 
 class ModelIndex(ABC, Generic[W]):
@@ -121,8 +121,7 @@ class ModelIndex(ABC, Generic[W]):
     def beneath(self, path: str) -> list[W]:
         """The weights at or under `path`, with the biases of the layers among their owners."""
         check_path(path)
-        listed = [Entry(weight.paths, None, weight) for weight in self.weights]
-        chosen = [entry.value for entry in select(listed, [path])]
+        chosen = [x.weight for x in select([Leaf(w, None) for w in self.weights], [path])]
         matches = self._matcher(path)
         layers = [w for w in chosen if any(matches(owner.module_path) for owner in w.owners)]
         return list(dict.fromkeys(chosen + [bias for w in layers for _, bias in self.biases(w)]))

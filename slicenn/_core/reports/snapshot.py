@@ -5,27 +5,55 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from slicenn._core.elements import ArrayKey, Block, Mask, Shape
+from slicenn._core.elements import ArrayKey, Block, Mask, Shape, cover
 from slicenn._core.errors import SliceError, about
 from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import HostArray, Module, Packed, Values
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import Reduced, builds, reduced
-from slicenn._core.selector import Entry, flatten, select
+from slicenn._core.selector import address, flatten, select
 
 
-class Part(NamedTuple):
-    """A leaf's values, in a back end's own type, and how its weight is divided."""
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A leaf's values, in a back end's own type, and where they lie in their weight."""
 
-    partition: Partition | None  # None for an unsplit parameter
-    array: Values
+    paths: tuple[str, ...]
+    region: str | None  # this and the next are None for an unsplit parameter
+    partition: Partition | None
+    array: Values | Packed
+
+    @property
+    def address(self) -> str:
+        return address(self.paths[0], self.region)
+
+    @property
+    def weight_shape(self) -> Shape:
+        return tuple((self.partition or self.array).shape)
+
+    def floats(self) -> Values:
+        array = self.array
+        return array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
+
+    def key(self) -> ArrayKey:
+        """Where the leaf lies in its weight, even if that has grown since."""
+        if self.partition is None or self.region is None:
+            return Block.whole(self.weight_shape).key()
+        return self.partition.elements[self.region].key()
+
+    def uncovered(self) -> Mask | bool:
+        """A mask of the elements that the model uses: for `rest`, those that no region covers."""
+        if self.partition is None or self.region != REST or not self.partition.covering:
+            return True
+        regions = [self.partition.elements[name] for name in self.partition.covering]
+        return cover(self.partition.base, regions)[0].inverted().mask()
 
 
-Parts = Sequence[Entry[Part]]
+Parts = Sequence[Part]
 
 
 @dataclass(frozen=True)
@@ -38,12 +66,12 @@ class LeafReader:
 
     def read(self, selectors: Sequence[str] = (), copy: bool = False) -> Parts:
         """The selected leaves as they are now, or all, each weight's in partition order."""
-        entries = []
+        parts = []
         for leaf in type(self).index_type(self.model).leaves(selectors):
             with about(leaf.address):
-                part = Part(leaf.weight.split_partition, leaf.weight.for_snapshot(leaf.name, copy))
-            entries.append(Entry(leaf.paths, leaf.region, part))
-        return entries
+                array = leaf.weight.for_snapshot(leaf.name, copy)
+            parts.append(Part(leaf.paths, leaf.region, leaf.weight.split_partition, array))
+        return parts
 
     def snapshot(self, selectors: Sequence[str]) -> Snapshot:
         return Snapshot(self, self.read(selectors, copy=True))
@@ -85,9 +113,9 @@ class Snapshot:
         """
         live = self._reader.read()
         changes = self._changes(live, self._saved, forward=False)
-        present = {path for entry in live for path in entry.paths}
+        present = {path for part in live for path in part.paths}
         changes |= {e: math.inf for e in self._saved if present.isdisjoint(e.paths)}
-        return {entry.address: change for entry, change in changes.items() if change}
+        return {part.address: change for part, change in changes.items() if change}
 
     def assert_unchanged(self, *selectors: str) -> None:
         """Raise `AssertionError` if a selected leaf has changed. The default is all of them.
@@ -123,15 +151,15 @@ class Snapshot:
 
     def __reduce__(self) -> Reduced:
         """A pickle holds the model too, and has floats for quantized leaves."""
-        saved = [(e.paths, e.region, e.value.partition, _floats(e)) for e in self._saved]
+        saved = [(e.paths, e.region, e.partition, e.floats()) for e in self._saved]
         return reduced("snapshot", self._reader, saved)
 
-    def _selected_changes(self, selector: str) -> dict[Entry[Part], float]:
+    def _selected_changes(self, selector: str) -> dict[Part, float]:
         live = self._reader.read()
         picked = set(select([*live, *self._saved], [selector]))
-        live_matches = [entry for entry in live if entry in picked]
+        live_matches = [part for part in live if part in picked]
         # Where the selector matches nothing now, use the regions' names at the snapshot.
-        matched_paths = {path for entry in live_matches for path in entry.paths}
+        matched_paths = {path for part in live_matches for path in part.paths}
         renamed = [e for e in self._saved if e in picked and matched_paths.isdisjoint(e.paths)]
         changes = self._changes(live_matches, self._saved, forward=False)
         changes |= dict.fromkeys(renamed, math.inf) | self._changes(renamed, live, forward=True)
@@ -142,99 +170,63 @@ class Snapshot:
             )
         return changes
 
-    def _changes(self, leaves: Parts, others: Parts, forward: bool) -> dict[Entry[Part], float]:
+    def _changes(self, leaves: Parts, others: Parts, forward: bool) -> dict[Part, float]:
         """How far each of `leaves` is from `others`, if they hold any of its elements.
 
         `forward` says that `others` are the later ones.
         """
         weights = _by_weight(others)
         owners = {path: paths for paths in weights for path in paths}
-        changes: dict[Entry[Part], float] = {}
+        changes: dict[Part, float] = {}
         for paths, weight_leaves in _by_weight(leaves).items():
             # There are several if weights were tied or untied in between.
             for other in dict.fromkeys(owners[path] for path in paths if path in owners):
-                for entry, change in self._compare(weight_leaves, weights[other], forward):
-                    changes[entry] = max(change, changes.get(entry, 0.0))
+                for part, change in self._compare(weight_leaves, weights[other], forward):
+                    changes[part] = max(change, changes.get(part, 0.0))
         return changes
 
-    def _compare(
-        self, leaves: Parts, others: Parts, forward: bool
-    ) -> Iterator[tuple[Entry[Part], float]]:
+    def _compare(self, leaves: Parts, others: Parts, forward: bool) -> Iterator[tuple[Part, float]]:
         """Compare some leaves of one weight with some that it had at another time."""
-        shapes = _shape(leaves[0]), _shape(others[0])
+        shapes = leaves[0].weight_shape, others[0].weight_shape
         old, new = shapes if forward else shapes[::-1]
         if len(old) != len(new) or any(a > b for a, b in zip(old, new, strict=True)):
-            yield from ((entry, math.inf) for entry in leaves)
-        elif old == new and leaves[0].value.partition == others[0].value.partition:
-            by_region = {entry.region: entry for entry in others}
-            for entry in (entry for entry in leaves if entry.region in by_region):
-                pair = self._values(entry), self._values(by_region[entry.region])
-                yield entry, _largest_change(*pair, _uncovered(entry))
+            yield from ((part, math.inf) for part in leaves)
+        elif old == new and leaves[0].partition == others[0].partition:
+            by_region = {part.region: part for part in others}
+            for part in (part for part in leaves if part.region in by_region):
+                pair = self._values(part), self._values(by_region[part.region])
+                yield part, _largest_change(*pair, part.uncovered())
         else:
             whole, known = self._assembled(others, new)
-            for entry in leaves:
-                shared = known[_key(entry)] & _uncovered(entry)
+            for part in leaves:
+                shared = known[part.key()] & part.uncovered()
                 if shared.any():
-                    yield entry, _largest_change(self._values(entry), whole[_key(entry)], shared)
+                    yield part, _largest_change(self._values(part), whole[part.key()], shared)
 
     def _assembled(self, leaves: Parts, shape: Shape) -> tuple[HostArray, Mask]:
         """A weight of `shape` made from the leaves, and a mask of the elements that they hold."""
-        values = [self._values(entry) for entry in leaves]
+        values = [self._values(part) for part in leaves]
         whole = np.zeros(shape, np.result_type(*{array.dtype for array in values}))
         known = np.zeros(shape, bool)
-        for entry, array in zip(leaves, values, strict=True):  # an overlay's `rest` comes first
-            whole[_key(entry)], known[_key(entry)] = array, _uncovered(entry)
+        for part, array in zip(leaves, values, strict=True):  # an overlay's `rest` comes first
+            whole[part.key()], known[part.key()] = array, part.uncovered()
         return whole, known
 
-    def _values(self, entry: Entry[Part]) -> HostArray:
-        with about(entry.address):
-            return type(self._reader).to_numpy(_floats(entry))
+    def _values(self, part: Part) -> HostArray:
+        with about(part.address):
+            return type(self._reader).to_numpy(part.floats())
 
 
 @builds("snapshot")
-def _unpickled(
-    reader: LeafReader,
-    saved: Sequence[tuple[tuple[str, ...], str | None, Partition | None, Values]],
-) -> Snapshot:
-    entries = [Entry(paths, region, Part(split, array)) for paths, region, split, array in saved]
-    return Snapshot(reader, entries)
+def _unpickled(reader: LeafReader, saved: Sequence[tuple[Any, ...]]) -> Snapshot:
+    return Snapshot(reader, [Part(*fields) for fields in saved])
 
 
-def _floats(entry: Entry[Part]) -> Values:
-    array = entry.value.array
-    return array.unpack()[: array.shape[0]] if isinstance(array, Packed) else array
-
-
-def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Entry[Part]]]:
-    weights: dict[tuple[str, ...], list[Entry[Part]]] = {}
-    for entry in leaves:
-        weights.setdefault(entry.paths, []).append(entry)
+def _by_weight(leaves: Parts) -> dict[tuple[str, ...], list[Part]]:
+    weights: dict[tuple[str, ...], list[Part]] = {}
+    for part in leaves:
+        weights.setdefault(part.paths, []).append(part)
     return weights
-
-
-def _shape(entry: Entry[Part]) -> Shape:
-    """The shape of the leaf's whole weight."""
-    partition, array = entry.value
-    return tuple(array.shape) if partition is None else partition.shape
-
-
-def _key(entry: Entry[Part]) -> ArrayKey:
-    """Where the leaf lies in its weight, even if that has grown since."""
-    partition = entry.value.partition
-    if partition is None or entry.region is None:
-        return Block.whole(_shape(entry)).key()
-    return partition.elements[entry.region].key()
-
-
-def _uncovered(entry: Entry[Part]) -> Mask | bool:
-    """A mask of the leaf's elements that the model uses: for `rest`, those no region covers."""
-    partition = entry.value.partition
-    if partition is None or entry.region != REST or not partition.covering:
-        return True
-    mask = np.ones(partition.base, bool)
-    for name in partition.covering:
-        mask[partition.elements[name].key()] = False
-    return mask
 
 
 def _largest_change(a: HostArray, b: HostArray, where: Mask | bool) -> float:

@@ -42,7 +42,7 @@ class Weight(core.Weight):
 
     @property
     def split(self) -> SplitState | None:
-        return splits(self.module).get(self.name)
+        return splits(self.module).get(self.owners[0].name)
 
     @property
     def packed(self) -> bool:
@@ -127,7 +127,9 @@ class Weight(core.Weight):
 
     @property
     def first_leaf(self) -> mx.array:
-        return self.array(REST if self.split is None else next(iter(self.split.keys)))
+        split = self.split
+        locations = [self.location] if split is None else split.locations.values()
+        return get_at(self.module, next(iter(locations)))
 
     def rest_floats(self) -> mx.array:
         if self.packed:
@@ -234,7 +236,7 @@ def _weights(walked: Iterable[tuple[str, nn.Module]]) -> list[Weight]:
     weights: dict[tuple[int, Location], Weight] = {}
     for path, module in walked:
         leaves = {x: s.location for s in splits(module).values() for x in s.locations.values()}
-        for location in dict.fromkeys(leaves.get(x, x) for x, _ in contents(module, mx.array)):
+        for location in {leaves.get(x, x): None for x, _ in contents(module, mx.array)}:
             weight = weights.setdefault((id(module), location), Weight(module, location, []))
             weight.owners.append(Owner(module, dotted(location), path))
     return list(weights.values())

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,12 +22,7 @@ from slicenn.torch._compat.distributed import is_distributed
 _checked_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-class FlagChange(NamedTuple):
-    """A parameter that is about to be frozen or unfrozen."""
-
-    address: str
-    parameter: Tensor
-    trains: bool
+FlagChange = tuple[str, Tensor, bool]  # a parameter's address, itself, and whether it is to train
 
 
 def note_change() -> None:
@@ -43,16 +37,16 @@ def check_running_wrapper() -> None:
     wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper in _checked_wrappers:
         return
-    flags = [FlagChange(name, p, p.requires_grad) for name, p in wrapper.module.named_parameters()]
+    flags = [(name, p, p.requires_grad) for name, p in wrapper.module.named_parameters()]
     # A pass with everything frozen, as through a GAN's discriminator, starts no averaging.
-    if any(flag.trains for flag in flags):
+    if any(trains for _, _, trains in flags):
         _check(wrapper, flags)
     _checked_wrappers.add(wrapper)
 
 
 def check_flags(model: nn.Module, changes: Sequence[FlagChange]) -> None:
     """Refuse changes of `requires_grad` that a wrapper in `model` could not follow."""
-    changes = [change for change in changes if change.parameter.requires_grad != change.trains]
+    changes = [(address, p, trains) for address, p, trains in changes if p.requires_grad != trains]
     if changes:
         for wrapper in _wrappers(model):
             _check(wrapper, changes)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError, about, listing
 from slicenn._core.partition import REST
+from slicenn._migrations.zeroed_rest import with_initial_values
 from slicenn.torch._compat import distributed
 from slicenn.torch._compat.distributed import gathered, is_sharded, sharded_like
 from slicenn.torch._compat.libraries import is_exporting_to_onnx
@@ -137,7 +138,8 @@ class _WeightLoad:
             self._check_leaf_entries(state)
             self.is_complete = all(key in state for key in self.keys)
             if self.is_complete:
-                state[self.keys[0]] = self._with_initial_values(state[self.keys[0]])
+                key = self.keys[0]
+                state[key] = with_initial_values(split, state[key], self.leaves[0])
             elif is_dense:
                 self.report_as = [self.dense_key]
         elif split.quantization is not None:
@@ -198,21 +200,6 @@ class _WeightLoad:
             if tied and not whole.is_meta and all(map(_are_equal, parts, tied)):
                 return list(tied)
         return parts
-
-    def _with_initial_values(self, entry: Tensor) -> Tensor:
-        """The entry of an overlay's `rest`, with the model's own values under the regions.
-
-        That is only if it is the same base otherwise. Checkpoints of slicenn 0.1 and 0.2 have
-        zeros or trained values there.
-        """
-        split, rest = self.split, self.leaves[0]
-        if not split.is_overlay or split.quantization is not None:
-            return entry
-        if getattr(entry, "shape", None) != rest.shape or entry.is_meta or rest.is_meta:
-            return entry
-        current = gathered(rest)
-        kept = split.keep_covered(gathered(entry), current)
-        return sharded_like(kept, entry) if torch.equal(kept.to(current), current) else entry
 
     def _loaded_by_a_tied_module(self) -> list[nn.Parameter]:
         """The leaves that this call of `load_state_dict` has already loaded for a tied module."""

@@ -119,9 +119,8 @@ def set_trainable(index: ModelIndex, train: Sequence[Leaf], frozen: Sequence[Lea
             )
         if not (leaf.array.is_floating_point() or leaf.array.is_complex()):
             raise refusals.cannot_train(leaf.address, leaf.array.dtype)
-    changes = [ddp.FlagChange(leaf.address, leaf.array, True) for leaf in train]
-    changes += [ddp.FlagChange(leaf.address, leaf.array, False) for leaf in frozen]
-    ddp.check_flags(index.model, changes)
+    changes = [(leaf.address, leaf.array, True) for leaf in train]
+    ddp.check_flags(index.model, changes + [(leaf.address, leaf.array, False) for leaf in frozen])
     ddp.note_change()
     base.before_training(index, train)
     for leaf in train:
