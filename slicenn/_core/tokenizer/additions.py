@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,14 +52,9 @@ def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
         raise _already_known(tokenizer, vocabulary, known)
     additions, trial, failures = _try_on_copy(tokenizer, vocabulary, listed)
     # A plain string that fails gets a second try, in which the normalizer leaves it alone.
-    retry = [
-        AddedToken(token, normalized=False)
-        if isinstance(token, str) and token in failures
-        else token
-        for token in listed
-    ]
-    if any(map(operator.is_not, retry, listed)):
-        additions, trial, failures = _try_on_copy(tokenizer, vocabulary, retry)
+    if plain := {token for token in listed if isinstance(token, str) and token in failures}:
+        listed = [AddedToken(t, normalized=False) if str(t) in plain else t for t in listed]
+        additions, trial, failures = _try_on_copy(tokenizer, vocabulary, listed)
     if failures:
         raise SliceError(_describe_failures(failures))
     additions.warnings.extend(_check_shadowing(tokenizer, trial, _added(additions.missing)))
