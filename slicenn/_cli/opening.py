@@ -63,8 +63,8 @@ def open_without_weights(
     tokenizer = open_tokenizer(name, trust_remote_code)
     with _loading(name):
         saved = hub.open_saved(name, {}) if is_saved(name) else None
-        base, revision = (name, None) if saved is None else hub.base_to_load(saved, None)
-        config = _config(base, trust_remote_code, revision)
+        base, where = (name, {}) if saved is None else hub.base_to_load(saved, None)
+        config = _config(base, trust_remote_code, **where)
         text_config = config.get_text_config()
         if saved is not None:
             text_config.vocab_size = max(text_config.vocab_size, len(tokenizer))
@@ -129,10 +129,10 @@ def _file(name: str, file: str) -> Path | None:
     return None
 
 
-def _config(name: str, trust_remote_code: bool, revision: str | None = None) -> PretrainedConfig:
+def _config(name: str, trust_remote_code: bool, **where: Any) -> PretrainedConfig:
     from transformers import AutoConfig
 
-    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
 
 
 def _model_class(config: PretrainedConfig, trust_remote_code: bool) -> Any:

@@ -22,8 +22,10 @@ def progress(
     """`items`, with their progress shown on stderr. `options` are tqdm's, such as `unit`."""
     if sys.stderr.isatty() or not _is_logged.get():
         return tqdm(items, description, total, leave=False, disable=None, **options)
-    pace = {"delay": _SECONDS_BETWEEN_LINES, "mininterval": _SECONDS_BETWEEN_LINES, "miniters": 1}
-    return tqdm(items, description, total, leave=False, file=_Lines(), ncols=0, **pace, **options)
+    options |= {"delay": _SECONDS_BETWEEN_LINES, "mininterval": _SECONDS_BETWEEN_LINES}
+    return tqdm(
+        items, description, total, leave=False, file=_Lines(), ncols=0, miniters=1, **options
+    )
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def new_tokens(tokenizer: Tokenizer, tokens: object, size: int) -> Additions:
     additions, trial, failures = _try_on_copy(tokenizer, vocabulary, listed)
     # A plain string that fails gets a second try, in which the normalizer leaves it alone.
     if plain := {token for token in listed if isinstance(token, str) and token in failures}:
-        listed = [AddedToken(t, normalized=False) if str(t) in plain else t for t in listed]
+        listed = [AddedToken(str(t), normalized=False) if str(t) in plain else t for t in listed]
         additions, trial, failures = _try_on_copy(tokenizer, vocabulary, listed)
     if failures:
         raise SliceError(_describe_failures(failures))

@@ -5,6 +5,7 @@ A job's results hold no token ids, so they can be compared after the vocabulary 
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -119,7 +120,7 @@ def _forward(
 ) -> Iterator[tuple[int, BatchEncoding, Mapping[str, Tensor]]]:
     """Run an encoder in batches. Yields each line's index, its encoding and its outputs."""
     limit, device = max_length(model, tokenizer), input_device(model)
-    texts = zip(lines, second_lines or [None] * len(lines), strict=True)
+    texts = itertools.zip_longest(lines, second_lines or ())
     encodings = [tokenizer(*pair, truncation=True, max_length=limit) for pair in texts]
     # A decoder with a classifier finds the end of a text by its padding token, if it has one.
     pad_id = getattr(model.config, "pad_token_id", None)

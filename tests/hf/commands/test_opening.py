@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import transformers as tf
@@ -41,6 +42,15 @@ def test_a_model_s_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     assert run(*trimming, "--trust-remote-code").exit_code == 0
     small = tf.AutoModelForCausalLM.from_pretrained("small", trust_remote_code=True)
     assert type(small).__name__ == "Own"
+
+
+def test_a_dry_run_looks_for_a_saved_folder_s_base_where_it_was():
+    os.renames("base", "repository/inner")
+    model = tf.AutoModelForCausalLM.from_pretrained("repository", subfolder="inner")
+    hf.add_tokens(model, tokenizer := pair("gpt2")[1], ["<a>"])
+    hf.save(model, tokenizer, "saved", subfolder="inner")
+    result = run("trim", "saved", "de.txt", "--dry-run")
+    assert re.search(rf"untrimmed +{len(tokenizer)}", result.stdout), result.output
 
 
 class MistralCommonBackend(tf.ByT5Tokenizer):
