@@ -1,110 +1,131 @@
-"""What `train_tokens` does for a model, on lines that it has not seen.
+"""What `slicenn extend` did for a decoder, on text from other sources than the one that trained.
 
-python -m benchmarks.teaching smollm German
+    python -m benchmarks.corpora DATA german > german.txt
+    time slicenn extend HuggingFaceTB/SmolLM2-135M-Instruct german.txt --tokens 1000 --out german
+    python -m benchmarks.teaching DATA HuggingFaceTB/SmolLM2-135M-Instruct german
+
+Each folder is exported, and measured as a stock model. Speeds are in CPU seconds.
 """
 
 import argparse
-import contextlib
-import random
+import copy
+import tempfile
 import time
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from tabulate import tabulate
 
-from benchmarks.german import sentences
-from benchmarks.vocabulary import DICTIONARY, MOST_LINES, SMOLLM, fortunes
+from benchmarks.corpora import news, tatoeba
 from slicenn import hf
 from slicenn._cli.opening import open_model
 from slicenn._core.tokenizer.texts import encode_each
-from slicenn.hf._evaluation.scores import bits_per_byte, continues_text, total_loss
-from slicenn.hf._teaching.distillation import Distillation
+from slicenn.hf._evaluation.scores import bits_per_byte, padded, total_loss
 
-MODELS = {
-    "smollm": (SMOLLM, 1000),
-    "distilgpt2": ("distilbert/distilgpt2", 500),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 500),
-    "t5": ("google-t5/t5-small", 1000),
-}
-FORTUNES = {"Russian": "ru", "Spanish": "es", "Italian": "it"}
-HELD_OUT = 300
-
-
-def data(language):
-    """Lines to train on, held-out lines, and held-out pairs of a German and an English sentence."""
-    pairs = list(dict(sentences(DICTIONARY)).items())
-    random.Random(0).shuffle(pairs)
-    lines = [german for german, _ in pairs]
-    if language != "German":
-        lines = (line.strip() for line in fortunes(FORTUNES[language]))
-        lines = [line for line in dict.fromkeys(lines) if len(line) > 20 and line[0].isalpha()]
-        random.Random(0).shuffle(lines)
-    return lines[HELD_OUT:MOST_LINES], lines[:HELD_OUT], pairs[:HELD_OUT]
+# Settings are chosen on the last articles of the news, and figures come from the others.
+REPORTED, TUNING = slice(0, 1490, 10), slice(1500, None, 7)
+SUBJECTS = (
+    "the moon", "a volcano", "inflation", "the Roman Empire", "a hash table", "sourdough bread",
+    "jazz", "malaria", "a mortgage", "the city of Berlin",
+)  # fmt: skip
+QUESTIONS = (
+    "Explain {} to a child.",
+    "Write a short poem about {}.",
+    "List three facts about {}.",
+    "Write the start of a news report on {}.",
+    "Write a Python function that prints a quiz about {}.",
+)
+ANSWER_TOKENS = 40
 
 
-def answer_loss(model, tokenizer, pairs, count):
-    """The loss of each English sentence after its German one, over `count` tokens."""
-    prompts = encode_each(tokenizer, (f"German: {german}\nEnglish:" for german, _ in pairs))
-    answers = encode_each(tokenizer, (f" {english}" for _, english in pairs))
-    return total_loss(model, list(zip(prompts, answers, strict=True))) / count
+def write(model, tokenizer, prompts, **options):
+    rows = tokenizer(prompts, add_special_tokens=False).input_ids
+    ids, mask = padded(rows, model.device, "left")
+    written = model.generate(
+        ids,
+        attention_mask=mask,
+        max_new_tokens=ANSWER_TOKENS,
+        pad_token_id=tokenizer.eos_token_id,
+        **options,
+    )
+    return written[:, ids.shape[1] :].tolist()
+
+
+def english_answers(model, tokenizer):
+    prompts = [question.format(subject) for question in QUESTIONS for subject in SUBJECTS]
+    if tokenizer.chat_template:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    return tokenizer.batch_decode(write(model, tokenizer, prompts, do_sample=False))
+
+
+def understanding(model, tokenizer, texts, english):
+    """What reading a sentence saves on its English, in bits for each pair."""
+    answers = encode_each(tokenizer, (f" {sentence}" for sentence in english))
+
+    def loss(sentences):
+        prompts = encode_each(tokenizer, (f"Original: {text}\nEnglish:" for text in sentences))
+        return total_loss(model, list(zip(prompts, answers, strict=True)))
+
+    return (loss(texts[1:] + texts[:1]) - loss(texts)) / len(texts) / 0.6931
 
 
 @torch.no_grad()
-def embeddings(model, tokenizer, lines):
-    """The mean of each line's last hidden states, as sentence-transformers takes it."""
-    inputs = tokenizer(lines, padding=True, return_tensors="pt").to(model.device)
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    return (encoder(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1).float()
-
-
-def scorer(model, tokenizer, language, lines, pairs):
-    """A function that measures the model as it then is. Call this one before adding tokens."""
-    english = [sentence for _, sentence in pairs]
-    count = sum(map(len, encode_each(tokenizer, (f" {sentence}" for sentence in english))))
-    texts = {language: lines, "English": english}
-    old = (
-        {} if continues_text(model) else {k: embeddings(model, tokenizer, texts[k]) for k in texts}
-    )
-
-    def scores():
-        found = {"Tokens": sum(map(len, encode_each(tokenizer, lines)))}
-        for name, text in texts.items():
-            if old:
-                similar = F.cosine_similarity(embeddings(model, tokenizer, text), old[name])
-                found[f"{name}, distance"] = max(1 - similar.mean().item(), 0)
-            else:
-                found[f"{name}, bits/byte"] = bits_per_byte(model, tokenizer, text)
-        if language == "German" and not old:
-            found["Answer"] = answer_loss(model, tokenizer, pairs, count)
-        return found
-
-    return scores
+def speeds(model, tokenizer, lines):
+    """Reading 20 lines as prompts of five, and sampling on from the start of 32 lines at once."""
+    prompts = [" ".join(lines[start : start + 5]) for start in range(0, 20, 5)]
+    start = time.process_time()
+    for ids in encode_each(tokenizer, prompts):
+        model(torch.tensor([ids]), logits_to_keep=1)
+    reading = len("".join(prompts).encode()) / (time.process_time() - start)
+    torch.manual_seed(0)
+    prompts, start = [" ".join(line.split()[:8]) for line in lines[:32]], time.process_time()
+    options = {"do_sample": True, "temperature": 0.7, "min_new_tokens": ANSWER_TOKENS}
+    written = "".join(tokenizer.batch_decode(write(model, tokenizer, prompts, **options))).encode()
+    return {
+        "Reading, bytes/s": reading,
+        "Writing, bytes/s": len(written) / (time.process_time() - start),
+        "Bytes per written token": len(written) / len(prompts) / ANSWER_TOKENS,
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS)
-    parser.add_argument("language", choices=["German", *FORTUNES])
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--writing-only", action="store_true", help="the baseline: next-token training alone"
-    )
+    parser.add_argument("data", help="see benchmarks/corpora.py")
+    parser.add_argument("base")
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--language", default="deu")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--tuning", action="store_true", help="measure on the other articles")
     args = parser.parse_args()
-    (name, count), (lines, held_out, pairs) = MODELS[args.model], data(args.language)
-    model, tokenizer = open_model(name, "float32")
-    scores = scorer(model.to(args.device), tokenizer, args.language, held_out, pairs)
-    rows = [{"Rows": "stock tokenizer", **scores()}]
-    hf.extend_vocabulary(model, tokenizer, lines, count)
-    rows.append({"Rows": "untrained", **scores()})
-    no_reading = mock.patch.object(Distillation, "reading_loss", lambda *_: torch.zeros(()))
-    with no_reading if args.writing_only else contextlib.nullcontext():
-        start = time.perf_counter()
-        hf.train_tokens(model, tokenizer, lines, steps=args.steps)
-        seconds = round(time.perf_counter() - start)
-    rows.append({"Rows": "trained", **scores(), "Seconds": seconds})
-    print(tabulate(rows, "keys", "github", floatfmt=".4f"))
+    part = TUNING if args.tuning else REPORTED
+    lines, english = (news(args.data, language)[part] for language in (args.language, "eng"))
+    pairs = [side[::10] for side in tatoeba(args.data, args.language)]
+    columns, models, stock_answers = {}, {}, None
+    for name in (args.base, *args.folders):
+        with tempfile.TemporaryDirectory() as folder:
+            model, tokenizer = open_model(name, args.dtype)
+            if name != args.base:
+                hf.export_merged(model, tokenizer, folder)
+                model, tokenizer = open_model(folder, args.dtype)
+            answers = english_answers(model, tokenizer)
+            stock_answers = stock_answers or answers
+            columns[name] = {
+                "Tokens": sum(map(len, encode_each(tokenizer, lines))),
+                "Bits per byte": bits_per_byte(model, tokenizer, lines),
+                "English, bits per byte": bits_per_byte(model, tokenizer, english),
+                "English answers unchanged": sum(map(str.__eq__, answers, stock_answers)),
+                "Understanding, bits": understanding(model, tokenizer, *pairs),
+            }
+            models[name] = copy.deepcopy(model), tokenizer  # the folder's files are mapped
+    for name in [*models] * 2:  # in turns, and the better of two counts
+        for key, value in speeds(*models[name], lines).items():
+            columns[name][key] = max(value, columns[name].get(key, 0))
+    stock = columns[args.base]
+    rows = [
+        [key, *(f"{c[key]:.5g} ({c[key] / stock[key] - 1:+.2%})" for c in columns.values())]
+        for key in stock
+    ]
+    print(tabulate(rows, ["", *columns], "github"))
 
 
 if __name__ == "__main__":

@@ -100,11 +100,13 @@ def sample_texts(
     return [tokenizer.decode(ids) for ids in written]
 
 
-def batches(items: Sequence[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+def batches(
+    items: Sequence[T], length: Callable[[T], int], tokens: int = _SCORED_TOKENS
+) -> Iterator[list[T]]:
     """Group items of like length, so that a padded batch has a bounded number of tokens."""
     batch: list[T] = []
     for item in sorted(items, key=length):
-        if batch and (len(batch) + 1) * length(item) > _SCORED_TOKENS:
+        if batch and (len(batch) + 1) * length(item) > tokens:
             yield batch
             batch = []
         batch.append(item)

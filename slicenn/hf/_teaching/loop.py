@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from slicenn._core.errors import SliceError
 from slicenn._core.files.scratch import replace_file
 from slicenn._core.progress import progress
-from slicenn.hf._teaching.passages import Passage, batches
+from slicenn.hf._teaching.passages import Passage, shuffled
 from slicenn.hf._teaching.region import TokenRegion
 
 _WARM_UP, _SHORTEST_WARM_UP = 0.05, 5  # as a share of the steps, and in steps
@@ -26,21 +28,27 @@ _BIAS_RATE = 0.02
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 
 
-class Objective(Protocol):
+class Objective(ABC):
     """What the rows should learn, and from which text."""
 
-    passages: Sequence[Passage]
-    kept: Sequence[Passage]  # on which the model should stay as it is
+    region: TokenRegion
+    passages: list[Passage]
+    kept: list[Passage]  # on which the model should stay as it is
     seed: int
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer]
     step_tokens: int
     steps: int  # by default
     rate: float  # by default, as a share of the spread of a table's values
+    state: dict[str, Tensor] = {}  # noqa: RUF012  # a step may replace it, but never changes it
 
-    def optimizer(self, leaf: nn.Parameter) -> torch.optim.Optimizer: ...
+    def schedule(self, steps: int) -> list[list[Passage]]:
+        """The passages of each step."""
+        return list(itertools.islice(shuffled(self.passages, self.step_tokens, self.seed), steps))
 
-    def prepare(self, schedule: Sequence[Sequence[Passage]], batch_tokens: int) -> None:
-        """Compute the targets that all steps share. The rows still have their starting values."""
+    def prepare(self, schedule: Sequence[Sequence[Passage]], batch_tokens: int) -> None:  # noqa: B027
+        """Compute what all steps share. The rows have their starting values, even on resuming."""
 
+    @abstractmethod
     def losses(self, batch: Sequence[Passage], step: int, batch_tokens: int) -> Iterator[Tensor]:
         """Parts of a step's loss. Each is freed before the next is made."""
 
@@ -51,8 +59,8 @@ class Muon(torch.optim.Optimizer):
     The gradients of a head's rows nearly all point one way. Muon evens the directions out.
     """
 
-    def __init__(self, leaf: nn.Parameter) -> None:
-        super().__init__([leaf], {"lr": 0.0})
+    def __init__(self, leaves: list[nn.Parameter]) -> None:
+        super().__init__(leaves, {"lr": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -69,7 +77,6 @@ class Muon(torch.optim.Optimizer):
 
 def train(
     objective: Objective,
-    region: TokenRegion,
     steps: int | None,
     lr: float | None,
     batch_tokens: int | None,
@@ -78,11 +85,11 @@ def train(
     """Train the region's leaves. The last arguments are those of `train_tokens`."""
     if not objective.passages:
         return
-    steps, batch_tokens = steps or objective.steps, batch_tokens or objective.step_tokens
-    source = batches(objective.passages, objective.step_tokens, objective.seed)
-    schedule, leaves = list(itertools.islice(source, steps)), region.leaves.values()
+    region, steps = objective.region, steps or objective.steps
+    schedule, leaves = objective.schedule(steps), region.leaves.values()
+    batch_tokens = batch_tokens or sys.maxsize
     optimizers = {
-        objective.optimizer(leaf): lr or objective.rate * region.spread(table)
+        objective.optimizer([leaf]): lr or objective.rate * region.spread(table)
         for table, leaf in region.leaves.items()
         if leaf.dim() == 2
     }
@@ -90,15 +97,16 @@ def train(
     settings = schedule, objective.kept, objective.seed, list(optimizers.values())
     checkpoint = Checkpoint(file, optimizers, settings)
     if checkpoint.step < steps:
-        objective.prepare(schedule, batch_tokens)
-    checkpoint.restore()
+        objective.prepare(schedule, min(batch_tokens, objective.step_tokens))
+    objective.state = checkpoint.restore()
     remaining = range(checkpoint.step, steps)
     for step in progress(remaining, "Training tokens", steps, initial=checkpoint.step):
+        state = objective.state
         try:
             for part in objective.losses(schedule[step], step, batch_tokens):
                 part.backward()
         except KeyboardInterrupt:
-            checkpoint.save(step)
+            checkpoint.save(step, state)
             raise
         gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
         if not all(gradient.isfinite().all() for gradient in gradients):
@@ -113,11 +121,11 @@ def train(
                 optimizer.step()
             optimizer.zero_grad()
         if step + 1 == steps or checkpoint.is_due:
-            checkpoint.save(step + 1)
+            checkpoint.save(step + 1, objective.state)
 
 
 class Checkpoint:
-    """A file with the rows and the optimizers' state after `step` steps of one particular run.
+    """A file with the rows, the optimizers' state and the objective's after `step` steps of a run.
 
     `settings` and the rows' start values identify the run. Any other run's file is ignored.
     """
@@ -140,34 +148,35 @@ class Checkpoint:
                 raise SliceError(f"{file}: train_tokens() did not write it. Name another file.")
             self.step = int(metadata["step"]) if metadata["run"] == self._run else 0
         if not self.step:
-            self.save(0)  # a file that cannot be written is refused before the long work
+            self.save(0, {})  # a file that cannot be written is refused before the long work
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, state: dict[str, Tensor]) -> None:
         if self._file is not None:
-            tensors = {key: values.detach().cpu().contiguous() for key, values in self._tensors()}
+            tensors = {f"objective.{name}": values for name, values in state.items()}
+            for index, optimizer in enumerate(self._optimizers):
+                named = {"rows": _leaf(optimizer), **optimizer.state[_leaf(optimizer)]}
+                tensors |= {f"{index}.{name}": values for name, values in named.items()}
+            tensors = {key: values.detach().cpu().contiguous() for key, values in tensors.items()}
             metadata = {"run": self._run, "step": str(step)}
             replace_file(self._file, lambda path: save_file(tensors, path, metadata))
         self._saved_at = time.monotonic()
 
-    def restore(self) -> None:
-        if not self.step:
-            return
-        with safe_open(self._file, "pt") as saved:
+    def restore(self) -> dict[str, Tensor]:
+        """Set the rows and the optimizers. Returns the objective's state."""
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        if self.step:
+            for key, values in load_file(self._file).items():
+                group, _, name = key.partition(".")
+                groups[group][name] = values.clone()  # the file will be replaced
             for index, optimizer in enumerate(self._optimizers):
-                keys = (key for key in saved.keys() if key.startswith(f"{index}."))  # noqa: SIM118
-                state = {key.partition(".")[2]: saved.get_tensor(key).clone() for key in keys}
+                state = groups[str(index)]
                 _leaf(optimizer).detach().copy_(state.pop("rows"))
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state}})
-
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for index, optimizer in enumerate(self._optimizers):
-            leaf = _leaf(optimizer)
-            for name, values in {"rows": leaf, **optimizer.state[leaf]}.items():
-                yield f"{index}.{name}", values
+        return groups["objective"]
 
 
 def _leaf(optimizer: torch.optim.Optimizer) -> nn.Parameter:

@@ -43,12 +43,19 @@ class TokenRegion:
         }
         self.new, self.old = backend_without(tokenizer, ()), backend_without(tokenizer, self.ids)
 
-    def leaf(self, role: str) -> nn.Parameter | None:
-        """The region's rows of the "embedding", the "head" or the head's "bias", a row a token."""
-        for table, leaf in self.leaves.items():
-            if role in table.roles:
-                return leaf.movedim(table.token_axis or 0, 0)  # type: ignore[return-value]
-        return None
+    def table(self, role: str) -> WeightInfo[Weight] | None:
+        """The "embedding", the "head" or the head's "bias", if the region has rows there."""
+        return next((table for table in self.leaves if role in table.roles), None)
+
+    def old_pieces(self) -> list[list[int]]:
+        """The old ids that spell each learned token. An added token's text may mean nothing."""
+        added, unknown = self.tokenizer.added_tokens_decoder, self.tokenizer.unk_token_id
+        spellings = (
+            [] if number in added else self.old.model.tokenize(self.new.id_to_token(number))
+            for number in self.ids
+        )
+        pieces = ([piece.id for piece in spelling] for spelling in spellings)
+        return [[] if unknown in ids else ids for ids in pieces]
 
     def spread(self, table: WeightInfo[Weight]) -> float:
         """The standard deviation of a table's values about its mean row."""
@@ -56,9 +63,9 @@ class TokenRegion:
         rows = self.vocabulary.row_reader(table)(np.arange(0, table.row_count, stride))
         return float((rows - rows.mean(0)).std())
 
-    def report_absent(self, seen: Collection[int]) -> None:
+    def report_absent(self, counts: Collection[int]) -> None:
         """Warn of the tokens that the texts never use, or refuse if that is all of them."""
-        tokenizer = self.tokenizer
+        tokenizer, seen = self.tokenizer, set(self.ids).intersection(counts)
         if not seen:
             raise SliceError(
                 f"texts hold none of the new tokens, such as {tokenizer.decode(self.ids[0])!r}. "

@@ -13,9 +13,10 @@ from slicenn._core.errors import SliceError
 from slicenn._core.files.encoding import File, as_path
 from slicenn._core.tokenizer.subwords import kind_of
 from slicenn.hf._evaluation.tasks import transformer_in
-from slicenn.hf._model.running import inference
 from slicenn.hf._teaching import loop
-from slicenn.hf._teaching.distillation import Distillation, is_causal
+from slicenn.hf._teaching.decoder import DecoderDistillation
+from slicenn.hf._teaching.distillation import Distillation
+from slicenn.hf._teaching.hidden_states import is_causal
 from slicenn.hf._teaching.model_state import training_only
 from slicenn.hf._teaching.region import TokenRegion
 from slicenn.hf._teaching.translation import Translation, sentence_encoder
@@ -59,7 +60,7 @@ def train_tokens(
         name: The region of rows, as `add_tokens` or `extend_vocabulary` named it.
         translations: For each text, the same in a language that the model knows. The embedding is
             the model's own, with its pooling, dense layers and prompts.
-        keep: Texts on which the model should stay as it is. By default, a decoder writes its own.
+        keep: Texts on which the model should stay as it is. A decoder also writes its own.
         steps: How many steps to take. The default grows with the number of tokens.
         lr: The peak learning rate. The default follows the spread of each table's values.
         batch_tokens: The most tokens that go through the model at once, though a passage is never
@@ -80,11 +81,13 @@ def train_tokens(
     region = TokenRegion(model, tokenizer, name)
     objective: loop.Objective
     if translations is None:
-        objective = Distillation(region, texts, keep, seed)
+        causal = is_causal(region.vocabulary.base)
+        cls = DecoderDistillation if causal and region.table("head") else Distillation
+        objective = cls(region, texts, keep, causal, seed)
     else:
         objective = Translation(sentence_encoder(model), region, texts, translations, keep, seed)
     with training_only(model, region.leaves.values()):
-        loop.train(objective, region, steps, lr, batch_tokens, file)
+        loop.train(objective, steps, lr, batch_tokens, file)
 
 
 def check_trainable(
@@ -95,8 +98,7 @@ def check_trainable(
     if has_translations:
         sentence_encoder(model)
     else:
-        with inference(model):
-            is_causal(transformer_in(model))
+        is_causal(transformer_in(model))
 
 
 def _check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:

@@ -24,11 +24,12 @@ from slicenn._core.progress import progress
 from slicenn._core.tokenizer._compat import load_in_place
 from slicenn._core.tokenizer.aliases import Backend
 from slicenn._core.tokenizer.texts import composed, each_text
-from slicenn.hf._evaluation.scores import input_device
+from slicenn.hf._evaluation.scores import batches, input_device
 from slicenn.hf._evaluation.tasks import transformer_in
 from slicenn.hf._folders.sentence_modules import class_name
 from slicenn.hf._model.settings import pretrained_path, sentence_model, source_of
-from slicenn.hf._teaching.passages import Passage, by_length, select
+from slicenn.hf._teaching.loop import Objective
+from slicenn.hf._teaching.passages import Passage, select
 from slicenn.hf._teaching.region import TokenRegion
 
 _STEP_TOKENS = 512
@@ -69,8 +70,10 @@ def sentence_encoder(model: nn.Module) -> Any:
     return encoder
 
 
-class Translation:
+class Translation(Objective):
     """The objective for texts with translations."""
+
+    optimizer = torch.optim.Adam
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class Translation:
         keep: Iterable[str] | None,
         seed: int,
     ) -> None:
-        self._encoder, self._region, self.seed = encoder, region, seed
+        self._encoder, self.region, self.seed = encoder, region, seed
         self._device = input_device(transformer_in(encoder))
         default = encoder.prompts.get(encoder.default_prompt_name, "")
         self._prompts = sorted({default, *encoder.prompts.values()})
@@ -98,11 +101,8 @@ class Translation:
         tokens = _PASSES * sum(passage.length for passage in self.passages)
         self.steps = max(tokens // _STEP_TOKENS, _FEWEST_STEPS)
 
-    def optimizer(self, leaf: nn.Parameter) -> torch.optim.Optimizer:
-        return torch.optim.Adam([leaf])
-
     def prepare(self, schedule: Sequence[Sequence[Passage]], batch_tokens: int) -> None:
-        encoder, old = self._encoder, self._region.old
+        encoder, old = self._encoder, self.region.old
         texts = list(dict.fromkeys(p.translation for batch in schedule for p in batch))
         self._index = {text: index for index, text in enumerate(texts)}
         lengths = map(len, old.encode_batch_fast(texts, add_special_tokens=False))
@@ -128,7 +128,11 @@ class Translation:
         by_prompt = defaultdict(list)
         for passage in passages:
             by_prompt[self._prompt(passage)].append(passage)
-        return [part for same in by_prompt.values() for part in by_length(same, batch_tokens)]
+        return [
+            part
+            for same in by_prompt.values()
+            for part in batches(same, lambda p: p.length, batch_tokens)
+        ]
 
     def _prompt(self, passage: Passage) -> str:
         """One of the model's prompts, the same for a text and its translation."""

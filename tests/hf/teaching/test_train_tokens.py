@@ -15,7 +15,7 @@ import slicenn.torch as snn
 from slicenn import SliceError, hf
 from slicenn._core.tokenizer.pieces import backend_without
 from slicenn.hf._evaluation.scores import bits_per_byte
-from slicenn.hf._teaching.alignment import align_pieces
+from slicenn.hf._teaching.distillation import align_pieces
 from slicenn.hf._teaching.passages import cut, select
 from tests.hf.models import ARCHITECTURES, COMMON
 from tests.hf.vocabularies import ENGLISH, GERMAN, encode, pair
