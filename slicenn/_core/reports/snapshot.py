@@ -11,7 +11,6 @@ import numpy as np
 
 from slicenn._core.elements import ArrayKey, Block, Mask, Shape, cover
 from slicenn._core.errors import SliceError, about
-from slicenn._core.model.model_index import ModelIndex
 from slicenn._core.model.weight import HostArray, Module, Packed, Values
 from slicenn._core.partition import REST, Partition
 from slicenn._core.pickling import Reduced, builds, reduced
@@ -61,13 +60,13 @@ class LeafReader:
     """Reads one model's leaves afresh. A back end's subclass sets the two class attributes."""
 
     model: Module
-    index_type: ClassVar[Callable[[Module], ModelIndex[Any]]]
+    index_type: ClassVar[type[Any]]  # the back end's `ModelIndex`
     to_numpy: ClassVar[Callable[[Values], HostArray]]
 
     def read(self, selectors: Sequence[str] = (), copy: bool = False) -> Parts:
         """The selected leaves as they are now, or all, each weight's in partition order."""
         parts = []
-        for leaf in type(self).index_type(self.model).leaves(selectors):
+        for leaf in self.index_type(self.model).leaves(selectors):
             with about(leaf.address):
                 array = leaf.weight.for_snapshot(leaf.name, copy)
             parts.append(Part(leaf.paths, leaf.region, leaf.weight.split_partition, array))

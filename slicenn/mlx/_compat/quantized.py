@@ -46,7 +46,8 @@ class Packed(NamedTuple):
 
     def rows(self, index: slice | mx.array) -> mx.array:
         """Some rows, as floats."""
-        return mx.dequantize(*[array[index] for array in self.arrays.values()], **self.options)
+        part = {key: array[index] for key, array in self.arrays.items()}
+        return mx.dequantize(part["weight"], part["scales"], part.get("biases"), **self.options)
 
     def times(self, x: mx.array) -> mx.array:
         """`x @ matrix.T`."""

@@ -50,17 +50,12 @@ def join(split: SplitState, leaves: Sequence[mx.array], dtype: mx.Dtype) -> mx.a
     partition, leaves = split.partition, [leaf.astype(dtype) for leaf in leaves]
     if partition.axis is not None:
         return interleaving(split)(leaves, partition.axis)
-    whole = mx.zeros(partition.shape, dtype)
+    whole, elements = mx.zeros(partition.shape, dtype), partition.elements.values()
+    indices = split.cached("indices", lambda: list(map(_differentiable_index, elements)))
     # `rest` comes first, so the regions of an overlay replace the elements that they cover.
-    for where, leaf in zip(leaf_indices(split), leaves, strict=True):
+    for where, leaf in zip(indices, leaves, strict=True):
         whole[where] = leaf
     return whole
-
-
-def leaf_indices(split: SplitState) -> list[tuple[Span, ...]]:
-    """For each leaf, the index that writes it into the whole weight."""
-    elements = split.partition.elements.values()
-    return split.cached("indices", lambda: [_differentiable_index(part) for part in elements])
 
 
 def _differentiable_index(elements: Elements) -> tuple[Span, ...]:

@@ -107,7 +107,7 @@ class OptimizerSync(core.OptimizerSync[Weight]):
 
     def _holding(self, leaf: Leaf) -> list[tuple[Any, Optimizer | None, State]]:
         """Each optimizer that knows the leaf, with its group and state there."""
-        return [(held, *entry) for held in self._states if (entry := held.entry(leaf))]
+        return [(held, *_entry(held, leaf)) for held in self._states if held.entry(leaf)]
 
     def memberships(self, leaf: Leaf) -> list[Membership]:
         return [Membership(group, group, state) for _, group, state in self._holding(leaf) if group]

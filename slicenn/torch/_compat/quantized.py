@@ -290,7 +290,8 @@ def quantization_of(layer: nn.Module, name: str, parameter: Tensor) -> Quantizat
     """How that parameter of the layer is packed, if it is."""
     if is_torchao(parameter):
         return Torchao()
-    if name != "weight" or not is_bitsandbytes(layer.__class__) or _is_floats(layer, parameter):
+    cls: type = type(layer)
+    if name != "weight" or not is_bitsandbytes(cls) or _is_floats(layer, parameter):
         return None
     if parameter.dtype == torch.int8:
         return EightBit(layer)
@@ -319,8 +320,8 @@ def _undo_cpu_repacking(layer: Linear4bit, state: QuantState) -> None:
 def was_unpacked(layer: nn.Module) -> bool:
     """Whether the layer was made for a quantized weight, and a merge has given it floats."""
     # torchao marks a layer by giving it an `extra_repr` of its own.
-    is_torchao_layer = "torchao" in _module_of(vars(layer).get("extra_repr"))
-    is_marked = is_torchao_layer or is_bitsandbytes(layer.__class__)
+    cls: type = type(layer)
+    is_marked = "torchao" in _module_of(vars(layer).get("extra_repr")) or is_bitsandbytes(cls)
     return is_marked and _is_floats(layer, layer._parameters.get("weight"))
 
 

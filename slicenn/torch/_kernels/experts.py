@@ -75,17 +75,6 @@ def batched(
     )
 
 
-def join_picked(split: SplitState, picked: Leaves) -> Tensor:
-    """`weight[ids]`, from each `leaf[ids]` of a weight that `has_same_regions`."""
-    plan, out = split.plan(plans.overlay, picked), picked[0]
-    with without_autocast(out):
-        for where in plan.blocks:
-            assert where.index is not None and plan.axis is not None
-            block = joined(picked, where.leaves, plan.axis, out.dtype)
-            out = out.index_copy(plan.axis, where.index, block)
-    return out
-
-
 def grouped(
     x: Tensor, split: SplitState, leaves: Leaves, ends: Tensor, in_axis: int
 ) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slicenn.torch._compat import internals
 from slicenn.torch._storage import plans
-from slicenn.torch._storage.assemble import assemble, dense, joined, stitch, without_autocast, write
+from slicenn.torch._storage.assemble import assemble, cat, dense, joined, overlaid, stitch, write
 from slicenn.torch._storage.state import Leaves, SplitState
 
 
@@ -43,21 +43,11 @@ def lookup(ids: Tensor, split: SplitState, leaves: Leaves, options: Options) -> 
     dtype = split.weight_dtype(leaves)
     parts = [F.embedding(ids, leaf, *options).to(dtype) for leaf in leaves]
     if split.is_overlay:
-        return _over_columns(parts, split.plan(plans.overlay, leaves))
+        plan = split.plan(plans.overlay, leaves)
+        return cat([overlaid(parts, plan, -1), *(parts[number] for number, _ in plan.grown)], -1)
     joint = split.plan(plans.assembly, leaves).stitch
     assert joint is not None
     return stitch(parts, joint, -1)
-
-
-def _over_columns(parts: list[Tensor], plan: plans.OverlayPlan) -> Tensor:
-    """Join the rows that were read from each leaf of an overlay whose regions are columns."""
-    out = parts[0]
-    with without_autocast(out):
-        for where in plan.blocks:
-            assert where.index is not None
-            columns = torch.cat([parts[position] for position in where.leaves], -1)
-            out = out.index_copy(-1, where.index.to(out.device), columns)
-        return torch.cat([out, *(parts[number] for number, _ in plan.grown)], -1)
 
 
 def rows_of(leaves: Leaves, numbers: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -21,7 +21,7 @@ from slicenn._core.elements import Block, Elements, Indices, Points, as_axis, as
 from slicenn._core.partition import Partition
 from slicenn.torch._kernels import linear
 from slicenn.torch._kernels.products import Piece, sum_products
-from slicenn.torch._storage.assemble import cat, restrict, with_zero_gradients
+from slicenn.torch._storage.assemble import cat, restrict
 from slicenn.torch._storage.plans import Flags, Span
 from slicenn.torch._storage.state import Leaves, SplitState
 
@@ -70,12 +70,16 @@ def _row(leaf: Tensor, row: int) -> Tensor:
 
 
 def reaching_all_leaves(result: Tensor, leaves: Leaves) -> Tensor:
-    """`result`, made to give a gradient of zeros to the trainable leaves that it did not read."""
+    """`result`, made to give a gradient of zeros to the trainable leaves that it did not read.
+
+    A stock weight gets a gradient whichever rows were read, and DDP and FSDP2 need every rank to
+    agree.
+    """
     trainable = [leaf for leaf in leaves if leaf.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return result
     nothing = _memoized("none", trainable, lambda: cat([x[:0].flatten() for x in trainable], 0))
-    return with_zero_gradients(result, [nothing])
+    return result - nothing.sum().to(result.dtype)  # adding zero would turn -0.0 into 0.0
 
 
 class Run(NamedTuple):

@@ -18,11 +18,13 @@ from slicenn._core.errors import SliceError
 from slicenn._core.partition import REST
 from slicenn.torch._compat import internals
 from slicenn.torch._compat.distributed import is_sharded
-from slicenn.torch._kernels import experts, slices
+from slicenn.torch._kernels import slices
+from slicenn.torch._storage import plans
 from slicenn.torch._storage.assemble import (
     assemble,
     dense,
     keeping_bits,
+    overlaid,
     restrict,
     take,
     write,
@@ -199,8 +201,9 @@ class PickedExperts(Source):
 
     @functools.cached_property
     def _joined(self) -> Tensor:
+        plan = self.split.plan(plans.overlay, self.leaves)
         with torch.enable_grad():
-            return experts.join_picked(self.split, self.leaves)
+            return overlaid(self.leaves, plan, plan.axis or 0)
 
     def read(self) -> Tensor:
         return self._joined

@@ -91,17 +91,15 @@ def joined(leaves: Leaves, numbers: Sequence[int], dim: int, dtype: torch.dtype)
     return cat([leaves[number].to(dtype) for number in numbers], dim)
 
 
-def with_zero_gradients(result: Tensor, leaves: Leaves) -> Tensor:
-    """`result`, connected to each trainable leaf so that an unused one gets a zero gradient.
-
-    A stock weight gets a gradient whichever rows were read, and DDP and FSDP2 need every rank to
-    agree.
-    """
-    if not torch.is_grad_enabled():
-        return result
-    nothing = [leaf[:0].sum().to(result.dtype) for leaf in leaves if leaf.requires_grad]
-    # Adding zero would turn -0.0 into 0.0.
-    return result - cat([part[None] for part in nothing], 0).sum() if nothing else result
+def overlaid(parts: Leaves, plan: plans.OverlayPlan, dim: int) -> Tensor:
+    """Join the rows that were read from each leaf of an overlay, whose regions cut `dim`."""
+    out = parts[0]
+    with without_autocast(out):
+        for where in plan.blocks:
+            assert where.index is not None
+            block = joined(parts, where.leaves, dim, out.dtype)
+            out = out.index_copy(dim, where.index.to(out.device), block)
+    return out
 
 
 @torch.no_grad()
