@@ -60,36 +60,35 @@ def explain_size(model: Module, changes: Changes) -> None:
 def write(
     folder: Path,
     editor: Editor[W],
-    described: Description,
-    write_regions: Callable[[Path], None],
+    vocabulary: Vocabulary[W] | None,
+    tokenizer: Tokenizer | None,
+    changes: Changes,
     write_others: Callable[[Path], None],
-    **replacing: bool,
+    *,
+    by_trainer: bool = False,
+    replace_model: bool = False,
 ) -> None:
     """Write a folder whole, or not at all. Every rank of a distributed model must call this.
 
-    Args:
-        folder: Where.
-        editor: The model's.
-        described: All of the description but its list of files.
-        write_regions: Called on every rank, with the path for the file of regions.
-        write_others: Called on the first rank, with a folder for the tokenizer and any adapters.
-        replacing: What may make way, as `Staging.commit` takes it.
+    The first rank calls `write_others`, with a folder for the tokenizer and any adapters. A trainer
+    overwrites the files of an older run. `replace_model` is as for `Staging.commit`.
     """
 
     def finish() -> None:
         write_others(staging.path)
         for file in staging.path.rglob(card.FILE):  # PEFT's, which knows nothing of the regions
             file.unlink()
-        complete = dataclasses.replace(described, files=tuple(staging.files()))
+        complete = dataclasses.replace(changes.description, files=tuple(staging.files()))
         description.write(staging.path, complete)
         if card.is_replaceable(folder / card.FILE):
             text = card.render(card.read_contents(staging.path / IN_FOLDER, complete))
             (staging.path / card.FILE).write_text(text, encoding="utf-8")
-        staging.commit(**replacing)
+        staging.commit(replace_model=replace_model, overwrite=by_trainer)
 
     with staged(folder) as staging:
         editor.on_first_rank(staging.open)
-        write_regions(staging.path / IN_FOLDER)
+        file = staging.path / IN_FOLDER
+        write_regions(editor, vocabulary, tokenizer, changes.tensors, file, by_trainer)
         editor.on_first_rank(finish)
 
 
@@ -99,7 +98,7 @@ def write_regions(
     tokenizer: Tokenizer | None,
     difference: Difference[W],
     file: Path,
-    with_trainable: bool = False,
+    with_trainable: bool,
 ) -> None:
     """Write all that differs from the base and is in no adapter, with any tokens' strings.
 

@@ -97,16 +97,9 @@ def check_folder(model: nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def write_folder(
-    model: nn.Module,
-    processor: Processor | None,
-    folder: Path,
-    with_trainable: bool = False,
-    **replacing: bool,
+    model: nn.Module, processor: Processor | None, folder: Path, **for_trainer: bool
 ) -> None:
-    """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files.
-
-    `with_trainable` and `replacing` are as in `saved_folder`.
-    """
+    """Write the folder of `save`. A trainer's checkpoint is such a folder, with more files."""
     pretrained, vocabulary = settings.pretrained_model(model), vocabulary_or_none(model)
     editor = Editor(model) if vocabulary is None else vocabulary.editor
     encoder = None if pretrained is None else settings.sentence_model(model)
@@ -128,11 +121,6 @@ def write_folder(
         wrapper=None if encoder is None else sentence_modules.class_name(encoder),
     )
 
-    def write_regions(file: Path) -> None:
-        saved_folder.write_regions(
-            editor, vocabulary, tokenizer, changes.tensors, file, with_trainable
-        )
-
     def write_others(staging: Path) -> None:
         if holder is not None:
             adapters.save_adapters(holder, state, staging)
@@ -141,7 +129,8 @@ def write_folder(
         if encoder is not None:
             sentence_modules.write_modules(encoder, staging / sentence_modules.FOLDER, tensors)
 
-    saved_folder.write(folder, editor, description, write_regions, write_others, **replacing)
+    changes = changes._replace(description=description)
+    saved_folder.write(folder, editor, vocabulary, tokenizer, changes, write_others, **for_trainer)
     saved_folder.explain_size(pretrained, changes)
 
 
@@ -158,20 +147,22 @@ def difference_of(
         described = Description(Base(class_name=type(index.model).__name__))
         return Changes(difference.from_record(index), described)
     origin = settings.base_of(pretrained, index.weights)
-    stock = settings.stock_settings(type(pretrained.config), checkpoint_of(pretrained).folder)
-    configs = pretrained.config, settings.generation_config_of(pretrained, new_end_token)
-    changed = [
-        diff_config(a, b.to_dict() if b else {}) for a, b in zip(stock, configs, strict=True)
-    ]
+    folder = checkpoint_of(pretrained).folder
+    stock, stock_generation = settings.stock_settings(type(pretrained.config), folder)
+    generation = settings.generation_config_of(pretrained, new_end_token)
+    configs = (
+        diff_config(stock, pretrained.config.to_dict()),
+        diff_config(stock_generation, generation.to_dict() if generation else {}),
+    )
     if origin.name is None:
-        return Changes(difference.from_record(index), Description(origin, *changed))
+        return Changes(difference.from_record(index), Description(origin, *configs))
     pairs, stock_size, failure = read_checkpoint(index, settings.pretrained_path(index.model))
     resized = {}
     if vocabulary is not None and (size := _size_at_record(vocabulary)) not in (None, stock_size):
         origin = dataclasses.replace(origin, resized_to=size)
         resized = _hold_added_rows(vocabulary, stock_size or 0)
     tensors = difference.from_checkpoint(index, pairs, resized)
-    return Changes(tensors, Description(origin, *changed), failure)
+    return Changes(tensors, Description(origin, *configs), failure)
 
 
 def _size_at_record(vocabulary: Vocabulary) -> int | None:

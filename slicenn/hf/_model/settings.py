@@ -83,9 +83,10 @@ def auto_class_for(class_name: str, config: PretrainedConfig) -> str | None:
 def stock_end_token(model: PreTrainedModel) -> str | None:
     """The end token of the base's tokenizer, if its config can be read."""
     folder = checkpoint_of(model).folder
-    if folder is None or not (file := folder / "tokenizer_config.json").is_file():
+    try:
+        token = folder and json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
+    except (OSError, ValueError, KeyError):
         return None
-    token = json.loads(file.read_text(encoding="utf-8")).get("eos_token")
     return token.get("content") if isinstance(token, dict) else token
 
 

@@ -48,7 +48,7 @@ def save_folder(
 ) -> None:
     """Write the folder of `hf.save`. As a stock trainer's does, it replaces an older run's."""
     replace_model = is_checkpoint or _is_saved(folder)
-    write_folder(model, processor, folder, True, overwrite=True, replace_model=replace_model)
+    write_folder(model, processor, folder, by_trainer=True, replace_model=replace_model)
 
 
 def _is_saved(folder: Path) -> bool:

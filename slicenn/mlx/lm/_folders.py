@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -87,10 +86,7 @@ def save(
         if layers:
             _adapters.save_adapter(layers, staging)
 
-    write = functools.partial(
-        saved_folder.write_regions, editor, vocabulary, given, changes.tensors
-    )
-    saved_folder.write(target, editor, described, write, write_others)
+    saved_folder.write(target, editor, vocabulary, given, changes, write_others)
     saved_folder.explain_size(model, changes)
 
 
@@ -229,7 +225,10 @@ def _stock_config(folder: Path | None) -> Json:
     """The base's config, as `load` reads it. Without its files, every setting counts as changed."""
     from mlx_lm.utils import load_config
 
-    return {} if folder is None else config_diff.with_flat_rope(load_config(folder))
+    try:
+        return {} if folder is None else config_diff.with_flat_rope(load_config(folder))
+    except (OSError, ValueError):
+        return {}
 
 
 def _quantization(model: nn.Module, stock: Json) -> Json | None:

@@ -212,7 +212,7 @@ def test_an_unknown_option_is_refused(base, folder):
         hf.save(*from_base(base), folder, revison="v2")
 
 
-@pytest.mark.parametrize("harm", ["moved", "damaged"])
+@pytest.mark.parametrize("harm", ["moved", "damaged", "all damaged"])
 def test_without_its_checkpoint_a_save_keeps_everything(harm, base, folder, tmp_path):
     model, tokenizer = from_base(base)
     model = merged_lora(model)
@@ -222,8 +222,9 @@ def test_without_its_checkpoint_a_save_keeps_everything(harm, base, folder, tmp_
     if harm == "moved":
         shutil.rmtree(base)
     else:
-        (base / "model.safetensors").unlink()  # the model has it mapped into memory
-        (base / "model.safetensors").write_text("cut")
+        for file in list(base.glob("model.*" if harm == "damaged" else "*")):
+            file.unlink()  # the model has its weights mapped into memory
+            file.write_text("cut")
     with pytest.warns(UserWarning, match="cannot open the checkpoint"):
         hf.save(model, tokenizer, folder)
     assert_comes_back(model, folder, PROBE, base=copy)

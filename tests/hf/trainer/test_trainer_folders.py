@@ -1,5 +1,6 @@
 """The folder that `with_regions` saves and pushes."""
 
+import shutil
 from concurrent.futures import Future
 from unittest import mock
 
@@ -81,3 +82,13 @@ def test_a_run_keeps_what_came_before_it_and_reads_the_checkpoint_once(base, fol
     assert opened.call_count == 1 == sum("saved whole" in str(w.message) for w in said)
     for saved in (folder, folder / "checkpoint-3"):
         assert_same(hf.load(saved)[0], model)
+
+
+@pytest.mark.filterwarnings("ignore:cannot open the checkpoint")
+def test_a_run_whose_base_is_gone_saves_and_resumes(base, folder, tmp_path):
+    runs = [trainer_for(*prepared("new chosen", folder=base), folder) for _ in range(2)]
+    moved = shutil.move(base, tmp_path / "moved")
+    runs[0].train()
+    runs[1].train(str(folder / "checkpoint-2"))
+    assert_close(trained(runs[1].model), trained(runs[0].model), rtol=0, atol=0)
+    assert_same(hf.load(folder / "checkpoint-4", base=moved)[0], runs[0].model)

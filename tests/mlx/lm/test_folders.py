@@ -202,7 +202,7 @@ def test_a_full_disk_leaves_what_was_there(base, folder):
     assert files_in(folder) == before
 
 
-@pytest.mark.parametrize("before", ["nothing", "a fused LoRA", "a lost checkpoint"])
+@pytest.mark.parametrize("before", ["nothing", "a fused LoRA", "a lost checkpoint", "damage"])
 def test_a_folder_is_the_difference_from_the_checkpoint(before, base, folder, tmp_path):
     copy = shutil.copytree(base, tmp_path / "copy")
     model, tokenizer = mlx_lm.load(str(copy))
@@ -214,6 +214,8 @@ def test_a_folder_is_the_difference_from_the_checkpoint(before, base, folder, tm
     lm.add_tokens(model, tokenizer, TOKENS)
     if before == "a lost checkpoint":
         shutil.rmtree(copy)
+    elif before == "damage":
+        (copy / "config.json").write_text("cut")
     mx.random.seed(2**40 + 3)
     said = pytest.warns(UserWarning, match="saved whole")
     with contextlib.nullcontext() if before == "nothing" else said:
