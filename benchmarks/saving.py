@@ -8,6 +8,7 @@ reading weights that did not change. Times are scaled to a billion parameters.
 
 With --folders it is a transformers model from a bf16 checkpoint, at two sizes, and `hf.save` reads
 that checkpoint again. Memory is the most that the process's private memory rose, on Linux.
+That includes what glibc keeps of freed memory, unless MALLOC_MMAP_THRESHOLD_=1048576 is set.
 """
 
 import argparse
@@ -22,10 +23,12 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn
 import torch
+import transformers as tf
 from tabulate import tabulate
 
 import slicenn.mlx
 import slicenn.torch
+from slicenn import hf
 
 
 def torch_stack(layers, width, dtype, device):
@@ -79,8 +82,6 @@ def measured(call):
 
 
 def write_checkpoint(kind, layers, folder):
-    import transformers as tf
-
     sizes = {"vocab_size": 8192, "hidden_size": 1024, "num_attention_heads": 8}
     sizes |= {"num_hidden_layers": layers, "intermediate_size": 3072, "num_key_value_heads": 8}
     experts = {"intermediate_size": 384, "num_local_experts": 8}
@@ -94,10 +95,6 @@ def write_checkpoint(kind, layers, folder):
 
 
 def save_twice(dtype, folder):
-    import transformers as tf
-
-    from slicenn import hf
-
     model = tf.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=dtype)
     hf.split_tokens(model, range(100))
     first, later = (measured(lambda: hf.save(model, None, folder / "saved")) for _ in range(2))
@@ -112,8 +109,9 @@ def save_twice(dtype, folder):
 
 def folders():
     """Each step has a fresh process, so that none reuses memory that another has freed."""
-    rows = []
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    rows, _ = [], (tf.LlamaForCausalLM, tf.MixtralForCausalLM)  # imported once, before the forks
+    tf.logging.disable_progress_bar()
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for kind, dtypes in {"dense": ["bfloat16", "float32"], "experts": ["bfloat16"]}.items():
             for count in (4, 51):  # layers, for 71 and 711 million parameters
                 with tempfile.TemporaryDirectory() as folder:

@@ -33,13 +33,14 @@ class Measurer:
     def __init__(self, sharded: bool = False, largest: int = 16 * _CHUNK) -> None:
         self._sharded = sharded
         self._most = max(1, largest // 16 // _LEAST_CHUNK) * _LEAST_CHUNK
+        self._scratch = np.empty(0, np.uint8)
         self._uploads: dict[tuple[int, torch.device], tuple[NDArray[Any], Tensor]] = {}
 
     def checksum(self, values: Tensor, dtype: str | None = None, exact: bool = False) -> Tensor:
         words = []
         size = min(self._most, _CPU_CHUNK if values.is_cpu else _CHUNK)
         for chunk in _flat(values).split(size):
-            cast = chunk if dtype is None else _cast(chunk, getattr(torch, dtype))
+            cast = chunk if dtype is None else self._cast(chunk, getattr(torch, dtype))
             words.append(self._reduce(cast))
             if exact:
                 words[-1] += (cast.to(chunk.dtype) != chunk).any()
@@ -47,6 +48,21 @@ class Measurer:
         while total.numel() > 1:
             total = self._reduce(total)
         return total[0]
+
+    def _cast(self, flat: Tensor, dtype: torch.dtype) -> Tensor:
+        """`flat.to(dtype)`, valid until the next call. On a CPU it takes one thread.
+
+        See `reduce_on_host` for that. With new memory each time, the heap would grow by a chunk
+        for each weight, since small objects come to lie between the freed blocks.
+        """
+        if not flat.is_cpu or flat.dtype == dtype or flat.numel() <= _SERIAL:
+            return flat.to(dtype)
+        if len(self._scratch) < (size := flat.numel() * dtype.itemsize):
+            self._scratch = np.empty(size, np.uint8)
+        cast = torch.from_numpy(self._scratch[:size]).view(dtype)
+        for target, source in zip(cast.split(_SERIAL), flat.split(_SERIAL), strict=True):
+            target.copy_(source)
+        return cast
 
     def _reduce(self, flat: Tensor) -> Tensor:
         """One word for each row of `ROW` words in the tensor's bytes."""
@@ -106,16 +122,6 @@ class Measurer:
         if (id(array), device) not in self._uploads:
             self._uploads[id(array), device] = array, torch.tensor(array, device=device)
         return self._uploads[id(array), device][1]
-
-
-def _cast(flat: Tensor, dtype: torch.dtype) -> Tensor:
-    """`flat.to(dtype)`. On a CPU it takes one thread, for the reason given at `reduce_on_host`."""
-    if not flat.is_cpu or flat.dtype == dtype or flat.numel() <= _SERIAL:
-        return flat.to(dtype)
-    cast = torch.empty_like(flat, dtype=dtype)
-    for target, source in zip(cast.split(_SERIAL), flat.split(_SERIAL), strict=True):
-        target.copy_(source)
-    return cast
 
 
 def _flat(values: Tensor) -> Tensor:
