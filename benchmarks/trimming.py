@@ -6,8 +6,10 @@ for Tatoeba's Russian and Chinese (`data/tatoeba/v1` of facebookresearch/LASER).
 """
 
 import argparse
+import itertools
 import math
 import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,7 +35,8 @@ TRIMS = {
     SMOL_LM: [("English", size) for size in (None, 36_000, 24_000, 12_000)],
 }
 NEWS = {"German": "ref.deu", "Russian": "ref.rus", "Chinese": "ref.zho-CN", "English": "src.eng"}
-EVERY = 8  # the model runs on one sentence in so many
+EVERY = 10  # the drift is measured on one sentence in so many
+CONTROLS = 8  # of those that split as before, an encoder runs on so many, and must not drift
 HEADERS = ("Model", "Text", "Size", "Tokens", "Parameters", "Split as before", "Drift")
 
 
@@ -81,6 +84,8 @@ class Stock:
             bits = scores.bits_per_byte(model, tokenizer, lines)
             return f"bits per byte {self._bits:.3f} → {bits:.3f} ({bits / self._bits - 1:+.1%})"
         changed = [line for line, same in zip(lines, is_same, strict=True) if not same]
+        controls = list(itertools.compress(lines, is_same))[:CONTROLS]
+        assert min(self.cosines(model, tokenizer, controls)) > 0.99999, "the same tokens drift"
         cosines = sorted(self.cosines(model, tokenizer, changed) + [1.0] * sum(is_same))
         worst = cosines[: math.ceil(len(cosines) / 100)]
         means = [sum(some) / len(some) for some in (cosines, worst)]
@@ -125,6 +130,7 @@ def main(arguments=None):
             news = lines_of(args.ntrex / f"newstest2019-{NEWS[language]}.txt")
             figures = measure(name, stock, texts[language], news, size)
             rows.append((name.partition("/")[2], language, size or "default", *figures))
+            print(*rows[-1], file=sys.stderr)
     print(tabulate(rows, HEADERS, tablefmt="github", disable_numparse=True))
 
 

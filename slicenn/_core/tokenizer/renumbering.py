@@ -8,9 +8,9 @@ from typing import Any
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.tokenizer import _compat
-from slicenn._core.tokenizer.aliases import Backend, Json, Tokenizer
+from slicenn._core.tokenizer.aliases import Json, Tokenizer
 from slicenn._core.tokenizer.llama_cpp import remember_stock
-from slicenn._core.tokenizer.subwords import check_changeable, has_subwords, kind_of
+from slicenn._core.tokenizer.subwords import backend_from, check_changeable, has_subwords, kind_of
 
 
 def state_of(tokenizer: Tokenizer) -> Json:
@@ -63,37 +63,25 @@ def renumbered(state: Json, new_ids: Mapping[int, int]) -> Json:
     return result
 
 
-def backend_with(state: Json) -> Backend:
-    """Build a Rust tokenizer from its JSON."""
-    from tokenizers import Tokenizer, models
-
-    backend = Tokenizer(models.BPE())
-    _set_state(backend, state)
-    return backend
-
-
 def commit(tokenizer: Tokenizer, state: Json, new_ids: Mapping[int, int]) -> None:
     """Give the live tokenizer the result of `renumbered`."""
-    remember_stock(tokenizer)
-    _set_state(tokenizer.backend_tokenizer, state)
-    _compat.follow_new_ids(tokenizer, new_ids)
-
-
-def _set_state(backend: Backend, state: Json) -> None:
     from tokenizers import models
 
-    model, splits_special = state["model"], backend.encode_special_tokens
+    remember_stock(tokenizer)
+    backend, model = tokenizer.backend_tokenizer, state["model"]
+    splits_special = backend.encode_special_tokens
     _compat.load_in_place(backend, state)
     backend.encode_special_tokens = splits_special  # the JSON does not hold it
     if model["type"] == "Unigram":
         # tokenizers reads a score from JSON a bit off at times, which may turn a tie.
         pieces = [(token, score) for token, score in model["vocab"]]
         backend.model = models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    _compat.follow_new_ids(tokenizer, new_ids)
 
 
 def _check_added_ids(state: Json) -> None:
     """tokenizers numbers added tokens by counting, whatever ids the JSON gives them."""
-    backend = backend_with(state)
+    backend = backend_from(state)
     moved = [
         t["content"] for t in state["added_tokens"] if backend.token_to_id(t["content"]) != t["id"]
     ]

@@ -17,8 +17,8 @@ from slicenn._core.errors import SliceError
 from slicenn._core.progress import progress
 from slicenn._core.tokenizer import scripts
 from slicenn._core.tokenizer.aliases import Json, Tokenizer
-from slicenn._core.tokenizer.renumbering import backend_with, listed_ids, model_tokens
-from slicenn._core.tokenizer.subwords import BYTE_TOKEN
+from slicenn._core.tokenizer.renumbering import listed_ids, model_tokens
+from slicenn._core.tokenizer.subwords import BYTE_TOKEN, backend_from
 from slicenn._core.tokenizer.texts import check_unicode
 from slicenn._core.tokenizer.token_counts import CorpusCounts, chat_texts, count_corpus
 
@@ -47,7 +47,9 @@ class TokenSelector:
         self._model = state["model"]
         self._tokens, self._parents = model_tokens(self._model), _merge_parents(self._model)
         plain = {"truncation": None, "padding": None, "post_processor": None}
-        self._backend = backend_with(state | plain | {"model": self._model | {"dropout": None}})
+        self._backend = backend_from(state | plain | {"model": self._model | {"dropout": None}})
+        if self._model["type"] == "Unigram":  # its scores come back from JSON a bit off at times
+            self._backend.model = tokenizer.backend_tokenizer.model
         self._backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
         named = {*tokenizer.all_special_ids, *map(self._backend.token_to_id, strings)} - {None}
         encoded = count_corpus(self._backend, [*strings, *chat_texts(tokenizer)]).tokens

@@ -105,7 +105,7 @@ class TrimPlan:
         inner = getattr(sentence_model(model), "tokenizer", tokenizer)
         if inner is not tokenizer and vocabulary_of(inner) != vocabulary_of(tokenizer):
             raise SliceError("the model holds another tokenizer. Pass model.tokenizer.")
-        self._states = {t: renumbering.state_of(t) for t in (tokenizer, inner)}
+        self._states = {t: renumbering.state_of(t) for t in {tokenizer, inner}}
         state = self._states[inner]
         _check_belongs(state, token_count, self.vocabulary.size)
         id_count = max(token_count, self.vocabulary.size)
