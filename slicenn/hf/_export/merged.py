@@ -6,9 +6,11 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from slicenn._core.errors import SliceError, listing
 from slicenn._core.files.encoding import IN_FOLDER, File, as_path
@@ -19,9 +21,10 @@ from slicenn.hf._export.stock_weights import StockWeights
 from slicenn.hf._export.weight_files import StoredWeights, WeightFiles
 from slicenn.hf._folders.save_folder import Processor, new_end_token
 from slicenn.hf._model import settings
+from slicenn.hf._model.running import Sample, within_rounding
 from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat import zero
-from slicenn.torch._compat.distributed import is_sharded, on_first_rank
+from slicenn.torch._compat.distributed import is_sharded, on_first_rank, reshard
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -71,6 +74,8 @@ def export_merged(
     dtype = _parse_dtype(stored.dtype if dtype == "auto" else dtype)
     weights = StockWeights(model, pretrained, dtype or settings.model_dtype(pretrained))
     files = WeightFiles(weights, stored, says_untied(source.folder))
+    if files.storage.is_untied:
+        _check_can_untie(pretrained)
     end_token = new_end_token(vocabulary, others.tokenizer)
     generation, values = settings.generation_config_of(pretrained, end_token), files.values()
 
@@ -108,6 +113,19 @@ def commit(staging: write_folder.Staging) -> None:
         if Path(name).suffix in spare and (staging.folder / name).is_file():
             (staging.path / name).unlink()
     staging.commit(replace_model=True, overwrite=(staging.folder / hub.PEFT_CONFIG).is_file())
+
+
+def _check_can_untie(model: PreTrainedModel) -> None:
+    """In transformers 4, T5 scales its output only if its config ties the head."""
+    tied = Sample.of(model)
+    with mock.patch.dict(vars(model.config), tie_word_embeddings=False):
+        untied = Sample.of(model)
+    reshard(model.modules())
+    if tied and untied and not within_rounding(untied.output, tied.output, model.dtype):
+        raise SliceError(
+            f"the head now differs from the embedding, and a {type(model).__name__} computes "
+            "otherwise once they are untied. Use save(), or transformers 5."
+        )
 
 
 def _parse_dtype(dtype: object) -> torch.dtype | None:

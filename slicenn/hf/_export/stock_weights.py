@@ -102,7 +102,7 @@ class StockWeights:
             path: torch.zeros(shape[-1:], dtype=self.dtypes[path]).expand(shape)
             for path, shape in self.shapes.items()
         }
-        self.model.load_state_dict(zeros, assign=True)
+        self.model.requires_grad_(False).load_state_dict(zeros, assign=True)
         self._placeholders = self.model.state_dict(keep_vars=True)
         active = {name: a for name, a in adapters.describe_adapters(holder).items() if a.active}
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():

@@ -92,6 +92,10 @@ def test_other_kinds_of_adapter_are_merged(name, config, base, folder):
     model = peft.get_peft_model(from_base(base, name)[0], config()).eval()
     start = outputs(model, OLD_PROBE)
     train(model, OLD_PROBE, lr=0.05)
+    if name == "t5" and tf.__version__ < "5":  # which scales the output only for a tied head
+        with pytest.raises(SliceError, match="once they are untied"):
+            hf.export_merged(model, None, folder)
+        return
     hf.export_merged(model, None, folder)
     assert not torch.allclose(outputs(model, OLD_PROBE), start, atol=1e-3)
     assert_close(outputs(opened(folder, name), OLD_PROBE), outputs(model, OLD_PROBE))
