@@ -22,7 +22,7 @@ from slicenn._core.reports.snapshot import Snapshot
 from slicenn._core.reports.summary import Summary
 from slicenn._migrations.paths import keep_old_paths as _keep_old_paths
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # `slicenn.torch.__all__`, and `unpickle`. It is spelled out because pickle and other tools ask
 # every module for all sorts of names, and that must not load torch.

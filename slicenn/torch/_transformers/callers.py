@@ -1,4 +1,4 @@
-"""The only place where slicenn looks at the stack.
+"""The only place where what slicenn does depends on the stack.
 
 Four callers in other libraries offer no hook and pass nothing that tells who they are, and each
 would lose training in silence if a split module did not recognise it:
