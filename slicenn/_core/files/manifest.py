@@ -15,7 +15,6 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
 from numpy.typing import NDArray
 from safetensors import safe_open
 
@@ -57,6 +56,9 @@ class _EntryFields(Struct, kw_only=True, omit_defaults=True, eq=False):
     own_dtype: tuple[str, ...] = ()  # the regions that keep their dtype when the model is cast
     resized_from: tuple[_Length, ...] | None = None  # its shape in the base model, if not `base`
     optional: bool = False  # it is only a random initialization, so a model may lack it
+
+    def shared_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _EntryFields.__struct_fields__}
 
 
 class FileEntry(_EntryFields):
@@ -173,8 +175,7 @@ def encode(manifest: Manifest) -> tuple[str, dict[str, NDArray[np.integer]]]:
     for entry in manifest.weights:
         grown = {growth.name: _JsonRegion(*growth) for growth in entry.growth}
         regions = [grown.get(name) or region(entry, name) for name in entry.regions]
-        shared = {name: getattr(entry, name) for name in _EntryFields.__struct_fields__}
-        body.weights.append(_JsonEntry(regions, **shared))
+        body.weights.append(_JsonEntry(regions, **entry.shared_fields()))
     return json.dumps(msgspec.to_builtins(body), separators=(",", ":")), indices
 
 
@@ -217,7 +218,7 @@ class _Decoder:
     def entry(self, listed: _JsonEntry) -> FileEntry:
         _check_axes(listed)
         regions, growth = self.regions(listed.regions, listed.base)
-        entry = FileEntry(**asdict(listed) | {"regions": regions, "growth": growth})
+        entry = FileEntry(regions, growth, **listed.shared_fields())
         if entry.fingerprint is not None:
             _require(regions, "it has a fingerprint but no regions")
             if self.version >= 3:

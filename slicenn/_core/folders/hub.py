@@ -156,7 +156,8 @@ def _described_by_its_files(folder: Path) -> Description:
         else:
             remedy = "Name a folder that save() or with_regions() wrote."
         raise SliceError(f"it is a folder with no {IN_FOLDER}. {remedy}")
-    processor = "tokenizer" if (folder / "tokenizer_config.json").is_file() else None
+    has_tokenizer = (folder / "tokenizer_config.json").is_file()
+    processor: description.ProcessorKind | None = "tokenizer" if has_tokenizer else None
     if any(folder.glob("*processor_config.json")):
         processor = "processor"  # `AutoProcessor` also opens an image processor alone
     adapters = {"default": Adapter(trainable=True)} if (folder / PEFT_CONFIG).is_file() else {}

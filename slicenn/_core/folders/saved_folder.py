@@ -54,7 +54,7 @@ def explain_size(model: Module, changes: Changes) -> None:
     else:
         return
     warn(f"{cause} saved whole. If the model was loaded with {_OPTIONS}, give save() the same.")
-    vars(model)[_EXPLAINED] = True
+    model.__dict__[_EXPLAINED] = True
 
 
 def write(

@@ -42,9 +42,7 @@ def module_tensors(editor: Editor) -> dict[str, Tensor]:
     return {path: editor.values(tensor).cpu() for tensor in outside for path in tensor.paths}
 
 
-def write_modules(
-    encoder: nn.Sequential, folder: Path, tensors: Mapping[str, Tensor] | None = None
-) -> None:
+def write_modules(encoder: Any, folder: Path, tensors: Mapping[str, Tensor] | None = None) -> None:
     """Write what `encoder.save` does, but for the transformer's weights, config and tokenizer.
 
     `tensors` are those of `module_tensors`. A sharded encoder needs them.
@@ -73,8 +71,8 @@ def wrap(model: PreTrainedModel, saved: Saved, trust_remote_code: bool) -> nn.Se
         f"it holds a {name}, whose library is missing", "Install sentence-transformers."
     ):
         import sentence_transformers
-    cls = getattr(sentence_transformers, name, None)
-    if not (isinstance(cls, type) and issubclass(cls, nn.Sequential)):
+    cls: Any = getattr(sentence_transformers, name, None)
+    if nn.Sequential not in getattr(cls, "__mro__", ()):
         raise SliceError(f"sentence-transformers has no class {name!r}.")
     source = checkpoint_of(model)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as whole:

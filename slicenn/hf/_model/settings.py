@@ -83,8 +83,10 @@ def auto_class_for(class_name: str, config: PretrainedConfig) -> str | None:
 def stock_end_token(model: PreTrainedModel) -> str | None:
     """The end token of the base's tokenizer, if its config can be read."""
     folder = checkpoint_of(model).folder
+    if folder is None:
+        return None
     try:
-        token = folder and json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
+        token = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
     except (OSError, ValueError, KeyError):
         return None
     return token.get("content") if isinstance(token, dict) else token

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -179,14 +179,14 @@ def _read_checkpoint(index: ModelIndex, folder: Path | None, changes: Json) -> S
         raise FileNotFoundError("its files are not on this disk")
     config = _config_to_build(_stock_config(folder), changes) | {"model_file": None}
     classes = type(index.model), type(index.model.args)
-    high, low = mx.random.state[0].tolist()
+    high, low = cast(Any, mx.random.state)[0].tolist()
     try:
         model, _ = load_model(folder, True, False, config, lambda config: classes)
     finally:
         mx.random.seed(high << 32 | low)  # building a model draws from the user's random numbers
     if dtype := _float_dtype(index):
         model.set_dtype(getattr(mx, dtype))
-    stock, tensors = {}, ModelIndex(model).tensors
+    stock, tensors = dict[str, StockTensor](), ModelIndex(model).tensors
     shapes = {tensor: tensor.shape for tensor in tensors}
     for tensor in sorted(tensors, key=lambda tensor: not tensor.packed):
         checksums = base.measure(index.measurer, [tensor])[tensor].checksums

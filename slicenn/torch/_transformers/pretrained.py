@@ -251,7 +251,7 @@ def _replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter | None]
         is_plain &= getattr(getattr(module, name, None), "requires_grad", True)
         return replace(parameter) if is_plain and threading.current_thread() is thread else None
 
-    with nn.modules.module.register_module_parameter_registration_hook(hook):
+    with nn.modules.module.register_module_parameter_registration_hook(hook):  # type: ignore[arg-type]
         yield
 
 
