@@ -10,6 +10,7 @@ nav:
       - share.md
       - trainers.md
       - serving.md
+      - gguf.md
       - distributed.md
       - mlx.md
   - Reference:
