@@ -77,6 +77,7 @@ class Forecast:
                     " ".join(printable(tokenizer.decode([i]).strip(" ")) for i in removed),
                 )
             )
-        rows = [("untrimmed", count, all_bytes / 1e6), *sorted(rows, key=lambda r: (-r[1], r[0]))]
+        rows.sort(key=lambda row: (-row[1], row[0]))
+        rows.insert(0, ("untrimmed", count, all_bytes / 1e6, None, ""))
         formats = ("", "", ",.0f" if all_bytes > 5e7 else ".3g", ".1%")
         return tabulate(rows, _HEADERS, floatfmt=formats, intfmt=",", missingval="")

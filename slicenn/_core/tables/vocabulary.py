@@ -76,7 +76,8 @@ class Vocabulary(ABC, Generic[W]):
 
     def remember(self, tokenizer: Tokenizer) -> None:
         """Keep the tokenizer that got the model's tokens, for `tokenizer_for_rows`."""
-        vars(self.tables[0].weight.owners[0].module)[_ATTRIBUTE] = _TokenizerReference(tokenizer)
+        embedding: object = self.tables[0].weight.owners[0].module
+        vars(embedding)[_ATTRIBUTE] = _TokenizerReference(tokenizer)
 
     def length_for(self, table: WeightInfo[W], size: int) -> int:
         """How many rows the table needs for a vocabulary of `size` tokens."""

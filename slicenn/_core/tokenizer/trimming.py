@@ -51,10 +51,10 @@ class TokenSelector:
         if self._model["type"] == "Unigram":  # its scores come back from JSON a bit off at times
             self._backend.model = tokenizer.backend_tokenizer.model
         self._backend.encode_special_tokens = tokenizer.backend_tokenizer.encode_special_tokens
-        named = {*tokenizer.all_special_ids, *map(self._backend.token_to_id, strings)} - {None}
+        named = [*tokenizer.all_special_ids, *map(self._backend.token_to_id, strings)]
         encoded = count_corpus(self._backend, [*strings, *chat_texts(tokenizer)]).tokens
         needed = {*ids, *named, *encoded, *listed_ids(state), *self._alphabet()}
-        self.required = self._missing(needed, set())
+        self.required = self._missing({i for i in needed if i is not None}, set())
 
     def count(self, texts: Iterable[str]) -> CorpusCounts:
         return count_corpus(self._backend, progress(texts, "Counting tokens", unit="text"))
