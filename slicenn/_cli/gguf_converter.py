@@ -28,7 +28,7 @@ def _answer_sample_with(ids: list[int]) -> None:
 
 def _keep_spelling(added: list[tuple[int, str]]) -> None:
     """llama.cpp looks for an added token as it is spelled, and the converter respells a BERT's."""
-    from gguf import GGUFWriter
+    from gguf import GGUFWriter  # type: ignore[import-not-found]  # it is in llama.cpp
 
     add_token_list = GGUFWriter.add_token_list
 
