@@ -3,7 +3,7 @@
 Take the base as a matrix of `n` rows, its first axis, by `m` columns, with zeros for elements that
 are in a region or are not finite. A complex element counts as the sum of its parts. Cut it into
 `B = min(n, 64)` bands, of which band `b` begins at row `b * n // B`. With `mix` and `sign` as in
-`docs/files.md`, each band gives three numbers, to five significant digits:
+`_core/files/fingerprint.py`, each band gives three numbers, to five significant digits:
 
 - the sum of `w[i, j] * sign(i // 2 + 2**31) * (-1)**i * sign(j)`;
 - the Euclidean norm;

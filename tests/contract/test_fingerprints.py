@@ -24,7 +24,7 @@ def sign(x):
 
 
 def documented_sums(values):
-    """The twelve sums and the sum of squares, as docs/files.md gives them."""
+    """The twelve sums and the sum of squares, by the recipe in fingerprint.py."""
     flat = np.clip(np.nan_to_num(values.ravel().astype(np.float64)), -60_000, 60_000)
     n, c, sums, squares = flat.size, min(flat.size, 768), np.zeros(12), 0
     for j in range(c):

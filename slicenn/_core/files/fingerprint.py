@@ -7,6 +7,14 @@ the tensors. Files hold these numbers, so the recipe must never change.
 A weight that has regions in the file has its own fingerprint, of all that lies outside them. The
 base's other tensors share one for each group of like paths, so the whole takes a kilobyte or two
 however deep the model is.
+
+The recipe: `mix(x)` is output number `x` of SplitMix64 from seed 0, and `sign(x)` is -1 if its top
+bit is set, else 1. Of `n` elements, `c = min(n, 768)` are samples. Sample `j` is element
+`(j * n + mix(j + 1) % n) // c` in row-major order, and goes into sum `j // ceil(c / 12)` with
+`sign(j + 2**32)`. NaN counts as zero, a complex element as the sum of its parts, and any element is
+clipped to 60,000 either way. In a group, a layer's axes are read in the order `OIDHW`, members are
+counted in the order of the numbers in their paths, and member `m` adds its sum `k` with
+`sign(12 * m + k + 2**33)`.
 """
 
 from __future__ import annotations
