@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from slicenn._core.tokenizer import pieces
 from slicenn._core.tokenizer.additions import Additions, vocabulary_of
 from slicenn._core.tokenizer.aliases import Tokenizer
 from slicenn._core.tokenizer.texts import check_unicode, encode_each
+
+_ROWS_FOR_UNKNOWN = 3
 
 
 def for_new_tokens(
@@ -35,11 +38,9 @@ def for_new_tokens(
             raise SliceError("init has text with a token that the model has no row for. Reword it.")
         return _averaged_rows(vocabulary, tables, sources)
     if isinstance(init, str) and init == "pieces":
-        return _averaged_rows(
-            vocabulary,
-            tables,
-            pieces.ids_of_old_spelling(tokenizer, additions, embedding.row_count),
-        )
+        sources = pieces.ids_of_old_spelling(tokenizer, additions, embedding.row_count)
+        size = min(embedding.row_count, *additions.ids)
+        return _averaged_rows(vocabulary, tables, _without_unknown(sources, tokenizer, size))
     return _given_rows(vocabulary, additions.ids, init, '"pieces"')
 
 
@@ -72,6 +73,19 @@ def for_existing_tokens(
         values = vocabulary.as_array(np.expand_dims(mean, table.token_axis or 0))
         found[table] = ([i for i in ids if i < table.row_count], values)
     return found
+
+
+def _without_unknown(
+    sources: Mapping[int, list[int]], tokenizer: Tokenizer, size: int
+) -> dict[int, list[int]]:
+    """A few random ids below `size` replace an unknown piece, or a new script's rows were equal."""
+    result = {}
+    for number, ids in sources.items():
+        known = [i for i in ids if i != tokenizer.unk_token_id]
+        count = _ROWS_FOR_UNKNOWN * (len(ids) - len(known))
+        result[number] = known * (_ROWS_FOR_UNKNOWN if count else 1)
+        result[number] += random.Random(number).choices(range(size), k=count)
+    return result
 
 
 def _given_rows(

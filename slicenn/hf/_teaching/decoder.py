@@ -61,10 +61,14 @@ class DecoderDistillation(Distillation):
         self._oversampling = self._oversampling.to(self._head.ids.device)
         self._shares = self._shares_of_first_pieces(pieces).to(self._head.ids.device)
         count, rng = min(math.ceil(len(schedule) / 4), _OWN_TEXTS), random.Random(self.seed)
-        kept = rng.sample(self.kept, min(4 * count, len(self.kept)))
-        cached = [self._predict(new)[2] for new, _ in self.parts(kept, batch_tokens)]
-        cached += self._own_positions(count, {tuple(ids[:2]) for ids in pieces}, batch_tokens)
-        self._kept_positions = joined(cached)
+        others, given = (
+            [self._predict(new)[2] for new, _ in self.parts(chosen, batch_tokens)]
+            for some in (self.others, self.given)
+            for chosen in [rng.sample(some, min(4 * count, len(some)))]
+        )
+        others += self._own_positions(count, {tuple(ids[:2]) for ids in pieces}, batch_tokens)
+        # What the user gave weighs as much as the rest, however short it is.
+        self._kept_caches = list(filter(None, map(joined, (others, given))))
 
     def losses(self, batch: Sequence[Passage], step: int, batch_tokens: int) -> Iterator[Tensor]:
         tokens = sum(passage.length for passage in batch)
@@ -87,8 +91,8 @@ class DecoderDistillation(Distillation):
         rng = random.Random(f"{self.seed} {step}")
         if self.state:
             yield _REPLAY * self._replay_loss(sample(self.state, _REPLAYED, rng))
-        if self._kept_positions:
-            yield _KEPT * self._kept_loss(sample(self._kept_positions, _KEPT_AT_A_STEP, rng), rng)
+        for cache in self._kept_caches:
+            yield _KEPT * self._kept_loss(sample(cache, _KEPT_AT_A_STEP, rng), rng)
 
     def _predict(self, encodings: Sequence[Encoding]) -> tuple[Tensor, Sequence[Tensor], Positions]:
         """The summed loss on the next tokens, each layer's states, and the head's positions."""

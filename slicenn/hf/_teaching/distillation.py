@@ -22,7 +22,7 @@ from slicenn.hf._evaluation.tasks import max_length
 from slicenn.hf._teaching.hidden_states import hidden_states
 from slicenn.hf._teaching.loop import Muon, Objective
 from slicenn.hf._teaching.passages import Passage, cut, select
-from slicenn.hf._teaching.region import TokenRegion
+from slicenn.hf._teaching.token_region import TokenRegion
 
 # The tokens of text that are read for each new token. A small model is quick, and reads more.
 _LEAST_READ, _MOST_READ, _READ_TIMES_PARAMETERS = 90, 400, 10**10
@@ -51,10 +51,12 @@ class Distillation(Objective):
         seed: int,
     ) -> None:
         self.region, self.model, self.is_causal = region, region.vocabulary.base, is_causal
-        self.passages, self.kept, self.counts = select(region.new, cut(texts), region.ids)
+        self.passages, self.others, self.counts = select(region.new, cut(texts), region.ids)
+        self.given: list[Passage] = []
         if keep is not None:
             with_new, others, _ = select(region.new, cut(keep, "keep"), region.ids)
-            self.kept += with_new + others
+            self.given = with_new + others
+        self.kept = self.others + self.given
         region.report_absent(self.counts)
         can_mask = region.tokenizer.mask_token_id is not None
         can_predict = is_causal or can_mask or self.model.config.is_encoder_decoder

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from slicenn.hf._teaching.region import TokenRegion
+from slicenn.hf._teaching.token_region import TokenRegion
 
 # "states", "slope", "offset" and "classes", each with a row for a position. It may be empty.
 Positions = dict[str, Tensor]

@@ -20,7 +20,7 @@ from slicenn._core.errors import SliceError
 from slicenn._core.files.scratch import replace_file
 from slicenn._core.progress import progress
 from slicenn.hf._teaching.passages import Passage, shuffled
-from slicenn.hf._teaching.region import TokenRegion
+from slicenn.hf._teaching.token_region import TokenRegion
 
 _WARM_UP, _SHORTEST_WARM_UP = 0.05, 5  # as a share of the steps, and in steps
 _MOMENTUM = 0.9

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Iterable
@@ -18,8 +19,8 @@ from slicenn.hf._teaching.decoder import DecoderDistillation
 from slicenn.hf._teaching.distillation import Distillation
 from slicenn.hf._teaching.hidden_states import is_causal
 from slicenn.hf._teaching.model_state import training_only
-from slicenn.hf._teaching.region import TokenRegion
-from slicenn.hf._teaching.translation import Translation, sentence_encoder
+from slicenn.hf._teaching.token_region import TokenRegion
+from slicenn.hf._teaching.translation import Translation, sentence_encoder, tokenizing_with
 
 
 def train_tokens(
@@ -80,13 +81,16 @@ def train_tokens(
     _check_tokenizer(tokenizer)
     region = TokenRegion(model, tokenizer, name)
     objective: loop.Objective
-    if translations is None:
-        causal = is_causal(region.vocabulary.base)
-        cls = DecoderDistillation if causal and region.table("head") else Distillation
-        objective = cls(region, texts, keep, causal, seed)
-    else:
-        objective = Translation(sentence_encoder(model), region, texts, translations, keep, seed)
-    with training_only(model, region.leaves.values()):
+    with contextlib.ExitStack() as stack:
+        if translations is None:
+            causal = is_causal(region.vocabulary.base)
+            cls = DecoderDistillation if causal and region.table("head") else Distillation
+            objective = cls(region, texts, keep, causal, seed)
+        else:
+            encoder = sentence_encoder(model)
+            objective = Translation(encoder, region, texts, translations, keep, seed)
+            stack.enter_context(tokenizing_with(encoder, region.new))  # it may have its own
+        stack.enter_context(training_only(model, region.leaves.values()))
         loop.train(objective, steps, lr, batch_tokens, file)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import random
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,15 +31,17 @@ from slicenn.hf._folders.sentence_modules import class_name
 from slicenn.hf._model.settings import pretrained_path, sentence_model, source_of
 from slicenn.hf._teaching.loop import Objective
 from slicenn.hf._teaching.passages import Passage, select
-from slicenn.hf._teaching.region import TokenRegion
+from slicenn.hf._teaching.token_region import TokenRegion
+from slicenn.hf._teaching.word_alignment import translation_table
 
 _STEP_TOKENS = 512
-_PASSES, _FEWEST_STEPS = 4, 100
+_PASSES, _FEWEST_STEPS = 2, 100
 _RATE = 0.2
-_CONTRAST, _SHARPNESS = (
-    0.1,
-    20.0,
-)  # the weight of picking out the translation, and its logits' scale
+_CONTRAST = 0.1  # the weight of picking out the translation, beside that of the cosine
+_SHARPNESS = 20.0  # turns cosines into logits
+_USUAL_DISTANCE = 0.8  # one less the cosine of unrelated texts
+_MEANINGS = 32  # translations of a token, from whose rows it starts
+_TRIAL_STEPS = 4  # whose loss decides how the rows start
 _NEGATIVES = 8192  # translations that it is picked from
 
 
@@ -88,8 +91,8 @@ class Translation(Objective):
         self._device = input_device(transformer_in(encoder))
         default = encoder.prompts.get(encoder.default_prompt_name, "")
         self._prompts = sorted({default, *encoder.prompts.values()})
-        self.passages, _, seen = select(region.new, _pairs(texts, translations), region.ids)
-        region.report_absent(seen)
+        self.passages, _, self._counts = select(region.new, _pairs(texts, translations), region.ids)
+        region.report_absent(self._counts)
         # Known text changes only where it has a new token. There it is its own translation.
         known = itertools.chain(
             (passage.translation for passage in self.passages),
@@ -101,6 +104,7 @@ class Translation(Objective):
         tokens = _PASSES * sum(passage.length for passage in self.passages)
         self.steps = max(tokens // _STEP_TOKENS, _FEWEST_STEPS)
 
+    @torch.no_grad()
     def prepare(self, schedule: Sequence[Sequence[Passage]], batch_tokens: int) -> None:
         encoder, old = self._encoder, self.region.old
         texts = list(dict.fromkeys(p.translation for batch in schedule for p in batch))
@@ -108,31 +112,64 @@ class Translation(Objective):
         lengths = map(len, old.encode_batch_fast(texts, add_special_tokens=False))
         parts = self._parts(map(Passage, texts, lengths, texts), batch_tokens)
         embeddings: dict[str, Tensor] = {}
-        with torch.no_grad(), tokenizing_with(encoder, old):
+        with tokenizing_with(encoder, old):
             for part in progress(parts, "Embedding translations"):
                 embeddings.update(zip((p.text for p in part), self._embed(part), strict=True))
         self._targets = torch.stack([embeddings[text] for text in texts])
+        # Some encoders put all texts close together. Their distances are stretched.
+        distance = 1 - float(self._targets.mean(0).square().sum())
+        self._stretch = max(_USUAL_DISTANCE / distance, 1) if distance > 1e-6 else 1
+
+        # Rows that have trained before are better than a new start, and stay.
+        leaf, trial = self.region.leaves[self.region.vocabulary.tables[0]], schedule[:_TRIAL_STEPS]
+        starts, losses = [leaf.clone(), self._translated_rows(leaf)], []
+        for start in starts:
+            leaf.copy_(start)
+            losses.append(sum(float(x) for b in trial for x in self.losses(b, 0, batch_tokens)))
+        leaf.copy_(starts[losses[1] < losses[0]])
 
     def losses(self, batch: Sequence[Passage], step: int, batch_tokens: int) -> Iterator[Tensor]:
         for part in self._parts(batch, batch_tokens):
             embeddings = self._embed(part)
             indices = torch.tensor([self._index[p.translation] for p in part], device=self._device)
-            cosines = (embeddings * self._targets[indices]).sum(1, keepdim=True)
+            own = (embeddings * self._targets[indices]).sum(1, keepdim=True)
             others = embeddings @ self._targets[:_NEGATIVES].T
             is_same = indices[:, None] == torch.arange(others.shape[1], device=self._device)
-            logits = _SHARPNESS * torch.cat([cosines, others.masked_fill(is_same, -torch.inf)], 1)
-            yield (1 - cosines[:, 0] - _CONTRAST * logits.log_softmax(1)[:, 0]).sum() / len(batch)
+            cosines = self._stretch * torch.cat([own, others.masked_fill(is_same, -torch.inf)], 1)
+            contrast = (_SHARPNESS * cosines).log_softmax(1)
+            yield -(cosines[:, 0] + _CONTRAST * contrast[:, 0]).sum() / len(batch)
+
+    def _translated_rows(self, rows: Tensor) -> Tensor:
+        """Each row, moved towards its token's translations: the further, the more it occurs."""
+        region, vocabulary = self.region, self.region.vocabulary
+        sources, targets, probabilities = translation_table(
+            (
+                region.new.encode(passage.text, add_special_tokens=False).ids,
+                region.old.encode(passage.translation, add_special_tokens=False).ids,
+            )
+            for passage in random.Random(self.seed).sample(self.passages, len(self.passages))
+        )
+        read, result = vocabulary.row_reader(vocabulary.tables[0]), rows.to("cpu", copy=True)
+        ids = torch.tensor(region.ids)
+        starts, stops = (torch.searchsorted(sources, ids, right=right) for right in (False, True))
+        for row, number, start, stop in zip(result, region.ids, starts, stops, strict=True):
+            weights, places = probabilities[start:stop].topk(min(_MEANINGS, int(stop - start)))
+            if len(places):
+                weights = F.normalize(weights.square(), 1, 0)  # squaring drops chance links
+                mean = weights @ torch.tensor(read(targets[start + places].numpy())).float()
+                row.lerp_(mean.to(row.dtype), 1 - 1 / (self._counts[number] + 1))
+        return result
 
     def _parts(self, passages: Iterable[Passage], batch_tokens: int) -> list[list[Passage]]:
         """Groups that have one prompt each."""
         by_prompt = defaultdict(list)
         for passage in passages:
             by_prompt[self._prompt(passage)].append(passage)
-        return [
-            part
-            for same in by_prompt.values()
-            for part in batches(same, lambda p: p.length, batch_tokens)
-        ]
+        parts: list[list[Passage]] = []
+        for prompt, same in by_prompt.items():
+            around = len(self.region.new.encode(prompt))  # with the special tokens
+            parts += batches(same, lambda p: around + p.length, batch_tokens)  # noqa: B023
+        return parts
 
     def _prompt(self, passage: Passage) -> str:
         """One of the model's prompts, the same for a text and its translation."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import tracemalloc
+from unittest import mock
 
 import peft
 import pytest
@@ -97,20 +98,32 @@ def test_an_encoder_embeds_unseen_text_nearer_to_where_it_was():
 
 
 def test_a_decoder_learns_to_write_the_tokens_and_kept_texts_hold_them_back():
-    def trained(**options):
+    def trained(writes_its_own=True, **options):
         """How much of the German loss is left, and the new tokens' probability in English."""
         model, tokenizer = extended("gpt2", initializer_range=0.3, tie_word_embeddings=False)
         model.transformer.ln_f.bias.data.normal_()  # real models' states share a direction too
         before = bits_per_byte(model, tokenizer, GERMAN)
-        hf.train_tokens(model, tokenizer, GERMAN, **options)
+        with mock.patch.object(model, "can_generate", lambda: writes_its_own):
+            hf.train_tokens(model, tokenizer, GERMAN, steps=50, **options)
         logits = model(torch.tensor([encode(tokenizer, " ".join(ENGLISH))])).logits
         chance = logits.softmax(-1)[..., -12:].sum(-1).mean().item()
         return bits_per_byte(model, tokenizer, GERMAN) / before, chance
 
-    left, unchecked = trained(keep=GERMAN)
+    left, unchecked = trained(writes_its_own=False)
     assert left < 0.95
-    assert trained(keep=ENGLISH)[1] < unchecked * 0.7
-    assert trained()[1] < unchecked * 0.9  # by the texts that it wrote itself
+    assert trained(writes_its_own=False, keep=ENGLISH)[1] < unchecked * 0.7
+    assert trained()[1] < unchecked * 0.7
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", "gpt2"), ("t5", "t5")])
+def test_a_short_run_moves_the_rows_little(name, kind):
+    def moved(steps):
+        model, tokenizer = extended(name, kind)
+        start = rows(model)
+        hf.train_tokens(model, tokenizer, GERMAN, steps=steps)
+        return ((rows(model) - start).std() / start.std()).item()
+
+    assert moved(2) < min(0.03, moved(10) / 5)
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
@@ -188,6 +201,7 @@ def test_it_warns_of_tokens_that_the_texts_lack():
         ({"keep": [b"bytes"]}, "keep holds a bytes"),
         ({"steps": 0}, "steps is 0"),
         ({"steps": 2.5}, "steps is 2.5"),
+        ({"batch_tokens": 0}, "batch_tokens is 0"),
         ({"lr": math.nan}, "lr is nan"),
         ({"lr": 1e38, "steps": 40}, "not finite"),
         ({"tokenizer": "gpt2"}, "lacks the tokens"),
