@@ -28,7 +28,7 @@ from slicenn.hf._teaching.hidden_states import early_depth, hidden_states, no_ca
 from slicenn.hf._teaching.passages import Passage
 
 _RATE, _HIGHEST_RATE = 2.8, 0.15  # the first is over the square root of the steps
-_READING, _REPLAY, _KEPT = 5.0, 1.0, 5.0  # weights, beside that of the next token
+_READING, _REPLAY, _KEPT = 10.0, 1.0, 4.0  # weights, beside that of the next token
 _REPLAYED, _KEPT_AT_A_STEP = 1536, 768  # positions
 _CACHED_VALUES = 2**25
 _FROM_PIECES = 0.6  # the share of a replayed target that the model's old prediction gives
@@ -61,9 +61,11 @@ class DecoderDistillation(Distillation):
         self._oversampling = self._oversampling.to(self._head.ids.device)
         self._shares = self._shares_of_first_pieces(pieces).to(self._head.ids.device)
         count, rng = min(math.ceil(len(schedule) / 4), _OWN_TEXTS), random.Random(self.seed)
+        # A few passages without new tokens are only the rare end of the text that has them.
+        is_other_text = len(self.others) > len(self.passages)
         others, given = (
             [self._predict(new)[2] for new, _ in self.parts(chosen, batch_tokens)]
-            for some in (self.others, self.given)
+            for some in (self.others if is_other_text else [], self.given)
             for chosen in [rng.sample(some, min(4 * count, len(some)))]
         )
         others += self._own_positions(count, {tuple(ids[:2]) for ids in pieces}, batch_tokens)
