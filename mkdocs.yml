@@ -6,6 +6,7 @@ nav:
       - layers.md
       - tokens.md
       - vocabulary.md
+      - embeddings.md
       - trim.md
       - share.md
       - trainers.md

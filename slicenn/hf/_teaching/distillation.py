@@ -122,7 +122,7 @@ class Distillation(Objective):
         if self.model.config.is_encoder_decoder:
             inputs, share = {"input_ids": ids, "labels": targets, "use_cache": False}, 1.0
         else:
-            draws = []
+            draws: list[list[int]] = []
             for encoding in encodings:
                 rng = random.Random(f"{self.seed} {step} {encoding.ids}")  # the same in any part
                 draws.append(

@@ -168,7 +168,7 @@ class Checkpoint:
     def restore(self) -> dict[str, Tensor]:
         """Set the rows and the optimizers. Returns the objective's state."""
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        if self.step:
+        if self._file is not None and self.step:
             for key, values in load_file(self._file).items():
                 group, _, name = key.partition(".")
                 groups[group][name] = values.clone()  # the file will be replaced

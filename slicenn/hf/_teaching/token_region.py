@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
+from tokenizers import Token
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -50,7 +51,7 @@ class TokenRegion:
     def old_pieces(self) -> list[list[int]]:
         """The old ids that spell each learned token. An added token's text may mean nothing."""
         added, unknown = self.tokenizer.added_tokens_decoder, self.tokenizer.unk_token_id
-        spellings = (
+        spellings: Iterable[list[Token]] = (
             [] if number in added else self.old.model.tokenize(self.new.id_to_token(number))
             for number in self.ids
         )
