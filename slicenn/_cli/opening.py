@@ -166,7 +166,8 @@ def _is_sentence_encoder(name: str) -> bool:
     if not (is_installed := importlib.util.find_spec("sentence_transformers") is not None):
         warn(
             f"{name} is a sentence encoder, but sentence-transformers is not installed. So it is "
-            "opened as a plain encoder, and measured by its mean state and not its own pooling."
+            "opened as a plain encoder, and measured by its mean state and not its own pooling. "
+            "Install that package to mend this, and to use --translations."
         )
     return is_installed
 
