@@ -94,8 +94,9 @@ def extend_vocabulary(
 
     The most frequent pairs of neighbouring pieces become tokens, and so do characters that the
     tokenizer lacks. Old ids stay, and text that holds no new token encodes as before. Each new row
-    starts as the mean of its token's old pieces, in a region as from `add_tokens`. Nothing is
-    frozen. The model is worse on such text until `train_tokens` or your own loop trains the rows.
+    starts as the mean of its token's old pieces, in a region as from `add_tokens`; a few random
+    rows stand for an unknown piece. Nothing is frozen. The model is worse on such text until
+    `train_tokens` or your own loop trains the rows.
 
     Args:
         model: Changed in place.

@@ -105,9 +105,10 @@ def test_wordpiece_and_unigram_rows_start_from_their_old_pieces(kind):
         model, tokenizer, ["nichtig", "я"], len(old.tokenize("nichtig")) + (kind == "t5")
     )
     table, rows = stock.lm_head.weight, model.state_dict()["lm_head.weight"]
-    for word in ("nichtig", "я"):
-        (number,) = encode(tokenizer, word)
-        assert_close(rows[number], table[encode(old, word)].mean(0))
+    (known,), (unknown,) = encode(tokenizer, "nichtig"), encode(tokenizer, "я")
+    assert_close(rows[known], table[encode(old, "nichtig")].mean(0))
+    # The unknown token's row would be the same for every letter that the tokenizer lacked.
+    assert not rows[unknown].allclose(table[encode(old, "я")].mean(0), atol=1e-3)
 
 
 @pytest.mark.parametrize("whole_words", [False, True])
