@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from slicenn._core.tokenizer.texts import encode_each
+from slicenn.hf._model.running import input_device
 
 T = TypeVar("T")
 
@@ -22,11 +23,6 @@ _GENERATED_TEXTS = 64  # in a batch
 
 def continues_text(model: PreTrainedModel) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
-
-
-def input_device(model: PreTrainedModel) -> torch.device:
-    """Where to put the inputs. An offloaded model is on "meta", and its hooks move them."""
-    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -79,21 +75,16 @@ def greedy_continuations(
 
 
 def sample_texts(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    count: int,
-    length: int,
-    seed: int,
-    barred: Collection[int] = (),
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, length: int, seed: int
 ) -> list[str]:
-    """Have a decoder write `count` texts of `length` tokens, none of them special or `barred`."""
+    """Have a decoder write `count` texts of `length` tokens, none of them special."""
     generator = torch.Generator().manual_seed(seed)
-    barred = [*barred, *tokenizer.all_special_ids]
+    special = tokenizer.all_special_ids
 
     def add_gumbel_noise(_: Tensor, scores: Tensor) -> Tensor:
         """The highest score is then a sample, and no global generator is touched."""
         noise = torch.empty(scores.shape).exponential_(generator=generator).log()
-        noise[:, barred] = noise[:, len(tokenizer) :] = torch.inf
+        noise[:, special] = noise[:, len(tokenizer) :] = torch.inf
         return scores - noise.to(scores.device)
 
     written = _generate(model, tokenizer, [opening(tokenizer)] * count, length, [add_gumbel_noise])

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
-from slicenn.hf._evaluation.scores import batches, input_device, padded
+from slicenn.hf._evaluation.scores import batches, padded
+from slicenn.hf._model.running import input_device
 from slicenn.hf._model.settings import pretrained_model, sentence_model
 
 Task = Literal["write", "embed", "classify", "tag", "rank", "answer"]

@@ -26,8 +26,6 @@ from slicenn.hf._model.tables import vocabulary_or_none
 from slicenn.torch._compat import zero
 from slicenn.torch._compat.distributed import is_sharded, on_first_rank, reshard
 
-_DTYPES = ("float16", "bfloat16", "float32", "float64")
-
 
 def export_merged(
     model: nn.Module,
@@ -130,8 +128,8 @@ def _check_can_untie(model: PreTrainedModel) -> None:
 
 def _parse_dtype(dtype: object) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
-    if dtype is not None and name not in _DTYPES:
-        raise SliceError(f"dtype={dtype!r}: expected 'auto' or one of {listing(_DTYPES)}.")
+    if dtype is not None and name not in settings.DTYPES:
+        raise SliceError(f"dtype={dtype!r}: expected 'auto' or one of {listing(settings.DTYPES)}.")
     return None if dtype is None else getattr(torch, name)
 
 

@@ -34,7 +34,6 @@ from slicenn.torch._transformers.pretrained import checkpoint_of, config_to_buil
 _QUANTIZERS = ("bitsandbytes", "torchao")
 # PEFT makes these modules, so any regions in them are loaded after the adapter.
 _IN_ADAPTER = frozenset({"modules_to_save", "prompt_encoder"})
-_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def load(
@@ -198,7 +197,7 @@ def _precision(
     if getattr(config, "quantization", None):
         raise ValueError("it is quantized for MLX")
     defaults: dict[str, Any] = {}
-    if base.dtype in _DTYPES and "torch_dtype" not in options:
+    if base.dtype in settings.DTYPES and "torch_dtype" not in options:
         defaults["dtype"] = getattr(torch, base.dtype)
     is_float = getattr(config, "quantization_config", None) is None
     is_open = is_float and "quantization_config" not in options

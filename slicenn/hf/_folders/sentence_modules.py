@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -88,10 +89,15 @@ def wrap(model: PreTrainedModel, saved: Saved, trust_remote_code: bool) -> nn.Se
         local = {"device": "cpu", "local_files_only": True}
         with failing_as(f"its {name} is damaged, or cannot be loaded here"):
             encoder = cls(whole, trust_remote_code=trust_remote_code, model_kwargs=options, **local)
+    replace_transformer(encoder, model, model.device)
+    return encoder
+
+
+def replace_transformer(encoder: nn.Sequential, model: nn.Module, device: torch.device) -> None:
+    """Put `model` in the encoder where its transformer was, and move only the other modules."""
     path = settings.pretrained_path(encoder)
     encoder.set_submodule(path, nn.Identity())
-    encoder.to(model.device).set_submodule(path, model)
-    return encoder
+    encoder.to(device).set_submodule(path, model)
 
 
 def _drop_loading_options(folder: Path) -> None:

@@ -57,6 +57,11 @@ def inference(model: nn.Module) -> Iterator[None]:
             table.update(snapshot)
 
 
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Where to put the inputs. An offloaded model is on "meta", and its hooks move them."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def main_output(model: nn.Module, inputs: Mapping[str, Tensor]) -> Tensor:
     """A transformers model's logits, or else its first output, as floats on the CPU."""
     with inference(model):
@@ -99,7 +104,7 @@ def sample_inputs(model: PreTrainedModel, ids: Sequence[int] = ()) -> dict[str, 
         inputs[name] = torch.randn(1, *shape, generator=generator)
     if model.main_input_name not in inputs:
         return None
-    device = "cpu" if model.device.type == "meta" else model.device  # it is offloaded
+    device = input_device(model)
     return {
         name: values.to(device, model.dtype if values.is_floating_point() else None)
         for name, values in inputs.items()

@@ -22,6 +22,8 @@ from slicenn.torch._transformers.pretrained import changed_config, float_dtype
 from slicenn.torch._transformers.pretrained import checkpoint_of as checkpoint_of
 from slicenn.torch._transformers.pretrained import model_class as model_class
 
+DTYPES = ("float16", "bfloat16", "float32", "float64")  # that a model can be loaded or exported in
+
 
 def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
     """The transformers model that `model` is, or that it only wraps.

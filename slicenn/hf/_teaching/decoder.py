@@ -19,8 +19,9 @@ from tokenizers import Encoding
 from torch import Tensor
 
 from slicenn._core.progress import progress
-from slicenn.hf._evaluation.scores import input_device, opening, padded
+from slicenn.hf._evaluation.scores import opening, padded
 from slicenn.hf._evaluation.tasks import max_length
+from slicenn.hf._model.running import input_device
 from slicenn.hf._teaching import passages
 from slicenn.hf._teaching.distillation import IGNORED, Distillation, ids_in
 from slicenn.hf._teaching.head import Head, Positions, joined, sample

@@ -17,8 +17,9 @@ from tokenizers import Encoding
 from torch import Tensor
 
 from slicenn._core.errors import warn
-from slicenn.hf._evaluation.scores import batches, input_device, padded
+from slicenn.hf._evaluation.scores import batches, padded
 from slicenn.hf._evaluation.tasks import max_length
+from slicenn.hf._model.running import input_device
 from slicenn.hf._teaching.hidden_states import hidden_states
 from slicenn.hf._teaching.loop import Muon, Objective
 from slicenn.hf._teaching.passages import Passage, cut, select

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from slicenn._core.errors import SliceError
 from slicenn._core.folders.hub import first_line
-from slicenn.hf._evaluation.scores import input_device, padded
-from slicenn.hf._model.running import inference
+from slicenn.hf._evaluation.scores import padded
+from slicenn.hf._model.running import inference, input_device
 
 _EARLY_SHARE, _FEWEST_EARLY = 0.25, 2  # of the layers
 

@@ -25,10 +25,11 @@ from slicenn._core.progress import progress
 from slicenn._core.tokenizer._compat import load_in_place
 from slicenn._core.tokenizer.aliases import Backend
 from slicenn._core.tokenizer.texts import composed, each_text
-from slicenn.hf._evaluation.scores import batches, input_device
+from slicenn.hf._evaluation.scores import batches
 from slicenn.hf._evaluation.tasks import transformer_in
-from slicenn.hf._folders.sentence_modules import class_name
-from slicenn.hf._model.settings import pretrained_path, sentence_model, source_of
+from slicenn.hf._folders.sentence_modules import class_name, replace_transformer
+from slicenn.hf._model.running import input_device
+from slicenn.hf._model.settings import sentence_model, source_of
 from slicenn.hf._teaching.loop import Objective
 from slicenn.hf._teaching.passages import Passage, select
 from slicenn.hf._teaching.token_region import TokenRegion
@@ -66,10 +67,8 @@ def sentence_encoder(model: nn.Module) -> Any:
             f"is not known to be one ({first_line(error)}). Pass a SentenceTransformer, or leave "
             "translations out."
         ) from error
-    path = pretrained_path(encoder)
-    encoder.set_submodule(path, nn.Identity())
-    encoder.eval().requires_grad_(False).to(input_device(transformer))
-    encoder.set_submodule(path, transformer.base_model)
+    encoder.eval().requires_grad_(False)
+    replace_transformer(encoder, transformer.base_model, input_device(transformer))
     return encoder
 
 
